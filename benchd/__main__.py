@@ -1,0 +1,3 @@
+from benchd.cli.main import main
+
+main()

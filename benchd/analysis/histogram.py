@@ -1,0 +1,58 @@
+"""A mergeable histogram whose percentiles are right to a fixed relative error."""
+
+import math
+from collections import Counter
+
+from msgspec import Struct
+
+# Buckets 0.03% wide: the middle of one is within 0.015% of every value in it.
+FINE = 1.0003
+SMALLEST = 1e-9
+
+
+class Stored(Struct, frozen=True):
+    """Bucket i holds the values in (ratio ** (i - 1), ratio ** i]."""
+
+    ratio: float
+    sum: float
+    min: float
+    max: float
+    buckets: list[int]
+    counts: list[int]
+
+
+class Histogram:
+    def __init__(self, ratio: float = FINE) -> None:
+        self.count = 0
+        self.sum = 0.0
+        self.min, self.max = math.inf, -math.inf
+        self._ratio = ratio
+        self._counts: Counter[int] = Counter()
+
+    def add(self, value: float) -> None:
+        self._counts[math.ceil(math.log(max(value, SMALLEST), self._ratio))] += 1
+        self.count += 1
+        self.sum += value
+        self.min, self.max = min(self.min, value), max(self.max, value)
+
+    def merge(self, other: "Histogram") -> None:
+        self._counts += other._counts
+        self.count += other.count
+        self.sum += other.sum
+        self.min, self.max = min(self.min, other.min), max(self.max, other.max)
+
+    def percentile(self, percent: int) -> float:
+        """By nearest rank. The histogram must not be empty."""
+        rank = -(-percent * self.count // 100)
+        if rank <= 1 or rank == self.count:
+            return self.min if rank <= 1 else self.max
+        for bucket in sorted(self._counts):
+            rank -= self._counts[bucket]
+            if rank <= 0:
+                break
+        return min(max(float(self._ratio ** (bucket - 0.5)), self.min), self.max)
+
+    def stored(self) -> Stored:
+        buckets = sorted(self._counts)
+        counts = [self._counts[bucket] for bucket in buckets]
+        return Stored(self._ratio, self.sum, self.min, self.max, buckets, counts)

@@ -1,0 +1,73 @@
+"""The format of result files."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from benchd.analysis.histogram import Stored
+from benchd.record import Clock, Outcome, SkipReason, TokenSource
+
+VERSION = 1
+
+
+class Latency(Struct, frozen=True):
+    mean: float
+    p50: float
+    p90: float
+    p95: float
+    p99: float
+    max: float
+
+
+class Window(Struct, frozen=True):
+    """Requests that ended one after another. Their spread shows how far a run can be trusted."""
+
+    end_seconds: float
+    requests: int
+    failed: int
+    output_tokens: int
+    ttft_seconds: Latency | None
+    tpot_seconds: Latency | None
+
+
+class Run(Struct, frozen=True, kw_only=True):
+    # Settings
+    benchd_version: str
+    time: float
+    target: str
+    url: str
+    backend: str | None
+    model: str | None
+    server_version: str | None
+    workload: str
+    rate: float | None
+    concurrency: int | None
+    settings: dict[str, Any]
+    interrupted: bool
+    # What was measured
+    requests: dict[Outcome, int]
+    skipped: dict[SkipReason, int]
+    late_requests: int
+    errors: dict[str, int]
+    clock: Clock | None
+    token_source: TokenSource | None
+    input_tokens: int | None
+    output_tokens: int
+    elapsed_seconds: float
+    requests_per_second: float
+    input_tokens_per_second: float | None
+    output_tokens_per_second: float
+    good_fraction: float | None
+    energy_joules: float | None = None
+    ttft_seconds: Latency | None
+    tpot_seconds: Latency | None
+    duration_seconds: Latency | None
+    connect_seconds: Latency | None
+    lag_seconds: Latency | None
+    histograms: dict[str, Stored]
+    windows: list[Window]
+
+
+class Results(Struct, frozen=True, kw_only=True):
+    v: int = VERSION
+    runs: list[Run]

@@ -1,0 +1,127 @@
+"""Folds a run's records into its result, in memory that does not grow with the run."""
+
+from collections import Counter
+from typing import Any
+
+from benchd.analysis.histogram import Histogram
+from benchd.analysis.result import Latency, Window
+from benchd.record import Entry, Event, Outcome, Record, SkipReason
+
+MAX_ERROR_KINDS = 10
+# Windows double in size whenever there are this many, so 100 requests or more make 20 to 40.
+MAX_WINDOWS, FIRST_WINDOW_REQUESTS = 40, 5
+WINDOW_RATIO = 1.002
+_LATENCIES = ("ttft_seconds", "tpot_seconds", "duration_seconds")
+
+
+class _Window:
+    def __init__(self) -> None:
+        self.end = 0.0
+        self.requests = self.failed = self.output_tokens = 0
+        self.ttft, self.tpot = Histogram(WINDOW_RATIO), Histogram(WINDOW_RATIO)
+
+    def add(self, record: Record, at: float) -> None:
+        self.end = at
+        self.requests += 1
+        self.failed += record.outcome.failed
+        self.output_tokens += record.output_tokens or 0
+        if record.outcome.timed and record.ttft_seconds is not None:
+            self.ttft.add(record.ttft_seconds)
+        if record.tpot_seconds is not None:
+            self.tpot.add(record.tpot_seconds)
+
+    def extended(self, later: "_Window") -> "_Window":
+        self.end = later.end
+        self.requests += later.requests
+        self.failed += later.failed
+        self.output_tokens += later.output_tokens
+        self.ttft.merge(later.ttft)
+        self.tpot.merge(later.tpot)
+        return self
+
+    def summary(self) -> Window:
+        ttft, tpot = latency(self.ttft), latency(self.tpot)
+        return Window(
+            round(self.end, 6), self.requests, self.failed, self.output_tokens, ttft, tpot
+        )
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.requests = dict.fromkeys(Outcome, 0)
+        self.skipped = dict.fromkeys(SkipReason, 0)
+        self.histograms = {
+            name: Histogram() for name in (*_LATENCIES, "connect_seconds", "lag_seconds")
+        }
+        self._good = self._late = self._output_tokens = 0
+        self._input_tokens: int | None = None
+        self._errors: Counter[str] = Counter()
+        self._seen: set[str | None] = set()  # the clocks and token sources of ok requests
+        self._windows: list[_Window] = []
+        self._window_requests = FIRST_WINDOW_REQUESTS
+
+    def add(self, entry: Entry, at: float) -> None:
+        """`at` is when the entry came, in seconds since the run began."""
+        if isinstance(entry, Record):
+            self._add_record(entry, at)
+        elif isinstance(entry, Event) and entry.reason:
+            self.skipped[entry.reason] += entry.count or 0
+
+    def _add_record(self, record: Record, at: float) -> None:
+        self.requests[record.outcome] += 1
+        self._good += bool(record.good)
+        self._late += bool(record.late)
+        self._output_tokens += record.output_tokens or 0
+        if record.input_tokens is not None:
+            self._input_tokens = (self._input_tokens or 0) + record.input_tokens
+        if record.outcome is Outcome.OK:
+            self._seen |= {record.clock, record.token_source}
+        if record.error and (record.error in self._errors or len(self._errors) < MAX_ERROR_KINDS):
+            self._errors[record.error] += 1
+        for name, histogram in self.histograms.items():
+            value = getattr(record, name)
+            if value is not None and (record.outcome.timed or name not in _LATENCIES):
+                histogram.add(value)
+        if record.outcome is not Outcome.CANCELLED:
+            self._open_window().add(record, at)
+
+    def _open_window(self) -> _Window:
+        if not self._windows or self._windows[-1].requests >= self._window_requests:
+            if len(self._windows) == MAX_WINDOWS:
+                pairs = zip(self._windows[::2], self._windows[1::2], strict=True)
+                self._windows = [first.extended(second) for first, second in pairs]
+                self._window_requests *= 2
+            self._windows.append(_Window())
+        return self._windows[-1]
+
+    def measured(self, elapsed: float) -> dict[str, Any]:
+        """The measured fields of a Run."""
+        attempts = sum(self.requests.values()) - self.requests[Outcome.CANCELLED]
+        attempts += sum(n for reason, n in self.skipped.items() if reason.counts_against_server)
+        per_second = 1 / elapsed if elapsed > 0 else 0.0
+        return {
+            "requests": self.requests,
+            "skipped": self.skipped,
+            "late_requests": self._late,
+            "errors": dict(self._errors.most_common()),
+            # Where requests differ, the less exact one is named.
+            "clock": next((c for c in ("monotonic", "kernel") if c in self._seen), None),
+            "token_source": next((s for s in ("chunks", "server") if s in self._seen), None),
+            "input_tokens": self._input_tokens,
+            "output_tokens": self._output_tokens,
+            "elapsed_seconds": elapsed,
+            "requests_per_second": self.requests[Outcome.OK] * per_second,
+            "input_tokens_per_second": self._input_tokens and self._input_tokens * per_second,
+            "output_tokens_per_second": self._output_tokens * per_second,
+            "good_fraction": self._good / attempts if attempts else None,
+            **{name: latency(histogram) for name, histogram in self.histograms.items()},
+            "histograms": {name: h.stored() for name, h in self.histograms.items() if h.count},
+            "windows": [window.summary() for window in self._windows],
+        }
+
+
+def latency(histogram: Histogram) -> Latency | None:
+    if not histogram.count:
+        return None
+    percentiles = (histogram.percentile(percent) for percent in (50, 90, 95, 99, 100))
+    return Latency(*(round(x, 9) for x in (histogram.sum / histogram.count, *percentiles)))

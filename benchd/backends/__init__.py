@@ -1,0 +1,1 @@
+"""The servers' dialects: building a request, decoding its events."""

@@ -1,0 +1,155 @@
+"""Asks a server what it is and which model it serves."""
+
+import asyncio
+import contextlib
+import difflib
+from typing import Any, Protocol, TypeVar
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Struct
+
+from benchd.backends.dialect import Server
+from benchd.backends.reply import DECODE_ERRORS, error_text
+from benchd.backends.triton_model import ModelConfig
+from benchd.config.schema import Backend
+from benchd.record import Outcome
+from benchd.wire.failure import Failure, refusal
+from benchd.wire.http import HttpClient
+
+T = TypeVar("T")
+
+VERSION_TIMEOUT = 0.5
+_OWNERS: dict[str, Backend] = {"vllm": "vllm", "llamacpp": "llamacpp"}
+_VERSIONS = {"vllm": ("/version", "version"), "llamacpp": ("/props", "build_info")}
+_NO_SUCH_PAGE = (400, 404, 405, 501)
+
+
+class Mismatch(Failure):
+    """The server answers, but does not serve what the configuration asks for."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Outcome.REJECTED, message)
+
+
+class _Model(Struct):
+    id: str
+    owned_by: Any = None
+    parent: Any = None
+    aliases: list[str] | None = None
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+class _Named(Struct):
+    name: str
+    version: str = ""
+
+
+async def detect_http(client: HttpClient, backend: Backend | None, model: str | None) -> Server:
+    if backend != "triton" and (listing := await _get(client, "/v1/models", _Models)):
+        return await _listed_server(client, listing.data, backend, model)
+    if backend in (None, "triton") and (triton := await _get(client, "/v2", _Named)):
+        return await detect_triton(_HttpRepository(client, triton.version), model)
+    if backend and model and backend != "triton":
+        return Server(backend, model)  # a gateway may pass on nothing but generation
+    hint = "" if backend == "triton" else ", or name both the backend and the model"
+    page = {None: "/v1/models or /v2", "triton": "/v2"}.get(backend, "/v1/models")
+    message = f"no inference server answers at {page}; check the URL's port and path{hint}"
+    raise Failure(Outcome.UNREACHABLE, message)
+
+
+async def _listed_server(
+    client: HttpClient, listed: list[_Model], backend: Backend | None, model: str | None
+) -> Server:
+    names = [name for entry in listed for name in (entry.id, *(entry.aliases or ()))]
+    base_models = [entry.id for entry in listed if not entry.parent]  # not LoRA adapters
+    model = _choose(model, names, base_models or names)
+    backend = backend or _OWNERS.get(str(listed[0].owned_by), "openai")
+    version = ""
+    if backend in _VERSIONS:
+        path, key = _VERSIONS[backend]
+        with contextlib.suppress(Failure, TimeoutError):
+            async with asyncio.timeout(VERSION_TIMEOUT):
+                version = str((await _get(client, path, dict[str, Any]) or {}).get(key, ""))
+    return Server(backend, model, version)
+
+
+def _choose(asked: str | None, names: list[str], candidates: list[str]) -> str:
+    if not names:
+        raise Failure(Outcome.UNREACHABLE, "the server lists no model; wait until one has loaded")
+    if asked in names:
+        return asked
+    if asked is None and len(set(candidates)) == 1:
+        return candidates[0]
+    offered = list(dict.fromkeys(candidates or names))
+    if asked is None:
+        choices = ", ".join(offered[:10])
+        raise Mismatch(f"the server has several models; set model (--model) to one of {choices}")
+    choices = ", ".join(difflib.get_close_matches(asked, offered, n=10, cutoff=0))
+    raise Mismatch(f"the server does not list the model {asked}; set model to one of {choices}")
+
+
+async def _get(client: HttpClient, path: str, kind: type[T], body: bytes | None = None) -> T | None:
+    """The page as `kind`, or None if the server has no such page."""
+    page = await client.fetch(path, body)
+    if page.status == 200:
+        with contextlib.suppress(*DECODE_ERRORS):
+            return msgspec.json.decode(page.body, type=kind)
+        return None
+    words = error_text(bytes(page.body))
+    if b"HTTPS" in page.body:  # as nginx and Go say it
+        raise Failure(Outcome.UNREACHABLE, "the port expects TLS; use https://")
+    if page.status in _NO_SUCH_PAGE:
+        return None
+    if page.status in (401, 403):
+        hint = "check the token or password (auth, --token-env)"
+        raise refusal(page.status, f"the server refuses access (HTTP {page.status}); {hint}")
+    message = f"the server is not ready (HTTP {page.status}: {words}); try again once it is"
+    raise Failure(Outcome.UNREACHABLE, message, page.status)
+
+
+class Repository(Protocol):
+    async def version(self) -> str: ...
+
+    async def ready_models(self) -> list[str]: ...
+
+    async def config(self, model: str) -> ModelConfig: ...
+
+
+async def detect_triton(repository: Repository, model: str | None, grpc: bool = False) -> Server:
+    version = await repository.version()
+    try:
+        names = await repository.ready_models()
+    except Failure as failure:
+        if model is None or failure.status is None:
+            raise
+        names = [model]  # the repository's index can be restricted
+    candidates = names
+    if model is None and len(names) > 1:
+        # TensorRT-LLM's repository also holds the steps of its ensemble.
+        candidates = [name for name in names if (await repository.config(name)).generates_text]
+    model = _choose(model, names, candidates)
+    return Server("triton", model, version, grpc, await repository.config(model))
+
+
+class _HttpRepository:
+    def __init__(self, client: HttpClient, version: str) -> None:
+        self._client, self._version = client, version
+
+    async def version(self) -> str:
+        return self._version
+
+    async def ready_models(self) -> list[str]:
+        index = await _get(self._client, "/v2/repository/index", list[_Named], b'{"ready":true}')
+        if index is None:
+            raise refusal(404, "Triton does not list its models; set model (--model)")
+        return [model.name for model in index]
+
+    async def config(self, model: str) -> ModelConfig:
+        path = f"/v2/models/{quote(model, safe='')}/config"
+        if config := await _get(self._client, path, ModelConfig):
+            return config
+        raise Mismatch(f"Triton has no model {model}; check its name")

@@ -1,0 +1,55 @@
+"""llama.cpp's own /completion."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from benchd.backends.dialect import Dialect, Server, with_extra
+from benchd.backends.reply import Count, Reply, stream_error
+from benchd.config.schema import ProbeConfig
+from benchd.record import Request
+
+
+def dialect(server: Server, probe: ProbeConfig) -> Dialect:
+    def encode(request: Request) -> bytes:
+        fields = {
+            "model": server.model,  # read only by a server that routes among several
+            "prompt": request.prompt,
+            "n_predict": request.output_tokens,
+            "stream": True,
+            "ignore_eos": request.force_length or None,
+        }
+        return msgspec.json.encode(with_extra(fields, probe.extra))
+
+    return Dialect("/completion", "text_completion", encode, lambda _: NativeReply())
+
+
+class _Timings(Struct, gc=False):
+    cache_n: Count | None = None
+
+
+class _Chunk(Struct, gc=False):
+    content: str | None = None
+    stop: bool = False
+    stop_type: str | None = None
+    tokens_predicted: Count | None = None
+    tokens_evaluated: Count | None = None
+    timings: _Timings | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Chunk).decode
+
+
+class NativeReply(Reply):
+    def event(self, at: float, data: bytes) -> None:
+        chunk = _decode(data)
+        if chunk.error:
+            raise stream_error(chunk.error)
+        self.output(at, bool(chunk.content), chunk.tokens_predicted)
+        self.input_tokens = chunk.tokens_evaluated or self.input_tokens
+        if chunk.stop:
+            self.complete = self.done = True
+            self.finish_reason = "length" if chunk.stop_type == "limit" else "stop"
+            self.cached_tokens = chunk.timings.cache_n if chunk.timings else None

@@ -1,0 +1,134 @@
+"""What a stream said and when, in terms that all dialects share. No I/O."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from benchd.record import Outcome, TokenSource
+from benchd.wire.failure import Failure, error_in_stream, refusal
+from benchd.wire.http import check_not_redirected
+from benchd.wire.sse import EventParser
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=1_000_000_000)]
+DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+MAX_ERROR_BODY = 64 << 10
+
+
+class Reply:
+    """A dialect supplies `event`, which reports what it finds through `output` and the fields."""
+
+    def __init__(self) -> None:
+        self.status: int | None = None
+        self.first_event_at: float | None = None
+        self.output_times: list[float] = []
+        self.first_chunk_tokens = 1
+        self.input_tokens: int | None = None
+        self.output_tokens: int | None = None
+        self.cached_tokens: int | None = None
+        self.finish_reason: str | None = None
+        self.response_id: str | None = None
+        self.complete = False  # the server said that generation ended
+        self.done = False  # and that nothing more follows
+        self._parser = EventParser()
+        self._before_events = bytearray()
+
+    def event(self, at: float, data: bytes) -> None:
+        raise NotImplementedError
+
+    def output(self, at: float, has_text: bool, tokens_so_far: int | None = None) -> None:
+        """Notes a chunk, with the server's running count of tokens if it gave one."""
+        times = self.output_times
+        if has_text:
+            if not times and tokens_so_far:
+                self.first_chunk_tokens = tokens_so_far
+            times.append(at)
+        elif times and tokens_so_far and 0 < (self.output_tokens or 0) < tokens_so_far:
+            times.append(at)  # a token with no text, such as half a character
+        if tokens_so_far is not None:
+            self.output_tokens = tokens_so_far
+
+    def head(self, status: int, headers: dict[bytes, bytes]) -> None:
+        self.status = status
+        check_not_redirected(status, headers)
+
+    def feed(self, at: float, data: bytes) -> None:
+        """Takes the next bytes of an HTTP body."""
+        if self.first_event_at is None:
+            self._before_events += data[: MAX_ERROR_BODY - len(self._before_events)]
+            if self.status != 200:
+                return
+        for event in self._parser.feed(data):
+            self.message(at, event)
+
+    def message(self, at: float, data: bytes) -> None:
+        """Takes one whole event: the data of a server-sent one, or a gRPC message."""
+        if self.done:
+            return
+        if self.first_event_at is None:
+            self.first_event_at = at
+        try:
+            self.event(at, data)
+        except DECODE_ERRORS as error:
+            raise Failure(Outcome.BAD_STREAM, f"an event is malformed: {error}") from None
+
+    def end(self, at: float) -> None:
+        """Called once the transport has ended in good order. Raises unless the reply is whole."""
+        if self.status not in (None, 200):
+            raise self.refused(self.status or 0, bytes(self._before_events))
+        for event in self._parser.finish():
+            self.message(at, event)
+        if self.first_event_at is None:
+            raise _not_a_stream(bytes(self._before_events))
+        if not self.output_times:
+            raise Failure(Outcome.BAD_STREAM, "the stream held no generated output")
+        if not self.complete:
+            raise Failure(Outcome.BAD_STREAM, "the stream ended before generation did")
+
+    def refused(self, status: int, body: bytes) -> Failure:
+        return refusal(status, f"HTTP {status}: {error_text(body)}".rstrip(": "))
+
+    def tokens(self) -> tuple[int, TokenSource]:
+        if self.output_tokens:
+            return self.output_tokens, "server"
+        return len(self.output_times), "chunks"
+
+    def tpot(self) -> float | None:
+        times, (tokens, _) = self.output_times, self.tokens()
+        later_tokens = tokens - self.first_chunk_tokens
+        # Chunks that all came at one moment say no more about the pace than one chunk does.
+        if len(times) < 2 or later_tokens < 1 or times[-1] <= times[0]:
+            return None
+        return (times[-1] - times[0]) / later_tokens
+
+
+def stream_error(error: Any) -> Failure:
+    """The failure for the `error` member of an event, whatever its shape."""
+    return error_in_stream(_words(error), error.get("code") if isinstance(error, dict) else None)
+
+
+def error_text(body: bytes) -> str:
+    """The server's own words in the body of an error reply."""
+    text = body.strip().removeprefix(b"data:")
+    try:
+        return _words(msgspec.json.decode(text))
+    except DECODE_ERRORS:
+        return "an HTML page" if text.startswith(b"<") else text.decode(errors="replace")
+
+
+def _words(error: Any) -> str:
+    while isinstance(error, dict):
+        inner = error.get("error") or error.get("message") or error.get("detail")
+        if not inner:
+            break
+        error = inner
+    return error if isinstance(error, str) else msgspec.json.encode(error).decode()
+
+
+def _not_a_stream(body: bytes) -> Failure:
+    try:
+        if error := msgspec.json.decode(body, type=dict[str, Any]).get("error"):
+            return stream_error(error)
+    except DECODE_ERRORS:
+        pass
+    what = "is not a stream of events" if body.strip() else "is empty"
+    return Failure(Outcome.BAD_STREAM, f"the reply {what}")

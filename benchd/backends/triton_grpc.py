@@ -1,0 +1,128 @@
+"""Triton's gRPC messages, built and read with tritonclient's stubs."""
+
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import DecodeError
+from tritonclient.grpc import service_pb2
+
+from benchd.backends.dialect import Dialect
+from benchd.backends.triton import TritonReply
+from benchd.backends.triton_model import ModelConfig, inputs_for
+from benchd.record import Outcome, Request, UserError
+from benchd.wire.failure import Failure, error_in_stream
+from benchd.wire.grpc import GrpcClient
+
+SERVICE = "/inference.GRPCInferenceService/"
+_FORMATS = {
+    "BOOL": "?",
+    "FP16": "e",
+    "FP32": "f",
+    "FP64": "d",
+    "INT8": "b",
+    "INT16": "h",
+    "INT32": "i",
+    "INT64": "q",
+    "UINT8": "B",
+    "UINT16": "H",
+    "UINT32": "I",
+    "UINT64": "Q",
+}
+_READ_OUTPUTS = ("text_output", "num_output_tokens", "num_input_tokens", "finish_reason")
+
+
+def dialect(name: str, model: ModelConfig, extra: Mapping[str, Any], counts_input: bool) -> Dialect:
+    types = model.input_types
+    batch = [1] if model.max_batch_size else []
+    outputs = [tensor.name for tensor in model.output if tensor.name in _READ_OUTPUTS]
+
+    def encode(request: Request) -> bytes:
+        message = service_pb2.ModelInferRequest(model_name=name)
+        # Without this, a model that ends with a flag alone is never heard to end.
+        message.parameters["triton_enable_empty_final_response"].bool_param = True
+        for tensor, elements in inputs_for(model, request, extra).items():
+            datatype = "BYTES" if types[tensor] == "STRING" else types[tensor]
+            message.inputs.add(name=tensor, datatype=datatype, shape=[*batch, len(elements)])
+            message.raw_input_contents.append(_pack(tensor, elements, datatype))
+        for output in outputs:
+            message.outputs.add(name=output)
+        return bytes(message.SerializeToString())
+
+    encode(Request("", 1))  # so that a value that does not fit its tensor is refused now
+    return Dialect(
+        SERVICE + "ModelStreamInfer",
+        "text_completion",
+        encode,
+        lambda request: GrpcReply(model, request),
+        headers={"triton_grpc_error": "true"},  # errors then come with a status
+        counts_input=counts_input,
+    )
+
+
+def _pack(tensor: str, elements: list[Any], datatype: str) -> bytes:
+    if datatype == "BYTES":
+        return b"".join(struct.pack("<I", len(data)) + data for data in map(str.encode, elements))
+    try:
+        return struct.pack(f"<{len(elements)}{_FORMATS[datatype]}", *elements)
+    except (KeyError, OverflowError, struct.error):
+        raise UserError(f"extra has {tensor} with a value that does not fit {datatype}") from None
+
+
+def _first_element(data: bytes, datatype: str) -> Any:
+    if datatype == "BYTES":
+        return data[4 : 4 + int.from_bytes(data[:4], "little")].decode(errors="replace")
+    return struct.unpack_from("<" + _FORMATS[datatype], data)[0] if data else None
+
+
+class GrpcReply(TritonReply):
+    def event(self, at: float, data: bytes) -> None:
+        try:
+            message = service_pb2.ModelStreamInferResponse.FromString(data)
+            if message.error_message:
+                raise error_in_stream(message.error_message)
+            response = message.infer_response
+            found = {
+                output.name: _first_element(raw, output.datatype)
+                for output, raw in zip(response.outputs, response.raw_output_contents, strict=True)
+                if output.name in _READ_OUTPUTS
+            }
+        except (DecodeError, KeyError, ValueError, struct.error):
+            raise Failure(Outcome.BAD_STREAM, "a gRPC message is malformed") from None
+        self.response(
+            at,
+            found.get("text_output", ""),
+            found.get("num_output_tokens"),
+            found.get("num_input_tokens"),
+            found.get("finish_reason"),
+        )
+        if response.parameters["triton_final_response"].bool_param:
+            self.complete = self.done = True
+
+
+class GrpcRepository:
+    """What detection asks a Triton server, over gRPC."""
+
+    def __init__(self, client: GrpcClient) -> None:
+        self._client = client
+
+    async def version(self) -> str:
+        return str((await self._ask("ServerMetadata")).version)
+
+    async def ready_models(self) -> list[str]:
+        return [model.name for model in (await self._ask("RepositoryIndex", ready=True)).models]
+
+    async def config(self, model: str) -> ModelConfig:
+        config = (await self._ask("ModelConfig", name=model)).config
+        fields = MessageToDict(config, preserving_proto_field_name=True)
+        return msgspec.convert(fields, ModelConfig, strict=False)  # as it reads over HTTP
+
+    async def _ask(self, method: str, **fields: Any) -> Any:
+        request = getattr(service_pb2, f"{method}Request")(**fields)
+        reply = await self._client.call(SERVICE + method, request.SerializeToString())
+        try:
+            return getattr(service_pb2, f"{method}Response").FromString(reply)
+        except DecodeError:
+            raise Failure(Outcome.BAD_STREAM, "a gRPC message is malformed") from None

@@ -1,0 +1,54 @@
+"""`benchd check`."""
+
+import asyncio
+from typing import Any
+
+import click
+
+from benchd.cli.options import config_of, target_flags
+from benchd.cli.status import FINE, SERVER_FAILED
+from benchd.config.access import endpoint_of
+from benchd.config.duration import format_duration
+from benchd.experiment import check as checking
+from benchd.record import Outcome, Record
+
+
+@click.command()
+@click.argument("config", required=False)
+@click.option("--target", metavar="URL", help="One server, in place of a configuration file.")
+@click.option("--offline", is_flag=True, help="Only validate; send nothing.")
+@target_flags
+def check(config: str | None, target: str | None, offline: bool, **flags: Any) -> int:
+    """Validate a configuration and send one request a probe."""
+    loaded = config_of(config, target, flags)
+    if offline:
+        for each in loaded.targets:
+            endpoint_of(each)
+            click.echo(f"{each.name}: valid, with {', '.join(p.name for p in each.probes)}")
+        return FINE
+    status = FINE
+    for checked, records in asyncio.run(checking.check(loaded)):
+        name = checked.config.name
+        if checked.problem:
+            click.echo(f"{name}: {checked.endpoint.printable(checked.problem.message)}", err=True)
+        else:
+            found = checked.detected()
+            server = f"{found.backend} {found.version}".strip()
+            click.echo(f"{name}: {server}, serving {found.model}")
+        for record in records:
+            click.echo(f"  {record.probe}: {_describe(record)}")
+        if sum(record.outcome is Outcome.OK for record in records) < len(checked.config.probes):
+            status = SERVER_FAILED
+    return status
+
+
+def _describe(record: Record) -> str:
+    if record.outcome is not Outcome.OK:
+        return f"{record.outcome}: {record.error}"
+    times = {"TTFT": record.ttft_seconds, "TPOT": record.tpot_seconds}
+    parts = ["ok" if record.good else "ok, but outside its SLO"]
+    parts += [f"{name} {format_duration(t)}" for name, t in times.items() if t is not None]
+    if record.input_tokens is not None:
+        parts.append(f"{record.input_tokens} tokens in")
+    unit = "chunks" if record.token_source == "chunks" else "tokens"
+    return ", ".join([*parts, f"{record.output_tokens} {unit} out"])

@@ -1,0 +1,42 @@
+"""The `benchd` command. Each subcommand imports what it needs, so that all start quickly."""
+
+import logging
+import sys
+
+import click
+
+from benchd import __version__
+from benchd.cli.bench import bench
+from benchd.cli.check import check
+from benchd.cli.daemon import demo, run
+from benchd.cli.simulate import simulate
+from benchd.cli.status import INTERRUPTED, USAGE
+from benchd.config.url import without_credentials
+from benchd.record import UserError
+
+
+@click.group(
+    commands=[run, bench, check, demo, simulate],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="benchd")
+def benchd() -> None:
+    """A canary and benchmark for LLM inference servers: vLLM, llama.cpp and Triton."""
+
+
+def main() -> None:
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z"
+    )
+    logging.getLogger("benchd").setLevel(logging.INFO)
+    try:
+        sys.exit(benchd(prog_name="benchd", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+    except click.ClickException as error:
+        click.echo(f"Error: {without_credentials(error.format_message())}", err=True)
+    except UserError as error:
+        click.echo(f"Error: {without_credentials(str(error))}", err=True)
+    except click.Abort:
+        sys.exit(INTERRUPTED)
+    sys.exit(USAGE)

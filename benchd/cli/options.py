@@ -1,0 +1,158 @@
+"""The flags that mirror configuration keys, and the configuration that they make."""
+
+import typing
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import msgspec
+
+from benchd.config.duration import parse_duration
+from benchd.config.file import load_config, plain_value
+from benchd.config.schema import (
+    Api,
+    Arrival,
+    Auth,
+    Backend,
+    Config,
+    Invalid,
+    ProbeConfig,
+    Section,
+    Slo,
+    TargetConfig,
+    Tls,
+)
+from benchd.record import UserError
+
+F = TypeVar("F", bound=Callable[..., Any])
+S = TypeVar("S", bound=Section)
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def address(text: str) -> tuple[str, int]:
+    host, colon, port = text.rpartition(":")
+    if not (port.isdecimal() and int(port) < 65536):
+        raise ValueError("must be HOST:PORT, such as 127.0.0.1:9788")
+    return host.strip("[]") or ("0.0.0.0" if colon else "127.0.0.1"), int(port)
+
+
+def header(text: str) -> tuple[str, str]:
+    name, colon, value = text.partition(":")
+    if not colon:
+        raise ValueError("must be 'Name: value'")
+    return name.strip(), value.strip()
+
+
+def field(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise ValueError("must be KEY=VALUE, such as temperature=0")
+    if value.startswith(("[", "{", '"')):
+        return name, msgspec.json.decode(value)
+    return name, plain_value(value)
+
+
+def bound(text: str) -> tuple[str, float]:
+    name, _, value = text.lower().partition("=")
+    if name not in Slo.__struct_fields__:
+        raise ValueError("must be ttft=, tpot= or duration= and a time, such as ttft=500ms")
+    return name, parse_duration(value)
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    """Like a function as a type, but its errors say why and never quote the value."""
+
+    def __init__(self, parse: Callable[[str], Any], name: str = "") -> None:
+        self.parse, self.name = parse, name or parse.__name__
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self.parse(value) if isinstance(value, str) else value
+        except (ValueError, msgspec.DecodeError) as error:
+            self.fail(str(error), param, ctx)
+
+
+DURATION, ADDRESS = Parsed(parse_duration, "duration"), Parsed(address, "host:port")
+
+
+def _choice(literal: Any) -> click.Choice[str]:
+    return click.Choice(typing.get_args(literal), case_sensitive=False)
+
+
+_FLAGS: dict[str, tuple[Any, str]] = {
+    "--backend": (_choice(Backend), "Detected when left out."),
+    "--model": (str, "May be left out when the server has only one."),
+    "--api": (_choice(Api), "Default: chat, and native for Triton."),
+    "--rate": (float, "Open loop: requests a second."),
+    "--arrival": (_choice(Arrival), "With --rate. Default: poisson."),
+    "--max-in-flight": (int, "With --rate. Default: rate × timeout."),
+    "--concurrency": (int, "Closed loop: the number of users."),
+    "--interval": (DURATION, "The time between one user's starts."),
+    "--input-tokens": (int, "Prompt length, template included. Default: 64."),
+    "--prefix-tokens": (int, "How much of each prompt is shared. Default: 0."),
+    "--output-tokens": (int, "Default: 16."),
+    "--timeout": (DURATION, "For a whole request. Default: 60s."),
+    "--slo": (Parsed(bound), "Such as ttft=500ms. Repeatable."),
+    "--extra": (Parsed(field), "A request field, such as temperature=0. Repeatable."),
+    "--header": (Parsed(header), "Such as 'X-Team: search'. Repeatable."),
+    "--token-env": (str, "The variable that holds a bearer token."),
+    "--token-file": (FILE, "The file that holds a bearer token."),
+    "--ca-file": (FILE, "Trust this CA in place of the system's."),
+    "--cert-file": (FILE, "A client certificate."),
+    "--key-file": (FILE, "Its key."),
+    "--server-name": (str, "The name to expect on the server's certificate."),
+}
+
+
+def target_flags(command: F) -> F:
+    reuse = "Keep HTTP connections open between requests."
+    command = click.option("--reuse-connections", is_flag=True, default=None, help=reuse)(command)
+    for flag, (kind, about) in reversed(_FLAGS.items()):
+        repeats = about.endswith("Repeatable.")
+        command = click.option(flag, type=kind, multiple=repeats, help=about)(command)
+    return command
+
+
+def config_of(file: str | None, url: str | None, flags: dict[str, Any]) -> Config:
+    """For the commands that take either a file or --target."""
+    if file and "://" in file:
+        raise UserError("put --target before a URL")
+    if bool(file) == bool(url):
+        raise UserError("give either a configuration file or --target URL")
+    if url:
+        return Config(targets=(target_of(url, flags),))
+    if given := _given(flags):
+        key = next(iter(given))
+        raise UserError(f"{_flag(key)} works only with --target; set it in the file instead")
+    return load_config(Path(file or ""))
+
+
+def target_of(url: str, flags: dict[str, Any]) -> TargetConfig:
+    given = _given(flags)
+
+    def build(kind: type[S], **more: Any) -> S:
+        return kind(**{k: v for k, v in given.items() if k in kind.__struct_fields__} | more)
+
+    try:
+        slo, extra = Slo(**dict(given.get("slo", ()))), dict(given.get("extra", ()))
+        return build(
+            TargetConfig,
+            url=url,
+            auth=build(Auth),
+            tls=build(Tls),
+            headers=dict(given.get("header", ())),
+            probes=(build(ProbeConfig, slo=slo, extra=extra),),
+        )
+    except Invalid as error:
+        subject = _flag(error.key) if error.key in flags else error.key.replace("url", "the URL")
+        raise UserError(f"{subject} {error.problem}") from None
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None and value != ()}
+
+
+def _flag(key: str) -> str:
+    return "--" + key.replace("_", "-")

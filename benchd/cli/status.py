@@ -1,0 +1,7 @@
+"""Exit statuses."""
+
+FINE = 0
+SERVER_FAILED = 1
+USAGE = 2
+TOO_LITTLE_DATA = 3
+INTERRUPTED = 130

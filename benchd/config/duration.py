@@ -1,0 +1,23 @@
+"""Durations as they are written: 500ms, 30s, 5m, 1h30m, or a bare number of seconds."""
+
+import re
+
+_UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_NUMBER = r"\d{1,12}(?:\.\d*)?|\.\d+"
+_PART = rf"({_NUMBER}) ?(us|ms|s|m|h|d) ?"
+
+
+def parse_duration(text: str) -> float:
+    text = text.strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if not re.fullmatch(f"(?:{_PART})+", text):
+        raise ValueError("must be a duration such as 500ms, 30s or 5m")
+    return round(sum(float(n) * _UNITS[unit] for n, unit in re.findall(_PART, text)), 9)
+
+
+def format_duration(seconds: float) -> str:
+    """Three significant digits, in the unit that reads best."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms" if seconds >= 1e-6 else "0 ms"
+    return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"

@@ -1,0 +1,180 @@
+"""Reads YAML into the schema's structs, and says where a mistake is.
+
+Scalars are read by the type that the schema expects, not by YAML's guesses, so `model: 3.10`
+and `team: no` stay as they were typed. Errors never quote a value, which could be a secret.
+"""
+
+import difflib
+import re
+import types
+import typing
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+import yaml
+
+from benchd.config.duration import parse_duration
+from benchd.config.schema import Config, Invalid, Seconds, Section
+from benchd.record import UserError
+
+MAX_FILE_BYTES = 4 << 20
+MAX_VALUES = 500_000  # aliases can make a small file expand without bound
+
+S = TypeVar("S", bound=Section)
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
+
+
+def load_config(path: Path) -> Config:
+    return load(path, Config)
+
+
+def load(path: Path, schema: type[S]) -> S:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UserError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        root = yaml.compose(data, yaml.SafeLoader)
+        if root is None:
+            raise UserError(f"{path} is empty")
+        return typing.cast(S, _Reader(path).read(root, schema, "the file"))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = re.sub(r" '[^']{4,}'$", "", error.problem or "")
+        hint = " (indent with spaces, not tabs)" if r"'\t'" in problem else ""
+        raise UserError(f"{path}:{line}: not valid YAML: {problem}{hint}") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply") from None
+
+
+def plain_value(text: str) -> Any:
+    """An untyped scalar: a JSON number, true, false or null if it reads as one, else text."""
+    try:
+        return msgspec.json.decode("null" if text == "~" else text.lower(), type=_Scalar)
+    except msgspec.DecodeError:
+        return float(text) if re.fullmatch(r"-?(\.\d+|\d+\.)", text) else text
+
+
+_Scalar: Any = int | float | bool | None
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._values_left = MAX_VALUES
+
+    def read(self, node: yaml.Node, kind: Any, key: str) -> Any:
+        self._spend(node)
+        origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+        if kind is Any:
+            return self._untyped(node, key)
+        if origin in (typing.Union, types.UnionType):
+            options = [option for option in arguments if option is not types.NoneType]
+            # Where there is a short and a long form, the schema lists the short one first.
+            return self.read(node, options[-1 if isinstance(node, yaml.MappingNode) else 0], key)
+        if origin is tuple:
+            if not isinstance(node, yaml.SequenceNode):
+                raise self._error(node, f"{key} must be a list: start each item with '- '")
+            return tuple(self.read(item, arguments[0], f"an item of {key}") for item in node.value)
+        if origin is dict:
+            pairs = self._pairs(node, key).items()
+            return {name: self.read(value, arguments[1], key) for name, (_, value) in pairs}
+        if isinstance(kind, type) and issubclass(kind, Section):
+            return self._section(node, kind, key)
+        if not isinstance(node, yaml.ScalarNode):
+            raise self._error(node, f"{key} must be a single value")
+        try:
+            return self._scalar(node.value, kind)
+        except ValueError as error:
+            raise self._error(node, f"{key} {error}") from None
+
+    def _scalar(self, text: str, kind: Any) -> Any:
+        if kind is str:
+            return text
+        if kind is Seconds:
+            return parse_duration(text)
+        if kind is Path:
+            return self._path.parent / Path(text).expanduser()
+        if typing.get_origin(kind) is Literal:
+            choices = typing.get_args(kind)
+            if (choice := re.sub(r"[.\s]", "", text.lower())) not in choices:
+                raise ValueError(f"must be one of {', '.join(choices)}")
+            return choice
+        try:
+            return _BOOLEANS[text.lower()] if kind is bool else kind(text)
+        except (KeyError, ValueError):
+            raise ValueError(f"must be {_WORDS[kind]}") from None
+
+    def _untyped(self, node: yaml.Node, key: str) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return self.read(node, dict[str, Any], key)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.read(item, Any, key) for item in node.value]
+        assert isinstance(node, yaml.ScalarNode)
+        return node.value if node.style else plain_value(node.value)
+
+    def _section(self, node: yaml.Node, kind: type[Section], key: str) -> Section:
+        fields = {field.name: field for field in msgspec.structs.fields(kind)}
+        pairs = self._pairs(node, key)
+        values = {}
+        for name, (name_node, value) in pairs.items():
+            if name.startswith("x-"):  # a place for anchors
+                continue
+            if name not in fields:
+                raise self._error(name_node, _unknown_key(name, list(fields)))
+            if value.tag != "tag:yaml.org,2002:null":
+                values[name] = self.read(value, fields[name].type, name)
+        for field in fields.values():
+            if field.required and field.name not in values:
+                raise self._error(node, f"{key} needs {field.name}")
+        try:
+            return kind(**values)
+        except Invalid as error:
+            place = pairs[error.key][0] if error.key in pairs else node
+            raise self._error(place, str(error)) from None
+
+    def _pairs(self, node: yaml.Node, key: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        if not isinstance(node, yaml.MappingNode):
+            raise self._error(node, f"{key} must be written as `key: value` pairs")
+        merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        own = {}
+        for name, value in node.value:
+            self._spend(name)
+            if not isinstance(name, yaml.ScalarNode):
+                raise self._error(name, "a key must be a plain word")
+            if name.value == "<<":
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    merged = self._pairs(source, "<<") | merged
+            elif name.value in own:
+                raise self._error(name, f"{_shown(name.value)} is given twice")
+            else:
+                own[name.value] = (name, value)
+        return merged | own
+
+    def _spend(self, node: yaml.Node) -> None:
+        self._values_left -= 1
+        if self._values_left < 0:
+            raise self._error(node, f"the file expands to more than {MAX_VALUES:,} values")
+
+    def _error(self, node: yaml.Node, message: str) -> UserError:
+        return UserError(f"{self._path}:{node.start_mark.line + 1}: {message}")
+
+
+def _shown(name: str) -> str:
+    """With no space after its colon, `token:abc` is one key. Show only the part before it."""
+    return repr(re.split(r"[:= ]", name)[0][:40])
+
+
+def _unknown_key(name: str, known: list[str]) -> str:
+    if ":" in name:
+        return f"put a space after the colon of {_shown(name)}"
+    nearest = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
+    hint = f"did you mean {nearest[0]!r}?" if nearest else f"the keys here are {', '.join(known)}"
+    return f"unknown key {_shown(name)}; {hint}"

@@ -1,0 +1,50 @@
+"""URLs as people paste them."""
+
+import re
+from urllib.parse import quote, unquote, urlsplit
+
+from benchd.wire.endpoint import Address
+
+_DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
+_API_SUFFIX = re.compile(r"/v1(/chat/completions|/completions|/models)?$")
+_LOGIN = re.compile(r"(?<=://)\S*@|[^\s'\"(/:]+:\S*@")
+_QUERY = re.compile(r"\?\S+=[^\s'\")]*")
+
+
+def parse_url(url: str, page: bool = False) -> tuple[Address, tuple[str, str] | None]:
+    """The address, and the user name and password in it. Errors never quote the URL.
+
+    The URL is an API's base, which loses a trailing /v1, unless it is that of one `page`.
+    """
+    url = url.strip()
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        port, host = parts.port, (parts.hostname or "").encode("idna").decode()
+    except ValueError:
+        raise ValueError(
+            "has a bad host or port (in a password, write / ? # as %2F %3F %23)"
+        ) from None
+    if parts.scheme not in _DEFAULT_PORTS:
+        raise ValueError("must start with http://, https://, grpc:// or grpcs://")
+    if not re.fullmatch(r"[\w.:%-]+", host) or port == 0:
+        raise ValueError("needs a host and port, as in http://host:8000")
+    if "@" in parts.path + parts.query + parts.fragment:
+        raise ValueError("has an @ after its host (in a password, write / ? # as %2F %3F %23)")
+    path = quote(parts.path, safe="/%:")
+    address = Address(
+        parts.scheme,
+        host,
+        port or _DEFAULT_PORTS[parts.scheme],
+        path if page else _API_SUFFIX.sub("", path.rstrip("/")),
+        quote(parts.query, safe="=&%/:+,"),
+    )
+    if address.grpc and (address.path or address.query):
+        raise ValueError("takes no path over gRPC; name the model with `model`")
+    if parts.username is None:
+        return address, None
+    return address, (unquote(parts.username), unquote(parts.password or ""))
+
+
+def without_credentials(text: str) -> str:
+    """For messages that quote what the user typed."""
+    return _QUERY.sub("?<secret>", _LOGIN.sub("<secret>@", text))

@@ -1,0 +1,138 @@
+"""One measured run of one probe."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from benchd import __version__
+from benchd.analysis.result import Run
+from benchd.analysis.summary import Summary
+from benchd.config.schema import ProbeConfig
+from benchd.export.outputs import Outputs
+from benchd.load.probe import Probe
+from benchd.load.runner import Runner
+from benchd.load.stalls import StallWatch
+from benchd.load.target import Target
+from benchd.process import until
+from benchd.record import Entry, Record
+
+PROGRESS_EVERY = 0.25
+_WRONG_PLACE = (301, 302, 303, 307, 308, 401, 403, 404, 405)
+
+
+class Extent(Struct, frozen=True):
+    """A run ends at whichever of its limits comes first."""
+
+    duration: float | None = None
+    requests: int | None = None
+    warmup: float = 0.0
+
+
+class Progress(NamedTuple):
+    stage: str
+    elapsed: float
+    in_flight: int
+    summary: Summary
+
+
+class Bench:
+    def __init__(
+        self, target: Target, config: ProbeConfig, extent: Extent, outputs: Outputs
+    ) -> None:
+        self._target, self._extent, self._outputs = target, extent, outputs
+        self._probe = probe = Probe(target, config, StallWatch())
+        self._sample = outputs.add_probe(target.config, config, lambda: probe.in_flight)
+        self._runner = Runner(probe, emit=lambda entry: None)
+        self._summary = Summary()
+        self._stage = "connecting"
+        self._began: float | None = None
+        self._began_at = time.time()
+
+    async def run(self, stop: asyncio.Event, show: Callable[[Progress], None]) -> Run:
+        showing = asyncio.create_task(self._keep_showing(show))
+        try:
+            finished = await until(stop, self._measure())
+        finally:
+            showing.cancel()
+        return self._result(interrupted=not finished)
+
+    async def _measure(self) -> None:
+        await self._target.detect()
+        if self._target.server:
+            self._outputs.emit(self._target.detected())
+        self._stage = "calibrating"
+        await self._probe.prepare()
+        if self._probe.problem:
+            self._began = time.monotonic()
+            await self._probe.attempt(self._began, self._emit)
+            return
+        if self._extent.warmup:
+            self._stage = "warming up"
+            self._runner.emit = self._stop_if_misdirected
+            timer = asyncio.get_running_loop().call_later(self._extent.warmup, self._begin)
+        else:
+            timer = None
+            self._begin()
+        try:
+            await self._runner.run()
+        finally:
+            if timer:
+                timer.cancel()
+
+    def _begin(self) -> None:
+        """The load runs on without a break: only the requests that start from now are kept."""
+        self._stage, self._began, self._began_at = "measuring", time.monotonic(), time.time()
+        self._probe.sample, self._runner.emit = self._sample, self._emit
+        if self._extent.requests and self._runner.requests_left:
+            self._runner.requests_left = self._extent.requests
+        if self._extent.duration:
+            asyncio.get_running_loop().call_later(self._extent.duration, self._runner.stop)
+
+    def _emit(self, entry: Entry) -> None:
+        self._outputs.emit(entry)
+        self._summary.add(entry, self._elapsed())
+        if self._is_misdirected(entry):
+            self._runner.stop()
+
+    def _stop_if_misdirected(self, entry: Entry) -> None:
+        if self._is_misdirected(entry):
+            self._emit(entry)
+
+    def _is_misdirected(self, entry: Entry) -> bool:
+        """Whether it met the same wrong path or closed door as calibration, so that all will."""
+        failure = self._probe.calibration.failure if self._probe.calibration else None
+        status = failure.status if failure else None
+        return isinstance(entry, Record) and entry.status == status and status in _WRONG_PLACE
+
+    def _elapsed(self) -> float:
+        return 0.0 if self._began is None else time.monotonic() - self._began
+
+    async def _keep_showing(self, show: Callable[[Progress], None]) -> None:
+        while True:
+            await asyncio.sleep(PROGRESS_EVERY)
+            stage = self._stage if self._runner.requests_left else "finishing"
+            show(Progress(stage, self._elapsed(), self._probe.in_flight, self._summary))
+
+    def _result(self, interrupted: bool) -> Run:
+        target, server, probe = self._target, self._target.server, self._probe.config
+        settings = probe.workload() | msgspec.structs.asdict(self._extent)
+        settings |= {"timeout": probe.timeout, "slo": msgspec.to_builtins(probe.slo)}
+        return Run(
+            benchd_version=__version__,
+            time=self._began_at,
+            target=target.config.name,
+            url=str(target.endpoint.address),
+            backend=server.backend if server else target.config.backend,
+            model=target.endpoint.printable(server.model) if server else target.config.model,
+            server_version=target.endpoint.printable(server.version) or None if server else None,
+            workload=probe.fingerprint(),
+            rate=probe.rate,
+            concurrency=None if probe.rate else probe.users,
+            settings=settings,
+            interrupted=interrupted,
+            **self._summary.measured(self._elapsed()),
+        )

@@ -1,0 +1,56 @@
+"""What a reader of a run's figures must be told in words. Pure."""
+
+from benchd.analysis.result import Run
+from benchd.config.duration import format_duration
+from benchd.record import Outcome, SkipReason
+
+LENGTH_TOLERANCE = 0.05
+
+
+def notes_on(run: Run) -> list[str]:
+    notes = [f"{count:,} × {error}" for error, count in list(run.errors.items())[:3]]
+    if run.interrupted:
+        notes.append("Interrupted: the figures cover the requests that had ended.")
+    if capped := run.skipped[SkipReason.IN_FLIGHT_CAP]:
+        notes.append(
+            f"{capped:,} requests were skipped at the in-flight cap and count as not good."
+        )
+    return notes + _own_lateness(run) + _lengths(run)
+
+
+def _own_lateness(run: Run) -> list[str]:
+    notes = []
+    if run.late_requests:
+        lag = f" (lag up to {format_duration(run.lag_seconds.max)})" if run.lag_seconds else ""
+        notes.append(
+            f"benchd itself was late for {run.late_requests:,} of {sum(run.requests.values()):,} "
+            f"requests{lag}. Times that this could have changed are left out."
+        )
+    if skipped := run.skipped[SkipReason.LATE]:
+        notes.append(
+            f"benchd itself fell behind and skipped {skipped:,} requests, so the server got less "
+            "load than you asked for. Give benchd a core of its own."
+        )
+    if starved := run.skipped[SkipReason.RESOURCES]:
+        notes.append(
+            f"benchd itself ran out of file descriptors or local ports and skipped {starved:,} "
+            "requests. Raise `ulimit -n`, or use --reuse-connections."
+        )
+    return notes
+
+
+def _lengths(run: Run) -> list[str]:
+    ok = run.requests[Outcome.OK]
+    if not ok:
+        return []
+    notes = []
+    if run.token_source == "chunks":
+        notes.append("The server reports no token counts, so each chunk was counted as one token.")
+    if ok == sum(run.requests.values()):
+        for kind, total in (("input", run.input_tokens), ("output", run.output_tokens)):
+            asked = run.settings[f"{kind}_tokens"]
+            if total and abs(total / ok - asked) > LENGTH_TOLERANCE * asked:
+                notes.append(
+                    f"Requests had {total / ok:,.0f} {kind} tokens, not the {asked:,} asked."
+                )
+    return notes

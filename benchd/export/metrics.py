@@ -1,0 +1,130 @@
+"""benchd's metrics, kept up to date from the record stream."""
+
+import platform
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+from benchd import __version__
+from benchd.config.schema import TargetConfig
+from benchd.export.series import Buckets, Family, Point, geometric
+from benchd.record import Entry, Event, Outcome, Record, SkipReason
+
+# A quantile is read inside one bucket, so buckets 5% wide make it right to 5%.
+TTFT_BOUNDS = (0.0025, 0.005, *geometric(0.0098, 61.0, 1.05, digits=4), 120.0, 300.0)
+TPOT_BOUNDS = (0.0005, *geometric(0.001, 1.0, 1.19), 2.5)
+DURATION_BOUNDS = (0.01, 0.025, *geometric(0.05, 120.0, 1.45), 300.0, 600.0)
+GAP_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 5.0)
+OVERHEAD_BOUNDS = (0.001, 0.0025, 0.01, 0.05, 0.25, 1.0)
+
+
+class ProbeMetrics:
+    def __init__(self, labels: dict[str, str], in_flight: Callable[[], int]) -> None:
+        self.labels = labels
+        self.requests = dict.fromkeys(Outcome, 0)
+        self.skipped = dict.fromkeys(SkipReason, 0)
+        self.good = self.late = self.input_tokens = self.output_tokens = 0
+        self.last_success: float | None = None
+        self.ttft, self.tpot = Buckets(TTFT_BOUNDS), Buckets(TPOT_BOUNDS)
+        self.duration, self.chunk_gap = Buckets(DURATION_BOUNDS), Buckets(GAP_BOUNDS)
+        self.connect, self.lag = Buckets(OVERHEAD_BOUNDS), Buckets(OVERHEAD_BOUNDS)
+        self._in_flight = in_flight
+
+    @property
+    def in_flight(self) -> int:
+        return self._in_flight()
+
+    def add(self, record: Record) -> None:
+        self.requests[record.outcome] += 1
+        self.good += bool(record.good)
+        self.late += bool(record.late)
+        self.input_tokens += record.input_tokens or 0
+        self.output_tokens += record.output_tokens or 0
+        self.lag.add(record.lag_seconds)
+        self.connect.add(record.connect_seconds)
+        detail = record.detail
+        if not (detail and record.outcome.timed):
+            return
+        ended = record.time + detail.ended_after
+        trace_id, span_id = record.trace_id, detail.span_id
+        exemplar = (ended, trace_id, span_id) if trace_id and span_id else None
+        self.ttft.add(record.ttft_seconds, exemplar)
+        self.tpot.add(record.tpot_seconds, exemplar)
+        self.duration.add(record.duration_seconds, exemplar)
+        self.chunk_gap.add_all(detail.chunk_gaps)
+        if record.outcome is Outcome.OK:
+            self.last_success = ended
+
+
+# The name after `benchd_`, the attribute of ProbeMetrics, and the help text.
+_COUNTERS = (
+    ("good_requests_total", "good", "Requests that were ok and within every SLO bound."),
+    ("late_requests_total", "late", "Requests for which benchd itself was late."),
+    ("input_tokens_total", "input_tokens", "Prompt tokens, where the server counts them."),
+    ("output_tokens_total", "output_tokens", "Generated tokens received."),
+)
+_GAUGES = (
+    ("in_flight_requests", "in_flight", "Requests open now."),
+    ("last_success_timestamp_seconds", "last_success", "When a request last ended ok."),
+)
+_HISTOGRAMS = (
+    ("ttft_seconds", "ttft", "Time from sending a request to its first generated output."),
+    ("tpot_seconds", "tpot", "A request's mean time for each output token after the first."),
+    ("chunk_gap_seconds", "chunk_gap", "Time between chunks of output."),
+    ("request_duration_seconds", "duration", "Time from sending a request to its end."),
+    ("connect_seconds", "connect", "Time to resolve, connect and set up TLS."),
+    ("schedule_lag_seconds", "lag", "How long after its planned time benchd began a request."),
+)
+_BY_KIND: Mapping[Literal["counter", "gauge", "histogram"], tuple[tuple[str, str, str], ...]] = {
+    "counter": _COUNTERS,
+    "gauge": _GAUGES,
+    "histogram": _HISTOGRAMS,
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.dropped: dict[str, Callable[[], int]] = {}
+        self._probes: dict[tuple[str, str | None], ProbeMetrics] = {}
+        self._labels: dict[str, dict[str, str]] = {}
+        self._detected: dict[str, Event] = {}
+
+    def add_probe(self, target: TargetConfig, probe: str, in_flight: Callable[[], int]) -> None:
+        labels = self._labels[target.name] = {"target": target.name, **target.labels}
+        self._probes[target.name, probe] = ProbeMetrics({**labels, "probe": probe}, in_flight)
+
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry, Record):
+            self._probes[entry.target, entry.probe].add(entry)
+        elif entry.reason:
+            self._probes[entry.target, entry.probe].skipped[entry.reason] += entry.count or 0
+        elif entry.event == "detected":
+            self._detected[entry.target] = entry
+
+    def families(self) -> Iterator[Family]:
+        about = "Requests by how they ended."
+        yield Family("benchd_requests_total", "counter", about, self._split("requests", "outcome"))
+        about, points = "Planned requests that were not sent.", self._split("skipped", "reason")
+        yield Family("benchd_skipped_requests_total", "counter", about, points)
+        for kind, rows in _BY_KIND.items():
+            for name, attribute, about in rows:
+                yield Family(f"benchd_{name}", kind, about, self._each(attribute))
+        yield Family("benchd_target_info", "gauge", "What the server says it is.", self._info())
+        dropped = [({"output": output}, count()) for output, count in self.dropped.items()]
+        about = "Traces, metric exports and records that could not be delivered."
+        yield Family("benchd_export_dropped_total", "counter", about, dropped)
+        build = {"version": __version__, "python": platform.python_version()}
+        yield Family("benchd_build_info", "gauge", "benchd's own version.", [(build, 1)])
+
+    def _each(self, attribute: str) -> Iterator[tuple[dict[str, str], Any]]:
+        for probe in list(self._probes.values()):
+            if (value := getattr(probe, attribute)) is not None:
+                yield probe.labels, value
+
+    def _split(self, attribute: str, label: str) -> Iterator[Point]:
+        for labels, counts in self._each(attribute):
+            yield from [({**labels, label: str(key)}, count) for key, count in counts.items()]
+
+    def _info(self) -> Iterator[Point]:
+        for target, seen in list(self._detected.items()):
+            facts = {"backend": seen.backend, "model": seen.model, "version": seen.version}
+            yield {**self._labels[target], **{k: v for k, v in facts.items() if v}}, 1

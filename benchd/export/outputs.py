@@ -1,0 +1,54 @@
+"""Hands the record stream to every output that is switched on."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from benchd.config.schema import ProbeConfig, TargetConfig
+from benchd.export import otlp_settings
+from benchd.export.jsonl import RecordFile
+from benchd.export.metrics import Metrics
+from benchd.record import Emit, Entry, Trace
+from benchd.threads import in_thread
+
+FLUSH_TIMEOUT = 4.0
+
+log = logging.getLogger(__name__)
+
+
+class Outputs:
+    def __init__(self, records: Path | None, append: bool) -> None:
+        self.metrics = Metrics()
+        self._readers: list[Emit] = [self.metrics.add]
+        self._otlp = self._file = None
+        protocols = otlp_settings.protocol("TRACES"), otlp_settings.protocol("METRICS")
+        if any(protocols):
+            from benchd.export.otlp import Otlp
+
+            self._otlp = Otlp(self.metrics, *protocols)
+            self._readers.append(self._otlp.add)
+        if records:
+            self._file = RecordFile(records, append)
+            self._readers.append(self._file.add)
+            self.metrics.dropped["records"] = self._file.dropped
+
+    def add_probe(
+        self, target: TargetConfig, probe: ProbeConfig, in_flight: Callable[[], int]
+    ) -> Callable[[], Trace | None]:
+        """Starts the probe's series. Returns what decides which of its requests are traced."""
+        self.metrics.add_probe(target, probe.name, in_flight)
+        return self._otlp.add_probe(target, probe) if self._otlp else lambda: None
+
+    def emit(self, entry: Entry) -> None:
+        for read in self._readers:
+            read(entry)
+
+    async def close(self) -> None:
+        closing = [self._otlp.close()] if self._otlp else []
+        writing = [in_thread(self._file.close)] if self._file else []
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*closing, *writing), FLUSH_TIMEOUT)
+            return
+        log.warning("gave up on flushing the exports after %g s", FLUSH_TIMEOUT)

@@ -1,0 +1,1 @@
+"""When to send it, and what came of it."""

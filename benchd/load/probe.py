@@ -1,0 +1,191 @@
+"""One probe of one target: makes an attempt, and says what came of it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
+
+from benchd.backends.dialect import Dialect, Server
+from benchd.backends.table import dialect_for
+from benchd.config.access import header_values
+from benchd.config.schema import ProbeConfig
+from benchd.load.attempt import Attempt, record_of
+from benchd.load.calibrate import Calibration, calibrate
+from benchd.load.stalls import LATE_AFTER, StallWatch
+from benchd.load.target import Target
+from benchd.record import (
+    Emit,
+    Event,
+    Outcome,
+    Record,
+    Request,
+    SkipReason,
+    Trace,
+    UserError,
+)
+from benchd.wire.failure import Failure, OutOfResources, unforeseen
+from benchd.wire.timing import Timing
+
+# No load flows during calibration, so a daemon gives up on it early and tries again later.
+FIRST_CALIBRATION_TIMEOUT, MAX_CALIBRATIONS = 5.0, 4
+
+
+class Ending(NamedTuple):
+    ok: bool
+    at: float
+
+
+class Probe:
+    def __init__(
+        self, target: Target, config: ProbeConfig, watch: StallWatch, unattended: bool = False
+    ) -> None:
+        self.target, self.config = target, config
+        self.sample: Callable[[], Trace | None] = lambda: None
+        self.in_flight = 0
+        self.calibration: Calibration | None = None
+        self._watch, self._unattended = watch, unattended
+        self._headers = header_values(config.headers)
+        self._workload = config.fingerprint()
+        self._preparing = asyncio.Lock()
+        self._server: Server | None = None
+        self._dialect: Dialect | None = None
+        self._unusable: Failure | None = None
+        self._calibrated_for: tuple[str, str] | None = None
+        self._calibrations = 0
+
+    @property
+    def problem(self) -> Failure | None:
+        """Why no request can be sent."""
+        return self._unusable if self._server else self.target.problem
+
+    @property
+    def unprepared(self) -> bool:
+        return self._server is not self.target.server or self._preparing.locked()
+
+    async def prepare(self) -> None:
+        """Adapts to what was last detected."""
+        async with self._preparing:
+            if self._server is self.target.server:
+                return
+            server = self._server = self.target.server
+            self._dialect = self._unusable = None
+            if server is None:
+                return
+            try:
+                self._dialect = dialect_for(server, self.config)
+            except UserError as error:
+                self._unusable = Failure(Outcome.REJECTED, str(error))
+                return
+            if self._calibrated_for != (server.backend, server.model):
+                hurried = self._unattended and not self._calibrations
+                timeout = min(self.config.timeout, FIRST_CALIBRATION_TIMEOUT if hurried else 1e9)
+                self.calibration = await calibrate(
+                    self.target, self._dialect, self.config, self._headers, timeout
+                )
+                self._calibrations += 1
+                self._calibrated_for = server.backend, server.model
+
+    def skipped(self, reason: SkipReason, count: int = 1) -> Event:
+        return Event(
+            time=time.time(),
+            target=self.target.config.name,
+            event="skipped",
+            probe=self.config.name,
+            reason=reason,
+            count=count,
+        )
+
+    async def attempt(self, planned: float, emit: Emit) -> Ending:
+        """Emits exactly one entry, also when it is cancelled."""
+        server, dialect, calibration = self._server, self._dialect, self.calibration
+        if not (server and dialect and calibration):
+            emit(self._unsent(planned))
+            return Ending(False, time.monotonic())
+        request = Request(
+            calibration.prompts.next(), self.config.output_tokens, calibration.force_length
+        )
+        body, reply, trace = dialect.encode(request), dialect.new_reply(request), self.sample()
+        headers = {**self._headers, "X-Benchd": "probe"}
+        if trace:
+            headers["traceparent"] = f"00-{trace.trace_id}-{trace.span_id}-01"
+        others, timing = self.target.in_flight, Timing(time.monotonic())
+        sent = Attempt(server, dialect, request, reply, timing, trace, planned, others)
+        failure: Failure | None = None
+        try:
+            async with self._open(timing):
+                await self.target.send(dialect, body, headers, reply, timing)
+        except OutOfResources:
+            emit(self.skipped(SkipReason.RESOURCES))
+            return Ending(False, time.monotonic())
+        except asyncio.CancelledError:
+            emit(self._record(sent, Failure(Outcome.CANCELLED, ""), time.monotonic()))
+            raise
+        except Exception as error:
+            failure = self._explain(error, sent)
+        now, stalls = time.monotonic(), self._watch.stalls()
+        ended = now if failure else timing.received or now
+        if failure and failure.outcome is Outcome.TIMEOUT and stalls.around(now):
+            ended = timing.started + self.config.timeout
+        emit(self._record(sent, failure, max(ended, timing.sent or 0)))
+        self._learn(failure)
+        return Ending(failure is None, ended if stalls.around(ended) else now)
+
+    @contextlib.asynccontextmanager
+    async def _open(self, timing: Timing) -> AsyncIterator[None]:
+        """Counts the request as in flight, and times it out unless benchd took its time."""
+        loop, deadline = asyncio.get_running_loop(), timing.started + self.config.timeout
+
+        def expire() -> None:
+            stalls, now = self._watch.stalls(), loop.time()
+            before_sending = stalls.within(timing.started, timing.sent or now)
+            limit.reschedule(now + before_sending + min(stalls.around(now), 10 * LATE_AFTER))
+
+        self.in_flight += 1
+        self.target.in_flight += 1
+        timer = loop.call_at(deadline, expire)
+        try:
+            with self._watch.watching():
+                async with asyncio.timeout(None) as limit:
+                    yield
+        finally:
+            timer.cancel()
+            self.in_flight -= 1
+            self.target.in_flight -= 1
+
+    def _explain(self, error: Exception, sent: Attempt) -> Failure:
+        if isinstance(error, Failure):
+            return error
+        if not isinstance(error, TimeoutError):
+            return unforeseen(error)
+        stage = "no end" if sent.reply.output_times else "no output"
+        stage = "no connection" if sent.timing.sent is None else stage
+        return Failure(Outcome.TIMEOUT, f"{stage} within the timeout of {self.config.timeout:g} s")
+
+    def _learn(self, failure: Failure | None) -> None:
+        if failure and failure.outcome in (Outcome.UNREACHABLE, Outcome.REJECTED):
+            self.target.suspect_change()
+        uncalibrated = self.calibration and self.calibration.failure and self._calibrated_for
+        may_retry = self._unattended and self._calibrations < MAX_CALIBRATIONS
+        if not failure and uncalibrated and may_retry and not self.unprepared:
+            self._server = self._calibrated_for = None
+
+    def _unsent(self, planned: float) -> Record:
+        problem = self.problem or Failure(Outcome.UNREACHABLE, "the server is not detected yet")
+        return Record(
+            time=round(time.time(), 6),
+            target=self.target.config.name,
+            probe=self.config.name,
+            outcome=Outcome.REJECTED
+            if problem.outcome is Outcome.REJECTED
+            else Outcome.UNREACHABLE,
+            lag_seconds=round(max(0.0, time.monotonic() - planned), 9),
+            good=False,
+            workload=self._workload,
+            status=problem.status,
+            error=self.target.endpoint.printable(problem.message),
+        )
+
+    def _record(self, sent: Attempt, failure: Failure | None, ended: float) -> Record:
+        stalls = self._watch.stalls()
+        return record_of(self.target, self.config, self._workload, sent, failure, ended, stalls)

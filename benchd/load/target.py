@@ -1,0 +1,130 @@
+"""A server under load: how to reach it, and what is known of it now."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from benchd.backends.detect import Mismatch, detect_http, detect_triton
+from benchd.backends.dialect import Dialect, Server
+from benchd.backends.reply import Reply
+from benchd.config.access import endpoint_of
+from benchd.config.schema import TargetConfig
+from benchd.record import Emit, Event, Outcome
+from benchd.wire.failure import Failure, OutOfResources, unforeseen
+from benchd.wire.http import HttpClient
+from benchd.wire.timing import Timing
+
+if TYPE_CHECKING:
+    from benchd.wire.grpc import GrpcClient
+
+# Short at first, so that a wrong URL is reported at once. Later a slow server gets its time.
+FIRST_DETECTION_TIMEOUT, DETECTION_TIMEOUT = 2.0, 10.0
+DETECT_AGAIN_AFTER, DETECT_EVERY = 1.0, 30.0
+
+
+class Target:
+    def __init__(self, config: TargetConfig) -> None:
+        self.config = config
+        self.endpoint = endpoint_of(config)
+        self.server: Server | None = None
+        self.problem: Failure | None = None  # why the last detection failed
+        self.in_flight = 0
+        self._suspect = asyncio.Event()
+        self._client: HttpClient | GrpcClient
+        if self.endpoint.address.grpc:
+            from benchd.backends import triton_grpc
+            from benchd.wire import grpc
+
+            self._client = grpc.GrpcClient(self.endpoint)
+            self._repository = triton_grpc.GrpcRepository(self._client)
+        else:
+            self._client = HttpClient(self.endpoint, config.reuse_connections)
+
+    async def send(
+        self,
+        dialect: Dialect,
+        body: bytes,
+        headers: Mapping[str, str],
+        reply: Reply,
+        timing: Timing,
+    ) -> None:
+        headers = {**dialect.headers, **headers}
+        if isinstance(self._client, HttpClient):
+            await self._client.stream(dialect.path, body, headers, reply, timing)
+        else:
+            await self._client.stream(dialect.path, body, headers, reply.message, timing)
+        reply.end(timing.received or timing.started)
+
+    async def detect(self, timeout: float = FIRST_DETECTION_TIMEOUT) -> None:
+        """A server that is merely down keeps its last description: the requests will tell."""
+        try:
+            async with asyncio.timeout(timeout):
+                self._adopt(await self._ask())
+        except Mismatch as mismatch:
+            self.server, self.problem = None, mismatch
+        except Failure as failure:
+            self.problem = failure
+        except TimeoutError:
+            message = (
+                f"no answer from {self.endpoint.address.authority} within {timeout:g} s; "
+                "check the host, the port and any firewall between"
+            )
+            self.problem = Failure(Outcome.UNREACHABLE, message)
+        except OutOfResources as error:
+            self.problem = Failure(Outcome.UNREACHABLE, f"benchd cannot open a connection: {error}")
+        except Exception as error:
+            self.problem = unforeseen(error)
+
+    async def keep_detected(self, emit: Emit) -> None:
+        """Follows the server through restarts, new versions and new models."""
+        announced = None
+        while True:
+            if self.server and self.server is not announced:
+                announced = self.server
+                emit(self.detected())
+            await asyncio.sleep(DETECT_AGAIN_AFTER)
+            if self.problem is None:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._suspect.wait(), DETECT_EVERY)
+            self._suspect.clear()
+            await self.detect(DETECTION_TIMEOUT)
+
+    def suspect_change(self) -> None:
+        self._suspect.set()
+
+    def detected(self) -> Event:
+        assert self.server is not None
+        return Event(
+            time=time.time(),
+            target=self.config.name,
+            event="detected",
+            backend=self.server.backend,
+            model=self.endpoint.printable(self.server.model),
+            version=self.endpoint.printable(self.server.version),
+        )
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _ask(self) -> Server:
+        if self.server and not self.config.model:
+            # A second model on the server is no reason to leave the first.
+            with contextlib.suppress(Mismatch):
+                return await self._ask_for(self.server.model)
+        return await self._ask_for(self.config.model)
+
+    async def _ask_for(self, model: str | None) -> Server:
+        if isinstance(self._client, HttpClient):
+            return await detect_http(self._client, self.config.backend, model)
+        return await detect_triton(self._repository, model, grpc=True)
+
+    def _adopt(self, found: Server) -> None:
+        if self.server and not found.version and found.backend == self.server.backend:
+            found = msgspec.structs.replace(found, version=self.server.version)
+        if found != self.server:
+            self.server = found
+        self.problem = None

@@ -1,0 +1,43 @@
+"""Sets the process up for measuring, and runs a coroutine until it ends or is told to."""
+
+import asyncio
+import contextlib
+import gc
+import resource
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def run(main: Callable[[asyncio.Event], Awaitable[T]]) -> T:
+    """`main` gets an event that SIGINT and SIGTERM set."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # the usual 1,024 is a hidden connection limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 1 << 20), most_files))
+    sys.setswitchinterval(0.0002)  # an exporter's thread may hold up the loop no longer
+    gc.freeze()  # so that no collection walks through every module
+
+    async def with_signals() -> T:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        return await main(stop)
+
+    return asyncio.run(with_signals())
+
+
+async def until(stop: asyncio.Event, work: Awaitable[object]) -> bool:
+    """Runs `work`, and cancels it if `stop` is set first. Returns whether it finished."""
+    working, stopping = asyncio.ensure_future(work), asyncio.ensure_future(stop.wait())
+    try:
+        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        stopping.cancel()
+        working.cancel()
+        await asyncio.wait([working])
+    if not working.cancelled():
+        working.result()
+    return not working.cancelled()

@@ -1,0 +1,36 @@
+"""Puts a web application on a port."""
+
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from benchd.record import UserError
+from benchd.wire.endpoint import Address
+
+
+@contextlib.asynccontextmanager
+async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[Address]:
+    """Yields where it listens, which tells the port if 0 was asked for."""
+    # Whoever can reach the port could otherwise fill the log with malformed requests.
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2, handler_cancellation=True)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port, backlog=4096).start()
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+            raise UserError(
+                f"cannot listen on {host}:{port} ({reason.lower()}); choose another with --listen"
+            ) from None
+        yield Address("http", host, runner.addresses[0][1])
+    finally:
+        await runner.cleanup()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

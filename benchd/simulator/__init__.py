@@ -1,0 +1,1 @@
+"""A stand-in server for the demo and for faults."""

@@ -1,0 +1,27 @@
+"""Blocking calls that may never return, kept off the event loop."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+    """Unlike in an executor, a call that hangs here delays neither other calls nor the exit."""
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    future = asyncio.wrap_future(result)
+    # Whoever waited may have given up: do not log the error as never retrieved.
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future

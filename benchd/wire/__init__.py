@@ -1,0 +1,1 @@
+"""Timed HTTP and gRPC streams."""

@@ -1,0 +1,43 @@
+"""Why a request failed, in the terms of its outcome."""
+
+import re
+
+from benchd.record import Outcome
+
+# Several servers report a full queue as a 500, a 422 or inside a 200.
+_OVERLOAD_WORDS = re.compile(
+    r"overloaded|maximum queue size|queue is full|server busy|too many requests"
+    r"|request timeout expired",
+    re.IGNORECASE,
+)
+
+
+class Failure(Exception):
+    def __init__(self, outcome: Outcome, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+        self.message = message
+        self.status = status
+
+
+class OutOfResources(Exception):
+    """This machine could not open a connection. That is not the server's fault."""
+
+
+def unforeseen(error: Exception) -> Failure:
+    """Whatever one server provokes must show, and must not stop the load on the others."""
+    return Failure(Outcome.BAD_STREAM, f"benchd could not read the reply: {error!r}")
+
+
+def refusal(status: int, message: str) -> Failure:
+    """The failure for a reply with an error status."""
+    if status in (429, 503) or _OVERLOAD_WORDS.search(message):
+        return Failure(Outcome.OVERLOADED, message, status)
+    return Failure(Outcome.REJECTED if status < 500 else Outcome.SERVER_ERROR, message, status)
+
+
+def error_in_stream(message: str, code: object = None) -> Failure:
+    """The failure for an error that the server reports after it has accepted the request."""
+    if str(code) in ("429", "503") or _OVERLOAD_WORDS.search(message):
+        return Failure(Outcome.OVERLOADED, message)
+    return Failure(Outcome.SERVER_ERROR, message)

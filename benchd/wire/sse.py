@@ -1,0 +1,54 @@
+"""Server-sent events: bytes in, each event's data out."""
+
+from benchd.record import Outcome
+from benchd.wire.failure import Failure
+
+MAX_EVENT_BYTES = 4 << 20
+_DATA_FIELDS = (b"data", b"\xef\xbb\xbfdata")  # a stream may open with a byte-order mark
+
+
+class EventParser:
+    __slots__ = ("_after_cr", "_data", "_is_error", "_line")
+
+    def __init__(self) -> None:
+        self._line = bytearray()  # the start of a line that has not ended yet
+        self._data = bytearray()  # the open event's data lines, each with a newline
+        self._is_error = False
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._after_cr and chunk:
+            chunk = chunk.removeprefix(b"\n")
+            self._after_cr = False
+        if not chunk:
+            return []
+        lines = chunk.splitlines()
+        self._after_cr = chunk.endswith(b"\r")
+        rest = b"" if chunk.endswith((b"\n", b"\r")) else lines.pop()
+        if lines and self._line:
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        self._line += rest
+        events = [event for line in lines if (event := self._take(line))]
+        if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
+            message = f"an event is over the limit of {MAX_EVENT_BYTES >> 20} MiB"
+            raise Failure(Outcome.BAD_STREAM, message)
+        return events
+
+    def finish(self) -> list[bytes]:
+        """The last event, if the body ended without the blank line after it."""
+        self._after_cr = False
+        return self.feed(b"\n\n")
+
+    def _take(self, line: bytes) -> bytes | None:
+        if not line:
+            event, is_error = bytes(self._data).strip(), self._is_error
+            self._data.clear()
+            self._is_error = False
+            return b'{"error":%s}' % event if is_error and event else event
+        field, _, value = line.partition(b":")
+        if field in _DATA_FIELDS or field == b"error":  # older llama.cpp has an `error:` field
+            self._data += value + b"\n"
+        if field == b"error" or (field == b"event" and value.strip() == b"error"):
+            self._is_error = True
+        return None
