@@ -12,6 +12,10 @@ from benchd.wire.sse import EventParser
 Count = Annotated[int, msgspec.Meta(ge=0, le=1_000_000_000)]
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 MAX_ERROR_BODY = 64 << 10
+_HINTS = {
+    **dict.fromkeys((401, 403), "; check the token or password"),
+    **dict.fromkeys((404, 405), "; check the URL's path, the API and the model"),
+}
 
 
 class Reply:
@@ -85,7 +89,8 @@ class Reply:
             raise Failure(Outcome.BAD_STREAM, "the stream ended before generation did")
 
     def refused(self, status: int, body: bytes) -> Failure:
-        return refusal(status, f"HTTP {status}: {error_text(body)}".rstrip(": "))
+        words = f"HTTP {status}: {error_text(body)}".rstrip(":. ")
+        return refusal(status, words + _HINTS.get(status, ""))
 
     def tokens(self) -> tuple[int, TokenSource]:
         if self.output_tokens:

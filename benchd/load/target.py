@@ -71,7 +71,7 @@ class Target:
         except TimeoutError:
             message = (
                 f"no answer from {self.endpoint.address.authority} within {timeout:g} s; "
-                "check the host, the port and any firewall between"
+                "check the URL's scheme, host and port, and any firewall between"
             )
             self.problem = Failure(Outcome.UNREACHABLE, message)
         except OutOfResources as error:

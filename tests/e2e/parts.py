@@ -1,0 +1,96 @@
+"""Starts the real parts on loopback, and ends them."""
+
+import contextlib
+import json
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import yaml
+
+from tests.helpers import eventually, free_port, get
+
+SERVE = Path(__file__).parent / "rig" / "serve"
+
+
+def free_ports(count):
+    """The first of several in a row."""
+    while True:
+        first = free_port()
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            for port in range(first, first + count):
+                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first
+
+
+@contextlib.asynccontextmanager
+async def running(command, log, ready):
+    with log.open("ab") as output:
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output)
+
+    async def is_ready():
+        assert process.poll() is None, log.read_text()[-3000:]
+        return await ready()
+
+    try:
+        await eventually(is_ready, patience=120)
+        yield process
+    finally:
+        process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        process.kill()
+        process.wait()
+
+
+def answers(url):
+    async def ready():
+        return (await get(url))[0] == 200
+
+    return ready
+
+
+def llamacpp(folder, port, *flags):
+    ready = answers(f"http://127.0.0.1:{port}/health")
+    return running([SERVE, "llamacpp", port, *flags], folder / "llamacpp.log", ready)
+
+
+def triton(folder, port, *flags):
+    ready = answers(f"http://127.0.0.1:{port + 2}/metrics")
+    return running([SERVE, "triton", port, *flags], folder / "triton.log", ready)
+
+
+def collector(folder, port):
+    return running(
+        [SERVE, "collector", port],
+        folder / "collector.log",
+        lambda: get(f"http://127.0.0.1:{port + 1}/"),
+    )
+
+
+@contextlib.asynccontextmanager
+async def prometheus(folder, scrapes, **more):
+    """Yields a function that runs a query."""
+    job = {"job_name": "benchd", "static_configs": [{"targets": [f"127.0.0.1:{scrapes}"]}]}
+    every = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+    (folder / "prometheus.yml").write_text(
+        yaml.dump({"global": every, "scrape_configs": [job], **more})
+    )
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [
+        "prometheus",
+        f"--config.file={folder}/prometheus.yml",
+        f"--storage.tsdb.path={folder}/tsdb",
+        f"--web.listen-address=127.0.0.1:{port}",
+        "--enable-feature=exemplar-storage",
+    ]
+
+    async def query(expression, api="query"):
+        status, text = await get(f"{url}/api/v1/{api}", params={"query": expression})
+        assert status == 200, text
+        data = json.loads(text)["data"]
+        return data["result"] if api == "query" else data
+
+    async with running(command, folder / "prometheus.log", answers(f"{url}/-/ready")):
+        yield query

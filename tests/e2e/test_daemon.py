@@ -1,0 +1,93 @@
+"""The daemon against real servers, with a real Prometheus and a real collector."""
+
+import contextlib
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from tests.e2e import parts
+from tests.helpers import ended, eventually, free_port, get, read_lines, started, total
+
+PROBES = 7
+
+
+def configuration(llama, triton):
+    def probe(name, **more):
+        return {"name": name, "interval": "2s", "output_tokens": 8, **more}
+
+    apis = [probe(api, api=api) for api in ("chat", "completions", "native")]
+    targets = [{"name": "llama", "url": f"http://127.0.0.1:{llama}", "probes": apis}]
+    for model in ("ensemble", "vllm_model"):
+        for scheme, port in (("http", triton), ("grpc", triton + 1)):
+            extra = {"temperature": 0.5, "seed": 7}
+            probes = [{"rate": 2, "output_tokens": 8, "extra": extra}]
+            url = f"{scheme}://127.0.0.1:{port}"
+            targets.append(
+                {"name": f"{model}-{scheme}", "url": url, "model": model, "probes": probes}
+            )
+    return yaml.dump({"targets": targets})
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+async def test_every_dialect_end_to_end(tmp_path, monkeypatch, protocol):
+    async with contextlib.AsyncExitStack() as stack:
+        start = stack.enter_async_context
+        await start(parts.llamacpp(tmp_path, llama := free_port()))
+        await start(parts.triton(tmp_path, triton := parts.free_ports(3)))
+        await start(parts.collector(tmp_path, otlp := parts.free_ports(2)))
+        query = await start(parts.prometheus(tmp_path, port := free_port()))
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+        monkeypatch.setenv(
+            "OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{otlp + (protocol != 'grpc')}"
+        )
+        (tmp_path / "benchd.yaml").write_text(configuration(llama, triton))
+        flags = f"--listen=127.0.0.1:{port}", "--records", tmp_path / "records.jsonl"
+        daemon = await start(started("run", tmp_path / "benchd.yaml", *flags))
+
+        async def each_has_run():
+            return len(await query('benchd_requests_total{outcome="ok"} >= 4')) == PROBES
+
+        await eventually(each_has_run, patience=180)
+        assert await query('benchd_requests_total{outcome!="ok"} > 0') == []
+        whole = 'benchd_output_tokens_total == 8 * ignoring(outcome) benchd_requests_total{outcome="ok"}'
+        assert await query(whole)
+        [median] = await query(
+            'histogram_quantile(0.5, benchd_ttft_seconds_bucket{target="ensemble-http"})'
+        )
+        assert float(median["value"][1]) >= 0.05 / 1.05  # the model sleeps that long
+        exemplars = await query("benchd_ttft_seconds_bucket", api="query_exemplars")
+        page = (await get(f"http://127.0.0.1:{port}/metrics"))[1]
+        subprocess.run(["promtool", "check", "metrics"], input=page.encode(), check=True)
+
+        daemon.terminate()
+        status, log = await ended(daemon)
+        assert status == 0 and "WARNING" not in log
+        llama_page = (await get(f"http://127.0.0.1:{llama}/metrics"))[1]
+        triton_page = (await get(f"http://127.0.0.1:{triton + 2}/metrics"))[1]
+
+    records = [line for line in read_lines(tmp_path / "records.jsonl") if "kind" not in line]
+    assert {record["outcome"] for record in records} == {"ok"}
+    assert {record["output_tokens"] for record in records} == {8}
+
+    def of(prefix, field):
+        return [record.get(field) for record in records if record["target"].startswith(prefix)]
+
+    # Each probe that can be calibrated sent two requests of one token more.
+    assert all(61 <= tokens <= 67 for tokens in of("llama", "input_tokens"))
+    generated = total(llama_page, "llamacpp:tokens_predicted_total")
+    assert sum(of("llama", "output_tokens")) + 3 * 2 == generated
+    for model, calibrations in (("ensemble", 0), ("vllm_model", 2 * 2)):
+        generated = total(triton_page, "stand_in_total", model=model, what="output")
+        assert sum(of(model, "output_tokens")) + calibrations == generated
+    read = total(triton_page, "stand_in_total", model="vllm_model", what="input")
+    assert sum(of("vllm_model", "input_tokens")) + 2 * (33 + 64) == read
+    assert set(of("ensemble", "input_tokens")) == {None}
+
+    collected = (tmp_path / "collector.log").read_text()
+    traced = {record["trace_id"] for record in records if "trace_id" in record}
+    linked = {found["labels"]["trace_id"] for series in exemplars for found in series["exemplars"]}
+    assert linked and linked <= traced == set(re.findall(r"Trace ID\s*: (\w{32})", collected))
+    assert len(re.findall(r"gen_ai\.usage\.input_tokens: \D*6\d", collected)) >= 5
+    assert "gen_ai.client.operation.duration" in collected

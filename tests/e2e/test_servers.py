@@ -1,0 +1,97 @@
+"""What only the real servers can show."""
+
+import pytest
+import trustme
+
+from benchd.config.schema import Auth, Tls
+from tests.e2e import parts
+from tests.helpers import bench, cli, eventually, free_port, one, scraped, started
+
+
+async def test_llamacpp(tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "sesame")
+    async with parts.llamacpp(tmp_path, port := free_port(), "--api-key", "sesame"):
+        url, keyed = f"http://127.0.0.1:{port}", {"auth": Auth(token_env="KEY")}
+        assert "check the token" in (await one(url)).error
+        assert "does not list" in (await one(url, target=keyed | {"model": "other"})).error
+        assert (
+            "context size" in (await one(url, target=keyed, input_tokens=1500, api="native")).error
+        )
+
+        run, _ = await bench(url, 12, target=keyed | {"reuse_connections": True}, output_tokens=2)
+        assert run.requests["ok"] == 12
+
+        settings = {"target": keyed, "api": "completions", "input_tokens": 200, "output_tokens": 2}
+        _, cold = await bench(url, 3, **settings)
+        _, warm = await bench(url, 3, prefix_tokens=150, **settings)
+        assert {record.input_tokens for record in cold + warm} == {200}
+        assert all(record.cached_tokens <= 2 for record in cold)
+        assert all(150 <= record.cached_tokens <= 152 for record in warm)
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+async def test_triton_failures(tmp_path, scheme):
+    async with parts.triton(tmp_path, port := parts.free_ports(3)):
+        url, model = f"{scheme}://127.0.0.1:{port + (scheme == 'grpc')}", {"model": "vllm_model"}
+        assert "one of ensemble, vllm_model" in (await one(url)).error
+        for after in (0, 3):
+            record = await one(url, target=model, extra={"fail_after": after})
+            assert (record.outcome, record.output_tokens) == ("server_error", after)
+            assert "a staged failure" in record.error
+        full = {"fail_after": 0, "fail_with": "Maximum queue size of 1 has been reached"}
+        assert (await one(url, target=model, extra=full)).outcome == "overloaded"
+
+        record = await one(url, target={"model": "ensemble"}, extra={"stop": ["a", "b"]})
+        assert (record.outcome, record.output_tokens) == ("ok", 3)
+        record = await one(url, target={"model": "ensemble"}, output_tokens=9999, timeout=0.5)
+        assert record.outcome == "timeout"
+        await eventually(lambda: scraped(port + 2, "stand_in_total", what="cancelled"))
+
+        run, records = await bench(url, 300, target=model, concurrency=300, output_tokens=100)
+        assert (run.requests["ok"], run.output_tokens) == (300, 30_000)
+        assert max(record.in_flight for record in records) == 299
+
+
+async def test_triton_over_mutual_tls(tmp_path):
+    ca = trustme.CA()
+    ca.cert_pem.write_to_path(tmp_path / "ca.pem")
+    for name in ("triton.test", "client"):
+        ca.issue_cert(name).private_key_and_cert_chain_pem.write_to_path(tmp_path / name)
+    flags = "--grpc-use-ssl=1", "--grpc-use-ssl-mutual=1", f"--grpc-root-cert={tmp_path}/ca.pem"
+    flags += tuple(f"--grpc-server-{part}={tmp_path}/triton.test" for part in ("cert", "key"))
+    async with parts.triton(tmp_path, port := parts.free_ports(3), *flags):
+        right = {
+            "ca_file": tmp_path / "ca.pem",
+            "cert_file": tmp_path / "client",
+            "server_name": "triton.test",
+        }
+        for missing in (None, *right):
+            target = {
+                "model": "ensemble",
+                "tls": Tls(**{k: v for k, v in right.items() if k != missing}),
+            }
+            record = await one(f"grpcs://127.0.0.1:{port + 1}", target=target)
+            assert record.outcome == ("unreachable" if missing else "ok")
+
+
+async def test_the_daemon_outlives_a_grpc_server(tmp_path):
+    port, triton = free_port(), parts.free_ports(3)
+    url = f"grpc://127.0.0.1:{triton + 1}"
+
+    async def rises(outcome):
+        async def count():
+            return await scraped(port, "benchd_requests_total", outcome=outcome) + 1
+
+        before = await eventually(count)
+
+        async def has_risen():
+            return await count() > before + 3
+
+        await eventually(has_risen)
+
+    async with started("run", "--target", url, "--model=ensemble", "--rate=10", f"--listen={port}"):
+        for _ in range(2):
+            await rises("unreachable")
+            async with parts.triton(tmp_path, triton):
+                await rises("ok")
+                assert (await cli("check", "--target", url, "--model=vllm_model"))[0] == 0

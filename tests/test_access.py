@@ -1,0 +1,110 @@
+"""TLS, credentials, and keeping secrets out of every output."""
+
+import base64
+import ssl
+from pathlib import Path
+
+import pytest
+import trustme
+
+from benchd.config.access import endpoint_of
+from benchd.config.schema import Auth, Secret, TargetConfig, Tls
+from benchd.record import UserError
+from tests.helpers import cli, one
+from tests.scripted import ScriptedServer, page
+
+
+@pytest.fixture
+def pki(tmp_path):
+    ca = trustme.CA()
+    ca.cert_pem.write_to_path(tmp_path / "ca.pem")
+    ca.issue_cert("client").private_key_and_cert_chain_pem.write_to_path(tmp_path / "client.pem")
+
+    def context(name="127.0.0.1", mutual=False):
+        served = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        ca.issue_cert(name).configure_cert(served)
+        if mutual:
+            ca.configure_trust(served)
+            served.verify_mode = ssl.CERT_REQUIRED
+        return served
+
+    return context
+
+
+async def test_certificates_are_verified(pki, tmp_path):
+    trusting = Tls(ca_file=tmp_path / "ca.pem")
+    async with ScriptedServer(pki()) as server:
+        assert "not trusted" in (await one(server.url)).error
+        assert not server.received
+        record = await one(server.url, target={"tls": trusting}, output_tokens=3000)
+        assert (record.outcome, record.output_tokens) == ("ok", 3000)
+    async with ScriptedServer(pki("llm.test")) as server:
+        assert "mismatch" in (await one(server.url, target={"tls": trusting})).error
+        named = Tls(ca_file=tmp_path / "ca.pem", server_name="llm.test")
+        assert (await one(server.url, target={"tls": named})).outcome == "ok"
+
+
+async def test_client_certificates(pki, tmp_path):
+    async with ScriptedServer(pki(mutual=True)) as server:
+        record = await one(server.url, target={"tls": Tls(ca_file=tmp_path / "ca.pem")})
+        assert record.outcome == "unreachable" and "client certificate" in record.error
+        mutual = Tls(ca_file=tmp_path / "ca.pem", cert_file=tmp_path / "client.pem")
+        assert (await one(server.url, target={"tls": mutual})).outcome == "ok"
+
+
+async def test_credentials_and_headers_are_sent(server, tmp_path, monkeypatch):
+    (tmp_path / "token").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
+    monkeypatch.setenv("KEY", "k3y")
+    target = {"auth": Auth(token_file=tmp_path / "token"), "headers": {"X-Key": Secret(env="KEY")}}
+    await one(server.url, target=target, headers={"user-agent": "mine"}, extra={"seed": 1})
+    sent = {(r.headers["authorization"], r.headers["x-key"]) for r in server.received}
+    assert sent == {("Bearer s3cret", "k3y")}
+    assert (server.measured[0].headers["user-agent"], server.measured[0].body["seed"]) == (
+        "mine",
+        1,
+    )
+
+    await one(server.url.replace("//", "//me:p%40ss@"))
+    assert server.measured[1].headers["authorization"] == "Basic bWU6cEBzcw=="
+    await one(server.url, target={"auth": Auth(username="me", password_env="KEY")})
+    assert server.measured[2].headers["authorization"] == "Basic bWU6azN5"
+
+
+async def test_a_server_that_echoes_secrets_gets_none_into_any_output(server, tmp_path):
+    server.answer = lambda request: page({"error": f"hunter2 {request.headers}"}, 500)
+    url = server.url.replace("//", "//me:hunter2@")
+    files = "--json", tmp_path / "result", "--records", tmp_path / "records"
+    status, output = await cli("bench", url, "--requests=1", "--header=X-Key: 0123456789", *files)
+    everything = output + (tmp_path / "result").read_text() + (tmp_path / "records").read_text()
+    assert status == 1 and "Basic <secret>" in output
+    for secret in ("hunter2", "0123456789", base64.b64encode(b"me:hunter2").decode()):
+        assert secret not in everything
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "me:hunter2@localhost:1"],
+        ["bench", "http://me:hunter2@localhost:port"],
+        ["bench", "http://me:1/hunter2@localhost"],
+        ["bench", "localhost:1", "http://localhost:1/?key=hunter2"],
+        ["bench", "localhost:1", "--header", "Authorization Bearer hunter2"],
+        ["bench", "localhost:1", "--token-env", "hunter2"],
+    ],
+)
+async def test_a_mistake_does_not_echo_a_secret(arguments):
+    status, output = await cli(*arguments)
+    assert status == 2 and "hunter2" not in output
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"auth": Auth(token_env="NOT_SET")}, "variable NOT_SET is empty or not set"),
+        ({"headers": {"X": "a\r\nInjected: 1"}}, "must be one line"),
+        ({"tls": Tls(ca_file=Path(__file__))}, "holds no PEM certificate"),
+    ],
+)
+def test_unusable_credentials_are_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        endpoint_of(TargetConfig(url="https://localhost", **settings))

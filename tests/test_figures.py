@@ -1,0 +1,103 @@
+"""What benchd's own lateness does to a request's figures."""
+
+import asyncio
+
+import pytest
+from pytest import approx
+
+from benchd.backends.reply import Reply
+from benchd.config.schema import Slo
+from benchd.load.figures import figures_of
+from benchd.load.stalls import Stalls, StallWatch
+from benchd.record import Outcome
+from benchd.wire.timing import Timing
+from tests.helpers import in_virtual_time
+
+
+def figures(times, *spans, kernel=True, jump=0.0, handed=10.02, outcome=Outcome.OK, **slo):
+    """A request that began at 10 s and was sent 20 ms later."""
+    timing, reply, stalls = Timing(10.0), Reply(), Stalls()
+    timing.connected, timing.sent, timing.handed, timing.kernel = 10.02, 10.02, handed, kernel
+    reply.output_times = times
+    for span in spans:
+        stalls.add(*span)
+    ended = times[-1] if times else 12.0
+    return figures_of(outcome, timing, reply, ended, stalls=stalls, clock_jump=jump, slo=Slo(**slo))
+
+
+def test_connecting_is_apart_from_ttft_but_counts_against_its_bound():
+    found = figures([10.12, 10.13, 10.16], ttft=0.11)
+    assert (found.connect, found.ttft, found.tpot) == approx((0.02, 0.1, 0.02))
+    assert found.chunk_gaps == approx([0.01, 0.03])
+    assert not found.good and not found.late
+    assert figures([10.12], ttft=0.121).good
+
+
+@pytest.mark.parametrize(
+    ("slo", "good"),
+    [
+        ({"tpot": 0.019}, False),
+        ({"tpot": 0.021}, True),
+        ({"duration": 0.13}, False),
+        ({"duration": 0.15}, True),
+    ],
+)
+def test_every_bound_counts(slo, good):
+    assert figures([10.12, 10.13, 10.16], **slo).good is good
+
+
+def test_a_first_token_read_together_with_later_ones_has_no_ttft():
+    found = figures([10.6, 10.6, 10.7], (10.1, 10.61), ttft=0.2)
+    assert (found.ttft, found.tpot, found.late, found.good) == (None, None, True, True)
+
+
+def test_a_stall_excuses_no_more_than_its_length():
+    assert not figures([10.6, 10.6, 10.7], (10.55, 10.61), ttft=0.2).good
+
+
+def test_the_kernels_time_of_a_lone_token_survives_a_stall():
+    found = figures([10.12, 10.7], (10.1, 10.61))
+    assert found.ttft == approx(0.1) and not found.late
+
+
+def test_a_monotonic_time_does_not():
+    found = figures([10.6, 10.7], (10.1, 10.61), kernel=False)
+    assert (found.ttft, found.tpot, found.late) == (None, None, True)
+    assert found.duration == approx(0.68)
+
+
+def test_a_stall_in_mid_stream_only_loses_the_gaps_that_it_touches():
+    found = figures([10.1, 10.11, 10.5, 10.5, 10.52, 10.54], (10.2, 10.51))
+    assert found.chunk_gaps == approx([0.01, 0.02])
+    assert found.ttft == approx(0.08) and not found.late
+
+
+def test_a_pause_while_sending_is_not_the_servers():
+    found = figures([10.6, 10.7], handed=10.5, ttft=0.2)
+    assert (found.ttft, found.duration, found.late, found.good) == (None, None, True, True)
+
+
+@pytest.mark.parametrize("jump", [-3600, -0.005, 0.005, 3600])
+def test_a_step_of_the_wall_clock_gives_no_figure(jump):
+    found = figures([10.1, 10.2], jump=jump)
+    assert (found.ttft, found.tpot, found.duration, found.late) == (None, None, None, True)
+
+
+def test_a_timeout_keeps_its_wait_whatever_else_happened():
+    found = figures([], (11.0, 12.5), jump=5, outcome=Outcome.TIMEOUT)
+    assert found.ttft == approx(1.98) and not found.good
+
+
+def test_the_watch_sees_a_stall_before_its_timer_fires_and_rests_when_idle():
+    async def scenario():
+        loop, watch = asyncio.get_running_loop(), StallWatch()
+        with watch.watching():
+            await asyncio.sleep(1.005)
+            assert not watch.stalls().within(0, 2)
+            loop.now += 0.5
+            assert watch.stalls().around(1.2) == approx(0.5, abs=0.021)
+        await asyncio.sleep(1)
+        loop.now += 5
+        assert watch.stalls().within(0, 10) == approx(0.5, abs=0.021)
+
+    in_virtual_time(scenario())

@@ -1,0 +1,113 @@
+from bisect import bisect_left
+from itertools import accumulate
+
+from hypothesis import example, given
+from hypothesis import strategies as st
+from prometheus_client.openmetrics.parser import text_string_to_metric_families
+from pytest import approx
+
+from benchd.config.schema import TargetConfig
+from benchd.export import prometheus
+from benchd.export.metrics import GAP_BOUNDS, TTFT_BOUNDS, Metrics
+from benchd.export.series import Buckets
+from benchd.record import Detail, Event, Outcome, Request, SkipReason
+from tests.helpers import record, total
+
+DETAIL = Detail(
+    backend="vllm",
+    model="m",
+    operation="chat",
+    request=Request("", 1),
+    chunk_gaps=[0.01, 0.3],
+    first_chunk_seconds=0.1,
+    response_id=None,
+    span_id="b" * 16,
+    sent_after=0,
+    output_after=0.2,
+    ended_after=0.5,
+)
+
+
+def page(*entries, accept="", labels=None):
+    metrics = Metrics()
+    metrics.add_probe(TargetConfig(url="x", name="t", labels=labels or {}), "p", lambda: 3)
+    for entry in entries:
+        metrics.add(entry)
+    return b"".join(prometheus.render(metrics.families(), accept)[1]).decode()
+
+
+def histogram_quantile(quantile, buckets):
+    totals = list(accumulate(buckets.counts))
+    rank = quantile * totals[-1]
+    i = bisect_left(totals, rank)
+    low, high = buckets.bounds[i - 1], buckets.bounds[i]
+    return low + (high - low) * (rank - totals[i - 1]) / buckets.counts[i]
+
+
+@given(st.lists(st.floats(0.01, 60), min_size=1, max_size=50), st.sampled_from([50, 95]))
+@example([0.01], 50)
+@example([60], 95)
+def test_quantiles_of_ttft_are_within_5_percent(values, percent):
+    buckets = Buckets(TTFT_BOUNDS)
+    buckets.add_all(values)
+    exact = sorted(values)[-(-percent * len(values) // 100) - 1]
+    assert histogram_quantile(percent / 100, buckets) == approx(exact, rel=0.05)
+
+
+def test_no_ttft_bucket_in_range_is_wider_than_5_percent():
+    inside = [i for i, bound in enumerate(TTFT_BOUNDS) if bound >= 0.01 and TTFT_BOUNDS[i - 1] < 60]
+    assert max(TTFT_BOUNDS[i] / TTFT_BOUNDS[i - 1] for i in inside) <= 1.05 + 1e-12
+
+
+@given(st.lists(st.floats(0, 10) | st.sampled_from(GAP_BOUNDS)))
+def test_adding_many_is_adding_each(values):
+    each, many = Buckets(GAP_BOUNDS), Buckets(GAP_BOUNDS)
+    many.add_all(values)
+    for value in values:
+        each.add(value)
+    assert (many.counts, many.sum) == (each.counts, approx(each.sum))
+
+
+def test_counters_start_at_zero_and_unknown_gauges_are_absent():
+    text = page()
+    assert [total(text, "benchd_requests_total", outcome=o) for o in Outcome] == [0] * 9
+    assert total(text, "benchd_last_success_timestamp_seconds") is None
+    assert total(text, "benchd_in_flight_requests", target="t", probe="p") == 3
+
+
+def test_values_and_the_series_budget():
+    ok = record(ttft_seconds=0.2, input_tokens=5, output_tokens=7, good=True, detail=DETAIL)
+    text = page(
+        *[ok] * 1000,
+        record(outcome=Outcome.TIMEOUT, ttft_seconds=60, late=True, detail=DETAIL),
+        record(outcome=Outcome.BAD_STREAM, ttft_seconds=0.001, detail=DETAIL),
+        Event(time=0, target="t", probe="p", event="skipped", reason=SkipReason.LATE, count=4),
+    )
+    expected = {
+        "requests_total": 1002,
+        "good_requests_total": 1000,
+        "late_requests_total": 1,
+        "skipped_requests_total": 4,
+        "input_tokens_total": 5000,
+        "output_tokens_total": 7000,
+        "ttft_seconds_count": 1001,
+        "ttft_seconds_sum": approx(260),
+        "last_success_timestamp_seconds": 1e9 + 0.5,
+    }
+    assert {name: total(text, f"benchd_{name}") for name in expected} == expected
+    assert text.count('probe="p"') <= 350
+
+
+def test_openmetrics_keeps_text_as_text_and_links_to_traces():
+    nasty = 'a"}\n# EOF\n\\'
+    text = page(
+        record(ttft_seconds=0.2, trace_id="a" * 32, detail=DETAIL),
+        Event(time=0, target="t", event="detected", backend="vllm", model=nasty),
+        accept="application/openmetrics-text; version=1.0.0",
+        labels={"team": nasty},
+    )
+    families = {family.name: family.samples for family in text_string_to_metric_families(text)}
+    assert families["benchd_target_info"][0].labels["model"] == nasty
+    [linked] = [sample for sample in families["benchd_ttft_seconds"] if sample.exemplar]
+    assert (linked.exemplar.labels["trace_id"], linked.exemplar.value) == ("a" * 32, 0.2)
+    assert linked.labels["team"] == nasty and 0.2 <= float(linked.labels["le"]) < 0.21
