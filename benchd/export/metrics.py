@@ -1,5 +1,6 @@
 """benchd's metrics, kept up to date from the record stream."""
 
+import copy
 import platform
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
@@ -29,9 +30,9 @@ class ProbeMetrics:
         self.connect, self.lag = Buckets(OVERHEAD_BOUNDS), Buckets(OVERHEAD_BOUNDS)
         self._in_flight = in_flight
 
-    @property
-    def in_flight(self) -> int:
-        return self._in_flight()
+    def snapshot(self) -> dict[str, Any]:
+        values = {name: copy.copy(value) for name, value in vars(self).items()}
+        return values | {"in_flight": self._in_flight()}
 
     def add(self, record: Record) -> None:
         self.requests[record.outcome] += 1
@@ -55,7 +56,11 @@ class ProbeMetrics:
             self.last_success = ended
 
 
-# The name after `benchd_`, the attribute of ProbeMetrics, and the help text.
+# The name after `benchd_`, the attribute of ProbeMetrics, any further label, and the help text.
+_SPLIT_COUNTERS = (
+    ("requests_total", "requests", "outcome", "Requests by how they ended."),
+    ("skipped_requests_total", "skipped", "reason", "Planned requests that were not sent."),
+)
 _COUNTERS = (
     ("good_requests_total", "good", "Requests that were ok and within every SLO bound."),
     ("late_requests_total", "late", "Requests for which benchd itself was late."),
@@ -101,13 +106,14 @@ class Metrics:
             self._detected[entry.target] = entry
 
     def families(self) -> Iterator[Family]:
-        about = "Requests by how they ended."
-        yield Family("benchd_requests_total", "counter", about, self._split("requests", "outcome"))
-        about, points = "Planned requests that were not sent.", self._split("skipped", "reason")
-        yield Family("benchd_skipped_requests_total", "counter", about, points)
+        # Readers take their time, and a probe's series must all tell of the same requests.
+        probes = [probe.snapshot() for probe in self._probes.values()]
+        for name, attribute, label, about in _SPLIT_COUNTERS:
+            yield Family(f"benchd_{name}", "counter", about, _split(probes, attribute, label))
         for kind, rows in _BY_KIND.items():
             for name, attribute, about in rows:
-                yield Family(f"benchd_{name}", kind, about, self._each(attribute))
+                points = [(p["labels"], p[attribute]) for p in probes if p[attribute] is not None]
+                yield Family(f"benchd_{name}", kind, about, points)
         yield Family("benchd_target_info", "gauge", "What the server says it is.", self._info())
         dropped = [({"output": output}, count()) for output, count in self.dropped.items()]
         about = "Traces, metric exports and records that could not be delivered."
@@ -115,16 +121,13 @@ class Metrics:
         build = {"version": __version__, "python": platform.python_version()}
         yield Family("benchd_build_info", "gauge", "benchd's own version.", [(build, 1)])
 
-    def _each(self, attribute: str) -> Iterator[tuple[dict[str, str], Any]]:
-        for probe in list(self._probes.values()):
-            if (value := getattr(probe, attribute)) is not None:
-                yield probe.labels, value
-
-    def _split(self, attribute: str, label: str) -> Iterator[Point]:
-        for labels, counts in self._each(attribute):
-            yield from [({**labels, label: str(key)}, count) for key, count in counts.items()]
-
     def _info(self) -> Iterator[Point]:
         for target, seen in list(self._detected.items()):
             facts = {"backend": seen.backend, "model": seen.model, "version": seen.version}
             yield {**self._labels[target], **{k: v for k, v in facts.items() if v}}, 1
+
+
+def _split(probes: list[dict[str, Any]], attribute: str, label: str) -> Iterator[Point]:
+    for probe in probes:
+        for key, count in probe[attribute].items():
+            yield {**probe["labels"], label: str(key)}, count

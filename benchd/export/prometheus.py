@@ -45,7 +45,6 @@ def _pieces(families: Iterable[Family], encode: Callable[[Collector], bytes]) ->
 
 
 def _samples(name: str, point: Point) -> list[Sample]:
-    """Built all at once, so that a histogram's buckets, count and sum agree."""
     labels, value = {key: str(text) for key, text in point[0].items()}, point[1]
     if not isinstance(value, Buckets):
         return [Sample(name, labels, value)]

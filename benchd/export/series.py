@@ -32,6 +32,11 @@ class Buckets:
             if exemplar:
                 self.exemplars[bucket] = Exemplar(value, *exemplar)
 
+    def __copy__(self) -> "Buckets":
+        twin = Buckets(self.bounds)
+        twin.counts, twin.sum, twin.exemplars = self.counts.copy(), self.sum, self.exemplars.copy()
+        return twin
+
     def add_all(self, values: list[float]) -> None:
         """For a value a token: sorting in C is cheaper than a look-up for each in Python."""
         ordered, start = sorted(values), 0

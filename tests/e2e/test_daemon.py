@@ -51,8 +51,10 @@ async def test_every_dialect_end_to_end(tmp_path, monkeypatch, protocol):
 
         await eventually(each_has_run, patience=180)
         assert await query('benchd_requests_total{outcome!="ok"} > 0') == []
-        whole = 'benchd_output_tokens_total == 8 * ignoring(outcome) benchd_requests_total{outcome="ok"}'
-        assert await query(whole)
+        lengths = await query(
+            'benchd_output_tokens_total / ignoring(outcome) benchd_requests_total{outcome="ok"}'
+        )
+        assert [series["value"][1] for series in lengths] == ["8"] * PROBES
         [median] = await query(
             'histogram_quantile(0.5, benchd_ttft_seconds_bucket{target="ensemble-http"})'
         )
