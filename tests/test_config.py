@@ -95,6 +95,7 @@ def test_files_as_people_save_them(load, saved):
         ("token_file: token", "token: hunter2", ":7: unknown key 'token'; did you mean"),
         ("token_file: token", "token_file: *hunter2", ":7: not valid YAML"),
         ("    model", "\tmodel", "indent with spaces"),
+        ("url: http", "url:\xa0http", "no-break spaces"),
         (CLEAN, "# nothing", "is empty"),
         (CLEAN, "targets: {url: x}", "targets must be a list"),
         (CLEAN, "targets: " + "[" * 5000, "nested too deeply"),

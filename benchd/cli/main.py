@@ -1,5 +1,6 @@
 """The `benchd` command. Each subcommand imports what it needs, so that all start quickly."""
 
+import io
 import logging
 import sys
 
@@ -25,6 +26,8 @@ def benchd() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a server's words may not suit the locale
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z"
     )

@@ -47,6 +47,8 @@ def load(path: Path, schema: type[S]) -> S:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = re.sub(r" '[^']{4,}'$", "", error.problem or "")
         hint = " (indent with spaces, not tabs)" if r"'\t'" in problem else ""
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            hint = " (the file has no-break spaces; replace them with plain ones)"
         raise UserError(f"{path}:{line}: not valid YAML: {problem}{hint}") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None

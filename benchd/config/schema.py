@@ -22,6 +22,7 @@ MAX_TOKENS = 10_000_000
 MAX_LOAD = 100_000
 
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]+")
 _OWN_LABELS = {
     *("target", "probe", "outcome", "reason", "signal", "cause", "gpu"),
@@ -61,7 +62,7 @@ class Section(Struct, frozen=True, kw_only=True):
 
 
 def _check_name(section: Section, name: str) -> None:
-    section.require(name.strip() and name.isprintable(), "name", "must be a line of text")
+    section.require(name.strip() and not _CONTROL.search(name), "name", "must be a line of text")
 
 
 def _check_headers(section: Section, headers: Iterable[str]) -> None:
