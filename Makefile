@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint e2e
+.PHONY: demo test lint e2e benchmark
 
 demo: $(READY)
 	$(BIN)/benchd demo
@@ -18,6 +18,11 @@ lint: $(READY)
 e2e: $(READY)
 	for part in llamacpp triton collector prometheus; do tests/e2e/rig/serve $$part || exit; done
 	$(BIN)/pytest -q -o addopts= tests/e2e
+
+benchmark: $(READY)
+	for part in llamacpp triton collector; do tests/e2e/rig/serve $$part || exit; done
+	benchmarks/install-peers
+	$(BIN)/python -m benchmarks.load
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -22,8 +22,9 @@ async def serving(app: web.Application, host: str, port: int) -> AsyncIterator[A
     try:
         try:
             await web.TCPSite(runner, host, port, backlog=4096).start()
-        except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        except (OSError, UnicodeError) as error:
+            number = getattr(error, "errno", None) or 0
+            reason = os.strerror(number) if number > 0 else "no such host"
             raise UserError(
                 f"cannot listen on {host}:{port} ({reason.lower()}); choose another with --listen"
             ) from None

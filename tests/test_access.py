@@ -71,13 +71,14 @@ async def test_credentials_and_headers_are_sent(server, tmp_path, monkeypatch):
 
 
 async def test_a_server_that_echoes_secrets_gets_none_into_any_output(server, tmp_path):
-    server.answer = lambda request: page({"error": f"hunter2 {request.headers}"}, 500)
-    url = server.url.replace("//", "//me:hunter2@")
+    server.answer = lambda request: page({"error": f"hunter2 {request}"}, 500)
+    server.pages = {"/v1/models?key=abcd+ef/gh==": server.pages["/v1/models"]}
+    url = server.url.replace("//", "//me:hunter2@") + "?key=abcd+ef/gh=="
     files = "--json", tmp_path / "result", "--records", tmp_path / "records"
     status, output = await cli("bench", url, "--requests=1", "--header=X-Key: 0123456789", *files)
     everything = output + (tmp_path / "result").read_text() + (tmp_path / "records").read_text()
     assert status == 1 and "Basic <secret>" in output
-    for secret in ("hunter2", "0123456789", base64.b64encode(b"me:hunter2").decode()):
+    for secret in ("hunter2", "abcd", "0123456789", base64.b64encode(b"me:hunter2").decode()):
         assert secret not in everything
 
 

@@ -96,6 +96,38 @@ async def test_it_follows_a_new_model_and_makes_up_for_a_failed_calibration(runn
         assert await scraped(port, "benchd_target_info", model="new") == 1
 
 
+async def test_load_goes_on_while_a_second_calibration_hangs(running, server):
+    server.calibration = lambda _: Answer(then="hang") if server.measured else page({}, 503)
+    async with running(t=server.url, timeout=3600) as port:
+        await counted(port, "ok", 10)
+
+
+async def test_a_strict_server_that_was_down_at_first_is_still_understood(running, server):
+    def strict(request):
+        return page({}, 400) if "ignore_eos" in request.body else fine(request)
+
+    server.answer, server.calibration = (
+        strict,
+        lambda r: strict(r) if server.measured else page({}, 503),
+    )
+    async with running(t=server.url) as port:
+        await counted(port, "ok")
+
+
+async def test_a_detection_that_hangs_does_not_hide_the_servers_return(
+    running, server, monkeypatch
+):
+    monkeypatch.setattr(target, "QUICK_DETECTION_TIMEOUT", 0.05)
+    monkeypatch.setattr(target, "DETECTION_TIMEOUT", 3600)
+    answers = [page({}, 503), Answer(then="hang")]
+    listing, server.pages["/v1/models"] = (
+        server.pages["/v1/models"],
+        lambda _: answers.pop(0) if answers else listing,
+    )
+    async with running(t=server.url) as port:
+        await counted(port, "ok")
+
+
 async def test_sigterm_ends_it_cleanly_with_every_request_recorded(server, tmp_path, monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     server.answer = lambda r: fine(r) if len(server.measured) < 4 else Answer(then="hang")

@@ -65,8 +65,8 @@ async def test_what_to_fix(server, listing, words):
 async def test_a_gateway_needs_no_listing_but_a_wrong_path_ends_the_run(server):
     server.pages, named = {}, {"backend": "openai", "model": "m"}
     assert (await one(server.url, target=named)).outcome == "ok"
-    server.answer = server.calibration = page({}, 404)
-    for warmup in (0, 3600):
+    for answer, warmup in ((page({}, 404), 0), (page({}, 404), 3600), (page("<html>"), 0)):
+        server.answer = server.calibration = answer
         assert (
             "check the URL"
             in (await one(server.url, requests=99, warmup=warmup, target=named)).error

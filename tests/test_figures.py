@@ -53,6 +53,7 @@ def test_a_first_token_read_together_with_later_ones_has_no_ttft():
 
 def test_a_stall_excuses_no_more_than_its_length():
     assert not figures([10.6, 10.6, 10.7], (10.55, 10.61), ttft=0.2).good
+    assert not figures([10.6, 10.6, 10.7], (10.55, 10.61), tpot=0.01).good
 
 
 def test_the_kernels_time_of_a_lone_token_survives_a_stall():

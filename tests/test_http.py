@@ -64,8 +64,9 @@ async def test_connections_are_fresh_unless_asked(server, monkeypatch, reuse, co
         (Answer(b"", raw=True), "unreachable", "no reply"),
         (Answer(headers={"X": "x" * 400_000}), "bad_stream", "headers are over the limit"),
         (page({"error": "a\x1b[31m\nb" + "c" * 9999}, 500), "server_error", "HTTP 500: a?[31m bc"),
+        (Answer(b'{"error": "full"}', 503, then="reset"), "overloaded", "HTTP 503: full"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 async def test_odd_replies(server, answer, outcome, words):
     server.answer = answer

@@ -75,3 +75,13 @@ async def test_the_length_is_forced_unless_the_server_refuses_that(server):
     )
     record = await one(server.url)
     assert (record.outcome, record.input_tokens) == ("ok", 64)
+
+
+async def test_one_refusal_does_not_stop_the_forcing_and_a_least_length_is_no_obstacle(server):
+    def strict(request):
+        first = sum(r.body is not None for r in server.received) == 1
+        return page({}, 400) if first or "min_tokens" in request.body else fine(request)
+
+    server.calibration = strict
+    assert (await one(server.url, extra={"min_tokens": 16})).input_tokens == 64
+    assert server.measured[0].body["ignore_eos"]

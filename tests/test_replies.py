@@ -147,7 +147,7 @@ def test_events_do_not_depend_on_where_any_bytes_are_split(parts):
 
 def test_event_framing():
     stream = b"\xef\xbb\xbfdata:a\n\n: note\nid: 1\n\ndata: b\ndata:c\n\nevent: error\ndata: 1\n\n"
-    assert EventParser().feed(stream) == [b"a", b"b\nc", b'{"error":1}']
+    assert EventParser().feed(stream) == [b"a", b"b\nc", b'{"error":"1"}']
 
 
 def test_an_endless_line_is_refused():
@@ -282,6 +282,9 @@ def test_a_running_count_places_tokens_that_have_no_text():
         (200, sse({"error": {"message": "later", "code": 429}}), "overloaded"),
         (200, b'{"error": {"message": "died"}}', "server_error"),
         (200, b"<html>Sign in</html>", "bad_stream"),
+        (200, b"event: ping\ndata: 2026-12-31\n\n" + sse(chat("a", "stop")), "ok"),
+        (200, b"event: error\ndata: Model is overloaded\n\n", "overloaded"),
+        (200, sse({"object": "error", "message": "out of memory"}, "[DONE]"), "server_error"),
         (429, b"", "overloaded"),
         (503, b"<html>", "overloaded"),
         (500, b'{"error": "Maximum queue size of 2 has been reached"}', "overloaded"),
@@ -292,3 +295,11 @@ def test_a_running_count_places_tokens_that_have_no_text():
 )
 def test_outcomes(status, body, outcome):
     check(play(OpenAiReply(), [(1, body)], status), outcome=outcome)
+
+
+@pytest.mark.parametrize(
+    ("reason", "outcome"), [("length", "ok"), ("abort", "server_error"), ("None", "bad_stream")]
+)
+def test_tritons_finish_reason_is_heeded(reason, outcome):
+    body = sse(*({"text_output": "a", "finish_reason": said} for said in ("None", reason)))
+    check(play(triton(), ten_ms_apart(body)), outcome=outcome)

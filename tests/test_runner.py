@@ -27,6 +27,9 @@ class FakeProbe:
             await asyncio.sleep(3)
             self.unprepared = False
 
+    def close(self):
+        pass
+
     def skipped(self, reason, count=1):
         self.skips[reason] += count
 

@@ -100,7 +100,7 @@ async def _get(client: HttpClient, path: str, kind: type[T], body: bytes | None 
             return msgspec.json.decode(page.body, type=kind)
         return None
     words = error_text(bytes(page.body))
-    if b"HTTPS" in page.body:  # as nginx and Go say it
+    if page.status == 400 and b"HTTP request" in page.body and b"HTTPS" in page.body:  # nginx, Go
         raise Failure(Outcome.UNREACHABLE, "the port expects TLS; use https://")
     if page.status in _NO_SUCH_PAGE:
         return None

@@ -9,7 +9,6 @@ from benchd.backends.dialect import Dialect, Server, with_extra
 from benchd.backends.reply import Count, Reply, stream_error
 from benchd.config.schema import ProbeConfig
 from benchd.record import Request
-from benchd.wire.failure import error_in_stream
 
 
 def dialect(server: Server, probe: ProbeConfig) -> Dialect:
@@ -65,6 +64,8 @@ class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
+    message: Any = None  # of an error that is not wrapped in `error`
+    code: Any = None
 
 
 class _Identity(Struct):
@@ -100,14 +101,11 @@ class OpenAiReply(Reply):
             )
             self.output(at, has_text, usage.completion_tokens if usage else None)
             if choice.finish_reason:
-                self._finish(choice.finish_reason)
+                self.finish(choice.finish_reason)
+        elif chunk.message:
+            raise stream_error({"message": chunk.message, "code": chunk.code})
         if usage:
             self._count(usage)
-
-    def _finish(self, reason: str) -> None:
-        self.finish_reason, self.complete = reason, True
-        if reason in ("abort", "error"):
-            raise error_in_stream(f"the server ended the request with finish_reason {reason}")
 
     def _count(self, usage: _Usage) -> None:
         self.input_tokens = usage.prompt_tokens or self.input_tokens

@@ -12,6 +12,7 @@ from benchd.wire.sse import EventParser
 Count = Annotated[int, msgspec.Meta(ge=0, le=1_000_000_000)]
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 MAX_ERROR_BODY = 64 << 10
+NOT_A_STREAM = "the reply is not a stream of events; check the URL's port and path"
 _HINTS = {
     **dict.fromkeys((401, 403), "; check the token or password"),
     **dict.fromkeys((404, 405), "; check the URL's path, the API and the model"),
@@ -34,7 +35,7 @@ class Reply:
         self.complete = False  # the server said that generation ended
         self.done = False  # and that nothing more follows
         self._parser = EventParser()
-        self._before_events = bytearray()
+        self.before_events = bytearray()
 
     def event(self, at: float, data: bytes) -> None:
         raise NotImplementedError
@@ -58,7 +59,7 @@ class Reply:
     def feed(self, at: float, data: bytes) -> None:
         """Takes the next bytes of an HTTP body."""
         if self.first_event_at is None:
-            self._before_events += data[: MAX_ERROR_BODY - len(self._before_events)]
+            self.before_events += data[: MAX_ERROR_BODY - len(self.before_events)]
             if self.status != 200:
                 return
         for event in self._parser.feed(data):
@@ -78,18 +79,25 @@ class Reply:
     def end(self, at: float) -> None:
         """Called once the transport has ended in good order. Raises unless the reply is whole."""
         if self.status not in (None, 200):
-            raise self.refused(self.status or 0, bytes(self._before_events))
+            raise self.refused()
         for event in self._parser.finish():
             self.message(at, event)
         if self.first_event_at is None:
-            raise _not_a_stream(bytes(self._before_events))
+            raise _not_a_stream(bytes(self.before_events))
         if not self.output_times:
             raise Failure(Outcome.BAD_STREAM, "the stream held no generated output")
         if not self.complete:
             raise Failure(Outcome.BAD_STREAM, "the stream ended before generation did")
 
-    def refused(self, status: int, body: bytes) -> Failure:
-        words = f"HTTP {status}: {error_text(body)}".rstrip(":. ")
+    def finish(self, reason: str) -> None:
+        self.finish_reason, self.complete = reason, True
+        if reason in ("abort", "error"):
+            raise error_in_stream(f"the server ended the request with finish_reason {reason}")
+
+    def refused(self) -> Failure:
+        """The failure for a reply with an error status."""
+        status = self.status or 0
+        words = f"HTTP {status}: {error_text(bytes(self.before_events))}".rstrip(":. ")
         return refusal(status, words + _HINTS.get(status, ""))
 
     def tokens(self) -> tuple[int, TokenSource]:
@@ -97,13 +105,13 @@ class Reply:
             return self.output_tokens, "server"
         return len(self.output_times), "chunks"
 
-    def tpot(self) -> float | None:
+    def tpot(self, less: float = 0.0) -> float | None:
         times, (tokens, _) = self.output_times, self.tokens()
         later_tokens = tokens - self.first_chunk_tokens
         # Chunks that all came at one moment say no more about the pace than one chunk does.
         if len(times) < 2 or later_tokens < 1 or times[-1] <= times[0]:
             return None
-        return (times[-1] - times[0]) / later_tokens
+        return (times[-1] - times[0] - less) / later_tokens
 
 
 def stream_error(error: Any) -> Failure:
@@ -135,5 +143,6 @@ def _not_a_stream(body: bytes) -> Failure:
             return stream_error(error)
     except DECODE_ERRORS:
         pass
-    what = "is not a stream of events" if body.strip() else "is empty"
-    return Failure(Outcome.BAD_STREAM, f"the reply {what}")
+    if not body.strip():
+        return Failure(Outcome.BAD_STREAM, "the reply is empty")
+    return Failure(Outcome.BAD_STREAM, NOT_A_STREAM)

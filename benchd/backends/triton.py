@@ -53,8 +53,10 @@ class TritonReply(Reply):
         so_far = None if tokens is None else (self.output_tokens or 0) + tokens
         self.output(at, self._is_new(text.removeprefix(self._prompt)), so_far)
         self.input_tokens = input_tokens or self.input_tokens
-        if reason and reason != "None":  # the vLLM backend's word for "not yet"
-            self.finish_reason = reason
+        if reason == "None":  # the vLLM backend's word for "not yet"
+            self.complete = False
+        elif reason:
+            self.finish(reason)
 
     def _is_new(self, text: str) -> bool:
         if not text or not self._may_accumulate:
@@ -93,11 +95,11 @@ class HttpReply(TritonReply):
             _first(response.finish_reason),
         )
 
-    def refused(self, status: int, body: bytes) -> Failure:
+    def refused(self) -> Failure:
         # A model's own failure, a crash included, is a 400 too, but its body is an event.
-        if status == 400 and body.startswith(b"data:"):
-            return error_in_stream(error_text(body))
-        return super().refused(status, body)
+        if self.status == 400 and self.before_events.startswith(b"data:"):
+            return error_in_stream(error_text(bytes(self.before_events)))
+        return super().refused()
 
 
 def _first(value: Any) -> Any:

@@ -66,7 +66,9 @@ async def _measure(
     progress = ProgressLine(extent)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback((target := Target(config)).close)
-        stack.push_async_callback((outputs := Outputs(records, append=False)).close)
+        outputs = Outputs(records, append=False)
+        # A wrong URL is reported at once, without waiting for a collector.
+        stack.push_async_callback(lambda: outputs.close(flush_otlp=target.server is not None))
         stack.callback(progress.clear)
         return await Bench(target, config.probes[0], extent, outputs).run(stop, progress.show)
 

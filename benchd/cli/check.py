@@ -27,7 +27,7 @@ def check(config: str | None, target: str | None, offline: bool, **flags: Any) -
             click.echo(f"{each.name}: valid, with {', '.join(p.name for p in each.probes)}")
         return FINE
     status = FINE
-    for checked, records in asyncio.run(checking.check(loaded)):
+    for checked, records, caveats in asyncio.run(checking.check(loaded)):
         name = checked.config.name
         if checked.problem:
             click.echo(f"{name}: {checked.endpoint.printable(checked.problem.message)}", err=True)
@@ -36,7 +36,8 @@ def check(config: str | None, target: str | None, offline: bool, **flags: Any) -
             server = f"{found.backend} {found.version}".strip()
             click.echo(f"{name}: {server}, serving {found.model}")
         for record in records:
-            click.echo(f"  {record.probe}: {_describe(record)}")
+            caveat = caveats[record.probe] if record.outcome is Outcome.OK else None
+            click.echo(f"  {record.probe}: {_describe(record)}" + (f"; {caveat}" if caveat else ""))
         if sum(record.outcome is Outcome.OK for record in records) < len(checked.config.probes):
             status = SERVER_FAILED
     return status

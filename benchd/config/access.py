@@ -6,7 +6,7 @@ import json
 import os
 import ssl
 from pathlib import Path
-from urllib.parse import parse_qsl, quote
+from urllib.parse import quote, unquote, unquote_plus
 
 from benchd.config.schema import Auth, Headers, Secret, TargetConfig, Tls
 from benchd.config.url import parse_url
@@ -26,7 +26,9 @@ def endpoint_of(target: TargetConfig) -> Endpoint:
             for name, value in header_values(headers).items():
                 if isinstance(headers[name], Secret) or len(value) >= MIN_GUESSED_SECRET:
                     secrets |= {value, value.rpartition(" ")[2]}
-        secrets |= {v for _, v in parse_qsl(address.query) if len(v) >= MIN_GUESSED_SECRET}
+        for value in (pair.partition("=")[2] for pair in address.query.split("&")):
+            if len(value) >= MIN_GUESSED_SECRET:
+                secrets |= {value, unquote(value), unquote_plus(value)}
         security = _security(target.tls, address) if address.secure else None
     except UserError as error:
         raise UserError(f"{target.name}: {error}") from None

@@ -5,6 +5,7 @@ and `team: no` stay as they were typed. Errors never quote a value, which could 
 """
 
 import difflib
+import os
 import re
 import types
 import typing
@@ -103,7 +104,7 @@ class _Reader:
         if kind is Seconds:
             return parse_duration(text)
         if kind is Path:
-            return self._path.parent / Path(text).expanduser()
+            return self._path.parent / os.path.expanduser(text)
         if typing.get_origin(kind) is Literal:
             choices = typing.get_args(kind)
             if (choice := re.sub(r"[.\s]", "", text.lower())) not in choices:

@@ -87,7 +87,7 @@ class _Daemon:
             health = self._health[entry.target, entry.probe]
             if not health.changed_by(entry, time.monotonic()):
                 return
-            if health.up:
+            if not entry.outcome.failed:
                 log.info("%s/%s is up", entry.target, entry.probe)
             else:
                 state = f"is failing ({entry.outcome}): {entry.error}"

@@ -1,6 +1,7 @@
 """One measured run of one probe."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from msgspec import Struct
 from benchd import __version__
 from benchd.analysis.result import Run
 from benchd.analysis.summary import Summary
+from benchd.backends.reply import NOT_A_STREAM
 from benchd.config.schema import ProbeConfig
 from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
@@ -46,11 +48,13 @@ class Bench:
         self._target, self._extent, self._outputs = target, extent, outputs
         self._probe = probe = Probe(target, config, StallWatch())
         self._sample = outputs.add_probe(target.config, config, lambda: probe.in_flight)
-        self._runner = Runner(probe, emit=lambda entry: None)
+        self._runner = Runner(probe, self._discard)
         self._summary = Summary()
         self._stage = "connecting"
         self._began: float | None = None
         self._began_at = time.time()
+        self._still_warming = 0.0
+        self._misdirected = False
 
     async def run(self, stop: asyncio.Event, show: Callable[[Progress], None]) -> Run:
         showing = asyncio.create_task(self._keep_showing(show))
@@ -58,6 +62,7 @@ class Bench:
             finished = await until(stop, self._measure())
         finally:
             showing.cancel()
+            self._probe.close()
         return self._result(interrupted=not finished)
 
     async def _measure(self) -> None:
@@ -69,26 +74,30 @@ class Bench:
         if self._probe.problem:
             self._began = time.monotonic()
             await self._probe.attempt(self._began, self._emit)
-            return
+            return None
         if self._extent.warmup:
             self._stage = "warming up"
-            self._runner.emit = self._stop_if_misdirected
-            timer = asyncio.get_running_loop().call_later(self._extent.warmup, self._begin)
-        else:
-            timer = None
-            self._begin()
-        try:
+            loop = asyncio.get_running_loop()
+            if not self._probe.config.rate:
+                # Users run on without a break, so that they do not all start at once again.
+                loop.call_later(self._extent.warmup, self._begin)
+                return await self._runner.run()
+            # Arrivals pause instead: a queue left by the warm-up would hold up the measured ones.
+            loop.call_later(self._extent.warmup, self._runner.stop)
             await self._runner.run()
-        finally:
-            if timer:
-                timer.cancel()
+            if self._misdirected:
+                return None
+            self._runner = Runner(self._probe, self._emit)
+        self._begin()
+        await self._runner.run()
 
     def _begin(self) -> None:
-        """The load runs on without a break: only the requests that start from now are kept."""
+        """Only the requests that start from now on are kept."""
+        if not self._runner.requests_left:
+            return
         self._stage, self._began, self._began_at = "measuring", time.monotonic(), time.time()
         self._probe.sample, self._runner.emit = self._sample, self._emit
-        if self._extent.requests and self._runner.requests_left:
-            self._runner.requests_left = self._extent.requests
+        self._runner.requests_left = self._extent.requests or math.inf
         if self._extent.duration:
             asyncio.get_running_loop().call_later(self._extent.duration, self._runner.stop)
 
@@ -96,20 +105,32 @@ class Bench:
         self._outputs.emit(entry)
         self._summary.add(entry, self._elapsed())
         if self._is_misdirected(entry):
+            self._misdirected = True
             self._runner.stop()
 
-    def _stop_if_misdirected(self, entry: Entry) -> None:
+    def _discard(self, entry: Entry) -> None:
+        config = self._probe.config
         if self._is_misdirected(entry):
             self._emit(entry)
+        elif isinstance(entry, Record) and (entry.duration_seconds or 0) >= config.pace:
+            # This user's part of the run begins only now.
+            self._still_warming += self._elapsed() / config.users
 
     def _is_misdirected(self, entry: Entry) -> bool:
         """Whether it met the same wrong path or closed door as calibration, so that all will."""
-        failure = self._probe.calibration.failure if self._probe.calibration else None
-        status = failure.status if failure else None
-        return isinstance(entry, Record) and entry.status == status and status in _WRONG_PLACE
+        failure = self._probe.calibration.failure
+        if not (failure and isinstance(entry, Record) and entry.status == failure.status):
+            return False
+        return entry.status in _WRONG_PLACE or entry.error == failure.message == NOT_A_STREAM
 
     def _elapsed(self) -> float:
         return 0.0 if self._began is None else time.monotonic() - self._began
+
+    def _length(self) -> float:
+        """A run of N requests lasts for N gaps between them, though the last is not waited for."""
+        counted = self._began and sum(self._summary.requests.values()) == self._extent.requests
+        least = self._runner.next_due - (self._began or 0) if counted else 0.0
+        return max(self._elapsed(), least) - self._still_warming
 
     async def _keep_showing(self, show: Callable[[Progress], None]) -> None:
         while True:
@@ -134,5 +155,5 @@ class Bench:
             concurrency=None if probe.rate else probe.users,
             settings=settings,
             interrupted=interrupted,
-            **self._summary.measured(self._elapsed()),
+            **self._summary.measured(self._length()),
         )

@@ -14,6 +14,7 @@ from benchd.record import Entry, Record
 class Checked(NamedTuple):
     target: Target
     records: list[Record]
+    caveats: dict[str, str | None]
 
 
 async def check(config: Config) -> list[Checked]:
@@ -23,12 +24,14 @@ async def check(config: Config) -> list[Checked]:
 
 async def _check_target(target: Target, watch: StallWatch) -> Checked:
     entries: list[Entry] = []
+    caveats = {}
     try:
         await target.detect()
         for config in target.config.probes if target.server else ():
             probe = Probe(target, config, watch)
             await probe.prepare()
             await probe.attempt(time.monotonic(), entries.append)
+            caveats[config.name] = probe.calibration.caveat
     finally:
         await target.close()
-    return Checked(target, [entry for entry in entries if isinstance(entry, Record)])
+    return Checked(target, [entry for entry in entries if isinstance(entry, Record)], caveats)

@@ -45,8 +45,8 @@ class Outputs:
         for read in self._readers:
             read(entry)
 
-    async def close(self) -> None:
-        closing = [self._otlp.close()] if self._otlp else []
+    async def close(self, flush_otlp: bool = True) -> None:
+        closing = [self._otlp.close()] if self._otlp and flush_otlp else []
         writing = [in_thread(self._file.close)] if self._file else []
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*closing, *writing), FLUSH_TIMEOUT)

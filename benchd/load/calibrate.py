@@ -4,9 +4,11 @@ import asyncio
 import time
 from collections.abc import Mapping
 
+import msgspec
 from msgspec import Struct
 
-from benchd.backends.dialect import Dialect
+from benchd.backends.dialect import Server
+from benchd.backends.table import dialect_for
 from benchd.config.schema import ProbeConfig
 from benchd.load.target import Target
 from benchd.record import Outcome, Request
@@ -15,17 +17,31 @@ from benchd.wire.timing import Timing
 from benchd.workload.calibration import fit, next_trial
 from benchd.workload.synthetic import Prompts
 
+REFUSED_FIELD = (400, 422)
+_LEAST_LENGTH_FIELDS = ("min_tokens", "min_length")  # they clash with asking for one token
+
 
 class Calibration(Struct, frozen=True):
     prompts: Prompts
     force_length: bool = True
     failure: Failure | None = None
 
+    @property
+    def caveat(self) -> str | None:
+        if self.failure:
+            return f"calibration failed ({self.failure.outcome}), so prompt lengths are a guess"
+        return None if self.force_length else "the server refuses to force the output length"
+
+
+def uncalibrated(probe: ProbeConfig) -> Calibration:
+    return Calibration(_prompts(probe, {}))
+
 
 async def calibrate(
-    target: Target, dialect: Dialect, probe: ProbeConfig, headers: Mapping[str, str], timeout: float
+    target: Target, server: Server, probe: ProbeConfig, headers: Mapping[str, str]
 ) -> Calibration:
     """Never raises: with no count from the server, a word is taken for a token."""
+    extra = {k: v for k, v in probe.extra.items() if k not in _LEAST_LENGTH_FIELDS}
     counts: dict[int, int] = {}
     force_length, failure = True, None
 
@@ -34,7 +50,7 @@ async def calibrate(
         reply, timing = dialect.new_reply(request), Timing(time.monotonic())
         marked = {**headers, "X-Benchd": "calibration"}
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(probe.timeout):
                 await target.send(dialect, dialect.encode(request), marked, reply, timing)
         except (TimeoutError, OutOfResources) as error:
             raise Failure(Outcome.TIMEOUT, "no reply to calibration") from error
@@ -43,20 +59,31 @@ async def calibrate(
                 raise
         return reply.input_tokens
 
-    try:
-        while dialect.counts_input and (words := next_trial(probe.input_tokens, counts)):
+    async def first_count(words: int) -> tuple[int | None, bool]:
+        """Some servers refuse fields they do not know. One refusal alone may be chance."""
+        for _ in range(2):
             try:
-                tokens = await count(words, force_length)
+                return await count(words, True), True
             except Failure as refused:
-                if counts or refused.status not in (400, 422):
+                if refused.status not in REFUSED_FIELD:
                     raise
-                # Some servers refuse a field that they do not know, such as ignore_eos.
-                tokens, force_length = await count(words, False), False
+        return await count(words, False), False
+
+    try:
+        dialect = dialect_for(server, msgspec.structs.replace(probe, extra=extra))
+        while dialect.counts_input and (words := next_trial(probe.input_tokens, counts)):
+            if counts:
+                tokens = await count(words, force_length)
+            else:
+                tokens, force_length = await first_count(words)
             if tokens is None:
                 break
             counts[words] = tokens
     except Exception as error:
         failure = error if isinstance(error, Failure) else unforeseen(error)
+    return Calibration(_prompts(probe, counts), force_length, failure)
+
+
+def _prompts(probe: ProbeConfig, counts: dict[int, int]) -> Prompts:
     best = fit(probe.input_tokens, counts)
-    prefix_words = round(probe.prefix_tokens / best.tokens_per_word)
-    return Calibration(Prompts(best.words, prefix_words, probe.name), force_length, failure)
+    return Prompts(best.words, round(probe.prefix_tokens / best.tokens_per_word), probe.name)

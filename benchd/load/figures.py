@@ -53,7 +53,8 @@ def figures_of(
     if timing.sent is None or timing.handed is None:
         return found
     if abs(clock_jump) > (CLOCK_STEP if timing.kernel else SUSPEND):
-        found.late, found.good = True, outcome is Outcome.OK
+        found.late = True
+        found.good = outcome is Outcome.OK and _meets(times[0] - sent - abs(clock_jump), slo.ttft)
         return found
 
     def doubt(moment: float, shares_its_read: bool = False) -> float:
@@ -80,7 +81,7 @@ def figures_of(
     least_ttft = times[0] - timing.started - first_doubt - sent_doubt - connect_doubt
     found.good = (
         _meets(least_ttft, slo.ttft)
-        and _meets(found.tpot, slo.tpot)
+        and _meets(reply.tpot(less=last_doubt), slo.tpot)
         and _meets(ended - sent - end_doubt - sent_doubt, slo.duration)
     )
     return found

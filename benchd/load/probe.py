@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from benchd.backends.table import dialect_for
 from benchd.config.access import header_values
 from benchd.config.schema import ProbeConfig
 from benchd.load.attempt import Attempt, record_of
-from benchd.load.calibrate import Calibration, calibrate
+from benchd.load.calibrate import REFUSED_FIELD, calibrate, uncalibrated
 from benchd.load.stalls import LATE_AFTER, StallWatch
 from benchd.load.target import Target
 from benchd.record import (
@@ -27,8 +28,10 @@ from benchd.record import (
 from benchd.wire.failure import Failure, OutOfResources, unforeseen
 from benchd.wire.timing import Timing
 
-# No load flows during calibration, so a daemon gives up on it early and tries again later.
-FIRST_CALIBRATION_TIMEOUT, MAX_CALIBRATIONS = 5.0, 4
+# How long a daemon holds back its load for a first calibration. A hung server must show.
+CALIBRATION_PATIENCE = 3.0
+
+log = logging.getLogger(__name__)
 
 
 class Ending(NamedTuple):
@@ -43,7 +46,7 @@ class Probe:
         self.target, self.config = target, config
         self.sample: Callable[[], Trace | None] = lambda: None
         self.in_flight = 0
-        self.calibration: Calibration | None = None
+        self.calibration = uncalibrated(config)
         self._watch, self._unattended = watch, unattended
         self._headers = header_values(config.headers)
         self._workload = config.fingerprint()
@@ -51,8 +54,9 @@ class Probe:
         self._server: Server | None = None
         self._dialect: Dialect | None = None
         self._unusable: Failure | None = None
+        self._calibrating: asyncio.Task[None] | None = None
         self._calibrated_for: tuple[str, str] | None = None
-        self._calibrations = 0
+        self._answers_since_failed_calibration = 0
 
     @property
     def problem(self) -> Failure | None:
@@ -64,7 +68,7 @@ class Probe:
         return self._server is not self.target.server or self._preparing.locked()
 
     async def prepare(self) -> None:
-        """Adapts to what was last detected."""
+        """Adapts to what was last detected. Only the first calibration is waited for."""
         async with self._preparing:
             if self._server is self.target.server:
                 return
@@ -77,14 +81,28 @@ class Probe:
             except UserError as error:
                 self._unusable = Failure(Outcome.REJECTED, str(error))
                 return
-            if self._calibrated_for != (server.backend, server.model):
-                hurried = self._unattended and not self._calibrations
-                timeout = min(self.config.timeout, FIRST_CALIBRATION_TIMEOUT if hurried else 1e9)
-                self.calibration = await calibrate(
-                    self.target, self._dialect, self.config, self._headers, timeout
-                )
-                self._calibrations += 1
-                self._calibrated_for = server.backend, server.model
+            before, self._calibrated_for = self._calibrated_for, (server.backend, server.model)
+            if before != self._calibrated_for:
+                calibrating = self._calibrate(server)
+                if before is None:
+                    patience = CALIBRATION_PATIENCE if self._unattended else None
+                    await asyncio.wait([calibrating], timeout=patience)
+
+    def close(self) -> None:
+        if self._calibrating:
+            self._calibrating.cancel()
+
+    def _calibrate(self, server: Server) -> asyncio.Task[None]:
+        async def run() -> None:
+            before = self.calibration.caveat
+            self.calibration = await calibrate(self.target, server, self.config, self._headers)
+            if self._unattended and self.calibration.caveat not in (None, before):
+                name = f"{self.target.config.name}/{self.config.name}"
+                log.warning("%s: %s", name, self.calibration.caveat)
+
+        self.close()
+        self._calibrating = asyncio.create_task(run())
+        return self._calibrating
 
     def skipped(self, reason: SkipReason, count: int = 1) -> Event:
         return Event(
@@ -99,7 +117,7 @@ class Probe:
     async def attempt(self, planned: float, emit: Emit) -> Ending:
         """Emits exactly one entry, also when it is cancelled."""
         server, dialect, calibration = self._server, self._dialect, self.calibration
-        if not (server and dialect and calibration):
+        if not (server and dialect):
             emit(self._unsent(planned))
             return Ending(False, time.monotonic())
         request = Request(
@@ -154,6 +172,8 @@ class Probe:
             self.target.in_flight -= 1
 
     def _explain(self, error: Exception, sent: Attempt) -> Failure:
+        if sent.reply.status not in (None, 200) and not 300 <= (sent.reply.status or 0) < 400:
+            return sent.reply.refused()  # however its body ended
         if isinstance(error, Failure):
             return error
         if not isinstance(error, TimeoutError):
@@ -165,10 +185,12 @@ class Probe:
     def _learn(self, failure: Failure | None) -> None:
         if failure and failure.outcome in (Outcome.UNREACHABLE, Outcome.REJECTED):
             self.target.suspect_change()
-        uncalibrated = self.calibration and self.calibration.failure and self._calibrated_for
-        may_retry = self._unattended and self._calibrations < MAX_CALIBRATIONS
-        if not failure and uncalibrated and may_retry and not self.unprepared:
-            self._server = self._calibrated_for = None
+        answered = failure is None or failure.status in REFUSED_FIELD
+        busy = self._calibrating and not self._calibrating.done()
+        if self._unattended and self._server and self.calibration.failure and answered and not busy:
+            self._answers_since_failed_calibration += 1
+            if self._answers_since_failed_calibration.bit_count() == 1:  # ever more rarely
+                self._calibrate(self._server)
 
     def _unsent(self, planned: float) -> Record:
         problem = self.problem or Failure(Outcome.UNREACHABLE, "the server is not detected yet")

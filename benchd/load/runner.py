@@ -1,6 +1,7 @@
 """The one runner: keeps a probe on its schedule, for the daemon and for experiments alike."""
 
 import asyncio
+import contextlib
 import math
 import random
 
@@ -15,6 +16,7 @@ class Runner:
     def __init__(self, probe: Probe, emit: Emit, rng: random.Random | None = None) -> None:
         self.emit = emit  # each request keeps the one that was set when it started
         self.requests_left = math.inf
+        self.next_due = 0.0  # when one more request would have started
         self._probe = probe
         self._rng = rng or random.Random()
         self._loop = asyncio.get_running_loop()
@@ -24,9 +26,10 @@ class Runner:
     async def run(self, delay: float = 0.0) -> None:
         """Returns once stopped, when every request has ended. Cancelling it cancels them."""
         rate = self._probe.config.rate
-        async with asyncio.TaskGroup() as self._group:
-            schedule = self._open_loop(rate, delay) if rate else self._closed_loop(delay)
-            self._schedule = self._group.create_task(schedule)
+        with contextlib.closing(self._probe):
+            async with asyncio.TaskGroup() as self._group:
+                schedule = self._open_loop(rate, delay) if rate else self._closed_loop(delay)
+                self._schedule = self._group.create_task(schedule)
 
     def stop(self) -> None:
         """Starts no more requests."""
@@ -50,6 +53,7 @@ class Runner:
                 else:
                     self.emit(probe.skipped(SkipReason.IN_FLIGHT_CAP))
                 planned, missed = next_arrival(times, planned, self._loop.time())
+                self.next_due = planned
                 if missed:
                     self.emit(probe.skipped(SkipReason.LATE, missed))
 
@@ -72,6 +76,7 @@ class Runner:
             if not self.requests_left:
                 return
             started = self._loop.time()
+            self.next_due = started + self._probe.config.pace / self._probe.config.users
             ending = await asyncio.shield(self._launch(planned))
             failures = 0 if ending.ok else failures + 1
             planned = next_turn(started, ending.at, self._probe.config.pace, failures, self._rng)

@@ -21,8 +21,7 @@ from benchd.wire.timing import Timing
 if TYPE_CHECKING:
     from benchd.wire.grpc import GrpcClient
 
-# Short at first, so that a wrong URL is reported at once. Later a slow server gets its time.
-FIRST_DETECTION_TIMEOUT, DETECTION_TIMEOUT = 2.0, 10.0
+QUICK_DETECTION_TIMEOUT, DETECTION_TIMEOUT = 2.0, 10.0
 DETECT_AGAIN_AFTER, DETECT_EVERY = 1.0, 30.0
 
 
@@ -59,7 +58,7 @@ class Target:
             await self._client.stream(dialect.path, body, headers, reply.message, timing)
         reply.end(timing.received or timing.started)
 
-    async def detect(self, timeout: float = FIRST_DETECTION_TIMEOUT) -> None:
+    async def detect(self, timeout: float = QUICK_DETECTION_TIMEOUT) -> None:
         """A server that is merely down keeps its last description: the requests will tell."""
         try:
             async with asyncio.timeout(timeout):
@@ -82,16 +81,23 @@ class Target:
     async def keep_detected(self, emit: Emit) -> None:
         """Follows the server through restarts, new versions and new models."""
         announced = None
-        while True:
-            if self.server and self.server is not announced:
-                announced = self.server
-                emit(self.detected())
-            await asyncio.sleep(DETECT_AGAIN_AFTER)
-            if self.problem is None:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._suspect.wait(), DETECT_EVERY)
-            self._suspect.clear()
-            await self.detect(DETECTION_TIMEOUT)
+        async with asyncio.TaskGroup() as group:
+            patient: asyncio.Task[None] | None = None
+            while True:
+                if self.server and self.server is not announced:
+                    announced = self.server
+                    emit(self.detected())
+                await asyncio.sleep(DETECT_AGAIN_AFTER)
+                if self.problem is None:
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._suspect.wait(), DETECT_EVERY)
+                self._suspect.clear()
+                # One attempt waits for a slow server; quick ones beside it find one that is back.
+                if patient is None or patient.done():
+                    patient = group.create_task(self.detect(DETECTION_TIMEOUT))
+                    await asyncio.wait([patient], timeout=QUICK_DETECTION_TIMEOUT)
+                else:
+                    await self.detect()
 
     def suspect_change(self) -> None:
         self._suspect.set()

@@ -1,19 +1,22 @@
 """Server-sent events: bytes in, each event's data out."""
 
+import msgspec
+
 from benchd.record import Outcome
 from benchd.wire.failure import Failure
 
 MAX_EVENT_BYTES = 4 << 20
+_KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 _DATA_FIELDS = (b"data", b"\xef\xbb\xbfdata")  # a stream may open with a byte-order mark
 
 
 class EventParser:
-    __slots__ = ("_after_cr", "_data", "_is_error", "_line")
+    __slots__ = ("_after_cr", "_data", "_line", "_name")
 
     def __init__(self) -> None:
         self._line = bytearray()  # the start of a line that has not ended yet
         self._data = bytearray()  # the open event's data lines, each with a newline
-        self._is_error = False
+        self._name = b""
         self._after_cr = False
 
     def feed(self, chunk: bytes) -> list[bytes]:
@@ -42,13 +45,19 @@ class EventParser:
 
     def _take(self, line: bytes) -> bytes | None:
         if not line:
-            event, is_error = bytes(self._data).strip(), self._is_error
+            event, name = bytes(self._data).strip(), self._name
             self._data.clear()
-            self._is_error = False
-            return b'{"error":%s}' % event if is_error and event else event
+            self._name = b""
+            if name == b"error" and event:
+                return b'{"error":%s}' % (event if event.startswith(b"{") else _quoted(event))
+            return None if name in _KEEP_ALIVES else event
         field, _, value = line.partition(b":")
         if field in _DATA_FIELDS or field == b"error":  # older llama.cpp has an `error:` field
             self._data += value + b"\n"
-        if field == b"error" or (field == b"event" and value.strip() == b"error"):
-            self._is_error = True
+        if field in (b"event", b"error"):
+            self._name = value.strip() if field == b"event" else field
         return None
+
+
+def _quoted(text: bytes) -> bytes:
+    return msgspec.json.encode(text.decode(errors="replace"))

@@ -32,6 +32,7 @@ class TritonPythonModel:
             what: self.family.Metric({"model": args["model_name"], "what": what})
             for what in ("input", "output", "cancelled")
         }
+        self.uncounted = 0
         self.arrivals = queue.SimpleQueue()
         threading.Thread(target=self.keep_generating, daemon=True).start()
 
@@ -66,6 +67,10 @@ class TritonPythonModel:
                 sender.send(pb.InferenceResponse(error=error), flags=FINAL)
                 return
             last = token == length - 1
+            self.uncounted += 1
+            if last or self.uncounted == 64:  # counting each token would slow the model
+                self.counts["output"].increment(self.uncounted)
+                self.uncounted = 0
             text = np.array([f" t{token}".encode()], dtype=object)
             outputs = [pb.Tensor("text_output", text[None] if self.batched else text)]
             if counting:
@@ -79,6 +84,5 @@ class TritonPythonModel:
             sender.send(
                 pb.InferenceResponse(outputs), flags=FINAL if last and not self.batched else 0
             )
-        self.counts["output"].increment(length)
         if self.batched:
             sender.send(flags=FINAL)
