@@ -9,7 +9,7 @@ from benchmarks.harness import BENCHD, RIG, Command, percentile
 
 SECONDS, INPUT_TOKENS, OUTPUT_TOKENS = 12, 64, 128
 TOKENIZER = RIG / "smol"
-ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "GUIDELLM__MAX_WORKER_PROCESSES": "1"}
+ENVIRONMENT = {"GUIDELLM__MAX_WORKER_PROCESSES": "1"}
 
 
 class Tool(NamedTuple):

@@ -135,7 +135,11 @@ def test_any_split_of_the_same_bytes_decodes_alike(row, newline, data):
     assert play(reply(), pieces, answer.status) == play(reply(), [(5, answer.body)], answer.status)
 
 
-@given(st.lists(st.sampled_from([b"data:", b"data: ", b"error:", b"x", b" ", b":", b"\n", b"\r"])))
+@given(
+    st.lists(
+        st.sampled_from([b"data:", b"data: ", b"error:", b"data: {}\n\n", b" ", b":", b"\n", b"\r"])
+    )
+)
 def test_events_do_not_depend_on_where_any_bytes_are_split(parts):
     def events(chunks):
         parser = EventParser()

@@ -37,6 +37,10 @@ class Reply:
         self._parser = EventParser()
         self.before_events = bytearray()
 
+    @property
+    def streaming(self) -> bool:
+        return bool(self.output_times)
+
     def event(self, at: float, data: bytes) -> None:
         raise NotImplementedError
 

@@ -74,19 +74,20 @@ class Bench:
         if self._probe.problem:
             self._began = time.monotonic()
             await self._probe.attempt(self._began, self._emit)
-            return None
+            return
         if self._extent.warmup:
             self._stage = "warming up"
             loop = asyncio.get_running_loop()
             if not self._probe.config.rate:
                 # Users run on without a break, so that they do not all start at once again.
                 loop.call_later(self._extent.warmup, self._begin)
-                return await self._runner.run()
+                await self._runner.run()
+                return
             # Arrivals pause instead: a queue left by the warm-up would hold up the measured ones.
             loop.call_later(self._extent.warmup, self._runner.stop)
             await self._runner.run()
             if self._misdirected:
-                return None
+                return
             self._runner = Runner(self._probe, self._emit)
         self._begin()
         await self._runner.run()

@@ -1,6 +1,7 @@
 """One HTTP request and its reply on an open connection. Every token passes through here."""
 
 import asyncio
+import contextlib
 import socket
 import ssl
 from time import monotonic
@@ -10,6 +11,7 @@ import httptools
 
 from benchd.record import Outcome
 from benchd.wire.failure import Failure
+from benchd.wire.sweep import Sweep, sweep_of
 from benchd.wire.timing import STAMP_ROOM, TIMESPEC, Timing
 from benchd.wire.tls import Tls, tls_failure
 
@@ -18,6 +20,7 @@ MAX_REPLY_BYTES = 64 << 20
 MAX_HEAD_BYTES = 256 << 10
 # How long a reply that has said its last word may take to end at the HTTP level too.
 LINGER = 0.1
+SWEEP_FROM = 32  # open requests
 
 
 class Receiver(Protocol):
@@ -25,12 +28,18 @@ class Receiver(Protocol):
 
     done: bool
 
+    @property
+    def streaming(self) -> bool:
+        """Whether its first output has come. That one is always read at once."""
+
     def head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
 
     def feed(self, at: float, data: bytes) -> None: ...
 
 
 class Exchange:
+    _open = 0
+
     def __init__(
         self, sock: socket.socket, tls: Tls | None, receiver: Receiver, timing: Timing
     ) -> None:
@@ -43,12 +52,14 @@ class Exchange:
         self._room = MAX_HEAD_BYTES
         self._at = 0.0
         self._linger: asyncio.TimerHandle | None = None
+        self._sweep: Sweep | None = None
         self.reusable = False
 
     async def run(self, request: bytes) -> None:
         unsent = memoryview(self._tls.encrypt(request) if self._tls else request)
         fd, timing = self._sock.fileno(), self._timing
-        self._loop.add_reader(fd, self._read)
+        self._loop.add_reader(fd, self._read_until_streaming)
+        Exchange._open += 1
         try:
             timing.kernel = True
             timing.sent = self._at = monotonic()
@@ -58,7 +69,8 @@ class Exchange:
                 self._loop.add_writer(fd, self._send_rest, unsent)
             await self._ended
         finally:
-            self._loop.remove_reader(fd)
+            Exchange._open -= 1
+            (self._sweep.remove if self._sweep else self._loop.remove_reader)(fd)
             if unsent and self._loop.remove_writer(fd):
                 self.reusable = False
             if self._linger:
@@ -78,6 +90,15 @@ class Exchange:
             self._loop.add_writer(self._sock.fileno(), self._send_rest, rest)
         else:
             self._loop.remove_writer(self._sock.fileno())
+
+    def _read_until_streaming(self) -> None:
+        self._read()
+        if Exchange._open >= SWEEP_FROM and self._timing.kernel and self._receiver.streaming:
+            with contextlib.suppress(OSError):  # out of descriptors: carry on as before
+                sweep = sweep_of(self._loop)
+                sweep.add(self._sock.fileno(), self._read)
+                self._loop.remove_reader(self._sock.fileno())
+                self._sweep = sweep
 
     def _read(self) -> None:
         if self._ended.done():

@@ -29,7 +29,7 @@ class Connection(NamedTuple):
 class Page:
     """A whole reply, for the requests that are not measured."""
 
-    done = False
+    done = streaming = False
 
     def __init__(self, limit: int) -> None:
         self.status = 0

@@ -11,21 +11,30 @@ _DATA_FIELDS = (b"data", b"\xef\xbb\xbfdata")  # a stream may open with a byte-o
 
 
 class EventParser:
-    __slots__ = ("_after_cr", "_data", "_line", "_name")
+    __slots__ = ("_after_cr", "_between_events", "_data", "_line", "_name")
 
     def __init__(self) -> None:
         self._line = bytearray()  # the start of a line that has not ended yet
         self._data = bytearray()  # the open event's data lines, each with a newline
         self._name = b""
         self._after_cr = False
+        self._between_events = True
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        if self._after_cr and chunk:
-            chunk = chunk.removeprefix(b"\n")
+        lines = chunk.splitlines()
+        # Nearly every chunk is one whole event.
+        if (
+            self._between_events
+            and len(lines) == 2
+            and chunk[:7] == b"data: {"
+            and chunk[-3:] == b"}\n\n"
+        ):
+            return [chunk[6:-2]]
+        if self._after_cr and chunk.startswith(b"\n"):
             self._after_cr = False
+            return self.feed(chunk[1:])
         if not chunk:
             return []
-        lines = chunk.splitlines()
         self._after_cr = chunk.endswith(b"\r")
         rest = b"" if chunk.endswith((b"\n", b"\r")) else lines.pop()
         if lines and self._line:
@@ -33,6 +42,7 @@ class EventParser:
             self._line.clear()
         self._line += rest
         events = [event for line in lines if (event := self._take(line))]
+        self._between_events = not (self._line or self._data or self._name or self._after_cr)
         if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
             message = f"an event is over the limit of {MAX_EVENT_BYTES >> 20} MiB"
             raise Failure(Outcome.BAD_STREAM, message)
