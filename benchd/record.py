@@ -8,6 +8,7 @@ from msgspec import Struct
 
 Clock = Literal["kernel", "monotonic"]
 TokenSource = Literal["server", "chunks"]
+Basis = Literal["server", "probes"]  # whose count of tokens energy is divided by
 
 
 class Outcome(StrEnum):
@@ -39,6 +40,14 @@ class SkipReason(StrEnum):
     @property
     def counts_against_server(self) -> bool:
         return self is SkipReason.IN_FLIGHT_CAP
+
+
+class Throttle(StrEnum):
+    POWER_CAP = "power_cap"
+    THERMAL = "thermal"
+    HARDWARE = "hardware"
+    POWER_BRAKE = "power_brake"
+    CLOCK_SETTING = "clock_setting"
 
 
 class Request(Struct, frozen=True):
@@ -104,7 +113,7 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="ki
 
     time: float
     target: str
-    event: Literal["detected", "skipped"]
+    event: Literal["detected", "new_version", "new_model", "restart", "skipped"]
     probe: str | None = None
     reason: SkipReason | None = None
     count: int | None = None
@@ -113,7 +122,56 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="ki
     version: str | None = None
 
 
-Entry = Record | Event
+class ServerState(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A server's own figures. Counts are since it started, for all of its users."""
+
+    running: float | None = None
+    waiting: float | None = None
+    kv_cache_usage: float | None = None
+    prefix_cache_hits: float | None = None
+    prefix_cache_queries: float | None = None
+    prefix_cache_hit_ratio: float | None = None
+    preemptions: float | None = None
+    requests: float | None = None
+    input_tokens: float | None = None
+    output_tokens: float | None = None
+    ttft_seconds: float | None = None  # the sum over `first_tokens` requests
+    first_tokens: float | None = None
+    started_at: float | None = None
+
+
+class GpuState(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    uuid: str
+    targets: tuple[str, ...] = ()  # none, once no target uses it any more
+    energy_joules: float | None = None  # since benchd began to watch it
+    # Only when the total has just moved, and over a known time.
+    step_joules: float | None = None
+    step_seconds: float | None = None
+    power_watts: float | None = None
+    idle_watts: float | None = None
+    power_limit_watts: float | None = None
+    utilization_ratio: float | None = None
+    memory_used_bytes: float | None = None
+    memory_total_bytes: float | None = None
+    temperature_celsius: float | None = None
+    sm_clock_hertz: float | None = None
+    memory_clock_hertz: float | None = None
+    throttled: tuple[Throttle, ...] | None = None
+    problem: str | None = None
+
+
+class Sample(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag="sample"):
+    """One reading of one source, for the targets that share it."""
+
+    time: float
+    source: Literal["server", "energy"]
+    targets: tuple[str, ...]
+    server: ServerState | None = None
+    gpus: tuple[GpuState, ...] = ()
+    error: str | None = None
+
+
+Entry = Record | Event | Sample
 Emit = Callable[[Entry], None]
 
 

@@ -1,6 +1,8 @@
 """benchd beside its peers: python -m benchmarks.load [PART...]. Prints the tables of the docs."""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
 import re
@@ -8,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +24,9 @@ from benchmarks.tools import SECONDS
 RATES = 100, 400
 RAMP = 2.0  # by then as many streams are open as will be
 PATIENCE = 240
-TRITON_USERS, TRITON_TOKENS, TRITON_ROUNDS = 512, 16, 3
+TRITON_USERS, TRITON_TOKENS = 512, 16
+ROUNDS = int(os.environ.get("ROUNDS", 3))
+DAEMON = "`benchd run`, scraped and tracing"
 
 WORK = Path(tempfile.mkdtemp(prefix="benchd-benchmark-"))
 Row = tuple[str, str, str, bool]  # the measure, its target, its figure, and whether that is met
@@ -81,11 +86,20 @@ def measure_daemon(rate: int) -> Measured:
     return against_truth(folder, usage, tools.daemon_p99_ttft(folder))
 
 
+def median(runs: list[Measured]) -> Measured:
+    return Measured(*map(statistics.median, zip(*runs, strict=True)))
+
+
 def streams(peers: list[tools.Tool]) -> list[Row]:
-    found = {tools.BENCH.name: [measure(tools.BENCH, rate) for rate in RATES]}
-    found["`benchd run`, scraped and tracing"] = [measure_daemon(rate) for rate in RATES]
-    ours = dict(found)
-    found |= {peer.name: [measure(peer, rate) for rate in RATES] for peer in peers}
+    ways = {tool.name: functools.partial(measure, tool) for tool in (tools.BENCH, *peers)}
+    ways[DAEMON] = functools.partial(measure_daemon)
+    # A shared machine's speed drifts, so the tools take turns and each figure is a median.
+    runs = defaultdict(list)
+    for _, rate, name in itertools.product(range(ROUNDS), RATES, ways):
+        runs[name, rate].append(ways[name](rate))
+    found = {name: [median(runs[name, rate]) for rate in RATES] for name in ways}
+    ours = {name: found[name] for name in (tools.BENCH.name, DAEMON)}
+    found = ours | found
     head = ["Tool", "Asked, req/s", "Sent", "Error of p99 TTFT", "CPU a token", "Memory", "Start"]
     cells = "{:.0f}|{:,.3f} ms|{:.1f} µs|{:,.0f} MiB|{:.1f} s".format
     lines = [
@@ -95,8 +109,8 @@ def streams(peers: list[tools.Tool]) -> list[Row]:
             *cells(m.rate, m.error_ms, m.cpu_us, m.memory_mib, m.start_seconds).split("|"),
         ]
         for place, rate in enumerate(RATES)
-        for name, runs in found.items()
-        for m in [runs[place]]
+        for name, both in found.items()
+        for m in [both[place]]
     ]
     print(harness.table(head, lines), flush=True)
 
@@ -118,7 +132,7 @@ def streams(peers: list[tools.Tool]) -> list[Row]:
                 share <= 0.4,
             )
         )
-    error = measure(tools.BENCH, 100, tls=True).error_ms
+    error = median([measure(tools.BENCH, 100, tls=True) for _ in range(ROUNDS)]).error_ms
     rows.append(("Error over TLS at 100 req/s", "0.5 ms", f"{error:.3f} ms", error <= 0.5))
     start = max(light.start_seconds, heavy.start_seconds)
     return [
@@ -156,7 +170,7 @@ def triton() -> list[Row]:
     def theirs(port: int, folder: Path) -> harness.Command:
         return tools.perf_analyzer(port, TRITON_USERS, TRITON_TOKENS, folder)
 
-    rounds = [(triton_throughput(ours), triton_throughput(theirs)) for _ in range(TRITON_ROUNDS)]
+    rounds = [(triton_throughput(ours), triton_throughput(theirs)) for _ in range(ROUNDS)]
     own, peer = map(statistics.median, zip(*rounds, strict=True))
     figure = f"{own / peer:.2f} ({own:,.0f} and {peer:,.0f} tokens/s)"
     about = "Triton over gRPC with 512 open, over perf_analyzer's throughput"

@@ -117,6 +117,7 @@ class ScriptedServer:
         head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
         writer.write(f"HTTP/1.1 {answer.status} X\r\n{head}\r\n".encode())
         for part in filter(None, answer.body if isinstance(answer.body, list) else [answer.body]):
+            part = await part() if callable(part) else part
             writer.write(b"%x\r\n%s\r\n" % (len(part), part))
             await writer.drain()
         if answer.then == "hang":

@@ -1,5 +1,6 @@
 """A target that is the simulator's engine itself, with no socket, for use in virtual time."""
 
+import contextlib
 import json
 import random
 import time
@@ -24,9 +25,8 @@ class SimulatedTarget(Target):
         prompt, tokens = request["messages"][0]["content"].split(), request["max_tokens"]
         timing.connected = timing.sent = timing.handed = time.monotonic()
         reply.head(200, {})
-        async with self.engine.slot():
-            await self.engine.prefill(prompt)
-            async for _ in self.engine.decode(tokens):
+        async with contextlib.aclosing(self.engine.generate(prompt, tokens)) as generated:
+            async for _ in generated:
                 timing.received = time.monotonic()
                 reply.feed(timing.received, sse(chat("a")))
         reply.feed(timing.received, sse(chat("", "length"), usage(len(prompt), tokens)))

@@ -139,3 +139,16 @@ def test_durations():
     assert [parse_duration(text) for text in typed] == [0.5, 30, 300, 5400, 2, 0.5]
     shown = [format_duration(seconds) for seconds in (0.00123, 0.9996, 47.12, 4000)]
     assert shown == ["1.23 ms", "1 s", "47.1 s", "4,000 s"]
+
+
+def test_energy_in_its_short_and_long_forms(load):
+    def energy(text):
+        found = load(f"targets: [{{url: x, metrics: off, energy: {text}}}]").targets[0].energy
+        return found.source, found.gpus
+
+    assert energy("NVML") == ("nvml", ())
+    assert energy("{source: 'gpu:9400', gpus: [0, 1]}") == energy(
+        "{source: 'gpu:9400', gpus: '0,1'}"
+    )
+    with pytest.raises(UserError, match="must be nvml or the URL"):
+        energy("dcgm")

@@ -6,7 +6,7 @@ import pytest
 
 from benchd.config.schema import Config, ProbeConfig, TargetConfig
 from benchd.daemon import daemon
-from benchd.daemon.health import Health
+from benchd.daemon.news import Health
 from benchd.load import target
 from benchd.record import Outcome
 from tests.helpers import (
@@ -16,7 +16,6 @@ from tests.helpers import (
     free_port,
     get,
     read_lines,
-    record,
     scraped,
     started,
 )
@@ -93,6 +92,7 @@ async def test_it_follows_a_new_model_and_makes_up_for_a_failed_calibration(runn
         server.pages["/v1/models"] = page({"data": [{"id": "new"}]})
         await eventually(lambda: server.measured[-1].body["model"] == "new")
         assert await scraped(port, "benchd_target_info") == 1
+        assert await scraped(port, "benchd_target_events_total", event="new_model") == 1
         assert await scraped(port, "benchd_target_info", model="new") == 1
 
 
@@ -151,6 +151,8 @@ async def test_the_demo_says_that_it_is_one_and_keeps_no_state(tmp_path):
     port = free_port()
     async with started("demo", f"--listen=127.0.0.1:{port}") as process:
         await counted(port, "ok", 1, simulated="true")
+        await eventually(lambda: scraped(port, "benchd_gpu_energy_joules_total"))
+        await eventually(lambda: scraped(port, "benchd_server_output_tokens_total"))
         process.terminate()
         status, output = await ended(process)
     assert status == 0 and "the server is simulated" in output and not list(tmp_path.iterdir())
@@ -158,5 +160,5 @@ async def test_the_demo_says_that_it_is_one_and_keeps_no_state(tmp_path):
 
 def test_a_flapping_probe_is_logged_once_a_minute_at_most():
     health, pattern = Health(), [Outcome.OK] * 5 + [Outcome.TIMEOUT] * 5
-    lines = sum(health.changed_by(record(outcome=pattern[n % 10]), n / 10) for n in range(1790))
+    lines = sum(health.changes_to(pattern[n % 10], n / 10) for n in range(1790))
     assert lines == 7

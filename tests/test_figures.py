@@ -1,6 +1,7 @@
 """What benchd's own lateness does to a request's figures."""
 
 import asyncio
+import contextlib
 
 import pytest
 from pytest import approx
@@ -8,7 +9,7 @@ from pytest import approx
 from benchd.backends.reply import Reply
 from benchd.config.schema import Slo
 from benchd.load.figures import figures_of
-from benchd.load.stalls import Stalls, StallWatch
+from benchd.load.stalls import HeldUp, Stalls, StallWatch
 from benchd.record import Outcome
 from benchd.wire.timing import Timing
 from tests.helpers import in_virtual_time
@@ -22,7 +23,15 @@ def figures(times, *spans, kernel=True, jump=0.0, handed=10.02, outcome=Outcome.
     for span in spans:
         stalls.add(*span)
     ended = times[-1] if times else 12.0
-    return figures_of(outcome, timing, reply, ended, stalls=stalls, clock_jump=jump, slo=Slo(**slo))
+    return figures_of(
+        outcome,
+        timing,
+        reply,
+        ended,
+        held_up=HeldUp(stalls, stalls),
+        clock_jump=jump,
+        slo=Slo(**slo),
+    )
 
 
 def test_connecting_is_apart_from_ttft_but_counts_against_its_bound():
@@ -94,11 +103,26 @@ def test_the_watch_sees_a_stall_before_its_timer_fires_and_rests_when_idle():
         loop, watch = asyncio.get_running_loop(), StallWatch()
         with watch.watching():
             await asyncio.sleep(1.005)
-            assert not watch.stalls().within(0, 2)
+            assert not watch.held_up().stalls.within(0, 2)
             loop.now += 0.5
-            assert watch.stalls().around(1.2) == approx(0.5, abs=0.021)
+            assert watch.held_up().stalls.around(1.2) == approx(0.5, abs=0.021)
         await asyncio.sleep(1)
         loop.now += 5
-        assert watch.stalls().within(0, 10) == approx(0.5, abs=0.021)
+        assert watch.held_up().stalls.within(0, 10) == approx(0.5, abs=0.021)
 
     in_virtual_time(scenario())
+
+
+def test_under_load_the_watch_sees_a_hold_up_of_one_token_wherever_it_falls():
+    async def scenario(phase):
+        loop, watch = asyncio.get_running_loop(), StallWatch()
+        with contextlib.ExitStack() as stack:
+            for _ in range(100):
+                stack.enter_context(watch.watching())
+            await asyncio.sleep(1 + phase)
+            loop.now += 0.005
+            stalls, hiccups = watch.held_up()
+            assert hiccups.around(loop.now) and not stalls.around(loop.now)
+
+    for step in range(10):
+        in_virtual_time(scenario(step / 1000 + 1e-5))

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from benchd.config.schema import Slo
-from benchd.wire import dial, exchange, http
+from benchd.wire import dial, exchange, http, sweep
 from benchd.wire.endpoint import Address
-from tests.helpers import bench, free_port, one
+from tests.helpers import bench, eventually, free_port, one
 from tests.scripted import Answer, ScriptedServer, chat, fine, page, sse
 
 WHOLE = sse(chat("a"), chat("b", "length"), "[DONE]")
@@ -150,3 +150,24 @@ async def test_the_result_names_its_clock(server, monkeypatch):
     monkeypatch.setattr(dial, "ask_for_kernel_stamps", lambda sock: None)
     run, _ = await bench(server.url)
     assert (run.clock, run.requests["ok"]) == ("monotonic", 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux stamps TCP packets")
+@pytest.mark.parametrize("ends_early", [False, True])
+async def test_streams_that_nap_lose_no_token_and_give_no_gaps(server, monkeypatch, ends_early):
+    monkeypatch.setattr(exchange, "SWEEP_FROM", 0)
+    monkeypatch.setattr(sweep, "NAP_FROM", 0)
+    streaming, tokens = [], 50 if ends_early else 1000
+
+    async def rest():
+        await eventually(lambda: len(streaming) >= 16)
+        return sse(*[chat("a")] * (tokens - 2), chat("a", "length"), "[DONE]")
+
+    add = sweep.Sweep.add
+    monkeypatch.setattr(sweep.Sweep, "add", lambda *a: streaming.append(add(*a)) or streaming[-1])
+    await one(server.url)  # the kernel starts stamping a moment after it is first asked
+    streaming.clear()
+    server.answer = Answer([sse(chat("a")), rest])
+    _, records = await bench(server.url, 16, concurrency=16, output_tokens=1000)
+    assert {(record.outcome, record.output_tokens) for record in records} == {("ok", tokens)}
+    assert streaming.count(True) == 14 <= sum(not record.detail.chunk_gaps for record in records)

@@ -9,6 +9,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
+from benchd.analysis.cost import Costs, Estimate
 from benchd.export import otlp_settings
 from benchd.export.otlp_traces import Traces, sampler
 from benchd.serving import serving
@@ -92,6 +93,15 @@ async def test_metrics_cover_the_requests_that_are_not_traced(server, collector,
     found = {attributes(point)["gen_ai.token.type"]: (point.count, point.sum) for point in usage}
     assert found == {"input": (5, 320), "output": (5, 80)}
     assert collector.metrics["benchd_output_tokens_total"].sum.data_points[0].as_int == 80
+
+
+async def test_a_span_carries_an_energy_estimate_once_there_is_one(server, collector, monkeypatch):
+    await bench(server.url)
+    monkeypatch.setattr(Costs, "estimate", lambda *_: Estimate(0.5, "server"))
+    await bench(server.url)
+    before, after = (attributes(span) for span in collector.spans if span.kind == 3)
+    assert "benchd.energy.estimated_joules" not in before
+    assert (after["benchd.energy.estimated_joules"], after["benchd.energy.basis"]) == (8, "server")
 
 
 def test_by_default_one_request_a_second_is_traced():

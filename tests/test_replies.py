@@ -16,7 +16,7 @@ from benchd.backends.triton_grpc import GrpcReply
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.schema import Slo
 from benchd.load.figures import figures_of
-from benchd.load.stalls import Stalls
+from benchd.load.stalls import HeldUp, Stalls
 from benchd.record import Outcome, Request
 from benchd.wire.failure import Failure
 from benchd.wire.sse import MAX_EVENT_BYTES, EventParser
@@ -49,7 +49,13 @@ def play(reply, writes, status=200, then="end"):
         outcome, error = failure.outcome, failure.message
     ended = 2.0 if then == "hang" else ended
     figures = figures_of(
-        Outcome(outcome), timing, reply, ended, stalls=Stalls(), clock_jump=0, slo=Slo()
+        Outcome(outcome),
+        timing,
+        reply,
+        ended,
+        held_up=HeldUp(Stalls(), Stalls()),
+        clock_jump=0,
+        slo=Slo(),
     )
     return {
         "outcome": outcome,

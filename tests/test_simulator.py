@@ -12,9 +12,7 @@ from tests.helpers import bench, get, in_virtual_time, one
 async def timed(engine, prompt, tokens):
     loop = asyncio.get_running_loop()
     start = loop.time()
-    async with engine.slot():
-        await engine.prefill(prompt)
-        times = [loop.time() - start async for _ in engine.decode(tokens)]
+    times = [loop.time() - start async for _ in engine.generate(prompt, tokens)]
     return times[0], times[-1]
 
 

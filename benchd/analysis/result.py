@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from benchd.analysis.histogram import Stored
-from benchd.record import Clock, Outcome, SkipReason, TokenSource
+from benchd.record import Basis, Clock, Outcome, SkipReason, TokenSource
 
 VERSION = 1
 
@@ -28,6 +28,22 @@ class Window(Struct, frozen=True):
     output_tokens: int
     ttft_seconds: Latency | None
     tpot_seconds: Latency | None
+
+
+class Energy(Struct, frozen=True, kw_only=True):
+    """Either its figures, or the problem that leaves them unknown."""
+
+    gpus: list[str]
+    problem: str | None = None
+    joules: float | None = None
+    mean_watts: float | None = None
+    idle_watts: float | None = None
+    basis: Basis | None = None
+    basis_tokens: int | None = None
+    joules_per_output_token: float | None = None
+    joules_per_request: float | None = None
+    joules_per_output_token_above_idle: float | None = None
+    joules_per_request_above_idle: float | None = None
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -59,6 +75,7 @@ class Run(Struct, frozen=True, kw_only=True):
     output_tokens_per_second: float
     good_fraction: float | None
     energy_joules: float | None = None
+    energy: Energy | None = None
     ttft_seconds: Latency | None
     tpot_seconds: Latency | None
     duration_seconds: Latency | None

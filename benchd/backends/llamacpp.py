@@ -47,7 +47,7 @@ class NativeReply(Reply):
         chunk = _decode(data)
         if chunk.error:
             raise stream_error(chunk.error)
-        self.output(at, bool(chunk.content), chunk.tokens_predicted)
+        self.output(at, chunk.content, chunk.tokens_predicted)
         self.input_tokens = chunk.tokens_evaluated or self.input_tokens
         if chunk.stop:
             self.complete = self.done = True

@@ -86,11 +86,14 @@ class OpenAiReply(Reply):
             raise stream_error(chunk.error)
         if self.response_id is None:
             self.response_id = str(_decode_identity(data).id or "")
-        usage = chunk.usage
+        if usage := chunk.usage:
+            self.input_tokens = usage.prompt_tokens or self.input_tokens
+            if usage.prompt_tokens_details:
+                self.cached_tokens = usage.prompt_tokens_details.cached_tokens
         if chunk.choices:
             choice = chunk.choices[0]
             delta = choice.delta
-            has_text = bool(
+            text = (
                 delta.content
                 or delta.reasoning
                 or delta.reasoning_content
@@ -99,16 +102,10 @@ class OpenAiReply(Reply):
                 if delta
                 else choice.text
             )
-            self.output(at, has_text, usage.completion_tokens if usage else None)
+            self.output(at, text, usage.completion_tokens if usage else None)
             if choice.finish_reason:
                 self.finish(choice.finish_reason)
+        elif usage:
+            self.output_tokens = usage.completion_tokens or self.output_tokens
         elif chunk.message:
             raise stream_error({"message": chunk.message, "code": chunk.code})
-        if usage:
-            self._count(usage)
-
-    def _count(self, usage: _Usage) -> None:
-        self.input_tokens = usage.prompt_tokens or self.input_tokens
-        self.output_tokens = usage.completion_tokens or self.output_tokens
-        if usage.prompt_tokens_details:
-            self.cached_tokens = usage.prompt_tokens_details.cached_tokens

@@ -12,6 +12,7 @@ from benchd.wire.sse import EventParser
 Count = Annotated[int, msgspec.Meta(ge=0, le=1_000_000_000)]
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 MAX_ERROR_BODY = 64 << 10
+FASTEST_LIKELY_PACE = 0.001
 NOT_A_STREAM = "the reply is not a stream of events; check the URL's port and path"
 _HINTS = {
     **dict.fromkeys((401, 403), "; check the token or password"),
@@ -23,6 +24,7 @@ class Reply:
     """A dialect supplies `event`, which reports what it finds through `output` and the fields."""
 
     def __init__(self) -> None:
+        self.asked_tokens = 0
         self.status: int | None = None
         self.first_event_at: float | None = None
         self.output_times: list[float] = []
@@ -37,23 +39,25 @@ class Reply:
         self._parser = EventParser()
         self.before_events = bytearray()
 
-    @property
-    def streaming(self) -> bool:
-        return bool(self.output_times)
+    def seconds_left(self) -> float | None:
+        if not self.output_times:
+            return None
+        pace = self.tpot() or FASTEST_LIKELY_PACE
+        return max(0, self.asked_tokens - self.tokens()[0]) * pace
 
     def event(self, at: float, data: bytes) -> None:
         raise NotImplementedError
 
-    def output(self, at: float, has_text: bool, tokens_so_far: int | None = None) -> None:
+    def output(self, at: float, text: object, tokens_so_far: int | None = None) -> None:
         """Notes a chunk, with the server's running count of tokens if it gave one."""
         times = self.output_times
-        if has_text:
+        if text:
             if not times and tokens_so_far:
                 self.first_chunk_tokens = tokens_so_far
             times.append(at)
         elif times and tokens_so_far and 0 < (self.output_tokens or 0) < tokens_so_far:
             times.append(at)  # a token with no text, such as half a character
-        if tokens_so_far is not None:
+        if tokens_so_far:
             self.output_tokens = tokens_so_far
 
     def head(self, status: int, headers: dict[bytes, bytes]) -> None:

@@ -4,13 +4,14 @@ import asyncio
 from typing import Any
 
 import click
+import msgspec
 
 from benchd.cli.options import config_of, target_flags
 from benchd.cli.status import FINE, SERVER_FAILED
 from benchd.config.access import endpoint_of
 from benchd.config.duration import format_duration
 from benchd.experiment import check as checking
-from benchd.record import Outcome, Record
+from benchd.record import Outcome, Record, Sample
 
 
 @click.command()
@@ -27,17 +28,19 @@ def check(config: str | None, target: str | None, offline: bool, **flags: Any) -
             click.echo(f"{each.name}: valid, with {', '.join(p.name for p in each.probes)}")
         return FINE
     status = FINE
-    for checked, records, caveats in asyncio.run(checking.check(loaded)):
+    for checked, records, caveats, samples in asyncio.run(checking.check(loaded)):
         name = checked.config.name
         if checked.problem:
             click.echo(f"{name}: {checked.endpoint.printable(checked.problem.message)}", err=True)
-        else:
-            found = checked.detected()
+        elif found := checked.detected():
             server = f"{found.backend} {found.version}".strip()
             click.echo(f"{name}: {server}, serving {found.model}")
         for record in records:
             caveat = caveats[record.probe] if record.outcome is Outcome.OK else None
             click.echo(f"  {record.probe}: {_describe(record)}" + (f"; {caveat}" if caveat else ""))
+        for sample in samples:
+            click.echo(f"  {_describe_sample(sample)}")
+            status = SERVER_FAILED if sample.error else status
         if sum(record.outcome is Outcome.OK for record in records) < len(checked.config.probes):
             status = SERVER_FAILED
     return status
@@ -53,3 +56,14 @@ def _describe(record: Record) -> str:
         parts.append(f"{record.input_tokens} tokens in")
     unit = "chunks" if record.token_source == "chunks" else "tokens"
     return ", ".join([*parts, f"{record.output_tokens} {unit} out"])
+
+
+def _describe_sample(sample: Sample) -> str:
+    what = "energy" if sample.source == "energy" else "its own metrics"
+    if sample.error:
+        return f"{what}: cannot be read from {sample.error}"
+    if sample.server:
+        figures = msgspec.to_builtins(sample.server).keys() - {"started_at", "first_tokens"}
+        return f"{what}: {', '.join(sorted(figures))}"
+    drawn = ((gpu.uuid, gpu.power_watts) for gpu in sample.gpus)
+    return f"{what}: " + ", ".join(uuid + (f" at {w:.0f} W" if w else "") for uuid, w in drawn)

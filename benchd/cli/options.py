@@ -9,13 +9,14 @@ import click
 import msgspec
 
 from benchd.config.duration import parse_duration
-from benchd.config.file import load_config, plain_value
+from benchd.config.file import load_config, plain_value, split_list
 from benchd.config.schema import (
     Api,
     Arrival,
     Auth,
     Backend,
     Config,
+    EnergyConfig,
     Invalid,
     ProbeConfig,
     Section,
@@ -97,6 +98,10 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "--slo": (Parsed(bound), "Such as ttft=500ms. Repeatable."),
     "--extra": (Parsed(field), "A request field, such as temperature=0. Repeatable."),
     "--header": (Parsed(header), "Such as 'X-Team: search'. Repeatable."),
+    "--energy": (str, "nvml, or the URL of dcgm-exporter's or Triton's metrics."),
+    "--gpus": (Parsed(split_list, "list"), "Indices or UUIDs, or all, where there are several."),
+    "--idle-watts": (float, "Each GPU's idle power. Default: measured."),
+    "--metrics": (str, "The server's own metrics page if it is elsewhere, or off."),
     "--token-env": (str, "The variable that holds a bearer token."),
     "--token-file": (FILE, "The file that holds a bearer token."),
     "--ca-file": (FILE, "Trust this CA in place of the system's."),
@@ -135,18 +140,22 @@ def target_of(url: str, flags: dict[str, Any]) -> TargetConfig:
     def build(kind: type[S], **more: Any) -> S:
         return kind(**{k: v for k, v in given.items() if k in kind.__struct_fields__} | more)
 
+    if "energy" not in given and (stray := given.keys() & {"gpus", "idle_watts"}):
+        raise UserError(f"{_flag(stray.pop())} needs --energy")
     try:
         slo, extra = Slo(**dict(given.get("slo", ()))), dict(given.get("extra", ()))
         return build(
             TargetConfig,
             url=url,
+            energy=build(EnergyConfig, source=given["energy"]) if "energy" in given else None,
             auth=build(Auth),
             tls=build(Tls),
             headers=dict(given.get("header", ())),
             probes=(build(ProbeConfig, slo=slo, extra=extra),),
         )
     except Invalid as error:
-        subject = _flag(error.key) if error.key in flags else error.key.replace("url", "the URL")
+        other = {"url": "the URL", "source": "--energy"}.get(error.key, error.key)
+        subject = _flag(error.key) if error.key in flags else other
         raise UserError(f"{subject} {error.problem}") from None
 
 

@@ -26,20 +26,35 @@ def endpoint_of(target: TargetConfig) -> Endpoint:
             for name, value in header_values(headers).items():
                 if isinstance(headers[name], Secret) or len(value) >= MIN_GUESSED_SECRET:
                     secrets |= {value, value.rpartition(" ")[2]}
-        for value in (pair.partition("=")[2] for pair in address.query.split("&")):
-            if len(value) >= MIN_GUESSED_SECRET:
-                secrets |= {value, unquote(value), unquote_plus(value)}
         security = _security(target.tls, address) if address.secure else None
     except UserError as error:
         raise UserError(f"{target.name}: {error}") from None
-    # A server may echo a secret as it is, inside JSON or inside a URL.
-    spellings = {
+    headers_sent = authorization | header_values(target.headers)
+    return Endpoint(address, security, headers_sent, _spellings(secrets, address))
+
+
+def page_endpoint(target: TargetConfig, endpoint: Endpoint, url: str) -> Endpoint:
+    """A metrics page gets the target's credentials only if it is on the target's own port."""
+    (address, login), home = parse_url(url, page=True), endpoint.address
+    headers, secrets = _authorization(Auth(), login)
+    security = None
+    if (address.scheme, address.authority) == (home.scheme, home.authority):
+        headers, security = {**endpoint.headers, **headers}, endpoint.security
+    elif address.secure:
+        security = _security(Tls(ca_file=target.tls.ca_file), address)
+    return Endpoint(address, security, headers, endpoint.secrets | _spellings(secrets, address))
+
+
+def _spellings(secrets: set[str], address: Address) -> frozenset[str]:
+    """A server may echo a secret as it is, inside JSON or inside a URL."""
+    for value in (pair.partition("=")[2] for pair in address.query.split("&")):
+        if len(value) >= MIN_GUESSED_SECRET:
+            secrets = secrets | {value, unquote(value), unquote_plus(value)}
+    return frozenset(
         spelling
         for secret in secrets - {""}
         for spelling in (secret, json.dumps(secret)[1:-1], quote(secret, safe=""))
-    }
-    headers_sent = authorization | header_values(target.headers)
-    return Endpoint(address, security, headers_sent, frozenset(spellings))
+    )
 
 
 def header_values(headers: Headers) -> dict[str, str]:

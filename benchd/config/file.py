@@ -16,7 +16,7 @@ import msgspec
 import yaml
 
 from benchd.config.duration import parse_duration
-from benchd.config.schema import Config, Invalid, Seconds, Section
+from benchd.config.schema import Config, EnergyConfig, Invalid, Seconds, Section
 from benchd.record import UserError
 
 MAX_FILE_BYTES = 4 << 20
@@ -57,6 +57,10 @@ def load(path: Path, schema: type[S]) -> S:
         raise UserError(f"{path} is nested too deeply") from None
 
 
+def split_list(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
 def plain_value(text: str) -> Any:
     """An untyped scalar: a JSON number, true, false or null if it reads as one, else text."""
     try:
@@ -83,12 +87,17 @@ class _Reader:
             # Where there is a short and a long form, the schema lists the short one first.
             return self.read(node, options[-1 if isinstance(node, yaml.MappingNode) else 0], key)
         if origin is tuple:
+            if arguments[0] is str and isinstance(node, yaml.ScalarNode):
+                return split_list(node.value)
             if not isinstance(node, yaml.SequenceNode):
                 raise self._error(node, f"{key} must be a list: start each item with '- '")
             return tuple(self.read(item, arguments[0], f"an item of {key}") for item in node.value)
         if origin is dict:
             pairs = self._pairs(node, key).items()
             return {name: self.read(value, arguments[1], key) for name, (_, value) in pairs}
+        if kind is EnergyConfig and isinstance(node, yaml.ScalarNode):  # short for its source
+            name = yaml.ScalarNode("", "source", node.start_mark, node.end_mark)
+            node = yaml.MappingNode("", [(name, node)], node.start_mark)
         if isinstance(kind, type) and issubclass(kind, Section):
             return self._section(node, kind, key)
         if not isinstance(node, yaml.ScalarNode):

@@ -25,7 +25,7 @@ _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]+")
 _OWN_LABELS = {
-    *("target", "probe", "outcome", "reason", "signal", "cause", "gpu"),
+    *("target", "probe", "outcome", "reason", "signal", "cause", "gpu", "source", "event", "basis"),
     *("backend", "model", "version", "le", "quantile", "job", "instance"),
 }
 _OWN_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "x-benchd"}
@@ -59,6 +59,14 @@ class Section(Struct, frozen=True, kw_only=True):
         given = [key for key in keys if getattr(self, key) is not None]
         if len(given) > 1:
             raise Invalid(given[1], f"cannot be set together with {given[0]}")
+
+
+def _check_page(url: str, key: str, alternative: str) -> None:
+    try:
+        if not re.search(r"[:./]", url) or parse_url(url, page=True)[0].grpc:
+            raise ValueError(f"must be {alternative} or the URL of a metrics page")
+    except ValueError as error:
+        raise Invalid(key, str(error)) from None
 
 
 def _check_name(section: Section, name: str) -> None:
@@ -128,6 +136,22 @@ class Slo(Section, frozen=True):
 
     def __post_init__(self) -> None:
         self.require_positive("ttft", "tpot", "duration")
+
+
+class EnergyConfig(Section, frozen=True):
+    source: str  # `nvml`, or the URL of a metrics page
+    gpus: tuple[str, ...] = ()
+    idle_watts: float | None = None
+
+    def __post_init__(self) -> None:
+        self.require_positive("idle_watts")
+        if self.source.strip().lower() == "nvml":
+            msgspec.structs.force_setattr(self, "source", "nvml")
+        else:
+            _check_page(self.source, "source", "nvml")
+
+    def __repr__(self) -> str:
+        return "EnergyConfig()"  # the URL may hold a password
 
 
 class ProbeConfig(Section, frozen=True):
@@ -208,6 +232,8 @@ class TargetConfig(Section, frozen=True):
     tls: Tls = Tls()
     headers: Headers = {}
     reuse_connections: bool = False
+    metrics: str | None = None
+    energy: EnergyConfig | None = None
     probes: tuple[ProbeConfig, ...] = (ProbeConfig(),)
 
     def __post_init__(self) -> None:
@@ -221,8 +247,14 @@ class TargetConfig(Section, frozen=True):
         self.require(
             not address.grpc or self.backend in (None, "triton"), "backend", "over gRPC is triton"
         )
-        self.require(address.secure or self.tls == Tls(), "tls", "needs https:// or grpcs://")
+        pages = self.metrics or "", self.energy.source if self.energy else ""
+        uses_tls = address.secure or any(page.startswith("https:") for page in pages)
+        self.require(uses_tls or self.tls == Tls(), "tls", "needs https:// or grpcs://")
         self.require(not login or self.auth == Auth(), "auth", "clashes with the URL's user name")
+        if self.metrics and self.metrics.lower() in ("off", "false", "no"):
+            msgspec.structs.force_setattr(self, "metrics", "off")
+        elif self.metrics:
+            _check_page(self.metrics, "metrics", "off")
         for label in self.labels:
             self.require(_LABEL_NAME.fullmatch(label), "labels", f"has a bad name: {label!r}")
             self.require(label not in _OWN_LABELS, "labels", f"cannot use the reserved {label!r}")

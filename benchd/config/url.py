@@ -35,7 +35,9 @@ def parse_url(url: str, page: bool = False) -> tuple[Address, tuple[str, str] | 
         parts.scheme,
         host,
         port or _DEFAULT_PORTS[parts.scheme],
-        path if page else _API_SUFFIX.sub("", path.rstrip("/")),
+        (path if path.strip("/") else "/metrics")
+        if page
+        else _API_SUFFIX.sub("", path.rstrip("/")),
         quote(parts.query, safe="=&%/:+,"),
     )
     if address.grpc and (address.path or address.query):

@@ -1,7 +1,6 @@
 """Keeps every probe of every target running until told to stop."""
 
 import asyncio
-import collections
 import contextlib
 import logging
 import time
@@ -9,15 +8,16 @@ from pathlib import Path
 
 from benchd import __version__
 from benchd.config.schema import DEFAULT_INTERVAL, Config
-from benchd.daemon.health import Health
+from benchd.daemon.news import News
 from benchd.daemon.web import application
 from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
 from benchd.load.stalls import StallWatch
 from benchd.load.target import Target
-from benchd.record import Entry, Record
+from benchd.record import Entry
 from benchd.serving import serving
+from benchd.telemetry.monitor import Monitor
 
 DRAIN_TIMEOUT = 3.0
 
@@ -40,7 +40,8 @@ async def run_daemon(
 class _Daemon:
     def __init__(self, targets: list[Target], outputs: Outputs) -> None:
         self._outputs = outputs
-        self._health: dict[tuple[str, str], Health] = collections.defaultdict(Health)
+        self._news = News()
+        self._monitor = Monitor(targets, self._emit)
         watch = StallWatch()
         self._runners = {
             target: [self._runner(Probe(target, p, watch, True)) for p in target.config.probes]
@@ -60,7 +61,9 @@ class _Daemon:
                 group.create_task(self._run_target(target, place * step))
                 for place, target in enumerate(self._runners)
             ]
+            monitoring = group.create_task(self._monitor.run())
             await stop.wait()
+            monitoring.cancel()
             for runners in self._runners.values():
                 for runner in runners:
                     runner.stop()
@@ -83,15 +86,5 @@ class _Daemon:
 
     def _emit(self, entry: Entry) -> None:
         self._outputs.emit(entry)
-        if isinstance(entry, Record):
-            health = self._health[entry.target, entry.probe]
-            if not health.changed_by(entry, time.monotonic()):
-                return
-            if not entry.outcome.failed:
-                log.info("%s/%s is up", entry.target, entry.probe)
-            else:
-                state = f"is failing ({entry.outcome}): {entry.error}"
-                log.warning("%s/%s %s", entry.target, entry.probe, state)
-        elif entry.event == "detected":
-            server = f"{entry.backend} {entry.version}".strip()
-            log.info("%s is %s, serving %s", entry.target, server, entry.model)
+        for level, line in self._news.lines(entry, time.monotonic()):
+            log.log(level, "%s", line)

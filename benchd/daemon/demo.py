@@ -3,7 +3,7 @@
 import asyncio
 import logging
 
-from benchd.config.schema import Config, ProbeConfig, Seconds, Slo, TargetConfig
+from benchd.config.schema import Config, EnergyConfig, ProbeConfig, Seconds, Slo, TargetConfig
 from benchd.daemon.daemon import run_daemon
 from benchd.serving import serving
 from benchd.simulator.engine import Engine, Settings
@@ -20,7 +20,11 @@ async def run_demo(listen: tuple[str, int], stop: asyncio.Event) -> None:
         log.info("this is a demo: the server is simulated, so no figure describes a real one")
         probe = ProbeConfig(rate=4, arrival="steady", slo=Slo(ttft=Seconds(0.15)))
         target = TargetConfig(
-            url=str(address), name="simulator", labels={"simulated": "true"}, probes=(probe,)
+            url=str(address),
+            name="simulator",
+            labels={"simulated": "true"},
+            energy=EnergyConfig(source=f"{address}/dcgm/metrics"),
+            probes=(probe,),
         )
         story = asyncio.create_task(_slow_down_and_recover(engine))
         try:

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from benchd import __version__
+from benchd.analysis.energy import RunEnergy
 from benchd.analysis.result import Run
 from benchd.analysis.summary import Summary
 from benchd.backends.reply import NOT_A_STREAM
@@ -20,9 +21,11 @@ from benchd.load.runner import Runner
 from benchd.load.stalls import StallWatch
 from benchd.load.target import Target
 from benchd.process import until
-from benchd.record import Entry, Record
+from benchd.record import Entry, Outcome, Record, Sample
+from benchd.telemetry.monitor import Monitor
 
 PROGRESS_EVERY = 0.25
+IDLE_SECONDS = 3.1
 _WRONG_PLACE = (301, 302, 303, 307, 308, 401, 403, 404, 405)
 
 
@@ -55,20 +58,30 @@ class Bench:
         self._began_at = time.time()
         self._still_warming = 0.0
         self._misdirected = False
+        self._final_length: float | None = None
+        self._energy = RunEnergy(warmed_up=bool(extent.warmup) and not config.rate)
+        self._monitor = Monitor([target], self._on_telemetry)
 
     async def run(self, stop: asyncio.Event, show: Callable[[Progress], None]) -> Run:
-        showing = asyncio.create_task(self._keep_showing(show))
-        try:
+        async with asyncio.TaskGroup() as group:
+            beside = [group.create_task(self._keep_showing(show))]
+            # Reading a server's page costs it a little, so a run does that only when asked.
+            if watched := self._target.config.energy or self._target.config.metrics:
+                beside.append(group.create_task(self._monitor.run()))
             finished = await until(stop, self._measure())
-        finally:
-            showing.cancel()
             self._probe.close()
-        return self._result(interrupted=not finished)
+            self._final_length = length = self._length()
+            if watched and finished and self._target.server:
+                await until(stop, self._monitor.poll())  # for the server's last tokens
+            for task in beside:
+                task.cancel()
+        return self._result(length, interrupted=not finished)
 
     async def _measure(self) -> None:
         await self._target.detect()
-        if self._target.server:
-            self._outputs.emit(self._target.detected())
+        if event := self._target.detected():
+            self._outputs.emit(event)
+            await self._watch_idle()
         self._stage = "calibrating"
         await self._probe.prepare()
         if self._probe.problem:
@@ -89,8 +102,24 @@ class Bench:
             if self._misdirected:
                 return
             self._runner = Runner(self._probe, self._emit)
+        if self._target.config.energy:
+            await self._monitor.poll()  # so that the server's count starts after calibration
         self._begin()
         await self._runner.run()
+
+    async def _watch_idle(self) -> None:
+        energy = self._target.config.energy
+        if energy and not energy.idle_watts:
+            self._stage = "measuring idle power"
+            await self._monitor.poll()
+            if self._energy.readable:
+                await asyncio.sleep(IDLE_SECONDS)
+
+    def _on_telemetry(self, entry: Entry) -> None:
+        self._outputs.emit(entry)
+        if isinstance(entry, Sample):
+            at = None if self._began is None else self._elapsed()
+            self._energy.add(entry, at, over=self._final_length is not None)
 
     def _begin(self) -> None:
         """Only the requests that start from now on are kept."""
@@ -139,10 +168,16 @@ class Bench:
             stage = self._stage if self._runner.requests_left else "finishing"
             show(Progress(stage, self._elapsed(), self._probe.in_flight, self._summary))
 
-    def _result(self, interrupted: bool) -> Run:
+    def _result(self, length: float, interrupted: bool) -> Run:
         target, server, probe = self._target, self._target.server, self._probe.config
         settings = probe.workload() | msgspec.structs.asdict(self._extent)
         settings |= {"timeout": probe.timeout, "slo": msgspec.to_builtins(probe.slo)}
+        measured, energy = self._summary.measured(length), None
+        if target.config.energy:
+            ok = self._summary.requests[Outcome.OK]
+            energy = self._energy.result(
+                length, measured["output_tokens"], ok, length + self._still_warming
+            )
         return Run(
             benchd_version=__version__,
             time=self._began_at,
@@ -156,5 +191,7 @@ class Bench:
             concurrency=None if probe.rate else probe.users,
             settings=settings,
             interrupted=interrupted,
-            **self._summary.measured(self._length()),
+            energy=energy,
+            energy_joules=energy.joules if energy else None,
+            **measured,
         )

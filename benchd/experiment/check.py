@@ -8,13 +8,15 @@ from benchd.config.schema import Config
 from benchd.load.probe import Probe
 from benchd.load.stalls import StallWatch
 from benchd.load.target import Target
-from benchd.record import Entry, Record
+from benchd.record import Entry, Record, Sample
+from benchd.telemetry.monitor import Monitor
 
 
 class Checked(NamedTuple):
     target: Target
     records: list[Record]
     caveats: dict[str, str | None]
+    samples: list[Sample]
 
 
 async def check(config: Config) -> list[Checked]:
@@ -27,6 +29,8 @@ async def _check_target(target: Target, watch: StallWatch) -> Checked:
     caveats = {}
     try:
         await target.detect()
+        if target.server:
+            await Monitor([target], entries.append).poll()
         for config in target.config.probes if target.server else ():
             probe = Probe(target, config, watch)
             await probe.prepare()
@@ -34,4 +38,5 @@ async def _check_target(target: Target, watch: StallWatch) -> Checked:
             caveats[config.name] = probe.calibration.caveat
     finally:
         await target.close()
-    return Checked(target, [entry for entry in entries if isinstance(entry, Record)], caveats)
+    records = [entry for entry in entries if isinstance(entry, Record)]
+    return Checked(target, records, caveats, [e for e in entries if isinstance(e, Sample)])

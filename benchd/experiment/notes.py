@@ -15,7 +15,7 @@ def notes_on(run: Run) -> list[str]:
         notes.append(
             f"{capped:,} requests were skipped at the in-flight cap and count as not good."
         )
-    return notes + _own_lateness(run) + _lengths(run)
+    return notes + _own_lateness(run) + _lengths(run) + _energy(run)
 
 
 def _own_lateness(run: Run) -> list[str]:
@@ -53,4 +53,21 @@ def _lengths(run: Run) -> list[str]:
                 notes.append(
                     f"Requests had {total / ok:,.0f} {kind} tokens, not the {asked:,} asked."
                 )
+    return notes
+
+
+def _energy(run: Run) -> list[str]:
+    if (energy := run.energy) is None:
+        return []
+    if energy.problem:
+        return [f"No energy figure: {energy.problem}."]
+    if energy.basis == "server":
+        notes = [f"Energy is divided by the server's own count of {energy.basis_tokens:,} tokens."]
+    else:
+        notes = [
+            "Energy is divided by benchd's own tokens, as the server's count could not be read. "
+            "Any other work on the GPU is charged to them."
+        ]
+    if energy.idle_watts is None:
+        notes.append("The GPU was never seen idle. For figures above idle, give --idle-watts.")
     return notes

@@ -49,6 +49,23 @@ def _totals(run: Run) -> Table:
         "Throughput", ", ".join(f"{_rate(n)} {unit}" for unit, n in rates.items() if n) or "0"
     )
     table.add_row("Good fraction", _percent(run.good_fraction))
+    if (energy := run.energy) and energy.joules is not None:
+        gpus = f"{len(energy.gpus)} GPU{'s' if len(energy.gpus) > 1 else ''}"
+        idle = "" if energy.idle_watts is None else f" ({energy.idle_watts:.0f} W when idle)"
+        table.add_row(
+            "Energy", f"{energy.joules:,.0f} J, {energy.mean_watts:.0f} W{idle} on {gpus}"
+        )
+        for unit, gross, net in (
+            (
+                "output token",
+                energy.joules_per_output_token,
+                energy.joules_per_output_token_above_idle,
+            ),
+            ("request", energy.joules_per_request, energy.joules_per_request_above_idle),
+        ):
+            if gross is not None:
+                above = "" if net is None else f", {_rate(net)} J above idle"
+                table.add_row(f"  per {unit}", f"{_rate(gross)} J{above}")
     return table
 
 

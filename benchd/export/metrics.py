@@ -2,13 +2,16 @@
 
 import copy
 import platform
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from benchd import __version__
+from benchd.analysis.cost import Costs
 from benchd.config.schema import TargetConfig
 from benchd.export.series import Buckets, Family, Point, geometric
-from benchd.record import Entry, Event, Outcome, Record, SkipReason
+from benchd.export.telemetry import TelemetryMetrics
+from benchd.record import Entry, Event, Outcome, Record, Sample, SkipReason
 
 # A quantile is read inside one bucket, so buckets 5% wide make it right to 5%.
 TTFT_BOUNDS = (0.0025, 0.005, *geometric(0.0098, 61.0, 1.05, digits=4), 120.0, 300.0)
@@ -92,18 +95,26 @@ class Metrics:
         self._probes: dict[tuple[str, str | None], ProbeMetrics] = {}
         self._labels: dict[str, dict[str, str]] = {}
         self._detected: dict[str, Event] = {}
+        self._changes: Counter[tuple[str, str]] = Counter()
+        self.costs = Costs()
+        self._telemetry = TelemetryMetrics(self.costs)
 
     def add_probe(self, target: TargetConfig, probe: str, in_flight: Callable[[], int]) -> None:
         labels = self._labels[target.name] = {"target": target.name, **target.labels}
         self._probes[target.name, probe] = ProbeMetrics({**labels, "probe": probe}, in_flight)
 
     def add(self, entry: Entry) -> None:
+        self.costs.add(entry)
         if isinstance(entry, Record):
             self._probes[entry.target, entry.probe].add(entry)
+        elif isinstance(entry, Sample):
+            self._telemetry.add(entry)
         elif entry.reason:
             self._probes[entry.target, entry.probe].skipped[entry.reason] += entry.count or 0
-        elif entry.event == "detected":
-            self._detected[entry.target] = entry
+        else:
+            self._changes[entry.target, entry.event] += 1
+            if entry.backend:
+                self._detected[entry.target] = entry
 
     def families(self) -> Iterator[Family]:
         # Readers take their time, and a probe's series must all tell of the same requests.
@@ -115,6 +126,13 @@ class Metrics:
                 points = [(p["labels"], p[attribute]) for p in probes if p[attribute] is not None]
                 yield Family(f"benchd_{name}", kind, about, points)
         yield Family("benchd_target_info", "gauge", "What the server says it is.", self._info())
+        changes = [
+            ({**labels, "event": event}, self._changes[target, event])
+            for target, labels in self._labels.items()
+            for event in ("restart", "new_version", "new_model")
+        ]
+        yield Family("benchd_target_events_total", "counter", "Changes of the server.", changes)
+        yield from self._telemetry.families(self._labels)
         dropped = [({"output": output}, count()) for output, count in self.dropped.items()]
         about = "Traces, metric exports and records that could not be delivered."
         yield Family("benchd_export_dropped_total", "counter", about, dropped)

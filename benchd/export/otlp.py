@@ -64,7 +64,12 @@ class Otlp:
             if self._metric_exporter:
                 probe.add(entry)
             if self._traces and entry.trace_id:
-                self._traces.add(entry, probe.span_attributes(entry, self._with_prompts))
+                attributes = probe.span_attributes(entry, self._with_prompts)
+                if cost := self._metrics.costs.estimate(entry.target):
+                    joules = cost.joules_per_token * (entry.output_tokens or 0)
+                    attributes["benchd.energy.estimated_joules"] = joules
+                    attributes["benchd.energy.basis"] = cost.basis
+                self._traces.add(entry, attributes)
 
     async def close(self) -> None:
         flushed = in_thread(self._traces.close) if self._traces else None

@@ -16,7 +16,14 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from benchd.export.series import Buckets, Family, Point
 
 _CUMULATIVE = otel.AggregationTemporality.CUMULATIVE
-_UNITS = {"seconds": "s", "joules": "J", "watts": "W", "bytes": "By", "hertz": "Hz"}
+_UNITS = {
+    "seconds": "s",
+    "joules": "J",
+    "watts": "W",
+    "bytes": "By",
+    "hertz": "Hz",
+    "celsius": "Cel",
+}
 
 
 async def snapshot(

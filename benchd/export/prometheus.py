@@ -1,66 +1,66 @@
-"""The /metrics page, in pieces so small that rendering one never delays a measurement."""
+"""The /metrics page, in pieces so small that rendering one never delays a measurement.
 
+prometheus-client takes ten times as long for a line, and a probe has over 300 of them.
+"""
+
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
-from prometheus_client import PROCESS_COLLECTOR, Metric
+from prometheus_client import PROCESS_COLLECTOR
 from prometheus_client.exposition import choose_encoder
-from prometheus_client.registry import Collector
-from prometheus_client.samples import Exemplar, Sample
 from prometheus_client.utils import floatToGoString
 
 from benchd.export.series import Buckets, Family, Point
 
-SAMPLES_A_PIECE = 50
-_END = b"# EOF\n"
-
-
-class _Collected(NamedTuple):
-    metrics: list[Metric]
-
-    def collect(self) -> list[Metric]:
-        return self.metrics
+PIECE_CHARS = 64 << 10
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 def render(families: Iterable[Family], accept: str) -> tuple[str, Iterator[bytes]]:
     """The content type that suits the Accept header, and the page."""
     encode, content_type = choose_encoder(accept)
-    return content_type, _pieces(families, encode)
+
+    def pieces() -> Iterator[bytes]:
+        piece = ""
+        for text in _texts(families, openmetrics="openmetrics" in content_type):
+            piece += text
+            if len(piece) >= PIECE_CHARS:
+                yield piece.encode()
+                piece = ""
+        yield piece.encode() + encode(PROCESS_COLLECTOR)  # which also ends the page
+
+    return content_type, pieces()
 
 
-def _pieces(families: Iterable[Family], encode: Callable[[Collector], bytes]) -> Iterator[bytes]:
+def _texts(families: Iterable[Family], openmetrics: bool) -> Iterator[str]:
     for family in families:
-        name = family.name.removesuffix("_total") if family.kind == "counter" else family.name
-        metric = Metric(name, family.help, family.kind)
-        head = encode(_Collected([metric])).removesuffix(_END)
-        samples = (sample for point in family.points for sample in _samples(family.name, point))
-        first = True
-        while piece := list(itertools.islice(samples, SAMPLES_A_PIECE)):
-            metric.samples = piece
-            text = encode(_Collected([metric])).removesuffix(_END)
-            yield text if first else text.removeprefix(head)
-            first = False
-    yield encode(PROCESS_COLLECTOR)
+        name = family.name.removesuffix("_total") if openmetrics else family.name
+        head = f"# HELP {name} {family.help}\n# TYPE {name} {family.kind}\n"
+        for point in family.points:
+            yield head + _lines(family.name, point, openmetrics)
+            head = ""
 
 
-def _samples(name: str, point: Point) -> list[Sample]:
-    labels, value = {key: str(text) for key, text in point[0].items()}, point[1]
+def _lines(name: str, point: Point, with_exemplars: bool) -> str:
+    labels = ",".join([f'{key}="{_escaped(text)}"' for key, text in sorted(point[0].items())])
+    value = point[1]
     if not isinstance(value, Buckets):
-        return [Sample(name, labels, value)]
-    exemplars = {
-        bucket: Exemplar(
-            {"trace_id": seen.trace_id, "span_id": seen.span_id}, seen.value, seen.time
-        )
-        for bucket, seen in value.exemplars.items()
-    }
-    totals = list(itertools.accumulate(value.counts))
-    bounds = [*map(floatToGoString, value.bounds), "+Inf"]
-    return [
-        *(
-            Sample(f"{name}_bucket", {**labels, "le": bound}, totals[i], None, exemplars.get(i))
-            for i, bound in enumerate(bounds)
-        ),
-        Sample(f"{name}_count", labels, totals[-1]),
-        Sample(f"{name}_sum", labels, value.sum),
-    ]
+        return f"{name}{{{labels}}} {value}\n"
+    start, totals = f'{name}_bucket{{{labels},le="', list(itertools.accumulate(value.counts))
+    lines = [f'{start}{le}"}} {n}' for le, n in zip(_les(value.bounds), totals, strict=True)]
+    for bucket, seen in value.exemplars.items() if with_exemplars else ():
+        ids = f'span_id="{seen.span_id}",trace_id="{seen.trace_id}"'
+        lines[bucket] += f" # {{{ids}}} {seen.value} {seen.time:.3f}"
+    lines += f"{name}_count{{{labels}}} {totals[-1]}", f"{name}_sum{{{labels}}} {value.sum}\n"
+    return "\n".join(lines)
+
+
+@functools.lru_cache(maxsize=4096)
+def _escaped(text: str | int) -> str:
+    return str(text).translate(_ESCAPES)
+
+
+@functools.cache
+def _les(bounds: tuple[float, ...]) -> list[str]:
+    return [*map(floatToGoString, bounds), "+Inf"]

@@ -6,7 +6,7 @@ from benchd.backends.dialect import Dialect, Server
 from benchd.backends.reply import Reply
 from benchd.config.schema import ProbeConfig
 from benchd.load.figures import figures_of
-from benchd.load.stalls import LATE_AFTER, Stalls
+from benchd.load.stalls import LATE_AFTER, HeldUp
 from benchd.load.target import Target
 from benchd.record import Detail, Outcome, Record, Request, Trace
 from benchd.wire.failure import Failure
@@ -31,7 +31,7 @@ def record_of(
     sent: Attempt,
     failure: Failure | None,
     ended: float,
-    stalls: Stalls,
+    held_up: HeldUp,
 ) -> Record:
     timing, reply, printable = sent.timing, sent.reply, target.endpoint.printable
     outcome = failure.outcome if failure else Outcome.OK
@@ -40,7 +40,7 @@ def record_of(
         timing,
         reply,
         ended,
-        stalls=stalls,
+        held_up=held_up,
         clock_jump=wall_offset() - timing.wall_offset,
         slo=probe.slo,
     )

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from benchd.backends.reply import Reply
 from benchd.config.schema import Slo
-from benchd.load.stalls import LATE_AFTER, Stalls
+from benchd.load.stalls import LATE_AFTER, HeldUp, Stalls
 from benchd.record import Outcome
 from benchd.wire.timing import Timing
 
@@ -37,11 +37,11 @@ def figures_of(
     reply: Reply,
     ended: float,
     *,
-    stalls: Stalls,
+    held_up: HeldUp,
     clock_jump: float,
     slo: Slo,
 ) -> Figures:
-    times = reply.output_times
+    times, stalls = reply.output_times, held_up.stalls
     sent = timing.started if timing.sent is None else timing.sent
     connect = None if timing.connected is None else timing.connected - timing.started
     connect_doubt = stalls.within(timing.started, timing.connected or timing.started)
@@ -57,14 +57,16 @@ def figures_of(
         found.good = outcome is Outcome.OK and _meets(times[0] - sent - abs(clock_jump), slo.ttft)
         return found
 
-    def doubt(moment: float, shares_its_read: bool = False) -> float:
-        """By how much an arrival time may be too late. A read has only its last byte's time."""
+    def doubt(moment: float) -> float:
+        """By how much an arrival time may be too late."""
         stall = stalls.around(moment)
-        return stall if not timing.kernel or shares_its_read or stall > LONG_STALL else 0.0
+        return stall if not timing.kernel or stall > LONG_STALL else 0.0
 
     held = timing.handed - sent
     sent_doubt = held if held > LATE_AFTER else 0.0 if timing.kernel else stalls.around(sent)
-    first_doubt = doubt(times[0], times[1:2] == times[:1]) if times else 0.0
+    first_doubt = doubt(times[0]) if times else 0.0
+    if len(times) > 1 and times[0] == times[1]:  # one read, which has only its last byte's time
+        first_doubt = held_up.hiccups.around(times[0])
     end_doubt = doubt(ended) if outcome is Outcome.OK else 0.0
     last_doubt = doubt(times[-1]) if times else 0.0
     found.late |= bool(sent_doubt or first_doubt or last_doubt or end_doubt)
@@ -76,7 +78,7 @@ def figures_of(
         return found
     if not (first_doubt or last_doubt):
         found.tpot = reply.tpot()
-    found.chunk_gaps = _chunk_gaps(times, stalls)
+    found.chunk_gaps = [] if timing.napped else _chunk_gaps(times, stalls)
     # Where a figure is in doubt, the server gets the benefit of that much and no more.
     least_ttft = times[0] - timing.started - first_doubt - sent_doubt - connect_doubt
     found.good = (

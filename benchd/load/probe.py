@@ -124,6 +124,7 @@ class Probe:
             calibration.prompts.next(), self.config.output_tokens, calibration.force_length
         )
         body, reply, trace = dialect.encode(request), dialect.new_reply(request), self.sample()
+        reply.asked_tokens = request.output_tokens
         headers = {**self._headers, "X-Benchd": "probe"}
         if trace:
             headers["traceparent"] = f"00-{trace.trace_id}-{trace.span_id}-01"
@@ -141,7 +142,7 @@ class Probe:
             raise
         except Exception as error:
             failure = self._explain(error, sent)
-        now, stalls = time.monotonic(), self._watch.stalls()
+        now, stalls = time.monotonic(), self._watch.held_up().stalls
         ended = now if failure else timing.received or now
         if failure and failure.outcome is Outcome.TIMEOUT and stalls.around(now):
             ended = timing.started + self.config.timeout
@@ -155,7 +156,7 @@ class Probe:
         loop, deadline = asyncio.get_running_loop(), timing.started + self.config.timeout
 
         def expire() -> None:
-            stalls, now = self._watch.stalls(), loop.time()
+            stalls, now = self._watch.held_up().stalls, loop.time()
             before_sending = stalls.within(timing.started, timing.sent or now)
             limit.reschedule(now + before_sending + min(stalls.around(now), 10 * LATE_AFTER))
 
@@ -209,5 +210,5 @@ class Probe:
         )
 
     def _record(self, sent: Attempt, failure: Failure | None, ended: float) -> Record:
-        stalls = self._watch.stalls()
-        return record_of(self.target, self.config, self._workload, sent, failure, ended, stalls)
+        held_up = self._watch.held_up()
+        return record_of(self.target, self.config, self._workload, sent, failure, ended, held_up)

@@ -4,9 +4,13 @@ import asyncio
 import collections
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
-# Being held up for longer than this counts as late. It is also how often the watch looks.
+# Being held up for longer than this counts as late.
 LATE_AFTER = 0.01
+# How often the watch looks. Looking closely costs little once the loop is busy anyway.
+LOOK_EVERY, LOOK_CLOSELY_EVERY, BUSY_FROM = 0.01, 0.002, 8
+HICCUP_AFTER = 0.002
 
 
 class Stalls:
@@ -37,33 +41,42 @@ class Stalls:
         return sum(min(b, end) - max(a, start) for a, b in self.between(start, end))
 
 
+class HeldUp(NamedTuple):
+    stalls: Stalls
+    hiccups: Stalls  # these include the shorter ones, in which two quick tokens can still meet
+
+
 class StallWatch:
     """A timer that runs while any request is open. When it fires late, benchd was held up."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._stalls = Stalls()
+        self._held_up = HeldUp(Stalls(), Stalls())
         self._open = 0
+        self._period = LOOK_EVERY
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         self._open += 1
         if self._timer is None:
-            self._timer = self._loop.call_later(LATE_AFTER, self._tick)
+            self._tick()
         try:
             yield
         finally:
             self._open -= 1
 
-    def stalls(self) -> Stalls:
+    def held_up(self) -> HeldUp:
         """Up to date, even if the overdue timer has not had its turn yet."""
-        now = self._loop.time()
-        if self._timer and now - self._timer.when() > LATE_AFTER:
-            # It may have begun right after the last look, and the backlog takes a while to read.
-            self._stalls.add(self._timer.when() - LATE_AFTER, now + LATE_AFTER)
-        return self._stalls
+        if self._timer:
+            now, due = self._loop.time(), self._timer.when()
+            for spans, limit in zip(self._held_up, (LATE_AFTER, HICCUP_AFTER), strict=True):
+                if now - due > limit:
+                    # It may have begun right after the last look, and a backlog takes a while.
+                    spans.add(due - self._period, now + limit)
+        return self._held_up
 
     def _tick(self) -> None:
-        self.stalls()
-        self._timer = self._loop.call_later(LATE_AFTER, self._tick) if self._open else None
+        self.held_up()
+        self._period = LOOK_CLOSELY_EVERY if self._open >= BUSY_FROM else LOOK_EVERY
+        self._timer = self._loop.call_later(self._period, self._tick) if self._open else None

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -32,6 +32,7 @@ class Target:
         self.server: Server | None = None
         self.problem: Failure | None = None  # why the last detection failed
         self.in_flight = 0
+        self._sending, self._last_ended = 0, 0.0
         self._suspect = asyncio.Event()
         self._client: HttpClient | GrpcClient
         if self.endpoint.address.grpc:
@@ -43,6 +44,11 @@ class Target:
         else:
             self._client = HttpClient(self.endpoint, config.reuse_connections)
 
+    @property
+    def active_at(self) -> float:
+        """When it last had work from benchd, calibration included."""
+        return time.monotonic() if self._sending else self._last_ended
+
     async def send(
         self,
         dialect: Dialect,
@@ -52,10 +58,15 @@ class Target:
         timing: Timing,
     ) -> None:
         headers = {**dialect.headers, **headers}
-        if isinstance(self._client, HttpClient):
-            await self._client.stream(dialect.path, body, headers, reply, timing)
-        else:
-            await self._client.stream(dialect.path, body, headers, reply.message, timing)
+        self._sending += 1
+        try:
+            if isinstance(self._client, HttpClient):
+                await self._client.stream(dialect.path, body, headers, reply, timing)
+            else:
+                await self._client.stream(dialect.path, body, headers, reply.message, timing)
+        finally:
+            self._sending -= 1
+            self._last_ended = time.monotonic()
         reply.end(timing.received or timing.started)
 
     async def detect(self, timeout: float = QUICK_DETECTION_TIMEOUT) -> None:
@@ -85,8 +96,9 @@ class Target:
             patient: asyncio.Task[None] | None = None
             while True:
                 if self.server and self.server is not announced:
+                    if event := self.detected(announced):
+                        emit(event)
                     announced = self.server
-                    emit(self.detected())
                 await asyncio.sleep(DETECT_AGAIN_AFTER)
                 if self.problem is None:
                     with contextlib.suppress(TimeoutError):
@@ -102,15 +114,21 @@ class Target:
     def suspect_change(self) -> None:
         self._suspect.set()
 
-    def detected(self) -> Event:
-        assert self.server is not None
+    def detected(self, before: Server | None = None) -> Event | None:
+        """The news since `before`, if there is any."""
+        server = self.server
+        if server is None or (before and _identity(before) == _identity(server)):
+            return None
+        changed: Literal["new_model", "new_version"] = "new_version"
+        if before and before.model != server.model:
+            changed = "new_model"
         return Event(
             time=time.time(),
             target=self.config.name,
-            event="detected",
-            backend=self.server.backend,
-            model=self.endpoint.printable(self.server.model),
-            version=self.endpoint.printable(self.server.version),
+            event=changed if before else "detected",
+            backend=server.backend,
+            model=self.endpoint.printable(server.model),
+            version=self.endpoint.printable(server.version),
         )
 
     async def close(self) -> None:
@@ -134,3 +152,7 @@ class Target:
         if found != self.server:
             self.server = found
         self.problem = None
+
+
+def _identity(server: Server) -> tuple[str, str, str]:
+    return server.backend, server.model, server.version

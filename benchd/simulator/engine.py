@@ -3,13 +3,17 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import AsyncIterator, Sequence
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
 from benchd.simulator.cache import PrefixCache
+
+IDLE_WATTS, WORKING_WATTS, FULL_WATTS = 60.0, 240.0, 400.0
 
 Fault = Literal["none", "hang", "overloaded", "error", "error_in_stream", "cut", "garbage"]
 _Milliseconds = Annotated[float, Meta(ge=0, le=3_600_000)]
@@ -24,6 +28,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     decode_ms: _Milliseconds = 10.0  # for each output token after the first
     noise: _Fraction = 0.05  # the spread of the logarithm of a request's speed
     cache_tokens: Annotated[int, Meta(ge=0)] = 100_000
+    network_ms: _Milliseconds = 0.0  # before the server sees a request
+    other_users: Annotated[int, Meta(ge=0, le=10_000)] = 0  # who send back to back
+    kv_cache_tokens: Annotated[int, Meta(ge=1)] = 100_000  # running requests past it are preempted
+    power_limit_watts: Annotated[float, Meta(gt=IDLE_WATTS)] = 400.0
+    version: str = "1"
     fault: Fault = "none"
     fault_rate: _Fraction = 1.0
 
@@ -33,13 +42,55 @@ class Engine:
         self.settings = settings
         self.running = 0
         self._rng = rng or random.Random()
-        self._cache = PrefixCache()
+        self._loop = asyncio.get_running_loop()
         self._queue: dict[asyncio.Future[None], None] = {}  # in order of arrival
+        self._kv_tokens = 0
+        self._joules, self._metered_at = 0.0, self._loop.time()
+        self._others: list[asyncio.Task[None]] = []
+        self.restart()
+        self.change()
 
-    def change(self, **changes: Any) -> None:
+    def restart(self) -> None:
+        """Its counters and its cache start anew."""
+        self.started_at = time.time()
+        self.counts: dict[str, float] = defaultdict(int)
+        self._cache = PrefixCache()
+
+    def change(self, restart: bool = False, **changes: Any) -> None:
         """Raises msgspec.ValidationError if a name or value is wrong."""
+        self.energy_joules()
         self.settings = msgspec.convert(msgspec.structs.asdict(self.settings) | changes, Settings)
+        if restart:
+            self.restart()
+        while len(self._others) > self.settings.other_users:
+            self._others.pop().cancel()
+        while len(self._others) < self.settings.other_users:
+            self._others.append(asyncio.create_task(self._other_user()))
         self._admit()
+
+    @property
+    def watts(self) -> float:
+        return min(self._wanted_watts, self.settings.power_limit_watts)
+
+    @property
+    def speed(self) -> float:
+        """Under 1 while the power limit holds it back."""
+        return (self.watts - IDLE_WATTS) / (self._wanted_watts - IDLE_WATTS) if self.running else 1
+
+    @property
+    def _wanted_watts(self) -> float:
+        load = min(1.0, self.running / self.settings.slots)
+        return WORKING_WATTS + (FULL_WATTS - WORKING_WATTS) * load if load else IDLE_WATTS
+
+    def energy_joules(self) -> float:
+        """Also called before anything changes the power."""
+        since, self._metered_at = self._metered_at, self._loop.time()
+        self._joules += self.watts * (self._metered_at - since)
+        return self._joules
+
+    @property
+    def kv_cache_usage(self) -> float:
+        return min(1.0, self._kv_tokens / self.settings.kv_cache_tokens)
 
     @property
     def waiting(self) -> int:
@@ -50,36 +101,60 @@ class Engine:
             return "overloaded"
         return self.settings.fault if self._rng.random() < self.settings.fault_rate else "none"
 
+    async def generate(self, prompt: Sequence[str], tokens: int) -> AsyncGenerator[int, None]:
+        """Yields when each token is due: how many of the prompt's tokens were cached."""
+        await asyncio.sleep(self.settings.network_ms / 1000)
+        arrived = self._loop.time()
+        async with self._slot(len(prompt) + tokens):
+            cached = await self._prefill(prompt)
+            self.counts["ttft_seconds"] += self._loop.time() - arrived
+            self.counts["first_tokens"] += 1
+            due, luck = self._loop.time(), self._luck()
+            for _ in range(tokens):
+                await asyncio.sleep(due - self._loop.time())
+                self.counts["output_tokens"] += 1
+                yield cached
+                due += self.settings.decode_ms * luck / self.speed / 1000
+
     @contextlib.asynccontextmanager
-    async def slot(self) -> AsyncIterator[None]:
-        turn = asyncio.get_running_loop().create_future()
+    async def _slot(self, kv_tokens: int) -> AsyncIterator[None]:
+        turn = self._loop.create_future()
         self._queue[turn] = None
         self._admit()
+        held = 0
         try:
             await turn
+            self._kv_tokens += (held := kv_tokens)
             yield
         finally:
+            self._kv_tokens -= held
             if turn in self._queue:
                 del self._queue[turn]
             elif not turn.cancelled():
+                self.energy_joules()
                 self.running -= 1
                 self._admit()
 
-    async def prefill(self, prompt: Sequence[str]) -> int:
-        """Returns how many of the prompt's tokens were cached."""
+    async def _prefill(self, prompt: Sequence[str]) -> int:
         cached = self._cache.use(prompt, self.settings.cache_tokens)
+        self.counts["input_tokens"] += len(prompt)
+        self.counts["cached_tokens"] += cached
         work = self.settings.base_ms + self.settings.prefill_ms * (len(prompt) - cached)
-        await asyncio.sleep(work * self._luck() / 1000)
+        if self._kv_tokens > self.settings.kv_cache_tokens:
+            self.counts["preemptions"] += 1
+            work *= 2  # it is thrown away and done again
+        await asyncio.sleep(work * self._luck() / self.speed / 1000)
         return cached
 
-    async def decode(self, tokens: int) -> AsyncIterator[int]:
-        """Yields each token's number when it is due. The first comes with the prefill."""
-        loop = asyncio.get_running_loop()
-        due, luck = loop.time(), self._luck()
-        for token in range(tokens):
-            await asyncio.sleep(due - loop.time())
-            yield token
-            due += self.settings.decode_ms * luck / 1000
+    async def _other_user(self) -> None:
+        while True:
+            prompt = [str(self._rng.random())] * 64
+            async with contextlib.aclosing(
+                self.generate(prompt, self._rng.randint(8, 24))
+            ) as tokens:
+                async for _ in tokens:
+                    pass
+            await asyncio.sleep(0.001)
 
     def _luck(self) -> float:
         return self._rng.lognormvariate(0, self.settings.noise)
@@ -89,5 +164,6 @@ class Engine:
             turn = next(iter(self._queue))
             del self._queue[turn]
             if not turn.cancelled():
+                self.energy_joules()
                 self.running += 1
                 turn.set_result(None)

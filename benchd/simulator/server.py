@@ -1,4 +1,4 @@
-"""The simulator's OpenAI-style API, and the switches that change it while it runs."""
+"""The simulator's API, which is vLLM's, and the switches that change it while it runs."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,8 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from benchd.simulator.engine import Engine, Fault
+from benchd.simulator.pages import MODEL, gpu_page, server_page
 
-MODEL = "simulated"
 TEMPLATE = ["<template>"] * 7  # chat wraps a prompt in tokens of its own
 
 
@@ -33,11 +33,17 @@ class _Body(Struct):
 
 def application(engine: Engine) -> web.Application:
     async def models(request: web.Request) -> web.Response:
-        listed = {"id": MODEL, "object": "model", "owned_by": "benchd"}
+        listed = {"id": MODEL, "object": "model", "owned_by": "vllm"}
         return web.json_response({"object": "list", "data": [listed]})
 
     async def health(request: web.Request) -> web.Response:
         return web.json_response({"status": "ok"})
+
+    async def version(request: web.Request) -> web.Response:
+        return web.json_response({"version": f"simulator-{engine.settings.version}"})
+
+    async def metrics(request: web.Request) -> web.Response:
+        return web.Response(text=(gpu_page if "dcgm" in request.path else server_page)(engine))
 
     async def settings(request: web.Request) -> web.Response:
         if request.method == "POST":
@@ -64,13 +70,15 @@ def application(engine: Engine) -> web.Application:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
-            async with engine.slot():
-                await _stream(engine, body, fault, request, response)
+            await _stream(engine, body, fault, request, response)
         return response
 
     app = web.Application(client_max_size=64 << 20)
     app.router.add_get("/v1/models", models)
     app.router.add_get("/health", health)
+    app.router.add_get("/version", version)
+    app.router.add_get("/metrics", metrics)
+    app.router.add_get("/dcgm/metrics", metrics)
     app.router.add_get("/simulator", settings)
     app.router.add_post("/simulator", settings)
     app.router.add_post("/v1/chat/completions", generate)
@@ -89,19 +97,21 @@ async def _stream(
     prompt = TEMPLATE + words if chat else words
     if fault == "hang":
         await asyncio.Future()
-    cached = await engine.prefill(prompt)
-    async for token in engine.decode(body.max_tokens):
-        if fault != "none" and token == body.max_tokens // 2:
-            if fault == "error_in_stream":
-                await send(error={"message": "a simulated fault", "code": 500})
-            elif fault == "garbage":
-                await response.write(b"data: {not JSON\n\n")
-            elif request.transport:
-                request.transport.abort()
-            return
-        output = {"delta": {"content": " word"}} if chat else {"text": " word"}
-        reason = "length" if token == body.max_tokens - 1 else None
-        await send(choices=[{"index": 0, **output, "finish_reason": reason}])
+    sent = cached = 0
+    async with contextlib.aclosing(engine.generate(prompt, body.max_tokens)) as tokens:
+        async for cached in tokens:  # noqa: B007
+            if fault != "none" and sent == body.max_tokens // 2:
+                if fault == "error_in_stream":
+                    await send(error={"message": "a simulated fault", "code": 500})
+                elif fault == "garbage":
+                    await response.write(b"data: {not JSON\n\n")
+                elif request.transport:
+                    request.transport.abort()
+                return
+            sent += 1
+            output = {"delta": {"content": " word"}} if chat else {"text": " word"}
+            reason = "length" if sent == body.max_tokens else None
+            await send(choices=[{"index": 0, **output, "finish_reason": reason}])
     if body.stream_options and body.stream_options.include_usage:
         usage = {
             "prompt_tokens": len(prompt),

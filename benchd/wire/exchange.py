@@ -28,9 +28,8 @@ class Receiver(Protocol):
 
     done: bool
 
-    @property
-    def streaming(self) -> bool:
-        """Whether its first output has come. That one is always read at once."""
+    def seconds_left(self) -> float | None:
+        """A guess at how long it goes on. None before the first output, which is read at once."""
 
     def head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
 
@@ -92,23 +91,26 @@ class Exchange:
             self._loop.remove_writer(self._sock.fileno())
 
     def _read_until_streaming(self) -> None:
-        self._read()
-        if Exchange._open >= SWEEP_FROM and self._timing.kernel and self._receiver.streaming:
+        self.read()
+        if Exchange._open >= SWEEP_FROM and self._timing.kernel and self.seconds_left() is not None:
             with contextlib.suppress(OSError):  # out of descriptors: carry on as before
                 sweep = sweep_of(self._loop)
-                sweep.add(self._sock.fileno(), self._read)
+                self._timing.napped = sweep.add(self._sock.fileno(), self)
                 self._loop.remove_reader(self._sock.fileno())
                 self._sweep = sweep
 
-    def _read(self) -> None:
+    def seconds_left(self) -> float | None:
+        return None if self._ended.done() or self._linger else self._receiver.seconds_left()
+
+    def read(self) -> bool:
         if self._ended.done():
-            return
+            return False
         try:
             data, stamps, _, _ = self._sock.recvmsg(READ_BYTES, STAMP_ROOM)
             now = monotonic()
             if not data:
                 self._closed(cleanly=True)
-                return
+                return False
             timing = self._timing
             at = -1.0
             if stamps:
@@ -126,10 +128,12 @@ class Exchange:
             self._parser.feed_data(self._tls.decrypt(data) if self._tls else data)
             if self._receiver.done and not self._linger:
                 self._linger = self._loop.call_later(LINGER, self._end)
+            return len(data) == READ_BYTES
         except BlockingIOError:
             pass
         except Exception as error:
             self._broke(error)
+        return False
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers[name.lower()] = value

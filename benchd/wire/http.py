@@ -29,13 +29,16 @@ class Connection(NamedTuple):
 class Page:
     """A whole reply, for the requests that are not measured."""
 
-    done = streaming = False
+    done = False
 
     def __init__(self, limit: int) -> None:
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
         self.body = bytearray()
         self._limit = limit
+
+    def seconds_left(self) -> None:
+        return None
 
     def head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self.status, self.headers = status, headers
@@ -62,12 +65,15 @@ class HttpClient:
         self._idle: list[tuple[float, Connection]] = []
 
     async def fetch(self, path: str, body: bytes | None = None, limit: int = 8 << 20) -> Page:
-        page = Page(limit)
+        await self.get(path, page := Page(limit), body)
+        return page
+
+    async def get(self, path: str, receiver: Receiver, body: bytes | None = None) -> None:
+        """A request that is not measured, on a connection of its own."""
         connection = await self._connect()
         with connection.sock:
-            exchange = Exchange(*connection, page, Timing(monotonic()))
+            exchange = Exchange(*connection, receiver, Timing(monotonic()))
             await exchange.run(self._encode(path, body, {}))
-        return page
 
     async def stream(
         self, path: str, body: bytes, headers: Mapping[str, str], receiver: Receiver, timing: Timing

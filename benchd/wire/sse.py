@@ -6,6 +6,7 @@ from benchd.record import Outcome
 from benchd.wire.failure import Failure
 
 MAX_EVENT_BYTES = 4 << 20
+_LF, _CR = b"\n\r"
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 _DATA_FIELDS = (b"data", b"\xef\xbb\xbfdata")  # a stream may open with a byte-order mark
 
@@ -21,20 +22,17 @@ class EventParser:
         self._between_events = True
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        lines = chunk.splitlines()
         # Nearly every chunk is one whole event.
-        if (
-            self._between_events
-            and len(lines) == 2
-            and chunk[:7] == b"data: {"
-            and chunk[-3:] == b"}\n\n"
-        ):
-            return [chunk[6:-2]]
+        if self._between_events and chunk.endswith(b"}\n\n") and chunk.startswith(b"data: {"):
+            whole = chunk[6:-2]
+            if _LF not in whole and _CR not in whole:
+                return [whole]
         if self._after_cr and chunk.startswith(b"\n"):
             self._after_cr = False
             return self.feed(chunk[1:])
         if not chunk:
             return []
+        lines = chunk.splitlines()
         self._after_cr = chunk.endswith(b"\r")
         rest = b"" if chunk.endswith((b"\n", b"\r")) else lines.pop()
         if lines and self._line:

@@ -14,7 +14,16 @@ STAMP_ROOM = socket.CMSG_SPACE(TIMESPEC.size)
 class Timing:
     """Filled in by the wire as a request goes, so that it is there however the request ends."""
 
-    __slots__ = ("connected", "handed", "kernel", "received", "sent", "started", "wall_offset")
+    __slots__ = (
+        "connected",
+        "handed",
+        "kernel",
+        "napped",
+        "received",
+        "sent",
+        "started",
+        "wall_offset",
+    )
 
     def __init__(self, started: float) -> None:
         self.started = started
@@ -25,6 +34,7 @@ class Timing:
         self.handed: float | None = None
         self.received: float | None = None
         self.kernel = False  # whether every arrival time so far is the kernel's own
+        self.napped = False  # whether chunks in mid-stream were read several at a time
 
 
 def wall_offset() -> float:

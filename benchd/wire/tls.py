@@ -1,14 +1,18 @@
 """TLS over a socket that the caller reads, so that the kernel's arrival times are kept."""
 
 import asyncio
+import os
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 from benchd.record import Outcome
 from benchd.wire.endpoint import Security
 from benchd.wire.failure import Failure
 
 _RECORD_BYTES = 16384
+# A handshake computes for milliseconds, in which the loop would read no replies.
+_HANDSHAKES = ThreadPoolExecutor(max_workers=os.cpu_count())
 
 
 class Tls:
@@ -21,7 +25,7 @@ class Tls:
     async def handshake(self, sock: socket.socket) -> None:
         loop = asyncio.get_running_loop()
         try:
-            while not self._try_handshake():
+            while not await loop.run_in_executor(_HANDSHAKES, self._try_handshake):
                 await loop.sock_sendall(sock, self._outgoing.read())
                 if data := await loop.sock_recv(sock, _RECORD_BYTES):
                     self._incoming.write(data)

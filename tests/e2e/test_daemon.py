@@ -59,6 +59,7 @@ async def test_every_dialect_end_to_end(tmp_path, monkeypatch, protocol):
             'histogram_quantile(0.5, benchd_ttft_seconds_bucket{target="ensemble-http"})'
         )
         assert float(median["value"][1]) >= 0.05 / 1.05  # the model sleeps that long
+        assert len(await query('benchd_telemetry_up{source="server"} == 1')) == 5
         exemplars = await query("benchd_ttft_seconds_bucket", api="query_exemplars")
         page = (await get(f"http://127.0.0.1:{port}/metrics"))[1]
         subprocess.run(["promtool", "check", "metrics"], input=page.encode(), check=True)
@@ -87,9 +88,24 @@ async def test_every_dialect_end_to_end(tmp_path, monkeypatch, protocol):
     assert sum(of("vllm_model", "input_tokens")) + 2 * (33 + 64) == read
     assert set(of("ensemble", "input_tokens")) == {None}
 
+    samples = [line for line in read_lines(tmp_path / "records.jsonl") if "server" in line]
+    last = {sample["targets"][0]: sample["server"] for sample in samples}
+    # The last sample is up to a second, and so a few requests, older than the last request.
+    assert (
+        0
+        <= total(llama_page, "llamacpp:tokens_predicted_total") - last["llama"]["output_tokens"]
+        <= 8 * 6
+    )
+    served = total(triton_page, "nv_inference_request_success", model="ensemble")
+    assert (
+        served == len(of("ensemble", "time"))
+        and served / 2 < last["ensemble-http"]["requests"] <= served
+    )
+
     collected = (tmp_path / "collector.log").read_text()
     traced = {record["trace_id"] for record in records if "trace_id" in record}
     linked = {found["labels"]["trace_id"] for series in exemplars for found in series["exemplars"]}
     assert linked and linked <= traced == set(re.findall(r"Trace ID\s*: (\w{32})", collected))
     assert len(re.findall(r"gen_ai\.usage\.input_tokens: \D*6\d", collected)) >= 5
     assert "gen_ai.client.operation.duration" in collected
+    assert "benchd_server_output_tokens_total" in collected

@@ -95,3 +95,23 @@ async def test_the_daemon_outlives_a_grpc_server(tmp_path):
             async with parts.triton(tmp_path, triton):
                 await rises("ok")
                 assert (await cli("check", "--target", url, "--model=vllm_model"))[0] == 0
+
+
+async def test_llamacpps_own_figures_and_its_restart(tmp_path):
+    port, llama = free_port(), free_port()
+
+    async def reads(name, value, **labels):
+        async def has_it():
+            return await scraped(port, name, **labels) == value
+
+        await eventually(has_it)
+
+    async with started(
+        "run", "--target", f"127.0.0.1:{llama}", "--concurrency=6", f"--listen={port}"
+    ):
+        for restarts in range(2):
+            async with parts.llamacpp(tmp_path, llama):
+                await reads("benchd_server_running_requests", 4)
+                await reads("benchd_server_waiting_requests", 2)
+                await reads("benchd_target_events_total", restarts, event="restart")
+            await reads("benchd_server_running_requests", None)

@@ -1,0 +1,99 @@
+"""What a token costs while the daemon runs: whose tokens each GPU's energy went into. Pure."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from benchd.record import Basis, Entry, GpuState, Record, Sample
+
+WINDOW = 10.0  # seconds at least; it ends with an update of the GPU's counter
+
+
+class Estimate(NamedTuple):
+    joules_per_token: float
+    basis: Basis
+
+
+def rise(before: float, now: float) -> float:
+    """Of a counter that starts again at 0 when its server does."""
+    return now - before if now >= before else now
+
+
+class _Account:
+    def __init__(self) -> None:
+        self.targets: tuple[str, ...] = ()
+        self.tokens: dict[Basis, float] = {"server": 0.0, "probes": 0.0}
+        self.closed: tuple[float, float, Basis] | None = None  # watts, and tokens a second
+        self._opened: tuple[float, float, Basis] | None = None  # when, and at how many tokens
+        self._joules = self._seconds = 0.0
+
+    def add(self, gpu: GpuState, now: float, basis: Basis) -> None:
+        if gpu.energy_joules is None:
+            self.closed = self._opened = None
+        if gpu.step_joules is None or gpu.step_seconds is None:
+            return
+        self._joules += gpu.step_joules
+        self._seconds += gpu.step_seconds
+        if self._opened and self._seconds < WINDOW:
+            return
+        if self._opened:
+            since, tokens, opening_basis = self._opened
+            whole = basis == opening_basis and abs(now - since - self._seconds) < 0.5
+            rates = self._joules / self._seconds, (self.tokens[basis] - tokens) / self._seconds
+            self.closed = (*rates, basis) if whole else None
+        self._opened, self._joules, self._seconds = (now, self.tokens[basis], basis), 0.0, 0.0
+
+
+class Costs:
+    def __init__(self) -> None:
+        self._accounts: dict[str, _Account] = {}
+        self._gpus: dict[str, set[str]] = defaultdict(set)
+        self._server_tokens: dict[str, float] = {}
+
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry, Record):
+            self._share(self._gpus.get(entry.target, set()), entry.output_tokens or 0, "probes")
+        elif isinstance(entry, Sample):
+            if entry.server and entry.server.output_tokens is not None:
+                self._count_server(entry.targets, entry.server.output_tokens)
+            for gpu in entry.gpus:
+                self._assign(gpu)
+                if gpu.targets:
+                    self._accounts[gpu.uuid].add(gpu, entry.time, self.basis(gpu.uuid))
+
+    def basis(self, uuid: str) -> Basis:
+        """The server's count includes other users' tokens, which the GPU paid for too."""
+        counted = all(target in self._server_tokens for target in self._accounts[uuid].targets)
+        return "server" if counted else "probes"
+
+    def tokens(self, uuid: str) -> float:
+        return self._accounts[uuid].tokens[self.basis(uuid)]
+
+    def estimate(self, target: str) -> Estimate | None:
+        """From the last closed window of each of the target's GPUs."""
+        closed = [self._accounts[uuid].closed for uuid in self._gpus.get(target, ())]
+        windows = [window for window in closed if window and window[1]]
+        if not windows or len(windows) < len(closed):
+            return None
+        watts, tokens, bases = zip(*windows, strict=True)
+        return Estimate(sum(watts) / sum(tokens), "probes" if "probes" in bases else "server")
+
+    def _count_server(self, targets: tuple[str, ...], tokens: float) -> None:
+        """Targets in one sample are one server, whose tokens count once."""
+        before = next((self._server_tokens[t] for t in targets if t in self._server_tokens), tokens)
+        self._server_tokens |= dict.fromkeys(targets, tokens)
+        uuids = {uuid for target in targets for uuid in self._gpus.get(target, ())}
+        self._share(uuids, rise(before, tokens), "server")
+
+    def _share(self, uuids: set[str], tokens: float, basis: Basis) -> None:
+        for uuid in uuids:
+            self._accounts[uuid].tokens[basis] += tokens / len(uuids)
+
+    def _assign(self, gpu: GpuState) -> None:
+        account = self._accounts.setdefault(gpu.uuid, _Account())
+        for target in set(account.targets) - set(gpu.targets):
+            self._gpus[target].discard(gpu.uuid)
+        for target in gpu.targets:
+            self._gpus[target].add(gpu.uuid)
+        account.targets = gpu.targets
+        if not gpu.targets:
+            del self._accounts[gpu.uuid]

@@ -1,0 +1,1 @@
+"""GPU energy and the servers' own metrics."""
