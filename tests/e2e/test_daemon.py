@@ -96,7 +96,7 @@ async def test_every_dialect_end_to_end(tmp_path, monkeypatch, protocol):
         <= total(llama_page, "llamacpp:tokens_predicted_total") - last["llama"]["output_tokens"]
         <= 8 * 6
     )
-    served = total(triton_page, "nv_inference_request_success", model="ensemble")
+    served = total(triton_page, "nv_inference_request_success_total", model="ensemble")
     assert (
         served == len(of("ensemble", "time"))
         and served / 2 < last["ensemble-http"]["requests"] <= served
