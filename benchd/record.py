@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 Clock = Literal["kernel", "monotonic"]
 TokenSource = Literal["server", "chunks"]
+Signal = Literal["ttft", "tpot"]
+SIGNALS: tuple[Signal, ...] = ("ttft", "tpot")
 Basis = Literal["server", "probes"]  # whose count of tokens energy is divided by
 
 
@@ -83,7 +85,7 @@ class Detail(Struct, frozen=True, kw_only=True):
 class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One attempt at a request. A figure that is not known is None."""
 
-    time: float
+    time: Annotated[float, Meta(ge=0, lt=1e11)]
     target: str
     probe: str
     outcome: Outcome
@@ -101,6 +103,8 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     late: bool | None = None
     clock: Clock | None = None
     workload: str | None = None
+    prefix_tokens: int | None = None
+    group: str | None = None
     finish_reason: str | None = None
     status: int | None = None
     error: str | None = None
@@ -108,18 +112,41 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     detail: Detail | None = None
 
 
+class AlarmSettings(Struct, frozen=True):
+    block: Annotated[float, Meta(gt=0)] = 15.0
+    learning_blocks: Annotated[int, Meta(gt=0)] = 40
+    min_slowdown: Annotated[float, Meta(gt=1)] = 1.15
+
+
 class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag="event"):
     """Something other than a request that a reader of the records needs to know."""
 
     time: float
     target: str
-    event: Literal["detected", "new_version", "new_model", "restart", "skipped"]
+    event: Literal[
+        "started",
+        "detected",
+        "new_version",
+        "new_model",
+        "restart",
+        "skipped",
+        "alarm_raised",
+        "alarm_cleared",
+        "baseline_accepted",
+    ]
     probe: str | None = None
     reason: SkipReason | None = None
     count: int | None = None
     backend: str | None = None
     model: str | None = None
     version: str | None = None
+    settings: AlarmSettings | None = None
+    signal: Signal | None = None
+    onset: float | None = None
+    ratio: float | None = None
+    cause: str | None = None
+    since: str | None = None
+    evidence: tuple[str, ...] | None = None
 
 
 class ServerState(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -137,6 +164,7 @@ class ServerState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     output_tokens: float | None = None
     ttft_seconds: float | None = None  # the sum over `first_tokens` requests
     first_tokens: float | None = None
+    prefill_seconds: float | None = None  # the sum over `input_tokens`
     started_at: float | None = None
 
 

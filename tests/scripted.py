@@ -21,8 +21,9 @@ def chat(text, finish=None, **more):
     return {"choices": [{"delta": {"content": text}, "finish_reason": finish}], **more}
 
 
-def usage(prompt, completion):
-    return {"choices": [], "usage": {"prompt_tokens": prompt, "completion_tokens": completion}}
+def usage(prompt, completion, cached=None):
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion}
+    return {"choices": [], "usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
 
 
 @dataclass

@@ -1,24 +1,36 @@
 """A target that is the simulator's engine itself, with no socket, for use in virtual time."""
 
+import asyncio
 import contextlib
 import json
 import random
 import time
+from unittest import mock
 
+from benchd.analysis.alarm.replay import replay
 from benchd.backends.dialect import Server
-from benchd.config.schema import TargetConfig
+from benchd.config.schema import EnergyConfig, ProbeConfig, TargetConfig
+from benchd.load import attempt
+from benchd.load.probe import Probe
+from benchd.load.runner import Runner
+from benchd.load.stalls import StallWatch
 from benchd.load.target import Target
 from benchd.simulator.engine import Engine, Settings
+from benchd.simulator.pages import gpu_page, server_page
+from benchd.telemetry import page, readings, sources, vocabulary
+from benchd.telemetry.monitor import Monitor
+from benchd.wire import timing as wire_timing
+from tests.helpers import in_virtual_time
 from tests.scripted import chat, sse, usage
 
 
 class SimulatedTarget(Target):
-    def __init__(self, seed=0, **settings):
-        super().__init__(TargetConfig(url="127.0.0.1:1", name="t"))
+    def __init__(self, seed=0, config=None, **settings):
+        super().__init__(config or TargetConfig(url="127.0.0.1:1", name="t"))
         self.engine = Engine(Settings(**settings), random.Random(seed))
 
     async def detect(self, timeout=0):
-        self.server = self.server or Server("openai", "m")
+        self.server = self.server or Server("vllm", "simulated", self.engine.settings.version)
 
     async def send(self, dialect, body, headers, reply, timing):
         request = json.loads(body)
@@ -26,8 +38,62 @@ class SimulatedTarget(Target):
         timing.connected = timing.sent = timing.handed = time.monotonic()
         reply.head(200, {})
         async with contextlib.aclosing(self.engine.generate(prompt, tokens)) as generated:
-            async for _ in generated:
+            async for cached in generated:  # noqa: B007
                 timing.received = time.monotonic()
                 reply.feed(timing.received, sse(chat("a")))
-        reply.feed(timing.received, sse(chat("", "length"), usage(len(prompt), tokens)))
+        reply.feed(timing.received, sse(chat("", "length"), usage(len(prompt), tokens, cached)))
         reply.end(timing.received)
+
+
+# For each cause: the probe, the healthy simulator, and what is done to it.
+STAGED = {
+    "queueing": ({}, {}, {"other_users": 8}),
+    "slower_prefill": ({}, {}, {"prefill_ms": 2.5}),
+    "slower_decode": ({}, {}, {"decode_ms": 25}),
+    "cold_cache": ({"input_tokens": 400, "prefix_tokens": 320}, {}, {"cache_tokens": 0}),
+    "full_cache": ({}, {"prefill_ms": 3}, {"kv_cache_tokens": 50}),
+    "gpu_throttling": ({}, {}, {"thermal_speed": 0.4}),
+    "power_limit": ({}, {}, {"power_limit_watts": 150}),
+    "network": ({}, {}, {"network_ms": 150}),
+}
+
+
+def staged(cause, seed=0, healthy=900, slow=240, changes=None, **settings):
+    """The alarms from the real load and monitor against the simulator, in virtual time."""
+    probe, before, trouble = STAGED[cause]
+    wanted, entries = page.wanted([*vocabulary.NAMES, *readings.NAMES]), []
+    config = TargetConfig(url="server", name="t", energy=EnergyConfig(source="http://gpu"))
+
+    async def scenario():
+        loop = asyncio.get_running_loop()
+        target = SimulatedTarget(seed, config, **{"noise": 0.2} | before | settings)
+
+        async def poll(source):
+            reader = page.PageReader(wanted)
+            reader.feed(
+                0, (gpu_page if "gpu" in source.name else server_page)(target.engine).encode()
+            )
+            return sources.Polled(readings.readings_of(found := reader.finish()), found)
+
+        with (
+            mock.patch.multiple(time, monotonic=loop.time, time=loop.time),
+            mock.patch.object(wire_timing, "wall_offset", float),
+            mock.patch.object(attempt, "wall_offset", float),
+            mock.patch.object(sources.PageSource, "poll", poll),
+            mock.patch.object(StallWatch, "watching", contextlib.nullcontext),
+        ):
+            await target.detect()
+            load = Probe(target, ProbeConfig(**probe), StallWatch())
+            runner = Runner(load, entries.append, random.Random(seed))
+            tasks = [
+                asyncio.create_task(w.run()) for w in (runner, Monitor([target], entries.append))
+            ]
+            await asyncio.sleep(healthy)
+            target.engine.change(**trouble | (changes or {}))
+            await asyncio.sleep(slow)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    in_virtual_time(scenario())
+    return replay(entries)

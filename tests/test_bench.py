@@ -1,25 +1,32 @@
 """A run's length, on a made-up clock."""
 
 import asyncio
+import random
 import time
+from types import SimpleNamespace
 
 import pytest
 from pytest import approx
 
 from benchd.config.schema import ProbeConfig
 from benchd.experiment.bench import Bench, Extent
+from benchd.experiment.notes import notes_on
 from benchd.export.outputs import Outputs
+from benchd.load import runner
 from tests.helpers import in_virtual_time
 from tests.simulated import SimulatedTarget
 
 
-def measured(monkeypatch, extent, slots=100, **probe):
+def measured(monkeypatch, extent, slots=100, base_ms=1000, decode_ms=100, **probe):
     """Against a server that takes 2 s a request."""
 
     async def scenario():
         monkeypatch.setattr(time, "monotonic", asyncio.get_running_loop().time)
+        monkeypatch.setattr(runner, "random", SimpleNamespace(Random=lambda: random.Random(1)))
         config = ProbeConfig(output_tokens=11, timeout=3600, **probe)
-        target = SimulatedTarget(slots=slots, base_ms=1000, prefill_ms=0, decode_ms=100, noise=0)
+        target = SimulatedTarget(
+            slots=slots, base_ms=base_ms, prefill_ms=0, decode_ms=decode_ms, noise=0
+        )
         bench = Bench(target, config, extent, Outputs(None, append=False))
         return await bench.run(asyncio.Event(), lambda _: None)
 
@@ -42,3 +49,24 @@ def test_a_counted_run_serves_no_more_than_was_offered(monkeypatch, load):
     assert measured(monkeypatch, Extent(requests=3), **load).requests_per_second == approx(
         0.1, rel=0.07
     )
+
+
+def overloaded(monkeypatch, extent, **probe):
+    """Three slots and 3.75 s a request: 0.8 requests a second."""
+    return measured(monkeypatch, extent, slots=3, base_ms=150, decode_ms=360, **probe)
+
+
+@pytest.mark.parametrize("extent", [Extent(requests=100), Extent(duration=5)])
+def test_a_saturated_server_is_called_so_with_the_rate_that_it_can_sustain(monkeypatch, extent):
+    run = overloaded(monkeypatch, extent, rate=7)
+    assert (run.saturation.cause, run.tpot_seconds.p99) == ("queueing", approx(0.36))
+    assert run.saturation.sustained_per_second == approx(0.8, rel=0.1)
+    assert run.saturation.queue_seconds == approx(run.ttft_seconds.mean - 0.15)
+    assert "saturated" in notes_on(run)[0] and "spent queueing" in notes_on(run)[0]
+
+
+@pytest.mark.parametrize(
+    "load", [{"rate": 0.4}, {"rate": 0.7, "arrival": "steady"}, {"concurrency": 3}]
+)
+def test_one_that_keeps_up_is_not(monkeypatch, load):
+    assert overloaded(monkeypatch, Extent(requests=100), **load).saturation is None

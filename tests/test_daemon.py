@@ -37,7 +37,7 @@ def running(monkeypatch):
             targets=tuple(TargetConfig(url=u, name=n, probes=probes) for n, u in urls.items())
         )
         port, stop = free_port(), asyncio.Event()
-        task = asyncio.create_task(daemon.run_daemon(config, ("127.0.0.1", port), None, stop))
+        task = asyncio.create_task(daemon.run_daemon(config, ("127.0.0.1", port), stop))
         try:
             yield port
         finally:

@@ -190,7 +190,7 @@ def test_targets_on_one_gpu_share_its_energy_and_one_server_counts_once(watch):
         other=tokens(20),
     )
     assert seen.value(ENERGY) == approx(3000) and seen.value("benchd_target_gpu_info") == 3
-    assert seen.metrics.costs.estimate("b") == (approx(2), "server")
+    assert seen.metrics.costs.estimate("b") == (approx(2), "server", approx(100))
 
 
 def test_the_basis_is_the_servers_count_where_it_has_one(watch):

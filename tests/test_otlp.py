@@ -97,7 +97,7 @@ async def test_metrics_cover_the_requests_that_are_not_traced(server, collector,
 
 async def test_a_span_carries_an_energy_estimate_once_there_is_one(server, collector, monkeypatch):
     await bench(server.url)
-    monkeypatch.setattr(Costs, "estimate", lambda *_: Estimate(0.5, "server"))
+    monkeypatch.setattr(Costs, "estimate", lambda *_: Estimate(0.5, "server", 100))
     await bench(server.url)
     before, after = (attributes(span) for span in collector.spans if span.kind == 3)
     assert "benchd.energy.estimated_joules" not in before

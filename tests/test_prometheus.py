@@ -95,7 +95,7 @@ def test_values_and_the_series_budget():
         "last_success_timestamp_seconds": 1e9 + 0.5,
     }
     assert {name: total(text, f"benchd_{name}") for name in expected} == expected
-    assert text.count('probe="p"') <= 350
+    assert text.count('probe="p"') + 2 * 7 <= 350  # with the alarm's series
 
 
 def test_openmetrics_keeps_text_as_text_and_links_to_traces():

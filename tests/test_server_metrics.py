@@ -47,6 +47,7 @@ def test_the_real_vllm():
 
 def test_the_real_llamacpp_and_triton():
     expected = {"running": 0, "waiting": 0, "input_tokens": 1141, "output_tokens": 128}
+    expected["prefill_seconds"] = 5.304
     assert state(capture("llamacpp/metrics").body, "llamacpp") == expected
     assert state(capture("triton/metrics").body, "triton", "ensemble") == {
         "waiting": 0,

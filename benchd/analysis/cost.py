@@ -11,6 +11,7 @@ WINDOW = 10.0  # seconds at least; it ends with an update of the GPU's counter
 class Estimate(NamedTuple):
     joules_per_token: float
     basis: Basis
+    watts: float
 
 
 def rise(before: float, now: float) -> float:
@@ -75,7 +76,8 @@ class Costs:
         if not windows or len(windows) < len(closed):
             return None
         watts, tokens, bases = zip(*windows, strict=True)
-        return Estimate(sum(watts) / sum(tokens), "probes" if "probes" in bases else "server")
+        basis: Basis = "probes" if "probes" in bases else "server"
+        return Estimate(sum(watts) / sum(tokens), basis, sum(watts))
 
     def _count_server(self, targets: tuple[str, ...], tokens: float) -> None:
         """Targets in one sample are one server, whose tokens count once."""

@@ -1,6 +1,6 @@
 """The format of result files."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -28,6 +28,13 @@ class Window(Struct, frozen=True):
     output_tokens: int
     ttft_seconds: Latency | None
     tpot_seconds: Latency | None
+
+
+class Saturation(Struct, frozen=True):
+    cause: Literal["queueing", "slower_decode", "refusing"]
+    offered_per_second: float
+    sustained_per_second: float
+    queue_seconds: float | None  # of the mean TTFT
 
 
 class Energy(Struct, frozen=True, kw_only=True):
@@ -74,6 +81,7 @@ class Run(Struct, frozen=True, kw_only=True):
     input_tokens_per_second: float | None
     output_tokens_per_second: float
     good_fraction: float | None
+    saturation: Saturation | None = None
     energy_joules: float | None = None
     energy: Energy | None = None
     ttft_seconds: Latency | None

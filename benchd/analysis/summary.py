@@ -4,7 +4,8 @@ from collections import Counter
 from typing import Any
 
 from benchd.analysis.histogram import Histogram
-from benchd.analysis.result import Latency, Window
+from benchd.analysis.result import Latency, Saturation, Window
+from benchd.analysis.saturation import saturation
 from benchd.record import Entry, Event, Outcome, Record, SkipReason
 
 MAX_ERROR_KINDS = 10
@@ -57,6 +58,7 @@ class Summary:
         self._input_tokens: int | None = None
         self._errors: Counter[str] = Counter()
         self._seen: set[str | None] = set()  # the clocks and token sources of ok requests
+        self._last_start = 0.0
         self._windows: list[_Window] = []
         self._window_requests = FIRST_WINDOW_REQUESTS
 
@@ -66,9 +68,12 @@ class Summary:
             self._add_record(entry, at)
         elif isinstance(entry, Event) and entry.reason:
             self.skipped[entry.reason] += entry.count or 0
+            self._last_start = max(self._last_start, at)
 
     def _add_record(self, record: Record, at: float) -> None:
         self.requests[record.outcome] += 1
+        if record.detail:
+            self._last_start = max(self._last_start, at - record.detail.ended_after)
         self._good += bool(record.good)
         self._late += bool(record.late)
         self._output_tokens += record.output_tokens or 0
@@ -93,6 +98,24 @@ class Summary:
                 self._window_requests *= 2
             self._windows.append(_Window())
         return self._windows[-1]
+
+    def saturation(self, elapsed: float) -> Saturation | None:
+        """For a run at a rate."""
+        ttft, duration = self.histograms["ttft_seconds"], self.histograms["duration_seconds"]
+        attempts = sum(self.requests.values()) + self.skipped[SkipReason.IN_FLIGHT_CAP]
+        ok = self.requests[Outcome.OK]
+        if not (ok and self._last_start > 0 and duration.count and elapsed > duration.min):
+            return None
+        full = self.requests[Outcome.OVERLOADED] + self.skipped[SkipReason.IN_FLIGHT_CAP]
+        return saturation(
+            offered=(attempts - 1) / self._last_start,
+            served=ok / elapsed,
+            served_at_most=ok / (elapsed - duration.min),
+            turned_away=full / attempts,
+            windows=[window.summary() for window in self._windows],
+            least_ttft=ttft.min,
+            ttft=latency(ttft),
+        )
 
     def measured(self, elapsed: float) -> dict[str, Any]:
         """The measured fields of a Run."""

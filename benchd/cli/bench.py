@@ -48,9 +48,7 @@ def bench(
     target = target_of(url, flags)
     extent = Extent(duration or (None if requests else DEFAULT_DURATION), requests, warmup)
     if json_file:
-        files.check_writable(json_file)
-        if records and records.resolve() == json_file.resolve():
-            raise UserError("--json and --records must be different files")
+        files.check_writable(json_file, apart_from=[records])
     run = process.run(lambda stop: _measure(target, extent, records, stop))
     try:
         if json_file:

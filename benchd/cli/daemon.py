@@ -6,11 +6,15 @@ from typing import Any
 import click
 
 from benchd import process
-from benchd.cli.options import ADDRESS, FILE, config_of, target_flags
-from benchd.daemon.state import claimed, default_state_dir
+from benchd.cli.options import ADDRESS, FILE, config_of, state_dir_flag, target_flags
+from benchd.daemon.state import StateFolder
 
 _listen = click.option(
-    "--listen", type=ADDRESS, default="127.0.0.1:9788", show_default=True, help="For /metrics."
+    "--listen",
+    type=ADDRESS,
+    default="127.0.0.1:9788",
+    show_default=True,
+    help="For the status page and /metrics.",
 )
 
 
@@ -18,12 +22,7 @@ _listen = click.option(
 @click.argument("config", required=False)
 @click.option("--target", metavar="URL", help="One server, in place of a configuration file.")
 @_listen
-@click.option(
-    "--state-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=default_state_dir,
-    help="Default: benchd under $XDG_STATE_HOME.",
-)
+@state_dir_flag
 @click.option("--records", type=FILE, help="Append a JSON line for each request.")
 @target_flags
 def run(
@@ -38,8 +37,8 @@ def run(
     from benchd.daemon.daemon import run_daemon
 
     loaded = config_of(config, target, flags)
-    with claimed(state_dir):
-        process.run(lambda stop: run_daemon(loaded, listen, records, stop))
+    with (folder := StateFolder(state_dir)).claimed():
+        process.run(lambda stop: run_daemon(loaded, listen, stop, records, folder))
 
 
 @click.command()

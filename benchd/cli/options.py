@@ -24,6 +24,7 @@ from benchd.config.schema import (
     TargetConfig,
     Tls,
 )
+from benchd.daemon.state import default_state_dir
 from benchd.record import UserError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -76,6 +77,14 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
 
 DURATION, ADDRESS = Parsed(parse_duration, "duration"), Parsed(address, "host:port")
+
+
+state_dir_flag = click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    default=default_state_dir,
+    help="The daemon's own folder. Default: benchd under $XDG_STATE_HOME.",
+)
 
 
 def _choice(literal: Any) -> click.Choice[str]:

@@ -30,6 +30,7 @@ _usual = Settings()
 @click.option("--other-users", default=_usual.other_users, help="Load of its own.")
 @click.option("--kv-cache-tokens", default=_usual.kv_cache_tokens, help="Past it, preemptions.")
 @click.option("--power-limit-watts", default=_usual.power_limit_watts, help="Lower is slower.")
+@click.option("--thermal-speed", default=_usual.thermal_speed, help="Under 1, it is throttled.")
 @click.option("--fault", type=click.Choice(typing.get_args(Fault)), default=_usual.fault)
 @click.option("--fault-rate", default=_usual.fault_rate, help="Share of requests with the fault.")
 def simulate(listen: tuple[str, int], **flags: Any) -> None:

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from benchd.config.url import parse_url
+from benchd.record import AlarmSettings
 
 Seconds = NewType("Seconds", float)
 Backend = Literal["vllm", "llamacpp", "triton", "openai"]
@@ -25,7 +26,19 @@ _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_.-]+")
 _OWN_LABELS = {
-    *("target", "probe", "outcome", "reason", "signal", "cause", "gpu", "source", "event", "basis"),
+    *(
+        "target",
+        "probe",
+        "outcome",
+        "reason",
+        "signal",
+        "cause",
+        "gpu",
+        "source",
+        "event",
+        "basis",
+        "since",
+    ),
     *("backend", "model", "version", "le", "quantile", "job", "instance"),
 }
 _OWN_HEADERS = {"content-length", "transfer-encoding", "accept-encoding", "x-benchd"}
@@ -227,6 +240,7 @@ class TargetConfig(Section, frozen=True):
     name: str = ""
     backend: Backend | None = None
     model: str | None = None
+    group: str | None = None
     labels: dict[str, str] = {}
     auth: Auth = Auth()
     tls: Tls = Tls()
@@ -265,8 +279,24 @@ class TargetConfig(Section, frozen=True):
         return f"TargetConfig({self.name})"  # the URL may hold a password
 
 
+class AlarmConfig(Section, frozen=True):
+    block: Seconds = Seconds(15.0)
+    learning: Seconds = Seconds(600.0)
+    min_slowdown: float = 1.15
+
+    def __post_init__(self) -> None:
+        self.require_positive("block", "learning")
+        blocks = self.learning / self.block
+        self.require(16 <= blocks <= 6000, "learning", "must be from 16 to 6,000 blocks long")
+        self.require(1 < self.min_slowdown < 100, "min_slowdown", "is a ratio, such as 1.15")
+
+    def settings(self) -> AlarmSettings:
+        return AlarmSettings(self.block, round(self.learning / self.block), self.min_slowdown)
+
+
 class Config(Section, frozen=True):
     targets: tuple[TargetConfig, ...]
+    alarm: AlarmConfig = AlarmConfig()
 
     def __post_init__(self) -> None:
         _check_unique(self, "targets", [target.name for target in self.targets])

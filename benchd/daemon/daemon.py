@@ -5,11 +5,15 @@ import contextlib
 import logging
 import time
 from pathlib import Path
+from typing import Any
 
 from benchd import __version__
 from benchd.config.schema import DEFAULT_INTERVAL, Config
+from benchd.daemon.alarms import Alarms
 from benchd.daemon.news import News
-from benchd.daemon.web import application
+from benchd.daemon.state import StateFolder
+from benchd.daemon.status import Status
+from benchd.daemon.web import Order, application
 from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
@@ -19,28 +23,38 @@ from benchd.record import Entry
 from benchd.serving import serving
 from benchd.telemetry.monitor import Monitor
 
-DRAIN_TIMEOUT = 3.0
+DRAIN_TIMEOUT, SAVE_TIMEOUT = 3.0, 1.5
 
 log = logging.getLogger(__name__)
 
 
 async def run_daemon(
-    config: Config, listen: tuple[str, int], records: Path | None, stop: asyncio.Event
+    config: Config,
+    listen: tuple[str, int],
+    stop: asyncio.Event,
+    records: Path | None = None,
+    folder: StateFolder | None = None,
 ) -> None:
-    targets = [Target(target) for target in config.targets]
+    targets, alarms = [Target(target) for target in config.targets], Alarms(config, folder)
     async with contextlib.AsyncExitStack() as stack:
         outputs = Outputs(records, append=True)
         stack.push_async_callback(outputs.close)
-        daemon = _Daemon(targets, outputs)
-        address = await stack.enter_async_context(serving(application(outputs.metrics), *listen))
-        log.info("benchd %s serves %s/metrics", __version__, address)
+        daemon = _Daemon(targets, alarms, outputs)
+        app = application(daemon, folder.read_token() if folder else None)
+        address = await stack.enter_async_context(serving(app, *listen))
+        if folder:
+            folder.note_address(address.host, address.port)
+        log.info("benchd %s serves its status page at %s/, and /metrics", __version__, address)
         await daemon.run(stop)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(alarms.save(), SAVE_TIMEOUT)
 
 
 class _Daemon:
-    def __init__(self, targets: list[Target], outputs: Outputs) -> None:
-        self._outputs = outputs
-        self._news = News()
+    def __init__(self, targets: list[Target], alarms: Alarms, outputs: Outputs) -> None:
+        self._outputs, self._alarms, self.metrics = outputs, alarms, outputs.metrics
+        self.metrics.more = alarms.families
+        self._news, self._status = News(), Status(alarms, self.metrics)
         self._monitor = Monitor(targets, self._emit)
         watch = StallWatch()
         self._runners = {
@@ -48,12 +62,24 @@ class _Daemon:
             for target in targets
         }
 
+    def report(self) -> dict[str, Any]:
+        return self._status.report()
+
+    async def accept(self, order: Order) -> dict[str, Any]:
+        events = self._alarms.acceptances(order.target, order.probe)
+        for event in events:
+            self._emit(event)
+        await self._alarms.save()
+        return {"accepted": [f"{event.target}/{event.probe}" for event in events]}
+
     def _runner(self, probe: Probe) -> Runner:
         target = probe.target.config
         probe.sample = self._outputs.add_probe(target, probe.config, lambda: probe.in_flight)
         return Runner(probe, self._emit)
 
     async def run(self, stop: asyncio.Event) -> None:
+        for event in self._alarms.starting():
+            self._emit(event)
         async with asyncio.TaskGroup() as group:
             # Spread out, so that targets neither start nor stay in step.
             step = DEFAULT_INTERVAL / len(self._runners)
@@ -61,9 +87,13 @@ class _Daemon:
                 group.create_task(self._run_target(target, place * step))
                 for place, target in enumerate(self._runners)
             ]
-            monitoring = group.create_task(self._monitor.run())
+            chores = [
+                group.create_task(chore())
+                for chore in (self._monitor.run, self._alarms.keep_saving)
+            ]
             await stop.wait()
-            monitoring.cancel()
+            for chore in chores:
+                chore.cancel()
             for runners in self._runners.values():
                 for runner in runners:
                     runner.stop()
@@ -85,6 +115,8 @@ class _Daemon:
             await target.close()
 
     def _emit(self, entry: Entry) -> None:
-        self._outputs.emit(entry)
-        for level, line in self._news.lines(entry, time.monotonic()):
-            log.log(level, "%s", line)
+        for each in (entry, *self._alarms.watch.add(entry)):
+            self._outputs.emit(each)
+            self._status.add(each)
+            for level, line in self._news.lines(each, time.monotonic()):
+                log.log(level, "%s", line)

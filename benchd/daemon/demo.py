@@ -1,15 +1,34 @@
 """The daemon against the simulator, which slows down now and then."""
 
 import asyncio
+import itertools
 import logging
+from typing import Any
 
-from benchd.config.schema import Config, EnergyConfig, ProbeConfig, Seconds, Slo, TargetConfig
+import msgspec
+
+from benchd.config.schema import (
+    AlarmConfig,
+    Config,
+    EnergyConfig,
+    ProbeConfig,
+    Seconds,
+    Slo,
+    TargetConfig,
+)
 from benchd.daemon.daemon import run_daemon
 from benchd.serving import serving
 from benchd.simulator.engine import Engine, Settings
 from benchd.simulator.server import application
 
-HEALTHY_SECONDS, SLOW_SECONDS, SLOWDOWN = 40, 30, 3
+# Blocks of 1 s in place of 15: the alarm's minutes pass in seconds.
+ALARM = AlarmConfig(block=Seconds(1), learning=Seconds(20))
+HEALTHY_SECONDS, SLOW_SECONDS = 40, 30
+TROUBLES: tuple[tuple[str, dict[str, Any]], ...] = (
+    ("a new version with slower prefill", {"prefill_ms": 3.0, "version": "2", "restart": True}),
+    ("other users fill its slots", {"other_users": 20}),
+    ("its GPU's power limit is lowered", {"power_limit_watts": 150.0}),
+)
 
 log = logging.getLogger(__name__)
 
@@ -18,27 +37,26 @@ async def run_demo(listen: tuple[str, int], stop: asyncio.Event) -> None:
     engine = Engine(Settings(slots=8))
     async with serving(application(engine), "127.0.0.1", 0) as address:
         log.info("this is a demo: the server is simulated, so no figure describes a real one")
-        probe = ProbeConfig(rate=4, arrival="steady", slo=Slo(ttft=Seconds(0.15)))
         target = TargetConfig(
             url=str(address),
             name="simulator",
             labels={"simulated": "true"},
-            energy=EnergyConfig(source=f"{address}/dcgm/metrics"),
-            probes=(probe,),
+            energy=EnergyConfig(source=f"{address}/dcgm/metrics", idle_watts=60),
+            probes=(ProbeConfig(rate=5, arrival="steady", slo=Slo(ttft=Seconds(0.15))),),
         )
         story = asyncio.create_task(_slow_down_and_recover(engine))
         try:
-            await run_daemon(Config(targets=(target,)), listen, None, stop)
+            await run_daemon(Config(targets=(target,), alarm=ALARM), listen, stop)
         finally:
             story.cancel()
 
 
 async def _slow_down_and_recover(engine: Engine) -> None:
-    healthy = engine.settings
-    while True:
+    healthy = msgspec.structs.asdict(engine.settings)
+    for story, changes in itertools.cycle(TROUBLES):
         await asyncio.sleep(HEALTHY_SECONDS)
-        log.info("demo: the simulator's prefill becomes %d times slower", SLOWDOWN)
-        engine.change(prefill_ms=healthy.prefill_ms * SLOWDOWN)
+        log.info("demo: the simulator slows down: %s", story)
+        engine.change(**changes)
         await asyncio.sleep(SLOW_SECONDS)
         log.info("demo: the simulator recovers")
-        engine.change(prefill_ms=healthy.prefill_ms)
+        engine.change(restart="version" in changes, **healthy)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from logging import INFO, WARNING
 
+from benchd.analysis.alarm.words import describe
 from benchd.record import Entry, Event, Outcome, Record, Sample
 
 IN_A_ROW = 3
@@ -73,3 +74,13 @@ def _of_event(event: Event) -> Iterator[tuple[int, str]]:
         yield INFO, f"{event.target} {verb} {server}, serving {event.model}"
     elif event.event == "restart":
         yield INFO, f"{event.target} has restarted"
+    elif event.event == "baseline_accepted":
+        yield INFO, f"{event.target}/{event.probe}: its latency now is accepted as its baseline"
+    elif event.event == "alarm_cleared":
+        yield (
+            INFO,
+            f"{event.target}/{event.probe}: the {str(event.signal).upper()} alarm has cleared",
+        )
+    elif event.signal and event.ratio and event.cause:
+        what = describe(event.signal, event.ratio, event.cause, event.since, event.evidence or ())
+        yield WARNING, f"{event.target}/{event.probe}: {what}"

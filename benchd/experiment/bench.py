@@ -191,6 +191,7 @@ class Bench:
             concurrency=None if probe.rate else probe.users,
             settings=settings,
             interrupted=interrupted,
+            saturation=self._summary.saturation(length) if probe.rate and not interrupted else None,
             energy=energy,
             energy_joules=energy.joules if energy else None,
             **measured,

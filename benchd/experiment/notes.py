@@ -15,7 +15,7 @@ def notes_on(run: Run) -> list[str]:
         notes.append(
             f"{capped:,} requests were skipped at the in-flight cap and count as not good."
         )
-    return notes + _own_lateness(run) + _lengths(run) + _energy(run)
+    return _saturation(run) + notes + _own_lateness(run) + _lengths(run) + _energy(run)
 
 
 def _own_lateness(run: Run) -> list[str]:
@@ -71,3 +71,22 @@ def _energy(run: Run) -> list[str]:
     if energy.idle_watts is None:
         notes.append("The GPU was never seen idle. For figures above idle, give --idle-watts.")
     return notes
+
+
+def _saturation(run: Run) -> list[str]:
+    if (found := run.saturation) is None:
+        return []
+    where = {
+        "slower_decode": "Its tokens slow down as requests pile up.",
+        "refusing": "The rest is turned away.",
+    }.get(found.cause)
+    if where is None and run.ttft_seconds:
+        waited, mean = found.queue_seconds or 0, run.ttft_seconds.mean
+        where = (
+            f"The time is spent queueing: about {format_duration(waited)} of the mean TTFT of "
+            f"{format_duration(mean)}, which grows with the length of the run."
+        )
+    return [
+        f"The server is saturated: it was offered {found.offered_per_second:.3g} requests a second "
+        f"and can sustain about {found.sustained_per_second:.2g}. {where}"
+    ]

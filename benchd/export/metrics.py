@@ -92,6 +92,7 @@ _BY_KIND: Mapping[Literal["counter", "gauge", "histogram"], tuple[tuple[str, str
 class Metrics:
     def __init__(self) -> None:
         self.dropped: dict[str, Callable[[], int]] = {}
+        self.more: Callable[[], list[Family]] = list
         self._probes: dict[tuple[str, str | None], ProbeMetrics] = {}
         self._labels: dict[str, dict[str, str]] = {}
         self._detected: dict[str, Event] = {}
@@ -133,6 +134,7 @@ class Metrics:
         ]
         yield Family("benchd_target_events_total", "counter", "Changes of the server.", changes)
         yield from self._telemetry.families(self._labels)
+        yield from self.more()
         dropped = [({"output": output}, count()) for output, count in self.dropped.items()]
         about = "Traces, metric exports and records that could not be delivered."
         yield Family("benchd_export_dropped_total", "counter", about, dropped)

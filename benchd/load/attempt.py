@@ -79,6 +79,8 @@ def record_of(
         late=figures.late or lag > LATE_AFTER,
         clock=("kernel" if timing.kernel else "monotonic") if timing.received else None,
         workload=workload,
+        prefix_tokens=probe.prefix_tokens or None,
+        group=target.config.group,
         finish_reason=printable(reply.finish_reason) if reply.finish_reason else None,
         status=failure.status if failure else None,
         error=printable(failure.message) or None if failure else None,

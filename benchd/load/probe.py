@@ -205,6 +205,7 @@ class Probe:
             lag_seconds=round(max(0.0, time.monotonic() - planned), 9),
             good=False,
             workload=self._workload,
+            group=self.target.config.group,
             status=problem.status,
             error=self.target.endpoint.printable(problem.message),
         )

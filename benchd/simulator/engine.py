@@ -32,6 +32,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     other_users: Annotated[int, Meta(ge=0, le=10_000)] = 0  # who send back to back
     kv_cache_tokens: Annotated[int, Meta(ge=1)] = 100_000  # running requests past it are preempted
     power_limit_watts: Annotated[float, Meta(gt=IDLE_WATTS)] = 400.0
+    thermal_speed: Annotated[float, Meta(gt=0, le=1)] = 1.0  # under 1, the GPU is too hot
     version: str = "1"
     fault: Fault = "none"
     fault_rate: _Fraction = 1.0
@@ -74,8 +75,11 @@ class Engine:
 
     @property
     def speed(self) -> float:
-        """Under 1 while the power limit holds it back."""
-        return (self.watts - IDLE_WATTS) / (self._wanted_watts - IDLE_WATTS) if self.running else 1
+        """Under 1 while heat or the power limit holds it back."""
+        powered = (
+            (self.watts - IDLE_WATTS) / (self._wanted_watts - IDLE_WATTS) if self.running else 1
+        )
+        return powered * self.settings.thermal_speed
 
     @property
     def _wanted_watts(self) -> float:

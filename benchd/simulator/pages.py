@@ -37,7 +37,9 @@ def gpu_page(engine: Engine) -> str:
         "GPU_TEMP": round(30 + engine.watts / 8),
         "SM_CLOCK": round(1980 * engine.speed),
         "MEM_CLOCK": 2619,
-        "CLOCKS_EVENT_REASONS": 0x4 if engine.speed < 1 else 0,
+        "CLOCKS_EVENT_REASONS": 0x20
+        if engine.settings.thermal_speed < 1
+        else 0x4 * (engine.speed < 1),
     }
     return _lines(
         {f"DCGM_FI_DEV_{name}": n for name, n in figures.items()}, f'gpu="0",UUID="{GPU}"'

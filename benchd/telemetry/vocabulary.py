@@ -74,6 +74,7 @@ _SOURCES = {
         "vllm:request_success_total",
         "sglang:num_requests_total",
     ),
+    "prefill_seconds": ("llamacpp:prompt_seconds_total",),
     "started_at": ("process_start_time_seconds",),
 }
 _AVERAGED = ("kv_cache_usage", "prefix_cache_hit_ratio", "started_at")

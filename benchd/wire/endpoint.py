@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from benchd.text import printable
+
 MAX_MESSAGE_CHARS = 400
 
 
@@ -56,6 +58,5 @@ class Endpoint(Struct, frozen=True):
         """A server's words as one short line, without secrets or control characters."""
         for secret in sorted(self.secrets, key=len, reverse=True):
             text = text.replace(secret, "<secret>")
-        line = " ".join(text[: MAX_MESSAGE_CHARS * 8].split())
-        line = "".join(c if c.isprintable() else "?" for c in line)
+        line = printable(text[: MAX_MESSAGE_CHARS * 8])
         return line if len(line) <= MAX_MESSAGE_CHARS else line[: MAX_MESSAGE_CHARS - 3] + "..."

@@ -1,0 +1,96 @@
+"""What is normal for one signal of one probe, or of a group of replicas."""
+
+import math
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from benchd.analysis.alarm.blocks import Block, OpenBlock, learn_overlap, trimmed_mean
+from benchd.analysis.alarm.wander import HISTORY, Mean, Wander
+
+JUDGED_SPANS, TAIL_SPANS = (8, 16, 32, 64, 128), (32, 64, 128)
+# The level is learned over one daily cycle. Then it is fixed, so that a creep cannot carry it.
+SETTLES_AFTER = 86_400.0
+# A young baseline may have seen only a calm spell: this is the least slowdown that it reports.
+YOUNG_LIMIT, YOUNG_BLOCKS = math.log(1.8), 40
+LEAST_TAIL = 0.08
+LEAST_CLIP = 0.35
+
+
+class Limits(NamedTuple):
+    """For each span of blocks, the mean excess over the baseline that raises an alarm."""
+
+    typical: dict[int, float]
+    tail: dict[int, float]
+    noise: dict[int, float]
+
+
+class Baseline(Struct):
+    typical: Wander
+    tail: Wander
+    overlap: dict[int, float]
+    founded_at: float
+    age: int  # in blocks of time, however many replicas fill each
+    latest: float = 0.0
+
+    def admit(self, block: Block, history: "History", founding: bool = False) -> None:
+        level, reach = self.typical.level.value, max(3.5 * self.typical.block_noise, LEAST_CLIP)
+        # A burst must not widen the limits, since judging clips it too.
+        typical = min(max(block.typical, level - reach), level + reach)
+        for wander, values, value in (
+            (self.typical, history.typical, typical),
+            (self.tail, history.tail, block.tail),
+        ):
+            values.append(value)
+            del values[:-HISTORY]
+            wander.learn_noise(values)
+            if block.start - self.founded_at < SETTLES_AFTER:
+                wander.learn_drift(values)
+                if not founding:
+                    wander.level.add(value)
+        if block.start > self.latest and not founding:
+            self.age, self.latest = self.age + 1, block.start + 1
+
+    def move_to(self, blocks: list[Block]) -> None:
+        """Takes these as the new normal. How much it wanders is still known."""
+        self.typical.level, self.tail.level = _levels(blocks)
+        self.founded_at = blocks[0].start
+
+    def limits(self, min_slowdown: float) -> Limits:
+        doubt, noise = 1 + 12 / self.age, self.typical.noise()
+        typical = self.typical.limits(noise, doubt)
+        tail = self.tail.limits(self.tail.noise(), doubt)
+        young = min(1.0, (YOUNG_BLOCKS / self.age) ** 0.8)
+
+        def least(span: int) -> float:
+            """The shorter a slowdown has lasted, the larger it must be to matter."""
+            return math.log(min_slowdown) * max(1.0, (32 / span) ** 0.35)
+
+        return Limits(
+            {span: max(typical[span], least(span), YOUNG_LIMIT * young) for span in JUDGED_SPANS},
+            {span: max(tail[span], LEAST_TAIL, 0.2 * young) for span in TAIL_SPANS},
+            noise,
+        )
+
+
+class History(Struct):
+    """One replica's latest admitted blocks, in a row."""
+
+    typical: list[float] = []
+    tail: list[float] = []
+
+
+def found(learned: list[OpenBlock], history: History) -> Baseline:
+    overlap = learn_overlap(learned)
+    blocks = [block.summary(overlap) for block in learned]
+    typical, tail = _levels(blocks)
+    baseline = Baseline(Wander(typical), Wander(tail), overlap, blocks[0].start, len(blocks))
+    for block in blocks:
+        baseline.admit(block, history, founding=True)
+    return baseline
+
+
+def _levels(blocks: list[Block]) -> tuple[Mean, Mean]:
+    typical = trimmed_mean([block.typical for block in blocks])
+    tail = sum(block.tail for block in blocks) / len(blocks)
+    return Mean(typical, len(blocks)), Mean(tail, len(blocks))

@@ -1,0 +1,40 @@
+"""Where one signal of one probe stands now, for the metrics, the status page and the commands."""
+
+import math
+
+from msgspec import Struct
+
+from benchd.analysis.alarm.track import Alarm
+from benchd.analysis.alarm.watch import Watch
+from benchd.record import AlarmSettings, Signal
+
+
+class Standing(Struct, frozen=True, kw_only=True):
+    learning: bool
+    learned: float = 1.0  # the share of the learning that is done
+    baseline_seconds: float | None = None
+    ratio: float | None = None
+    threshold_ratio: float | None = None  # the smallest lasting slowdown that would be caught
+    alarm: Alarm | None = None
+
+
+def standing(
+    watch: Watch, target: str, probe: str, signal: Signal, settings: AlarmSettings
+) -> Standing:
+    track, baseline = watch.view(target, probe, signal)
+    if baseline is None:
+        return Standing(learning=True, learned=len(track.learned) / settings.learning_blocks)
+    return Standing(
+        learning=False,
+        baseline_seconds=math.exp(baseline.typical.level.value),
+        ratio=track.ratio(baseline),
+        threshold_ratio=math.exp(min(baseline.limits(settings.min_slowdown).typical.values())),
+        alarm=track.alarm,
+    )
+
+
+def latest(watch: Watch, target: str, probe: str, signal: Signal) -> list[tuple[float, float]]:
+    """The time and the typical seconds of each recent block."""
+    track, _ = watch.view(target, probe, signal)
+    blocks = track.recent or [block.summary({}) for block in track.learned]
+    return [(round(block.start, 1), round(math.exp(block.typical), 6)) for block in blocks]

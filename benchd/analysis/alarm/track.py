@@ -1,0 +1,126 @@
+"""One signal of one probe: raises and clears its alarm, and feeds its baseline."""
+
+import itertools
+import math
+import statistics
+
+from msgspec import Struct, field
+
+from benchd.analysis.alarm.baseline import JUDGED_SPANS, Baseline, History, Limits
+from benchd.analysis.alarm.blocks import Block, OpenBlock
+from benchd.analysis.alarm.wander import SIGMAS, Mean
+
+KEPT_BLOCKS = JUDGED_SPANS[-1]
+SHORTEST, CLEARING_SPAN, IMPROVEMENT_SPAN = JUDGED_SPANS[0], 32, 128
+# Blocks join the baseline only after a wait, by which time a regression in them has shown.
+LONGEST_WAIT = 120
+# No block counts for more than this times the limit, so a spike must fill most of a window.
+CLIP = 4 / 3
+
+
+class Alarm(Struct):
+    raised_at: float
+    onset: float
+    ratio: float
+    in_tail: bool  # a minority of requests is slow
+    size: Mean  # the mean excess since the onset
+    cause: str = "unknown"
+    since: str | None = None
+    evidence: list[str] = []
+
+
+class Track(Struct):
+    open: OpenBlock = field(default_factory=OpenBlock)
+    learned: list[OpenBlock] = []  # until there is a baseline
+    recent: list[Block] = []
+    unjudged: int = 0  # how many of the last of `recent` may still raise an alarm
+    waiting: int = 0  # and how many have yet to join the baseline
+    history: History = field(default_factory=History)
+    alarm: Alarm | None = None
+
+    def judge(self, block: Block, baseline: Baseline, limits: Limits, now: float) -> None:
+        self.recent = [*self.recent[1 - KEPT_BLOCKS :], block]
+        self.unjudged = min(self.unjudged + 1, KEPT_BLOCKS)
+        if self.alarm:
+            self._follow(self.alarm, baseline, limits)
+        elif alarm := self._regression(baseline, limits, now):
+            self.alarm, self.waiting, self.history = alarm, 0, History()
+        else:
+            self.waiting += 1
+            wait = min(max(baseline.age // 3, SHORTEST), LONGEST_WAIT)
+            if self.waiting > wait:
+                if not any(self.is_faster(baseline, limits, span) for span in (SHORTEST, 32)):
+                    baseline.admit(self.recent[-self.waiting], self.history)
+                self.waiting -= 1
+
+    def start_over(self) -> None:
+        """After the baseline has moved, or an alarm has ended."""
+        self.alarm, self.unjudged, self.waiting, self.history = None, 0, 0, History()
+
+    def is_faster(self, baseline: Baseline, limits: Limits, span: int) -> bool:
+        if self.unjudged < span:
+            return False
+        excess, limit = self._excess(baseline, span), limits.typical[span]
+        return _clipped_mean(excess, limit, baseline.typical.block_noise) < -limit
+
+    def ratio(self, baseline: Baseline) -> float | None:
+        if self.alarm:
+            return self.alarm.ratio
+        latest = self._excess(baseline, SHORTEST)
+        return math.exp(statistics.median(latest)) if latest else None
+
+    def _excess(self, baseline: Baseline, span: int, in_tail: bool = False) -> list[float]:
+        if in_tail:
+            return [block.tail - baseline.tail.level.value for block in self.recent[-span:]]
+        level = baseline.typical.level.value
+        return [block.typical - level for block in self.recent[-span:]]
+
+    def _regression(self, baseline: Baseline, limits: Limits, now: float) -> Alarm | None:
+        for in_tail, by_span in ((False, limits.typical), (True, limits.tail)):
+            excess = self._excess(baseline, self.unjudged, in_tail)
+            noise = math.inf if in_tail else baseline.typical.block_noise
+            for span, limit in by_span.items():
+                if span <= len(excess) and _clipped_mean(excess[-span:], limit, noise) > limit:
+                    lasted = _blocks_since_change(excess, statistics.fmean(excess[-span:]))
+                    size = Mean(statistics.fmean(excess[-lasted:]), lasted)
+                    alarm = Alarm(now, self.recent[-lasted].start, 1.0, in_tail, size)
+                    self._measure(alarm, baseline)
+                    return alarm
+        return None
+
+    def _follow(self, alarm: Alarm, baseline: Baseline, limits: Limits) -> None:
+        lasted = sum(block.start >= alarm.onset for block in self.recent[-CLEARING_SPAN:])
+        excess = self._excess(baseline, CLEARING_SPAN, alarm.in_tail)
+        limit = (limits.tail if alarm.in_tail else limits.typical)[CLEARING_SPAN]
+        # Far below what would raise it, so that a mild regression does not flap.
+        back_under = min(alarm.size.value / 3, 0.8 * limit)
+        for span in (CLEARING_SPAN,) if alarm.in_tail else JUDGED_SPANS[:3]:
+            mean = _clipped_mean(excess[-span:], limit, baseline.typical.block_noise)
+            decisive = alarm.size.value - back_under > SIGMAS * limits.noise[span]
+            over = lasted >= span or self.recent[-1].start < alarm.onset  # the clock was set back
+            if over and mean < back_under and (span == CLEARING_SPAN or decisive):
+                self.start_over()
+                return
+        if excess[-1] > back_under:
+            self._measure(alarm, baseline)
+        alarm.size.add(excess[-1] if excess[-1] > back_under / 2 else alarm.size.value, 240)
+
+    def _measure(self, alarm: Alarm, baseline: Baseline) -> None:
+        slow = [block for block in self.recent[-CLEARING_SPAN:] if block.start >= alarm.onset]
+        values = [
+            block.mean if alarm.in_tail else block.typical for block in slow or self.recent[-1:]
+        ]
+        alarm.ratio = math.exp(statistics.median(values) - baseline.typical.level.value)
+
+
+def _clipped_mean(values: list[float], limit: float, block_noise: float) -> float:
+    reach = max(CLIP * limit, 2.5 * block_noise)
+    return sum([reach if v > reach else -reach if v < -reach else v for v in values]) / len(values)
+
+
+def _blocks_since_change(excess: list[float], size: float) -> int:
+    """The likeliest start of a step of that size which lasts until now."""
+    gains = list(
+        itertools.accumulate(min(value, 2 * size) - size / 2 for value in reversed(excess))
+    )
+    return gains.index(max(gains)) + 1

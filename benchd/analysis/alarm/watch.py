@@ -1,0 +1,269 @@
+"""Reads the record stream, and says when an alarm rises or clears."""
+
+import math
+from collections.abc import Iterator
+
+from msgspec import Struct, field
+
+from benchd.analysis.alarm import evidence
+from benchd.analysis.alarm.baseline import Baseline, Limits, found
+from benchd.analysis.alarm.blocks import OpenBlock, overlap_class
+from benchd.analysis.alarm.diagnosis import diagnose
+from benchd.analysis.alarm.evidence import Evidence, Usual
+from benchd.analysis.alarm.track import CLEARING_SPAN, IMPROVEMENT_SPAN, SHORTEST, Alarm, Track
+from benchd.record import (
+    SIGNALS,
+    AlarmSettings,
+    Entry,
+    Event,
+    Outcome,
+    Record,
+    Sample,
+    ServerState,
+    Signal,
+)
+
+KEPT_WHILE_LEARNING = 64  # requests a block
+CHANGE_WITHIN_BLOCKS = 4
+
+
+class Normal(Struct):
+    """What is learned for one workload on one target or group."""
+
+    baselines: dict[Signal, Baseline] = {}
+    usual: Usual = field(default_factory=Usual)
+    shared: bool = False
+    used_at: float = 0.0
+
+
+class ProbeState(Struct):
+    normal: str  # its key
+    tracks: dict[Signal, Track] = field(default_factory=lambda: {s: Track() for s in SIGNALS})
+    evidence: Evidence = field(default_factory=Evidence)
+
+
+class TargetState(Struct):
+    settings: AlarmSettings = field(default_factory=AlarmSettings)
+    probes: dict[str, ProbeState] = {}
+    server: tuple[float, ServerState] | None = None
+    identity: tuple[str, str] | None = None  # the model and the version
+    changes: list[tuple[float, str]] = []
+    seen_at: float = 0.0
+
+
+class Watch(Struct):
+    targets: dict[str, TargetState] = {}
+    normals: dict[str, Normal] = {}
+
+    def add(self, entry: Entry) -> list[Event]:
+        if isinstance(entry, Record):
+            return self._add_request(entry)
+        if isinstance(entry, Sample):
+            self._add_sample(entry)
+            return []
+        return list(self._add_event(entry))
+
+    def view(self, target: str, probe: str, signal: Signal) -> tuple[Track, Baseline | None]:
+        state = self.targets.get(target)
+        if not (state and (own := state.probes.get(probe))):
+            return Track(), None
+        return own.tracks[signal], self.normals[own.normal].baselines.get(signal)
+
+    def forget(self, before: float) -> None:
+        """Drops what has not been heard of since then."""
+        self.targets = {name: t for name, t in self.targets.items() if t.seen_at >= before}
+        used = {
+            probe.normal for target in self.targets.values() for probe in target.probes.values()
+        }
+        self.normals = {
+            key: normal
+            for key, normal in self.normals.items()
+            if key in used or (normal.shared and normal.used_at >= before)
+        }
+
+    def _target(self, name: str, now: float) -> TargetState:
+        if name not in self.targets:
+            self.targets[name] = TargetState()
+        self.targets[name].seen_at = now
+        return self.targets[name]
+
+    def _add_request(self, record: Record) -> list[Event]:
+        now = record.time + (record.duration_seconds or record.ttft_seconds or 0)
+        target, news = self._target(record.target, now), list[Event]()
+        owner = f"group {record.group}" if record.group else f"target {record.target}"
+        key = f"{owner}\n{record.probe}\n{record.workload}\n{target.settings.block:g}"
+        probe = target.probes.get(record.probe)
+        if probe is None or probe.normal != key:
+            if probe:  # its workload has changed, and what was normal says nothing any more
+                news += _clear_all(record.target, record.probe, probe, now)
+                if not self.normals[probe.normal].shared:
+                    del self.normals[probe.normal]
+            probe = target.probes[record.probe] = ProbeState(key)
+            self.normals.setdefault(key, Normal(shared=bool(record.group)))
+        if record.late or not record.outcome.timed:
+            return news
+        kind = overlap_class(record.in_flight or 0)
+        for signal, seconds in _latencies(record):
+            track = probe.tracks[signal]
+            if block := track.open.add(now, (math.log(seconds), kind), target.settings.block):
+                before = track.alarm
+                self._close_block(target, probe, signal, block, now)
+                if alarm := before or track.alarm:
+                    if track.alarm and track.alarm.cause == "unknown":
+                        self._explain(track.alarm, target, probe, signal)
+                    if track.alarm is not before:
+                        news.append(
+                            _event(record.target, record.probe, signal, alarm, now, not before)
+                        )
+        probe.evidence.note(evidence.of_request(record))
+        return news
+
+    def _close_block(
+        self, target: TargetState, probe: ProbeState, signal: Signal, block: OpenBlock, now: float
+    ) -> None:
+        normal, track, settings = self.normals[probe.normal], probe.tracks[signal], target.settings
+        normal.used_at = now
+        if baseline := normal.baselines.get(signal):
+            limits = baseline.limits(settings.min_slowdown)
+            for each in (*track.learned, block):
+                track.judge(each.summary(baseline.overlap), baseline, limits, now)
+            track.learned = []
+            if track.is_faster(baseline, limits, IMPROVEMENT_SPAN):
+                self._follow_improvement(probe.normal, signal, limits, now)
+        else:
+            stride = math.ceil(len(block.seen) / KEPT_WHILE_LEARNING)
+            track.learned.append(OpenBlock(block.start, block.seen[::stride]))
+            if len(track.learned) >= settings.learning_blocks:
+                baseline = normal.baselines[signal] = found(track.learned, track.history)
+                track.recent = [each.summary(baseline.overlap) for each in track.learned[-100:]]
+                track.learned = []
+        if signal == "ttft":
+            healthy = not any(each.alarm for each in probe.tracks.values())
+            probe.evidence.close_block(
+                normal.usual, healthy and (not baseline or not track.learned)
+            )
+            if not healthy:
+                del probe.evidence.recent[: -evidence.RECENT_BLOCKS]
+
+    def _members(self, normal: str) -> Iterator[tuple[TargetState, ProbeState]]:
+        return (
+            (t, p) for t in self.targets.values() for p in t.probes.values() if p.normal == normal
+        )
+
+    def _follow_improvement(self, normal: str, signal: Signal, limits: Limits, now: float) -> None:
+        """Only if every live replica is faster: one on better hardware must not condemn all."""
+        baseline = self.normals[normal].baselines[signal]
+        tracks = [
+            probe.tracks[signal]
+            for target, probe in self._members(normal)
+            if now - target.seen_at < CLEARING_SPAN * target.settings.block
+        ]
+        if all(track.is_faster(baseline, limits, CLEARING_SPAN) for track in tracks):
+            latest = [track.recent[-min(track.unjudged, 2 * CLEARING_SPAN) :] for track in tracks]
+            baseline.move_to(
+                max(latest, key=lambda blocks: sum(b.typical for b in blocks) / len(blocks))
+            )
+            for track in tracks:
+                track.start_over()
+
+    def _explain(
+        self, alarm: Alarm, target: TargetState, probe: ProbeState, signal: Signal
+    ) -> None:
+        usual = evidence.ratios(self.normals[probe.normal].usual.sums)
+        track = probe.tracks[signal]
+        alarm.cause, alarm.evidence = diagnose(signal, usual, probe.evidence.now())
+        if alarm.in_tail:
+            share = f"{alarm.size.value:.0%} more of the requests take over twice the median"
+            alarm.evidence.insert(0, share)
+        # The server may have been away for a while between its last good block and the onset.
+        good = [block.start for block in track.recent if block.start < alarm.onset] or [alarm.onset]
+        slack = CHANGE_WITHIN_BLOCKS * target.settings.block
+        near = [
+            what for at, what in target.changes if good[-1] - slack <= at <= alarm.onset + slack
+        ]
+        alarm.since = alarm.since or min(reversed(near), key="the restart".__eq__, default=None)
+
+    def _add_sample(self, sample: Sample) -> None:
+        for name in sample.targets if sample.server else ():
+            assert sample.server is not None
+            target = self._target(name, sample.time)
+            since, before = target.server or (sample.time, None)
+            findings = list(evidence.of_server(sample.server, before, sample.time - since))
+            target.server = sample.time, sample.server
+            for probe in target.probes.values():
+                probe.evidence.note(findings)
+        for gpu in sample.gpus:
+            for name in gpu.targets:
+                for probe in self._target(name, sample.time).probes.values():
+                    probe.evidence.note(evidence.of_gpu(gpu))
+
+    def _add_event(self, event: Event) -> Iterator[Event]:
+        target, change = self._target(event.target, event.time), None
+        if event.event == "started":
+            target.settings, target.server = event.settings or AlarmSettings(), None
+        elif event.event == "restart":
+            change = "the restart"
+        elif event.model:
+            before, target.identity = target.identity, (event.model, event.version or "")
+            if before and before != target.identity:
+                change = (
+                    f"model {event.model}"
+                    if before[0] != event.model
+                    else f"version {event.version}"
+                )
+        elif event.event == "baseline_accepted" and (probe := target.probes.get(event.probe or "")):
+            yield from self._accept(event, probe)
+        if change:
+            target.changes = [*target.changes[-7:], (event.time, change)]
+
+    def _accept(self, event: Event, probe: ProbeState) -> list[Event]:
+        normal = self.normals[probe.normal]
+        for signal, baseline in normal.baselines.items():
+            track = probe.tracks[signal]
+            since = track.alarm.onset if track.alarm else -math.inf
+            span = CLEARING_SPAN if track.alarm else SHORTEST
+            blocks = [block for block in track.recent[-span:] if block.start >= since]
+            # Where one signal is in alarm, the other's baseline is still good.
+            if blocks and (track.alarm or not any(each.alarm for each in probe.tracks.values())):
+                baseline.move_to(blocks)
+        normal.usual = Usual()
+        return _clear_all(event.target, event.probe or "", probe, event.time)
+
+
+def _latencies(record: Record) -> Iterator[tuple[Signal, float]]:
+    ttft, tpot = record.ttft_seconds, record.tpot_seconds
+    if record.outcome is Outcome.TIMEOUT:  # it counts as slow, whatever is missing
+        waited = record.duration_seconds or ttft or 3600.0
+        if ttft and record.output_tokens and waited > ttft:
+            tpot = (waited - ttft) / record.output_tokens
+        ttft = ttft or waited
+    if ttft and ttft > 0:
+        yield "ttft", ttft
+    if tpot and tpot > 0:
+        yield "tpot", tpot
+
+
+def _clear_all(target: str, name: str, probe: ProbeState, now: float) -> list[Event]:
+    alarms = {signal: track.alarm for signal, track in probe.tracks.items()}
+    for track in probe.tracks.values():
+        track.start_over()
+    return [
+        _event(target, name, s, alarm, now, raised=False) for s, alarm in alarms.items() if alarm
+    ]
+
+
+def _event(
+    target: str, probe: str, signal: Signal, alarm: Alarm, now: float, raised: bool
+) -> Event:
+    return Event(
+        time=now,
+        target=target,
+        event="alarm_raised" if raised else "alarm_cleared",
+        probe=probe,
+        signal=signal,
+        onset=alarm.onset,
+        ratio=round(alarm.ratio, 3),
+        cause=alarm.cause,
+        since=alarm.since,
+        evidence=tuple(alarm.evidence),
+    )

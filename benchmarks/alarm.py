@@ -1,0 +1,98 @@
+"""The alarm on modelled histories: python -m benchmarks.alarm [FIRST_SEED [DAYS]]."""
+
+import functools
+import itertools
+import math
+import statistics
+import sys
+from collections import Counter
+from collections.abc import Iterable
+
+from benchd.analysis.alarm.replay import PastAlarm, replay
+from benchd.analysis.alarm.watch import Watch
+from benchd.record import Record
+from benchmarks.harness import table
+from tests.histories import DAY, HOUR, START, creep, history, slow_fifth, step
+from tests.simulated import STAGED, staged
+
+# The alarm was tuned on seeds under 1,000.
+FIRST_SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 5000
+DAYS = int(sys.argv[2]) if len(sys.argv) > 2 else 90
+TRIALS = 21
+NOISES = ((0.3, 0.6), (0.1, 0.6), (0.6, 0.6), (0.3, 0.0), (0.3, 0.9), (0.5, 0.9))
+BASELINES = {"1 h": HOUR, "6 h": 6 * HOUR, "30 h": 30 * HOUR}
+seeds = itertools.count(FIRST_SEED)
+
+
+def false_alarms() -> None:
+    rows = []
+    for sigma, correlation in NOISES:
+        # One long life, and many young ones: a new baseline is the least sure of itself.
+        lives = [DAYS * 2 // 3 * DAY] + [DAY // 4] * (DAYS // 3 * 4)
+        count = sum(
+            len(replay(history(life, next(seeds), sigma=sigma, correlation=correlation)))
+            for life in lives
+        )
+        rows.append([f"{sigma}", f"{correlation}", f"{count} in {sum(lives) / DAY:.0f} days"])
+    print(table(["Noise", "Correlation", "False alarms"], rows), flush=True)
+
+
+def minutes(values: Iterable[float]) -> str:
+    values = sorted(value / 60 for value in values)
+    return f"{statistics.median(values):.1f} ({values[-1]:.1f})"
+
+
+def first(alarms: list[PastAlarm], field: str, since: float) -> float:
+    time = getattr(alarms[0], field) if alarms else None
+    return time - START - since if time else math.inf
+
+
+def delays() -> None:
+    troubles = {f"×{factor}": functools.partial(step, factor) for factor in (2, 1.5, 1.25)}
+    troubles["A fifth four times slower"] = slow_fifth
+    rows = []
+    for name, trouble in troubles.items():
+        cells, clearing, extra = [], [], 0
+        for since in BASELINES.values():
+            trials = [
+                replay(history(since + 2 * HOUR, next(seeds), trouble(since, since + HOUR)))
+                for _ in range(TRIALS)
+            ]
+            cells.append(minutes(first(alarms, "raised_at", since) for alarms in trials))
+            clearing += [first(alarms, "cleared_at", since + HOUR) for alarms in trials if alarms]
+            extra += sum(len(alarms[1:]) for alarms in trials)
+        rows.append([name, *cells, minutes(clearing), str(extra)])
+    head = ["Slowdown", *(f"Delay after {age}" for age in BASELINES), "Clearing", "Repeated alarms"]
+    print(table(head, rows), flush=True)
+
+
+def caught_at(records: Iterable[Record]) -> float:
+    watch = Watch()
+    return next((record.time - START for record in records if watch.add(record)), math.inf)
+
+
+def creeps() -> None:
+    sizes = sorted(
+        creep()(caught_at(history(14 * DAY, next(seeds), creep()))) - 1 for _ in range(5)
+    )
+    print(f"A creep of 2% a day was caught at {sizes[0]:.0%} to {sizes[-1]:.0%}.\n")
+
+
+def causes() -> None:
+    """On a quiet server, and on one that other users keep half busy."""
+    rows = []
+    for cause in STAGED:
+        named = Counter[str]()
+        for other_users in (0, 2) * 3:
+            alarms = staged(cause, next(seeds), other_users=other_users)
+            named[alarms[0].cause if alarms else "no alarm"] += 1
+        others = ", ".join(f"{n} {name}" for name, n in named.items() if name != cause)
+        rows.append([f"`{cause}`", f"{named[cause]} of {named.total()}", others])
+    print(table(["Staged in the simulator", "Named rightly", "Otherwise"], rows), flush=True)
+
+
+if __name__ == "__main__":
+    delays()
+    creeps()
+    causes()
+    false_alarms()

@@ -1,0 +1,194 @@
+"""The alarm, on histories short enough for a test. benchmarks/alarm.py has the long ones."""
+
+import heapq
+import math
+import random
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+from pytest import approx
+
+from benchd.analysis.alarm.replay import replay
+from benchd.analysis.alarm.standing import standing
+from benchd.analysis.alarm.watch import Watch
+from benchd.experiment.history import History
+from benchd.record import AlarmSettings, Event, Outcome
+from tests.histories import HOUR, START, history, slow_fifth, step
+from tests.scripted import DATA
+from tests.simulated import STAGED, staged
+
+
+def ttft(watch, target="t"):
+    return standing(watch, target, "p", "ttft", AlarmSettings())
+
+
+def merged(*streams):
+    return heapq.merge(*streams, key=lambda entry: entry.time)
+
+
+def at(second, event, **fields):
+    return [Event(time=START + second, target="t", event=event, **fields)]
+
+
+def test_it_learns_for_ten_minutes_and_then_tightens():
+    watch, found = Watch(), {}
+    for record in history(3 * HOUR):
+        assert not watch.add(record)
+        found.setdefault(int(record.time - START) // 60, None)
+        if len(found) in (6, 12, 60, 180) and found[max(found)] is None:
+            found[max(found)] = ttft(watch)
+    early, young, older, old = filter(None, found.values())
+    assert (
+        early.learning and early.learned == approx(0.5, abs=0.05) and early.baseline_seconds is None
+    )
+    assert young.threshold_ratio > 1.7 > 1.3 > older.threshold_ratio >= old.threshold_ratio >= 1.15
+    assert old.baseline_seconds == approx(0.2, rel=0.05)
+
+
+@pytest.mark.parametrize(("factor", "minutes"), [(2, 2), (1.5, 3), (1.25, 10)])
+def test_a_slowdown_gives_one_alarm_with_its_size_and_start_and_then_clears(factor, minutes):
+    trials = [
+        replay(history(4 * HOUR, seed, step(factor, 2 * HOUR, 3 * HOUR))) for seed in range(5)
+    ]
+    alarms = [alarm for [alarm] in trials]
+    assert sorted(alarm.raised_at for alarm in alarms)[2] - START - 2 * HOUR <= 60 * minutes
+    for alarm in alarms:
+        assert alarm.onset - START == approx(2 * HOUR, abs=180)
+        assert alarm.ratio == approx(factor, rel=0.12)
+        assert 0 < alarm.cleared_at - START - 3 * HOUR <= 600
+
+
+def test_a_slow_minority_is_caught():
+    [alarm] = replay(history(3 * HOUR, 1, slow_fifth(HOUR, 2 * HOUR)))
+    assert alarm.raised_at - START - HOUR < 1800 and 0 < alarm.cleared_at - START - 2 * HOUR <= 600
+    assert "take over twice the median" in alarm.evidence[0]
+
+
+@pytest.mark.parametrize("slowdown", [step(20, HOUR, HOUR + 60), step(1.05, HOUR)])
+def test_what_is_brief_or_small_is_no_alarm(slowdown):
+    assert replay(history(3 * HOUR, 2, slowdown)) == []
+
+
+def test_a_regression_is_never_absorbed_until_it_is_accepted():
+    def slowdown(t):
+        return 1 if t < HOUR else 1.5 if t < 32 * HOUR else 3
+
+    accepted = at(30 * HOUR, "baseline_accepted", probe="p")
+    first, second = replay(merged(history(33 * HOUR, 3, slowdown), accepted))
+    assert first.cleared_at == START + 30 * HOUR
+    assert (second.onset - START, second.ratio) == (approx(32 * HOUR, abs=60), approx(2, rel=0.1))
+
+
+def test_it_follows_a_lasting_improvement_but_not_a_brief_one():
+    [alarm] = replay(history(4 * HOUR, 4, step(0.5, HOUR, 2 * HOUR)))
+    assert (alarm.onset - START, alarm.ratio) == (approx(2 * HOUR, abs=60), approx(2, rel=0.1))
+    assert replay(history(3 * HOUR, 4, step(0.5, HOUR, HOUR + 600))) == []
+
+
+def test_a_new_workload_starts_anew():
+    def changed(record):
+        return replace(record, workload="b") if record.time > START + 2 * HOUR else record
+
+    watch = Watch()
+    [alarm] = replay(map(changed, history(3 * HOUR, 5, step(3, HOUR), workload="a")), watch)
+    assert alarm.cleared_at - START == approx(2 * HOUR, abs=10) and len(watch.normals) == 1
+    assert ttft(watch).baseline_seconds == approx(0.6, rel=0.1)
+
+
+def test_a_new_replica_is_judged_by_its_groups_baseline():
+    def pod(name, factor, since):
+        records = history(3 * HOUR, hash(factor), step(factor, 0), target=name, group="g")
+        return (record for record in records if record.time > START + since)
+
+    [alarm] = replay(merged(pod("old", 1, 0), pod("fast", 0.5, HOUR), pod("slow", 2, 2 * HOUR)))
+    assert alarm.target == "slow" and alarm.raised_at - START - 2 * HOUR < 180
+
+
+@pytest.mark.parametrize(
+    ("change", "signals"),
+    [
+        ({"outcome": Outcome.TIMEOUT, "ttft_seconds": None, "tpot_seconds": None}, ["ttft"]),
+        (
+            {
+                "outcome": Outcome.TIMEOUT,
+                "tpot_seconds": None,
+                "output_tokens": 3,
+                "duration_seconds": 9,
+            },
+            ["tpot"],
+        ),
+        ({"tpot_seconds": 0.05}, ["tpot"]),
+        ({"ttft_seconds": 5, "late": True}, []),
+        ({"ttft_seconds": 5, "outcome": Outcome.SERVER_ERROR}, []),
+    ],
+)
+def test_what_counts(change, signals):
+    records = history(HOUR + 600, 6, tpot_seconds=0.01)
+    alarms = replay(replace(r, **change) if r.time > START + HOUR else r for r in records)
+    assert [alarm.signal for alarm in alarms] == signals
+
+
+@pytest.mark.parametrize(("factor", "alarms"), [(1, 0), (2, 1)])
+def test_overlap_with_its_own_requests_is_not_the_servers_doing(factor, alarms):
+    rng = random.Random(1)
+
+    def overlapping(record):
+        others = 3 if record.time > START + HOUR else rng.choice([0, 0, 0, 1, 2, 3])
+        return replace(record, in_flight=others, ttft_seconds=record.ttft_seconds * 1.2**others)
+
+    assert len(replay(map(overlapping, history(2 * HOUR, 7, step(factor, HOUR))))) == alarms
+
+
+def test_a_step_of_the_clock_neither_raises_nor_blinds_it():
+    for jump in (-50 * HOUR, 50 * HOUR):
+        records = history(3 * HOUR, 8, step(2, 2 * HOUR))
+        [alarm] = replay(replace(r, time=r.time + jump * (r.time > START + HOUR)) for r in records)
+        assert 0 < alarm.raised_at - START - jump - 2 * HOUR < 180
+
+
+def test_stopping_and_storing_it_changes_no_answer():
+    records = list(history(3 * HOUR, 9, step(1.5, HOUR, 2 * HOUR), in_flight=1))
+    unbroken, stored, told = Watch(), Watch(), []
+    for number, record in enumerate(records):
+        if number % 333 == 0:
+            stored = msgspec.json.decode(msgspec.json.encode(stored), type=Watch)
+        told += (news := unbroken.add(record))
+        assert stored.add(record) == news
+    assert len(told) == 2
+
+
+def test_its_state_levels_off():
+    watch, sizes = Watch(), []
+    for record in history(8 * HOUR, 10):
+        watch.add(record)
+        if record.time - START > 2 * HOUR * (len(sizes) + 1):
+            sizes.append(len(msgspec.json.encode(watch)))
+    assert sizes[-1] < 1.1 * sizes[0] < 50_000
+
+
+def test_a_bad_deploy_on_a_real_llamacpp():
+    deployed, rolled_back = 1798741700.5, 1798742064.1
+    [alarm] = replay(History(DATA / "recordings/bad-deploy.jsonl.gz"))
+    assert alarm.signal == "ttft" and 0 < alarm.raised_at - deployed <= 180
+    assert 0 < alarm.cleared_at - rolled_back <= 600 and alarm.ratio == approx(2, rel=0.15)
+
+
+@pytest.mark.parametrize("cause", STAGED)
+def test_each_staged_cause_is_named(cause):
+    first, *_ = staged(cause, healthy=700, slow=150)
+    assert (first.cause, first.since) == (cause, None) and first.evidence
+    assert math.isclose(first.onset, 700, abs_tol=20)
+
+
+def test_an_alarm_says_what_it_followed():
+    [alarm] = staged("slower_prefill", healthy=700, slow=150, changes={"restart": True})
+    assert alarm.since == "the restart"
+    versions = at(0, "detected", model="m", version="1") + at(
+        HOUR, "detected", model="m", version="2"
+    )
+    for since, named in ((HOUR, "version 2"), (HOUR + 900, None)):
+        [alarm] = replay(
+            merged(history(2 * HOUR, 1, step(2, since)), versions, at(HOUR + 1, "restart"))
+        )
+        assert (alarm.since, alarm.cause) == (named, "unknown")
