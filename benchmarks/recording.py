@@ -76,7 +76,8 @@ def score(path: Path, stages: list[tuple[float, str | None]]) -> None:
     alarms, rows = replay(History(path)), []
     for (start, cause), (end, _) in zip(stages, stages[1:], strict=False):  # noqa: RUF007
         cells = [
-            f"{a.signal.upper()} ×{a.ratio:.1f} after {(a.raised_at - start) / 60:.1f} min, `{a.cause}`"
+            f"{a.signal.upper()} ×{a.ratio:.1f} after {(a.raised_at - start) / 60:.1f} min"
+            + f", `{a.cause}`"
             + (f" since {a.since}" if a.since else "")
             + (
                 f"; cleared {(a.cleared_at - end) / 60:.1f} min after"

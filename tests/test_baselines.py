@@ -19,7 +19,7 @@ def regressed_state(folder, target="t"):
     """As a daemon would have left it an hour into a slowdown."""
     watch, workload, shift = (
         Watch(),
-        ProbeConfig(interval=3600).fingerprint(),
+        ProbeConfig(interval=3600.0).fingerprint(),
         time.time() - START - 2 * HOUR,
     )
     records = history(2 * HOUR, 1, step(2, HOUR), target=target, workload=workload)

@@ -101,7 +101,9 @@ class Track(Struct):
             if over and mean < back_under and (span == CLEARING_SPAN or decisive):
                 self.start_over()
                 return
-        if excess[-1] > back_under:
+        latest = excess[-SHORTEST:]
+        # Not while it recovers, or the alarm would end up smaller than it was.
+        if statistics.fmean(latest) > 0.75 * alarm.size.value or min(latest) > back_under:
             self._measure(alarm, baseline)
         alarm.size.add(excess[-1] if excess[-1] > back_under / 2 else alarm.size.value, 240)
 
