@@ -22,7 +22,7 @@ _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 RIG = Path(os.environ.get("BENCHD_RIG") or _CACHE / "benchd-rig")
 SERVE = ROOT / "tests/e2e/rig/serve"
 BENCHD = Path(sys.executable).with_name("benchd")
-CLIENT_CORE, SERVER_CORE = sorted(os.sched_getaffinity(0))[:2]
+CLIENT_CORE, SERVER_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 MIB = 1 << 20
 
 Command = Sequence[object]

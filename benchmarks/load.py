@@ -229,6 +229,7 @@ PARTS: dict[str, Callable[[], list[Row]]] = {
 
 
 def main() -> int:
+    assert CLIENT_CORE != harness.SERVER_CORE, "this needs two cores"
     os.sched_setaffinity(0, {harness.SERVER_CORE})
     print(f"Logs and reports are kept in {WORK}\n", file=sys.stderr)
     rows = [row for part in sys.argv[1:] or ("peers", "triton", "daemon") for row in PARTS[part]()]

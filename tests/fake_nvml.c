@@ -1,7 +1,10 @@
-/* Just enough of libnvidia-ml for the real pynvml to talk to. Tests write to `gpus` directly. */
+/* Just enough of libnvidia-ml for the real pynvml to talk to. Tests write to `gpus` directly.
+ * They live in the file $FAKE_NVML_STATE, so that every process sees the same, as with a driver. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 enum { OK = 0, UNINITIALIZED = 1, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6 };
 
@@ -9,8 +12,12 @@ typedef struct { unsigned long long energy_mj, throttle, power_mw, limit_mw, err
 typedef struct { unsigned gpu, memory; } Utilization;
 typedef struct { unsigned long long total, free, used; } Memory;
 
-Gpu gpus[2] = {{5000000, 0, 70000, 400000, OK, 1}, {9000000, 0, 80000, 400000, OK, 1}};
-unsigned gpu_count = 2, init_error = OK, users = 0;
+Gpu *gpus;
+unsigned gpu_count = 2, init_error = OK, users = 0, set_error = OK, set_is_ignored = 0;
+
+__attribute__((constructor)) static void map_state(void) {
+    gpus = mmap(NULL, 2 * sizeof(Gpu), PROT_READ | PROT_WRITE, MAP_SHARED, open(getenv("FAKE_NVML_STATE"), O_RDWR), 0);
+}
 
 #define ANSWER(gpu, out, value) (!users ? UNINITIALIZED : (gpu)->error ? (int)(gpu)->error : (*(out) = (value), OK))
 
@@ -35,3 +42,16 @@ int nvmlDeviceGetMemoryInfo(Gpu *gpu, Memory *out) { return ANSWER(gpu, out, ((M
 int nvmlDeviceGetTemperature(Gpu *gpu, unsigned sensor, unsigned *celsius) { return ANSWER(gpu, celsius, 61); }
 int nvmlDeviceGetClockInfo(Gpu *gpu, unsigned clock, unsigned *mhz) { return ANSWER(gpu, mhz, clock == 1 ? 1980 : clock == 2 ? 2619 : 0); }
 int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu *gpu, unsigned long long *bits) { return ANSWER(gpu, bits, gpu->throttle); }
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, Gpu **gpu) {
+    return strncmp(uuid, "GPU-fake-", 9) ? NOT_FOUND : nvmlDeviceGetHandleByIndex_v2(atoi(uuid + 9), gpu);
+}
+int nvmlDeviceGetPowerManagementLimit(Gpu *gpu, unsigned *mw) { return ANSWER(gpu, mw, gpu->limit_mw); }
+int nvmlDeviceGetPowerManagementLimitConstraints(Gpu *gpu, unsigned *least, unsigned *most) {
+    return *least = 100000, ANSWER(gpu, most, 400000);
+}
+int nvmlDeviceSetPowerManagementLimit(Gpu *gpu, unsigned mw) {
+    if (set_error) return set_error;
+    if (mw < 100000 || mw > 400000) return INVALID_ARGUMENT;
+    return ANSWER(gpu, &gpu->limit_mw, set_is_ignored ? gpu->limit_mw : mw);
+}

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
+from benchd.config.extent import Extent
 from benchd.config.schema import ProbeConfig
-from benchd.experiment.bench import Bench, Extent
+from benchd.experiment.bench import Bench
 from benchd.experiment.notes import notes_on
 from benchd.export.outputs import Outputs
 from benchd.load import runner

@@ -1,7 +1,7 @@
 import pytest
 
-from benchd.config.duration import format_duration, parse_duration
 from benchd.config.file import load_config
+from benchd.config.units import format_duration, parse_duration
 from benchd.config.url import parse_url
 from benchd.record import UserError
 

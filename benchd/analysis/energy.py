@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from benchd.analysis.cost import rise
+from benchd.analysis.intervals import ratio_error
 from benchd.analysis.result import Energy
 from benchd.record import Basis, Sample
 
@@ -16,12 +17,12 @@ class _Steps:
 
     def __init__(self) -> None:
         self.joules = self.seconds = 0.0
-        self.count = 0
+        self.steps: list[tuple[float, float]] = []
         self.pace: float | None = None
         self.idle_watts: float | None = None
 
     def problem(self, elapsed: float) -> str | None:
-        pace = self.seconds / self.count if self.count else self.pace
+        pace = self.seconds / len(self.steps) if len(self.steps) else self.pace
         if pace is None:
             return (
                 "the run is too short: the energy counter did not update twice, and "
@@ -29,20 +30,19 @@ class _Steps:
             )
         least = LEAST_SECONDS_FAST if pace < FAST_UPDATE else LEAST_SECONDS_SLOW
         needed = max(least, 2 * pace) + 2 * pace
-        if elapsed < needed and (self.count < 2 or self.seconds < 0.95 * least):
+        if elapsed < needed and (len(self.steps) < 2 or self.seconds < 0.95 * least):
             return (
                 f"the run is too short for a source that updates every {pace:.0f} s; "
                 f"run for {needed:.0f} s or more"
             )
-        if self.count < 2 or elapsed - self.seconds > 2 * pace + MOST_UNSEEN * elapsed:
+        if len(self.steps) < 2 or elapsed - self.seconds > 2 * pace + MOST_UNSEEN * elapsed:
             return "the source had no readings for much of the run"
         return None
 
 
 class RunEnergy:
-    def __init__(self, warmed_up: bool = False) -> None:
-        """`warmed_up` is for load that flows into the run without a break."""
-        self._warmed_up = warmed_up
+    def __init__(self) -> None:
+        self.warmed_up = False  # whether load flows into the run without a break
         self._gpus: dict[str, _Steps] = defaultdict(_Steps)
         self._problem: str | None = None
         self.readable = False
@@ -69,7 +69,7 @@ class RunEnergy:
                 if at is not None and at >= gpu.step_seconds:
                     steps.joules += gpu.step_joules
                     steps.seconds += gpu.step_seconds
-                    steps.count += 1
+                    steps.steps.append((gpu.step_joules, gpu.step_seconds))
 
     def _add_server(self, count: float | None, at: float | None, time: float) -> None:
         self._server_is_current = count is not None
@@ -81,7 +81,7 @@ class RunEnergy:
         elif before and self._server_tokens is not None:
             # The first interval may begin in the warm-up.
             inside = min(1.0, at / (time - before[0])) if time > before[0] and at else 1.0
-            self._server_tokens += rise(before[1], count) * (inside if self._warmed_up else 1)
+            self._server_tokens += rise(before[1], count) * (inside if self.warmed_up else 1)
 
     def result(
         self, elapsed: float, own_tokens: int, own_requests: int, watched: float = 0.0
@@ -115,6 +115,7 @@ class RunEnergy:
             gpus=list(self._gpus),
             joules=watts * elapsed,
             mean_watts=watts,
+            watts_error=sum(ratio_error(gpu.steps) for gpu in gpus) / watts if watts else None,
             idle_watts=idle,
             basis=basis,
             basis_tokens=round(tokens),

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 # Buckets 0.03% wide: the middle of one is within 0.015% of every value in it.
 FINE = 1.0003
@@ -13,7 +14,7 @@ SMALLEST = 1e-9
 class Stored(Struct, frozen=True):
     """Bucket i holds the values in (ratio ** (i - 1), ratio ** i]."""
 
-    ratio: float
+    ratio: Annotated[float, Meta(gt=1, le=2)]
     sum: float
     min: float
     max: float
@@ -29,8 +30,16 @@ class Histogram:
         self._ratio = ratio
         self._counts: Counter[int] = Counter()
 
+    @classmethod
+    def restored(cls, stored: Stored) -> "Histogram":
+        histogram = cls(stored.ratio)
+        histogram._counts.update(dict(zip(stored.buckets, stored.counts, strict=False)))
+        histogram.count, histogram.sum = histogram._counts.total(), stored.sum
+        histogram.min, histogram.max = stored.min, stored.max
+        return histogram
+
     def add(self, value: float) -> None:
-        self._counts[math.ceil(math.log(max(value, SMALLEST), self._ratio))] += 1
+        self._counts[self._bucket(value)] += 1
         self.count += 1
         self.sum += value
         self.min, self.max = min(self.min, value), max(self.max, value)
@@ -41,16 +50,23 @@ class Histogram:
         self.sum += other.sum
         self.min, self.max = min(self.min, other.min), max(self.max, other.max)
 
-    def percentile(self, percent: int) -> float:
+    def percentile(self, percent: float) -> float:
         """By nearest rank. The histogram must not be empty."""
         rank = -(-percent * self.count // 100)
-        if rank <= 1 or rank == self.count:
+        if rank <= 1 or rank >= self.count:
             return self.min if rank <= 1 else self.max
         for bucket in sorted(self._counts):
             rank -= self._counts[bucket]
             if rank <= 0:
                 break
         return min(max(float(self._ratio ** (bucket - 0.5)), self.min), self.max)
+
+    def count_up_to(self, value: float) -> int:
+        last = self._bucket(value)
+        return sum(count for bucket, count in self._counts.items() if bucket <= last)
+
+    def _bucket(self, value: float) -> int:
+        return math.ceil(math.log(max(value, SMALLEST), self._ratio))
 
     def stored(self) -> Stored:
         buckets = sorted(self._counts)

@@ -24,10 +24,12 @@ class Window(Struct, frozen=True):
 
     end_seconds: float
     requests: int
+    good: int
     failed: int
     output_tokens: int
     ttft_seconds: Latency | None
     tpot_seconds: Latency | None
+    histograms: dict[str, Stored]
 
 
 class Saturation(Struct, frozen=True):
@@ -44,6 +46,7 @@ class Energy(Struct, frozen=True, kw_only=True):
     problem: str | None = None
     joules: float | None = None
     mean_watts: float | None = None
+    watts_error: float | None = None  # its standard error, as a share of it
     idle_watts: float | None = None
     basis: Basis | None = None
     basis_tokens: int | None = None
@@ -51,6 +54,21 @@ class Energy(Struct, frozen=True, kw_only=True):
     joules_per_request: float | None = None
     joules_per_output_token_above_idle: float | None = None
     joules_per_request_above_idle: float | None = None
+
+
+class Scaling(Struct, frozen=True, kw_only=True):
+    ideal_output_tokens_per_second: float
+    measured_over_ideal: float
+    knee: bool
+    saturated: bool
+
+
+class PlanRow(Struct, frozen=True):
+    image: str
+    settings: dict[str, str]
+    power_limit_watts: float | None
+    curve: str  # the same for rows that are levels of one sweep
+    label: str
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -67,6 +85,8 @@ class Run(Struct, frozen=True, kw_only=True):
     concurrency: int | None
     settings: dict[str, Any]
     interrupted: bool
+    row: PlanRow | None = None
+    source: str | None = None  # the file, in a report of several
     # What was measured
     requests: dict[Outcome, int]
     skipped: dict[SkipReason, int]
@@ -81,6 +101,8 @@ class Run(Struct, frozen=True, kw_only=True):
     input_tokens_per_second: float | None
     output_tokens_per_second: float
     good_fraction: float | None
+    stable: bool | None = None
+    scaling: Scaling | None = None
     saturation: Saturation | None = None
     energy_joules: float | None = None
     energy: Energy | None = None
@@ -93,6 +115,22 @@ class Run(Struct, frozen=True, kw_only=True):
     windows: list[Window]
 
 
+class FailedRow(Struct, frozen=True):
+    row: PlanRow
+    error: str
+    log: list[str]
+
+
+class Search(Struct, frozen=True):
+    good_fraction: float
+    rate: float | None  # the highest that met it
+    # The true limit lies between these two, chance allowed for.
+    surely_met: float | None
+    surely_missed: float | None
+
+
 class Results(Struct, frozen=True, kw_only=True):
     v: int = VERSION
     runs: list[Run]
+    search: Search | None = None
+    failed_rows: list[FailedRow] = []

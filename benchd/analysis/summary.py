@@ -11,19 +11,20 @@ from benchd.record import Entry, Event, Outcome, Record, SkipReason
 MAX_ERROR_KINDS = 10
 # Windows double in size whenever there are this many, so 100 requests or more make 20 to 40.
 MAX_WINDOWS, FIRST_WINDOW_REQUESTS = 40, 5
-WINDOW_RATIO = 1.002
+WINDOW_RATIO = 1.005
 _LATENCIES = ("ttft_seconds", "tpot_seconds", "duration_seconds")
 
 
 class _Window:
     def __init__(self) -> None:
         self.end = 0.0
-        self.requests = self.failed = self.output_tokens = 0
+        self.requests = self.good = self.failed = self.output_tokens = 0
         self.ttft, self.tpot = Histogram(WINDOW_RATIO), Histogram(WINDOW_RATIO)
 
     def add(self, record: Record, at: float) -> None:
         self.end = at
         self.requests += 1
+        self.good += _is_good(record)
         self.failed += record.outcome.failed
         self.output_tokens += record.output_tokens or 0
         if record.outcome.timed and record.ttft_seconds is not None:
@@ -34,6 +35,7 @@ class _Window:
     def extended(self, later: "_Window") -> "_Window":
         self.end = later.end
         self.requests += later.requests
+        self.good += later.good
         self.failed += later.failed
         self.output_tokens += later.output_tokens
         self.ttft.merge(later.ttft)
@@ -42,9 +44,10 @@ class _Window:
 
     def summary(self) -> Window:
         ttft, tpot = latency(self.ttft), latency(self.tpot)
-        return Window(
-            round(self.end, 6), self.requests, self.failed, self.output_tokens, ttft, tpot
-        )
+        both = {"ttft_seconds": self.ttft, "tpot_seconds": self.tpot}
+        stored = {name: histogram.stored() for name, histogram in both.items() if histogram.count}
+        counts = self.requests, self.good, self.failed, self.output_tokens
+        return Window(round(self.end, 6), *counts, ttft, tpot, stored)
 
 
 class Summary:
@@ -74,7 +77,7 @@ class Summary:
         self.requests[record.outcome] += 1
         if record.detail:
             self._last_start = max(self._last_start, at - record.detail.ended_after)
-        self._good += bool(record.good)
+        self._good += _is_good(record)
         self._late += bool(record.late)
         self._output_tokens += record.output_tokens or 0
         if record.input_tokens is not None:
@@ -148,3 +151,8 @@ def latency(histogram: Histogram) -> Latency | None:
         return None
     percentiles = (histogram.percentile(percent) for percent in (50, 90, 95, 99, 100))
     return Latency(*(round(x, 9) for x in (histogram.sum / histogram.count, *percentiles)))
+
+
+def _is_good(record: Record) -> bool:
+    """A record from elsewhere may not say."""
+    return record.outcome is Outcome.OK if record.good is None else record.good

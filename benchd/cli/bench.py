@@ -1,89 +1,89 @@
 """`benchd bench`."""
 
 import asyncio
-import contextlib
 from pathlib import Path
 from typing import Any
 
 import click
-import msgspec
 
 from benchd import process
+from benchd.analysis import thresholds
 from benchd.analysis.result import Results, Run
-from benchd.cli import status
-from benchd.cli.options import DURATION, FILE, target_flags, target_of
+from benchd.analysis.thresholds import Threshold
+from benchd.cli import measuring, status
+from benchd.cli.options import FILE, FRACTION, Parsed, target_flags, target_of
 from benchd.cli.progress import ProgressLine
-from benchd.config.schema import TargetConfig
-from benchd.experiment import files
-from benchd.experiment.bench import Bench, Extent
-from benchd.export.outputs import Outputs
-from benchd.load.target import Target
-from benchd.record import Outcome, UserError
-
-DEFAULT_DURATION = 10.0
+from benchd.experiment import files, stored
+from benchd.experiment.report.single import describe
+from benchd.experiment.series import series
+from benchd.record import UserError
 
 
 @click.command()
 @click.argument("url")
-@click.option("--duration", type=DURATION, help="How long to send. Default: 10s.")
-@click.option("--requests", type=click.IntRange(min=1), help="How many to send.")
-@click.option("--warmup", type=DURATION, default=0.0, help="Unrecorded load first, for this long.")
-@click.option("--json", "json_file", type=FILE, help="Write the result.")
-@click.option("--records", type=FILE, help="Write a JSON line for each request.")
+@measuring.run_flags
+@click.option(
+    "--threshold",
+    type=Parsed(thresholds.parse_threshold, "bound"),
+    multiple=True,
+    help="Fail unless it holds, such as 'ttft.p95<500ms'. Repeatable.",
+)
+@click.option("--reference", type=FILE, help="Take thresholds from a TensorRT-LLM reference file.")
+@click.option("--reference-key", help="Which of its entries.")
+@click.option("--rtol", type=FRACTION, default=0.05, help="Its relative tolerance. Default: 0.05.")
+@click.option(
+    "--atol", type=click.FloatRange(0, 1e12), default=50, help="Its absolute one. Default: 50."
+)
+@measuring.ci_flags
 @target_flags
 def bench(
     url: str,
-    duration: float | None,
-    requests: int | None,
-    warmup: float,
     json_file: Path | None,
     records: Path | None,
+    threshold: tuple[Threshold, ...],
+    reference: Path | None,
+    reference_key: str | None,
+    rtol: float,
+    atol: float,
+    markdown: Path | None,
+    junit: Path | None,
     **flags: Any,
 ) -> int:
     """Measure one run. With no load given, one user sends back to back."""
-    if duration == 0:
-        raise UserError("--duration must be more than 0")
+    extent = measuring.take_extent(flags)
     if flags["rate"] is None and flags["concurrency"] is None:
         flags["concurrency"] = 1
-    target = target_of(url, flags)
-    extent = Extent(duration or (None if requests else DEFAULT_DURATION), requests, warmup)
-    if json_file:
-        files.check_writable(json_file, apart_from=[records])
-    run = process.run(lambda stop: _measure(target, extent, records, stop))
+    target, bounds = target_of(url, flags), list(threshold)
+    if reference:
+        bounds += stored.read_reference(reference, reference_key, rtol, atol)
+    if not bounds and (markdown or junit or reference_key):
+        raise UserError("--markdown, --junit and --reference-key need --threshold or --reference")
+    files.check_writable([json_file, records, markdown, junit], read=[reference])
+
+    async def measure(stop: asyncio.Event) -> Run:
+        with ProgressLine() as progress:
+            async with series(records, stop, progress) as levels:
+                return await levels.measure(target, target.probes[0], extent)
+
+    run = process.run(measure)
     try:
-        if json_file:
-            files.write(json_file, msgspec.json.encode(Results(runs=[run])) + b"\n")
+        measuring.write_results(json_file, Results(runs=[run]))
     finally:
-        exit_status = _report(run)
+        _show(run)
+    exit_status = measuring.status_of([run])
+    if bounds and not run.interrupted:
+        click.echo()
+        if not measuring.announce(
+            "benchd bench", list(thresholds.judge(run, bounds)), [], markdown, junit
+        ):
+            return exit_status or status.SERVER_FAILED
     return exit_status
 
 
-async def _measure(
-    config: TargetConfig, extent: Extent, records: Path | None, stop: asyncio.Event
-) -> Run:
-    progress = ProgressLine(extent)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback((target := Target(config)).close)
-        outputs = Outputs(records, append=False)
-        # A wrong URL is reported at once, without waiting for a collector.
-        stack.push_async_callback(lambda: outputs.close(flush_otlp=target.server is not None))
-        stack.callback(progress.clear)
-        return await Bench(target, config.probes[0], extent, outputs).run(stop, progress.show)
-
-
-def _report(run: Run) -> int:
-    from benchd.experiment.table import print_run
-
-    failed = [outcome for outcome, count in run.requests.items() if count and outcome.failed]
-    succeeded = run.requests[Outcome.OK]
-    if not succeeded and len(run.errors) == 1 and Outcome.TIMEOUT not in failed:
-        click.echo(f"Error: {run.url}: {next(iter(run.errors))}", err=True)
+def _show(run: Run) -> None:
+    if error := measuring.lone_error(run):
+        click.echo(error, err=True)
     elif any(run.requests.values()) or any(run.skipped.values()):
-        print_run(run)
+        click.echo(describe(run))
     elif not run.interrupted:
         click.echo("Error: no request began during the run; make it longer", err=True)
-    if run.interrupted:
-        return status.INTERRUPTED
-    if succeeded:
-        return status.FINE
-    return status.SERVER_FAILED if failed else status.TOO_LITTLE_DATA

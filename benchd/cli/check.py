@@ -9,7 +9,7 @@ import msgspec
 from benchd.cli.options import config_of, target_flags
 from benchd.cli.status import FINE, SERVER_FAILED
 from benchd.config.access import endpoint_of
-from benchd.config.duration import format_duration
+from benchd.config.units import format_duration
 from benchd.experiment import check as checking
 from benchd.record import Outcome, Record, Sample
 

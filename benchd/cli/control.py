@@ -10,7 +10,7 @@ import msgspec
 
 from benchd.cli import status
 from benchd.cli.options import ADDRESS, state_dir_flag
-from benchd.config.duration import format_duration
+from benchd.config.units import format_duration
 from benchd.daemon.state import StateFolder
 from benchd.record import UserError
 from benchd.text import printable

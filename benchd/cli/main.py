@@ -9,17 +9,20 @@ import click
 from benchd import __version__
 from benchd.cli.bench import bench
 from benchd.cli.check import check
+from benchd.cli.compare import compare
 from benchd.cli.control import baseline
 from benchd.cli.daemon import demo, run
 from benchd.cli.replay import replay
+from benchd.cli.report import report
 from benchd.cli.simulate import simulate
 from benchd.cli.status import INTERRUPTED, USAGE
+from benchd.cli.sweep import sweep
 from benchd.config.url import without_credentials
 from benchd.record import UserError
 
 
 @click.group(
-    commands=[run, bench, check, replay, baseline, demo, simulate],
+    commands=[run, check, bench, sweep, compare, report, replay, baseline, demo, simulate],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="benchd")

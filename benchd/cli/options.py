@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from benchd.config.duration import parse_duration
 from benchd.config.file import load_config, plain_value, split_list
 from benchd.config.schema import (
     Api,
@@ -24,6 +23,7 @@ from benchd.config.schema import (
     TargetConfig,
     Tls,
 )
+from benchd.config.units import parse_duration, parse_fraction
 from benchd.daemon.state import default_state_dir
 from benchd.record import UserError
 
@@ -76,6 +76,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
 
+FRACTION = Parsed(parse_fraction, "share")
 DURATION, ADDRESS = Parsed(parse_duration, "duration"), Parsed(address, "host:port")
 
 
@@ -120,13 +121,32 @@ _FLAGS: dict[str, tuple[Any, str]] = {
 }
 
 
-def target_flags(command: F) -> F:
+def target_flags(command: F, **replaced: tuple[Any, str]) -> F:
     reuse = "Keep HTTP connections open between requests."
     command = click.option("--reuse-connections", is_flag=True, default=None, help=reuse)(command)
-    for flag, (kind, about) in reversed(_FLAGS.items()):
+    for flag, usual in reversed(_FLAGS.items()):
+        kind, about = replaced.get(flag.removeprefix("--"), usual)
         repeats = about.endswith("Repeatable.")
         command = click.option(flag, type=kind, multiple=repeats, help=about)(command)
     return command
+
+
+def level_flags(command: F) -> F:
+    """The same, with lists for the load."""
+
+    def levels(kind: type) -> Parsed:
+        def parse(text: str) -> tuple[Any, ...]:
+            try:
+                return tuple(map(kind, split_list(text)))
+            except ValueError:
+                raise ValueError("must be a list such as 1,2,4") from None
+
+        return Parsed(parse, "list")
+
+    rate = levels(float), "Open loop: each level's requests a second."
+    return target_flags(
+        command, rate=rate, concurrency=(levels(int), "Closed loop: each level's users.")
+    )
 
 
 def config_of(file: str | None, url: str | None, flags: dict[str, Any]) -> Config:
@@ -137,38 +157,41 @@ def config_of(file: str | None, url: str | None, flags: dict[str, Any]) -> Confi
         raise UserError("give either a configuration file or --target URL")
     if url:
         return Config(targets=(target_of(url, flags),))
-    if given := _given(flags):
-        key = next(iter(given))
+    if stray := given(flags):
+        key = next(iter(stray))
         raise UserError(f"{_flag(key)} works only with --target; set it in the file instead")
     return load_config(Path(file or ""))
 
 
 def target_of(url: str, flags: dict[str, Any]) -> TargetConfig:
-    given = _given(flags)
-
-    def build(kind: type[S], **more: Any) -> S:
-        return kind(**{k: v for k, v in given.items() if k in kind.__struct_fields__} | more)
-
-    if "energy" not in given and (stray := given.keys() & {"gpus", "idle_watts"}):
+    asked = given(flags)
+    if "energy" not in asked and (stray := asked.keys() & {"gpus", "idle_watts"}):
         raise UserError(f"{_flag(stray.pop())} needs --energy")
+    slo, extra = from_flags(Slo, dict(asked.get("slo", ()))), dict(asked.get("extra", ()))
+    return from_flags(
+        TargetConfig,
+        flags,
+        url=url,
+        energy=from_flags(EnergyConfig, flags, source=asked["energy"])
+        if "energy" in asked
+        else None,
+        auth=from_flags(Auth, flags),
+        tls=from_flags(Tls, flags),
+        headers=dict(asked.get("header", ())),
+        probes=(from_flags(ProbeConfig, flags, slo=slo, extra=extra),),
+    )
+
+
+def from_flags(kind: type[S], flags: dict[str, Any], **more: Any) -> S:
     try:
-        slo, extra = Slo(**dict(given.get("slo", ()))), dict(given.get("extra", ()))
-        return build(
-            TargetConfig,
-            url=url,
-            energy=build(EnergyConfig, source=given["energy"]) if "energy" in given else None,
-            auth=build(Auth),
-            tls=build(Tls),
-            headers=dict(given.get("header", ())),
-            probes=(build(ProbeConfig, slo=slo, extra=extra),),
-        )
+        return kind(**{k: v for k, v in given(flags).items() if k in kind.__struct_fields__} | more)
     except Invalid as error:
         other = {"url": "the URL", "source": "--energy"}.get(error.key, error.key)
-        subject = _flag(error.key) if error.key in flags else other
+        subject = _flag(error.key) if error.key in flags and kind is not Slo else other
         raise UserError(f"{subject} {error.problem}") from None
 
 
-def _given(flags: dict[str, Any]) -> dict[str, Any]:
+def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None and value != ()}
 
 

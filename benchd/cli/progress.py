@@ -5,40 +5,73 @@ import shutil
 import sys
 import time
 
-from benchd.config.duration import format_duration
-from benchd.experiment.bench import Extent, Progress
+from benchd.analysis.result import Run
+from benchd.analysis.verdict import duration, number, percent
+from benchd.experiment.bench import Progress
 from benchd.record import Outcome
 
 LOG_EVERY = 5.0  # where there is no terminal to redraw
 
 
 class ProgressLine:
-    def __init__(self, extent: Extent) -> None:
-        self._extent = extent
+    def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
         self._logged = time.monotonic()
+        self._label = ""
+
+    def __enter__(self) -> "ProgressLine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._draw("")
+
+    def start(self, label: str) -> None:
+        self._label = f"{label}: "
+        self._draw(f"{self._label}starting...")
 
     def show(self, progress: Progress) -> None:
-        if self._terminal:
-            text = self._text(progress)[: shutil.get_terminal_size().columns - 1]
-            print(f"\r{text}\x1b[K", end="", file=sys.stderr, flush=True)
-        elif time.monotonic() - self._logged >= LOG_EVERY:
-            self._logged = time.monotonic()
-            print(self._text(progress), file=sys.stderr, flush=True)
+        self._draw(self._label + _text(progress))
+        if not self._terminal and time.monotonic() - self._logged >= LOG_EVERY:
+            self._log(_text(progress))
 
-    def clear(self) -> None:
-        if self._terminal:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+    def finish(self, outcome: Run | str) -> None:
+        self._draw("")
+        if isinstance(outcome, str):
+            self._log(outcome)
+        elif outcome.requests[Outcome.OK]:
+            speed, ttft = (
+                outcome.output_tokens_per_second,
+                getattr(outcome.ttft_seconds, "p95", None),
+            )
+            self._log(
+                f"{number(speed)} tokens/s, TTFT p95 {duration(ttft)}, "
+                f"{percent(outcome.good_fraction)} good"
+            )
 
-    def _text(self, progress: Progress) -> str:
-        stage, elapsed, in_flight, summary = progress
-        if not elapsed:
-            return f"{stage}..."
-        ended, ok = sum(summary.requests.values()), summary.requests[Outcome.OK]
-        by_time = elapsed / (self._extent.duration or math.inf)
-        done = min(1.0, max(by_time, ended / (self._extent.requests or math.inf)))
-        text = f"{stage} {done:4.0%}  {elapsed:.0f} s  {ok:,} ok, {ended - ok:,} failed"
-        text += f", {in_flight:,} open"
-        if (ttft := summary.histograms["ttft_seconds"]).count:
-            text += f"  mean TTFT {format_duration(ttft.sum / ttft.count)}"
-        return text
+    def _draw(self, text: str) -> None:
+        if self._terminal:
+            print(
+                f"\r{text[: shutil.get_terminal_size().columns - 1]}\x1b[K",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+
+    def _log(self, text: str) -> None:
+        self._logged = time.monotonic()
+        print(self._label + text, file=sys.stderr, flush=True)
+
+
+def _text(progress: Progress) -> str:
+    stage, extent, elapsed, in_flight, summary = progress
+    if summary is None:
+        return f"{stage}..."
+    ended, ok = sum(summary.requests.values()), summary.requests[Outcome.OK]
+    done = min(
+        1.0, max(elapsed / (extent.duration or math.inf), ended / (extent.requests or math.inf))
+    )
+    text = f"{stage} {done:4.0%}  {elapsed:.0f} s  {ok:,} ok, {ended - ok:,} failed"
+    text += f", {in_flight:,} open"
+    if (ttft := summary.histograms["ttft_seconds"]).count:
+        text += f"  mean TTFT {duration(ttft.sum / ttft.count)}"
+    return text

@@ -21,8 +21,7 @@ from benchd.text import printable
 @click.option("--json", "json_file", type=FILE, help="Write the alarms.")
 def replay(records: tuple[Path, ...], json_file: Path | None) -> int:
     """Run the regression alarm over recorded history, oldest file first."""
-    if json_file:
-        files.check_writable(json_file, apart_from=records)
+    files.check_writable([json_file], read=records)
     histories, watch = [History(path) for path in records], Watch()
     alarms = run_replay((entry for history in histories for entry in history), watch)
     for warning in filter(None, (history.warning for history in histories)):

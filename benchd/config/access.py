@@ -60,17 +60,17 @@ def _spellings(secrets: set[str], address: Address) -> frozenset[str]:
 def header_values(headers: Headers) -> dict[str, str]:
     values = {}
     for name, value in headers.items():
-        text = value if isinstance(value, str) else _read_secret(value.env, value.file)
+        text = value if isinstance(value, str) else read_secret(value.env, value.file)
         values[name] = _fit_for_header(text, f"the header {name}")
     return values
 
 
 def _authorization(auth: Auth, login: tuple[str, str] | None) -> tuple[dict[str, str], set[str]]:
     if auth.token_env or auth.token_file:
-        token = _read_secret(auth.token_env, auth.token_file).removeprefix("Bearer ")
+        token = read_secret(auth.token_env, auth.token_file).removeprefix("Bearer ")
         return {"Authorization": f"Bearer {_fit_for_header(token, 'the token')}"}, {token}
     if auth.username:
-        login = auth.username, _read_secret(auth.password_env, auth.password_file)
+        login = auth.username, read_secret(auth.password_env, auth.password_file)
     if login is None:
         return {}, set()
     encoded = base64.b64encode(":".join(login).encode()).decode()
@@ -83,7 +83,7 @@ def _fit_for_header(text: str, what: str) -> str:
     return text
 
 
-def _read_secret(env: str | None, file: Path | None) -> str:
+def read_secret(env: str | None, file: Path | None) -> str:
     if file:
         source = str(file)
         try:

@@ -15,14 +15,15 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import yaml
 
-from benchd.config.duration import parse_duration
-from benchd.config.schema import Config, EnergyConfig, Invalid, Seconds, Section
+from benchd.config.schema import Config, EnergyConfig, Fraction, Invalid, Seconds, Section
+from benchd.config.units import parse_duration, parse_fraction
 from benchd.record import UserError
 
 MAX_FILE_BYTES = 4 << 20
 MAX_VALUES = 500_000  # aliases can make a small file expand without bound
 
 S = TypeVar("S", bound=Section)
+_LISTS_OF_WORDS = ("gpus", "rate", "concurrency", "power_limit")  # `1, 2` is as good as `[1, 2]`
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
 
@@ -87,8 +88,11 @@ class _Reader:
             # Where there is a short and a long form, the schema lists the short one first.
             return self.read(node, options[-1 if isinstance(node, yaml.MappingNode) else 0], key)
         if origin is tuple:
-            if arguments[0] is str and isinstance(node, yaml.ScalarNode):
-                return split_list(node.value)
+            if isinstance(node, yaml.ScalarNode) and key in _LISTS_OF_WORDS:
+                items = [yaml.ScalarNode("", x, node.start_mark) for x in split_list(node.value)]
+                node = yaml.SequenceNode("", items)
+            elif isinstance(node, yaml.ScalarNode) and key == "settings":
+                node = yaml.SequenceNode("", [node])
             if not isinstance(node, yaml.SequenceNode):
                 raise self._error(node, f"{key} must be a list: start each item with '- '")
             return tuple(self.read(item, arguments[0], f"an item of {key}") for item in node.value)
@@ -112,6 +116,8 @@ class _Reader:
             return text
         if kind is Seconds:
             return parse_duration(text)
+        if kind is Fraction:
+            return parse_fraction(text)
         if kind is Path:
             return self._path.parent / os.path.expanduser(text)
         if typing.get_origin(kind) is Literal:

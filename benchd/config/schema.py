@@ -14,6 +14,7 @@ from benchd.config.url import parse_url
 from benchd.record import AlarmSettings
 
 Seconds = NewType("Seconds", float)
+Fraction = NewType("Fraction", float)
 Backend = Literal["vllm", "llamacpp", "triton", "openai"]
 Api = Literal["chat", "completions", "native"]
 Arrival = Literal["poisson", "steady"]
@@ -215,6 +216,12 @@ class ProbeConfig(Section, frozen=True):
     @property
     def in_flight_cap(self) -> int:
         return self.max_in_flight or math.ceil((self.rate or 0) * self.timeout)
+
+    def at(self, rate: float | None, concurrency: int | None) -> "ProbeConfig":
+        """The same probe as one level of a sweep, and named for it."""
+        name = f"{rate:g} req/s" if rate else f"{concurrency} user{'s' * (concurrency != 1)}"
+        load: dict[str, Any] = {"name": name, "rate": rate, "concurrency": concurrency}
+        return ProbeConfig(**msgspec.structs.asdict(self) | load)
 
     def workload(self) -> dict[str, Any]:
         """The settings that shape latency: figures compare only where these are the same."""

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from benchd.analysis.alarm.watch import Watch
 from benchd.backends.reply import DECODE_ERRORS
+from benchd.durable import replace_file
 from benchd.record import UserError
 
 VERSION = 1
@@ -46,7 +47,7 @@ class StateFolder:
                 lock = stack.enter_context((self._path / "lock").open("w"))
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if not (self._path / "token").exists():
-                    _replace(self._path / "token", secrets.token_urlsafe().encode())
+                    replace_file(self._path / "token", secrets.token_urlsafe().encode())
             except BlockingIOError:
                 raise UserError(
                     f"another benchd is using the state folder {self._path}; {hint}"
@@ -69,7 +70,7 @@ class StateFolder:
     def note_address(self, host: str, port: int) -> None:
         local = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         with contextlib.suppress(OSError):  # it only saves the commands a flag
-            _replace(self._path / "address", msgspec.json.encode([local, port]))
+            replace_file(self._path / "address", msgspec.json.encode([local, port]))
 
     def address(self) -> tuple[str, int]:
         try:
@@ -94,13 +95,4 @@ class StateFolder:
 
     def save(self, encoded_watch: bytes) -> None:
         """Blocks, and raises OSError. The old file stays whole until the new one is."""
-        _replace(self._baselines, b'{"v":%d,"watch":%s}' % (VERSION, encoded_watch))
-
-
-def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_name(f"{path.name}.new")
-    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+        replace_file(self._baselines, b'{"v":%d,"watch":%s}' % (VERSION, encoded_watch))

@@ -1,20 +1,23 @@
 """One measured run of one probe."""
 
 import asyncio
+import functools
+import itertools
 import math
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
-from msgspec import Struct
 
 from benchd import __version__
 from benchd.analysis.energy import RunEnergy
 from benchd.analysis.result import Run
+from benchd.analysis.stability import AGREEING_WINDOWS, Stability
 from benchd.analysis.summary import Summary
 from benchd.backends.reply import NOT_A_STREAM
+from benchd.config.extent import Extent
 from benchd.config.schema import ProbeConfig
+from benchd.experiment.tally import Tally
 from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
@@ -26,56 +29,51 @@ from benchd.telemetry.monitor import Monitor
 
 PROGRESS_EVERY = 0.25
 IDLE_SECONDS = 3.1
+WARM_UP = -1  # its place among the windows
 _WRONG_PLACE = (301, 302, 303, 307, 308, 401, 403, 404, 405)
-
-
-class Extent(Struct, frozen=True):
-    """A run ends at whichever of its limits comes first."""
-
-    duration: float | None = None
-    requests: int | None = None
-    warmup: float = 0.0
 
 
 class Progress(NamedTuple):
     stage: str
+    extent: Extent
     elapsed: float
     in_flight: int
-    summary: Summary
+    summary: Summary | None
 
 
 class Bench:
     def __init__(
         self, target: Target, config: ProbeConfig, extent: Extent, outputs: Outputs
     ) -> None:
-        self._target, self._extent, self._outputs = target, extent, outputs
+        self._target, self._extent, self._outputs = target, extent.bounded(), outputs
         self._probe = probe = Probe(target, config, StallWatch())
         self._sample = outputs.add_probe(target.config, config, lambda: probe.in_flight)
-        self._runner = Runner(probe, self._discard)
-        self._summary = Summary()
-        self._stage = "connecting"
-        self._began: float | None = None
-        self._began_at = time.time()
-        self._still_warming = 0.0
-        self._misdirected = False
-        self._final_length: float | None = None
-        self._energy = RunEnergy(warmed_up=bool(extent.warmup) and not config.rate)
+        self._runner = Runner(probe, functools.partial(self._emit, WARM_UP))
         self._monitor = Monitor([target], self._on_telemetry)
+        self._energy_before = RunEnergy()
+        self._stability = Stability(extent.stable or 0, judge_throughput=not config.rate)
+        # The first covers the whole run. Until a level is stable, one more opens with each window.
+        self._tallies: list[Tally] = []
+        self._stage = "connecting"
+        self._stable = self._over = self.misdirected = False
 
     async def run(self, stop: asyncio.Event, show: Callable[[Progress], None]) -> Run:
-        async with asyncio.TaskGroup() as group:
-            beside = [group.create_task(self._keep_showing(show))]
+        async with asyncio.TaskGroup() as self._group:
+            self._beside = [self._group.create_task(self._keep_showing(show))]
             # Reading a server's page costs it a little, so a run does that only when asked.
             if watched := self._target.config.energy or self._target.config.metrics:
-                beside.append(group.create_task(self._monitor.run()))
+                self._beside.append(self._group.create_task(self._monitor.run()))
             finished = await until(stop, self._measure())
             self._probe.close()
-            self._final_length = length = self._length()
+            if not self._tallies:
+                self._open_tally(0)
+            tally, self._over = self._tallies[0], True
+            length = self._length(tally)
             if watched and finished and self._target.server:
                 await until(stop, self._monitor.poll())  # for the server's last tokens
-            for task in beside:
+            for task in self._beside:
                 task.cancel()
-        return self._result(length, interrupted=not finished)
+        return self._result(tally, length, interrupted=not finished)
 
     async def _measure(self) -> None:
         await self._target.detect()
@@ -85,23 +83,23 @@ class Bench:
         self._stage = "calibrating"
         await self._probe.prepare()
         if self._probe.problem:
-            self._began = time.monotonic()
-            await self._probe.attempt(self._began, self._emit)
+            self.misdirected = True
+            self._open_tally(0)
+            await self._probe.attempt(self._tallies[0].began, self._runner.emit)
             return
-        if self._extent.warmup:
+        if warmup := self._extent.warmup:
             self._stage = "warming up"
-            loop = asyncio.get_running_loop()
             if not self._probe.config.rate:
                 # Users run on without a break, so that they do not all start at once again.
-                loop.call_later(self._extent.warmup, self._begin)
+                self._after(warmup, self._begin)
                 await self._runner.run()
                 return
             # Arrivals pause instead: a queue left by the warm-up would hold up the measured ones.
-            loop.call_later(self._extent.warmup, self._runner.stop)
+            self._after(warmup, self._runner.stop)
             await self._runner.run()
-            if self._misdirected:
+            if self.misdirected:
                 return
-            self._runner = Runner(self._probe, self._emit)
+            self._runner = Runner(self._probe, self._runner.emit)
         if self._target.config.energy:
             await self._monitor.poll()  # so that the server's count starts after calibration
         self._begin()
@@ -112,39 +110,61 @@ class Bench:
         if energy and not energy.idle_watts:
             self._stage = "measuring idle power"
             await self._monitor.poll()
-            if self._energy.readable:
+            if self._energy_before.readable:
                 await asyncio.sleep(IDLE_SECONDS)
+
+    def _after(self, seconds: float, act: Callable[[], None]) -> None:
+        timer = asyncio.get_running_loop().call_later(seconds, act)
+        self._beside[0].add_done_callback(lambda _: timer.cancel())
+
+    def _begin(self) -> None:
+        if not self._runner.requests_left:
+            return
+        self._stage, self._probe.sample = "measuring", self._sample
+        self._runner.requests_left = self._extent.requests or math.inf
+        self._open_tally(0)
+        if self._extent.stable is not None:
+            self._beside.append(self._group.create_task(self._stop_once_stable()))
+        elif self._extent.duration:
+            self._after(self._extent.duration, self._runner.stop)
+
+    def _open_tally(self, window: int) -> None:
+        amid_load = self._probe.in_flight > 0 or window > 0
+        self._tallies.append(Tally(window, self._probe.config, self._energy_before, amid_load))
+        del self._tallies[1:-AGREEING_WINDOWS]
+        self._runner.emit = functools.partial(self._emit, window)
+
+    async def _stop_once_stable(self) -> None:
+        first, length, most = self._tallies[0], self._extent.window or 0, self._extent.duration or 0
+        for window in itertools.count(1):
+            await asyncio.sleep(window * length - first.elapsed)
+            self._stable = self._stability.close_window() and bool(self._runner.requests_left)
+            if self._stable:
+                self._tallies = [self._tallies[-AGREEING_WINDOWS]]
+            if self._stable or (window + 1) * length > most + 1e-6:
+                self._runner.stop()
+                return
+            self._open_tally(window)
+
+    def _emit(self, window: int, entry: Entry) -> None:
+        if self._is_misdirected(entry):
+            self.misdirected, window = True, max(window, 0)
+            self._runner.stop()
+            if not self._tallies:
+                self._open_tally(0)
+        if window != WARM_UP:
+            self._outputs.emit(entry)
+        if self._tallies and isinstance(entry, Record):
+            self._stability.add(entry)
+        for tally in self._tallies:
+            tally.add(entry, window)
 
     def _on_telemetry(self, entry: Entry) -> None:
         self._outputs.emit(entry)
         if isinstance(entry, Sample):
-            at = None if self._began is None else self._elapsed()
-            self._energy.add(entry, at, over=self._final_length is not None)
-
-    def _begin(self) -> None:
-        """Only the requests that start from now on are kept."""
-        if not self._runner.requests_left:
-            return
-        self._stage, self._began, self._began_at = "measuring", time.monotonic(), time.time()
-        self._probe.sample, self._runner.emit = self._sample, self._emit
-        self._runner.requests_left = self._extent.requests or math.inf
-        if self._extent.duration:
-            asyncio.get_running_loop().call_later(self._extent.duration, self._runner.stop)
-
-    def _emit(self, entry: Entry) -> None:
-        self._outputs.emit(entry)
-        self._summary.add(entry, self._elapsed())
-        if self._is_misdirected(entry):
-            self._misdirected = True
-            self._runner.stop()
-
-    def _discard(self, entry: Entry) -> None:
-        config = self._probe.config
-        if self._is_misdirected(entry):
-            self._emit(entry)
-        elif isinstance(entry, Record) and (entry.duration_seconds or 0) >= config.pace:
-            # This user's part of the run begins only now.
-            self._still_warming += self._elapsed() / config.users
+            self._energy_before.add(entry, None)
+            for tally in self._tallies:
+                tally.add_sample(entry, self._over)
 
     def _is_misdirected(self, entry: Entry) -> bool:
         """Whether it met the same wrong path or closed door as calibration, so that all will."""
@@ -153,34 +173,33 @@ class Bench:
             return False
         return entry.status in _WRONG_PLACE or entry.error == failure.message == NOT_A_STREAM
 
-    def _elapsed(self) -> float:
-        return 0.0 if self._began is None else time.monotonic() - self._began
-
-    def _length(self) -> float:
+    def _length(self, tally: Tally) -> float:
         """A run of N requests lasts for N gaps between them, though the last is not waited for."""
-        counted = self._began and sum(self._summary.requests.values()) == self._extent.requests
-        least = self._runner.next_due - (self._began or 0) if counted else 0.0
-        return max(self._elapsed(), least) - self._still_warming
+        counted = sum(tally.summary.requests.values()) == self._extent.requests
+        return (
+            max(tally.elapsed, self._runner.next_due - tally.began if counted else 0) - tally.lost
+        )
 
     async def _keep_showing(self, show: Callable[[Progress], None]) -> None:
         while True:
             await asyncio.sleep(PROGRESS_EVERY)
             stage = self._stage if self._runner.requests_left else "finishing"
-            show(Progress(stage, self._elapsed(), self._probe.in_flight, self._summary))
+            elapsed, summary = (
+                (self._tallies[0].elapsed, self._tallies[0].summary) if self._tallies else (0, None)
+            )
+            show(Progress(stage, self._extent, elapsed, self._probe.in_flight, summary))
 
-    def _result(self, length: float, interrupted: bool) -> Run:
+    def _result(self, tally: Tally, length: float, interrupted: bool) -> Run:
         target, server, probe = self._target, self._target.server, self._probe.config
         settings = probe.workload() | msgspec.structs.asdict(self._extent)
         settings |= {"timeout": probe.timeout, "slo": msgspec.to_builtins(probe.slo)}
-        measured, energy = self._summary.measured(length), None
+        measured, energy = tally.summary.measured(length), None
         if target.config.energy:
-            ok = self._summary.requests[Outcome.OK]
-            energy = self._energy.result(
-                length, measured["output_tokens"], ok, length + self._still_warming
-            )
+            ok = tally.summary.requests[Outcome.OK]
+            energy = tally.energy.result(length, measured["output_tokens"], ok, length + tally.lost)
         return Run(
             benchd_version=__version__,
-            time=self._began_at,
+            time=tally.began_at,
             target=target.config.name,
             url=str(target.endpoint.address),
             backend=server.backend if server else target.config.backend,
@@ -191,7 +210,8 @@ class Bench:
             concurrency=None if probe.rate else probe.users,
             settings=settings,
             interrupted=interrupted,
-            saturation=self._summary.saturation(length) if probe.rate and not interrupted else None,
+            stable=None if self._extent.stable is None else self._stable,
+            saturation=tally.summary.saturation(length) if probe.rate and not interrupted else None,
             energy=energy,
             energy_joules=energy.joules if energy else None,
             **measured,

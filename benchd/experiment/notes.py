@@ -1,13 +1,14 @@
 """What a reader of a run's figures must be told in words. Pure."""
 
 from benchd.analysis.result import Run
-from benchd.config.duration import format_duration
+from benchd.config.units import format_duration
 from benchd.record import Outcome, SkipReason
 
 LENGTH_TOLERANCE = 0.05
 
 
-def notes_on(run: Run) -> list[str]:
+def notes_on(run: Run, brief: bool = False) -> list[str]:
+    """`brief` is for a table of many runs, which marks the rest itself."""
     notes = [f"{count:,} × {error}" for error, count in list(run.errors.items())[:3]]
     if run.interrupted:
         notes.append("Interrupted: the figures cover the requests that had ended.")
@@ -15,12 +16,17 @@ def notes_on(run: Run) -> list[str]:
         notes.append(
             f"{capped:,} requests were skipped at the in-flight cap and count as not good."
         )
-    return _saturation(run) + notes + _own_lateness(run) + _lengths(run) + _energy(run)
+    if run.stable is False and not brief:
+        notes.append(
+            "Unstable: no three windows in a row agreed, so the figures cover the whole run."
+        )
+    notes += _own_lateness(run, brief) + _lengths(run) + _energy(run)
+    return notes if brief else _saturation(run) + notes
 
 
-def _own_lateness(run: Run) -> list[str]:
+def _own_lateness(run: Run, brief: bool) -> list[str]:
     notes = []
-    if run.late_requests:
+    if run.late_requests and not brief:
         lag = f" (lag up to {format_duration(run.lag_seconds.max)})" if run.lag_seconds else ""
         notes.append(
             f"benchd itself was late for {run.late_requests:,} of {sum(run.requests.values()):,} "
@@ -48,8 +54,8 @@ def _lengths(run: Run) -> list[str]:
         notes.append("The server reports no token counts, so each chunk was counted as one token.")
     if ok == sum(run.requests.values()):
         for kind, total in (("input", run.input_tokens), ("output", run.output_tokens)):
-            asked = run.settings[f"{kind}_tokens"]
-            if total and abs(total / ok - asked) > LENGTH_TOLERANCE * asked:
+            asked = run.settings.get(f"{kind}_tokens")
+            if total and asked and abs(total / ok - asked) > LENGTH_TOLERANCE * asked:
                 notes.append(
                     f"Requests had {total / ok:,.0f} {kind} tokens, not the {asked:,} asked."
                 )
@@ -62,7 +68,7 @@ def _energy(run: Run) -> list[str]:
     if energy.problem:
         return [f"No energy figure: {energy.problem}."]
     if energy.basis == "server":
-        notes = [f"Energy is divided by the server's own count of {energy.basis_tokens:,} tokens."]
+        notes = ["Energy is divided by the server's own count of tokens, for all its users."]
     else:
         notes = [
             "Energy is divided by benchd's own tokens, as the server's count could not be read. "

@@ -20,7 +20,7 @@ _WANTED = page.wanted([*vocabulary.NAMES, *readings.NAMES])
 
 class Polled(NamedTuple):
     gpus: list[Reading]
-    series: page.Found = {}  # noqa: RUF012
+    series: page.Found = {}
 
 
 class PageSource:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -11,6 +12,8 @@ import yaml
 
 from tests.helpers import eventually, free_port, get
 
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+RIG = Path(os.environ.get("BENCHD_RIG") or _CACHE / "benchd-rig")
 SERVE = Path(__file__).parent / "rig" / "serve"
 
 

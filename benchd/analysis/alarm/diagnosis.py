@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
-from benchd.config.duration import format_duration
+from benchd.config.units import format_duration
 from benchd.record import Signal
 
 _NUMBER, _SHARE = "{:.1f}".format, "{:.0%}".format

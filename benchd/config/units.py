@@ -1,5 +1,6 @@
-"""Durations as they are written: 500ms, 30s, 5m, 1h30m, or a bare number of seconds."""
+"""Durations and shares as they are written: 500ms, 1h30m or a bare number of seconds, and 5%."""
 
+import math
 import re
 
 _UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
@@ -21,3 +22,16 @@ def format_duration(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1000:.3g} ms" if seconds >= 1e-6 else "0 ms"
     return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
+
+
+def parse_fraction(text: str) -> float:
+    """`5%` or `0.05`. A bare 5 could mean either, and is refused."""
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if text.strip().endswith("%") and 0 <= value < math.inf:
+        return value / 100
+    if 0 <= value <= 1:
+        return value
+    raise ValueError("must be a share such as 5% or 0.05")

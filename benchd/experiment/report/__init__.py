@@ -1,0 +1,1 @@
+"""Runs and verdicts as tables, files for CI, and a page with plots."""

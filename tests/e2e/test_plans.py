@@ -1,0 +1,175 @@
+"""Plans, with a real Docker engine and the real llama.cpp in an image made on the spot."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import signal
+import subprocess
+import tarfile
+import tempfile
+import time
+from pathlib import Path
+
+import docker
+import pytest
+import yaml
+
+from tests.e2e.parts import RIG, SERVE
+from tests.helpers import cli, ended, eventually, started
+
+IMAGE = "benchd-test/llamacpp:1"
+
+
+def make_image(client):
+    """Only the C library: llama.cpp itself is mounted."""
+    program = RIG / "llamacpp/bin/llama-server"
+    linked = subprocess.run(["ldd", program], capture_output=True, text=True, check=True).stdout
+    system = {Path(path) for path in re.findall(r"(?<=\s)/(?:usr/)?lib\S+", linked)}
+    system |= {
+        path
+        for lib in list(system)
+        for path in lib.parent.glob("lib[dmpru]*.so.[0-6]")
+        if path.stat().st_size < 1e6
+    }
+    with tarfile.open(fileobj=(data := io.BytesIO()), mode="w", dereference=True) as tar:
+        for path in system:
+            tar.add(path)
+    repository, tag = IMAGE.split(":")
+    client.api.import_image_from_data(
+        data.getvalue(), repository, tag, changes=[f'ENTRYPOINT ["{program}"]']
+    )
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with (
+        tempfile.TemporaryDirectory(prefix="docker-") as folder,
+        open(f"{folder}/log", "wb") as log,
+    ):
+        process, host = (
+            subprocess.Popen([SERVE, "docker", folder], stdout=log, stderr=log),
+            f"unix://{folder}/docker.sock",
+        )
+        try:
+            for _ in range(600):
+                if process.poll() is not None:
+                    pytest.skip(
+                        f"no Docker engine can start here: {Path(log.name).read_text()[-300:]}"
+                    )
+                with contextlib.suppress(docker.errors.DockerException):
+                    client = docker.DockerClient(host)
+                    break
+                time.sleep(0.1)
+            make_image(client)
+            yield host, client
+            for container in client.containers.list(all=True):
+                container.remove(force=True)
+        finally:
+            process.terminate()
+            process.wait()
+            subprocess.run(["umount", "-q", f"{folder}/run/netns/default"], check=False)
+
+
+@pytest.fixture
+def client(engine, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", engine[0])
+    return engine[1]
+
+
+def plan(folder, server=None, **more):
+    rig = {"source": str(RIG / "llamacpp"), "target": str(RIG / "llamacpp")}
+    usual = {
+        "preset": "llamacpp",
+        "image": IMAGE,
+        "model_path": str(RIG / "smol-q8.gguf"),
+        "mounts": [rig],
+    }
+    usual |= {"host_network": True, "args": ["-t", "1"]}
+    probe = {"input_tokens": 40, "output_tokens": 4}
+    content = {"server": usual | (server or {}), "probe": probe, "level": {"requests": 4}, **more}
+    (folder / "plan.yaml").write_text(yaml.dump(content))
+    return "sweep", folder / "plan.yaml", "--json", folder / "out.json"
+
+
+def results(folder):
+    return json.loads((folder / "out.json").read_text())
+
+
+async def test_rows_run_a_bad_one_fails_with_its_log_and_only_its_own_containers_go(
+    client, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HF_TOKEN", "hf_hunter2")
+    neighbour = client.containers.create(IMAGE, labels={"benchd.owner": "someone else"})
+    rows = [{"concurrency": n, "settings": {"parallel": n, "ctx-size": 256 * n}} for n in (1, 2)]
+    rows.insert(1, {"concurrency": 1, "settings": {"no-such-flag": 1}})
+    status, output = await cli(*plan(tmp_path, rows=rows))
+    found = results(tmp_path)
+    assert status == 1 and [(r["concurrency"], r["output_tokens"]) for r in found["runs"]] == [
+        (1, 16),
+        (2, 16),
+    ]
+    assert found["runs"][1]["scaling"]["ideal_output_tokens_per_second"] == pytest.approx(
+        2 * found["runs"][0]["output_tokens_per_second"]
+    )
+    [failed] = found["failed_rows"]
+    assert "exited with status 1" in failed["error"] and "--no-such-flag" in failed["log"][-1]
+    assert "invalid argument" in output and "hunter2" not in output + json.dumps(found)
+    assert [container.id for container in client.containers.list(all=True)] == [neighbour.id]
+    neighbour.remove()
+
+
+async def test_time_limits(client, tmp_path):
+    status, _ = await cli(
+        *plan(tmp_path, {"args": ["--api-prefix", "/elsewhere", "--port", "0"], "ready_timeout": 2})
+    )
+    assert status == 1 and "not ready within 2 s" in results(tmp_path)["failed_rows"][0]["error"]
+    status, _ = await cli(*plan(tmp_path, level={"duration": "1h"}, row_timeout=1))
+    assert status == 1 and "longer than its limit" in results(tmp_path)["failed_rows"][0]["error"]
+    assert not client.containers.list(all=True)
+
+
+async def test_a_server_that_dies_fails_its_row_and_the_plan_goes_on(client, tmp_path):
+    records = tmp_path / "records.jsonl"
+    async with started(
+        *plan(tmp_path, concurrency=[1, 2], level={"duration": 4}), "--records", records
+    ) as sweep:
+        await eventually(lambda: records.exists() and b'"ok"' in records.read_bytes())
+        client.containers.list()[0].kill()
+        status, _ = await ended(sweep)
+    found = results(tmp_path)
+    assert (status, [run["concurrency"] for run in found["runs"]]) == (1, [2])
+    assert "exited with status 137" in found["failed_rows"][0]["error"]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+async def test_an_interrupted_plan_restores_the_limits_and_resumes(
+    client, tmp_path, nvml, monkeypatch, how
+):
+    # Docker would ask a real driver for the fake GPUs, so the container gets none.
+    (nvml.folder / "sitecustomize.py").write_text(
+        "from benchd.experiment.managed.engine import Engine\n"
+        "start = Engine.start\n"
+        "Engine.start = lambda self, spec, *more: start(self, spec._replace(gpus=[]), *more)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(nvml.folder), prepend=os.pathsep)
+    energy = {"source": "nvml", "gpus": [1], "idle_watts": 50}
+    command = plan(
+        tmp_path, {"gpus": [1]}, power_limit=[200, 300], level={"duration": 2}, energy=energy
+    )
+    async with started(*command) as sweep:
+        await eventually(lambda: nvml.limits == [400, 300])
+        sweep.send_signal(how)
+        status, _ = await ended(sweep)
+    if how == signal.SIGKILL:
+        assert nvml.limits == [400, 300] and client.containers.list()
+    else:
+        assert (status, nvml.limits, client.containers.list(all=True)) == (130, [400, 400], [])
+        assert len(results(tmp_path)["runs"]) == 1
+    status, output = await cli(*command)
+    assert (status, nvml.limits, client.containers.list(all=True)) == (0, [400, 400], [])
+    assert "200 W 1 user: finished earlier" in output and ("restored" in output) == (
+        how == signal.SIGKILL
+    )
+    assert [run["row"]["power_limit_watts"] for run in results(tmp_path)["runs"]] == [200, 300]

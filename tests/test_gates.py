@@ -1,0 +1,158 @@
+"""`compare`, thresholds and references."""
+
+import json
+from xml.etree import ElementTree
+
+import pytest
+from msgspec.structs import replace
+
+from benchd.analysis import intervals, thresholds
+from benchd.analysis.comparison import compare
+from benchd.analysis.result import Energy
+from benchd.experiment.stored import read_reference, read_results
+from benchd.record import UserError
+from tests.helpers import cli
+from tests.runs import run, saved
+
+
+def judged(base, new, result="FAIL"):
+    return [verdict.measure for verdict in compare(base, new, 0.1) if verdict.result == result]
+
+
+def test_a_run_against_its_own_kind_fails_at_most_once_in_50():
+    assert sum(bool(judged(run(100, seed), run(100, seed + 500))) for seed in range(150)) <= 3
+
+
+def test_a_slowdown_of_30_percent_is_caught_and_an_improvement_passes():
+    for seed in range(20):
+        base = run(300, seed)
+        assert "TPOT median" in judged(base, run(300, seed + 500, 1.3, 1.3))
+        assert not judged(base, faster := run(300, seed + 500, 0.5, 0.5))
+        assert {"TTFT median", "Output tokens/s"} <= set(judged(base, faster, "better"))
+
+
+def test_intervals_allow_for_correlation():
+    found = [
+        intervals.percentile(run(400, seed, correlation=0.8), "ttft_seconds", 50)
+        for seed in range(100)
+    ]
+    assert sum(interval.low <= 0.2 <= interval.high for interval in found) >= 88
+
+
+def test_failures():
+    assert judged(run(), run(failing=0.08)) == ["Failures"]
+    assert "Failures" in judged(run(), run(failing=1))
+    assert not judged(run(failing=0.05), run(seed=1, failing=0.05)) + judged(
+        run(), run(failing=0.003)
+    )
+
+
+def test_energy_is_judged_only_on_one_basis():
+    def costing(joules, basis="server"):
+        return run(
+            1000,
+            energy=Energy(
+                gpus=["a"], basis=basis, joules_per_output_token=joules, watts_error=0.01
+            ),
+        )
+
+    assert judged(costing(1), costing(1.3)) == ["Joules a token"] and not judged(
+        costing(1), costing(1.1)
+    )
+    for other in (costing(9, "probes"), run(1000)):
+        assert judged(costing(1), other, "not judged") == ["Joules a token"]
+
+
+async def test_compare_as_a_gate(tmp_path):
+    base = saved(tmp_path / "base.json", run())
+    files = "--junit", tmp_path / "out.xml", "--markdown", tmp_path / "out.md"
+
+    async def against(new, *more):
+        return await cli("compare", base, saved(tmp_path / "new.json", new), *files, *more)
+
+    status, output = await against(run(ttft=2))
+    assert status == 1 and "Worse by more than 10.0%: TTFT median, TTFT p95" in output
+    suite = ElementTree.parse(tmp_path / "out.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/failure"))) == (
+        "6",
+        "3",
+        3,
+    )
+    assert "| TTFT median |" in (tmp_path / "out.md").read_text()
+    assert (await against(run(ttft=1.5), "--tolerance=60%"))[0] == 0
+    assert (await against(run(99)))[0] == 3 and "<failure" in (tmp_path / "out.xml").read_text()
+    status, output = await against(
+        replace(other := run(), settings=other.settings | {"input_tokens": 128})
+    )
+    assert status == 2 and "input_tokens is 64 and 128" in output
+    assert (await against(run(), "--tolerance=10"))[0] == 2
+
+
+def test_results_as_they_are_saved(tmp_path):
+    path = saved(tmp_path / "r.json", original := run())
+    path.write_bytes(
+        json.dumps(json.loads(path.read_bytes()), indent=2)
+        .replace("\n", "\r\n")
+        .encode("utf-8-sig")
+    )
+    assert read_results(path).runs == [original]
+    for content, message in (
+        ('{"v":2}', "newer benchd"),
+        ('{"v":1}', "not a result"),
+        ("", "not a result"),
+    ):
+        path.write_text(content)
+        with pytest.raises(UserError, match=message):
+            read_results(path)
+
+
+def failed(measured, bounds):
+    return [
+        verdict.measure
+        for verdict in thresholds.judge(measured, bounds)
+        if verdict.result == "FAIL"
+    ]
+
+
+def test_thresholds():
+    def failing(measured, *texts):
+        return failed(measured, [thresholds.parse_threshold(text) for text in texts])
+
+    assert failing(run(), "ttft.p95<500ms", "TTFT.p50 <= 0.1", "output_tokens_per_second>40") == [
+        "ttft.p50"
+    ]
+    assert failing(run(), "joules_per_output_token<5") == ["joules_per_output_token"]
+    assert failing(run(failing=0.5), "ttft.p95<500ms") == ["failed_fraction"]
+    assert failing(run(failing=0.5), "ttft.p95<500ms", "good_fraction>40%") == []
+    with pytest.raises(ValueError, match=r"did you mean ttft\.p95"):
+        failing(run(), "ttft_p95<1")
+
+
+@pytest.mark.parametrize(
+    ("reference", "measured", "passes"),
+    [
+        ({"OP tokens/sec": 900}, {"output_tokens_per_second": 805}, True),
+        ({"OP tokens/sec": 900}, {"output_tokens_per_second": 804}, False),
+        ({"OP tokens/sec": 900}, {"output_tokens_per_second": 5000}, True),
+        ({"Requests/Sec": 10}, {"requests_per_second": 1}, False),
+        ({"Total latency (ms)": 1200, "Avg. InFlight requests": 0}, {"elapsed_seconds": 1.3}, True),
+        ({"Total latency (ms)": 1200}, {"elapsed_seconds": 1.32}, False),
+        ({"P99 latency (ms)": 9000}, {}, True),
+        ({"Avg. Output tokens per request": 40}, {}, False),
+    ],
+)
+def test_tensorrt_llms_references(tmp_path, reference, measured, passes):
+    (path := tmp_path / "reference.json").write_text(json.dumps({"gpu": reference, "other": {}}))
+    assert (not failed(run(**measured), read_reference(path, "gpu", 0.05, 50))) is passes
+    for key in ("other", "missing", None):
+        with pytest.raises(UserError):
+            read_reference(path, key, 0.05, 50)
+
+
+async def test_bench_as_a_gate(server, tmp_path):
+    bench = "bench", server.url, "--requests=3", "--junit", tmp_path / "out.xml"
+    assert (await cli(*bench, "--threshold=requests>3"))[0] == 0
+    status, output = await cli(*bench, "--threshold=requests>4")
+    assert (
+        status == 1 and "at least 4" in output and "<failure" in (tmp_path / "out.xml").read_text()
+    )

@@ -1,0 +1,133 @@
+"""Sweeps against the simulator's engine, in virtual time."""
+
+import asyncio
+import json
+import random
+import time
+from types import SimpleNamespace
+
+import pytest
+from pytest import approx
+
+from benchd.config.extent import Extent
+from benchd.config.schema import ProbeConfig, Slo, TargetConfig
+from benchd.experiment import series
+from benchd.load import runner
+from benchd.load.stalls import StallWatch
+from tests.helpers import cli, free_port, in_virtual_time
+from tests.simulated import SimulatedTarget
+
+QUIET = SimpleNamespace(start=str, show=str, finish=str)
+
+
+@pytest.fixture
+def swept(monkeypatch):
+    """Against four slots and a second a request, a tenth of it before the first token."""
+
+    def run(how, *arguments, probe=None, during=lambda engine: None):
+        async def scenario():
+            monkeypatch.setattr(time, "monotonic", asyncio.get_running_loop().time)
+            monkeypatch.setattr(runner, "random", SimpleNamespace(Random=lambda: random.Random(1)))
+            monkeypatch.setattr(StallWatch, "_tick", lambda _: None)
+            monkeypatch.setattr("benchd.experiment.bench.PROGRESS_EVERY", 3600)
+
+            def simulated(config):
+                target = SimulatedTarget(
+                    0, config, base_ms=100, prefill_ms=0, decode_ms=60, noise=0
+                )
+                during(target.engine)
+                return target
+
+            monkeypatch.setattr(series, "Target", simulated)
+            async with series.series(None, asyncio.Event(), QUIET) as levels:
+                return await how(
+                    levels, TargetConfig(url="t", probes=(probe or ProbeConfig(),)), *arguments
+                )
+
+        return in_virtual_time(scenario())
+
+    return run
+
+
+def users(*levels):
+    return [ProbeConfig().at(None, level) for level in levels]
+
+
+def test_the_ideal_the_knee_and_saturation(swept):
+    runs = swept(series.sweep, users(1, 2, 4, 8, 16), Extent(requests=64)).runs
+    assert [run.output_tokens_per_second for run in runs] == approx([16, 32, 64, 64, 64])
+    assert [run.scaling.ideal_output_tokens_per_second for run in runs] == approx(
+        [16, 32, 64, 128, 256]
+    )
+    assert [run.scaling.measured_over_ideal for run in runs] == approx([1, 1, 1, 0.5, 0.25])
+    assert [run.concurrency for run in runs if run.scaling.knee] == [4]
+    assert [run.concurrency for run in runs if run.scaling.saturated] == [8, 16]
+    assert not any(
+        run.scaling.knee for run in swept(series.sweep, users(1, 2), Extent(requests=8)).runs
+    )
+
+
+def test_a_level_runs_until_stable_and_reports_its_stable_part(swept):
+    def slow_at_first(engine):
+        engine.change(decode_ms=200)
+        asyncio.get_running_loop().call_later(25, lambda: engine.change(decode_ms=60))
+
+    [run] = swept(series.sweep, users(2), Extent(stable=0.1, window=20), during=slow_at_first).runs
+    assert run.stable and run.elapsed_seconds == approx(60, abs=1.5)
+    assert (run.tpot_seconds.max, run.requests_per_second) == approx((0.06, 2), rel=0.001)
+
+
+def test_a_level_that_never_settles_is_marked(swept):
+    [run] = swept(
+        series.sweep, [ProbeConfig(timeout=999).at(8, None)], Extent(stable=0.1, window=5)
+    ).runs
+    assert run.stable is False and run.scaling.saturated
+    assert run.saturation.sustained_per_second == approx(4, rel=0.02)
+
+
+@pytest.mark.parametrize("first", [0.5, 30])
+def test_the_search_finds_the_highest_rate_that_meets_the_slo(swept, first):
+    probe = ProbeConfig(rate=first, arrival="steady", slo=Slo(ttft=0.2))
+    found = swept(series.search_rate, Extent(requests=200), 0.95, probe=probe).search
+    assert 3.8 <= found.surely_met == found.rate <= 4.01 < found.surely_missed <= 4.22
+
+
+def test_a_search_says_when_it_is_unsure_or_finds_nothing(swept):
+    found = swept(
+        series.search_rate, Extent(requests=20), 0.95, probe=ProbeConfig(rate=1, slo=Slo(ttft=0.5))
+    ).search
+    assert found.rate and found.surely_met is None
+    results = swept(
+        series.search_rate, Extent(requests=5), 0.95, probe=ProbeConfig(rate=1, slo=Slo(ttft=0.05))
+    )
+    assert results.search.rate is None and len(results.runs) == 6
+
+
+async def test_the_command(server, tmp_path):
+    status, output = await cli(
+        "sweep", server.url, "--concurrency=4,1,2", "--requests=8", "--json", tmp_path / "r.json"
+    )
+    runs = json.loads((tmp_path / "r.json").read_text())["runs"]
+    assert status == 0 and [(run["concurrency"], run["requests"]["ok"]) for run in runs] == [
+        (1, 8),
+        (2, 8),
+        (4, 8),
+    ]
+    assert "Of ideal" in output and "2 users: " in output
+    status, output = await cli("sweep", f"127.0.0.1:{free_port()}", "--rate=1,2,3")
+    assert status == 1 and output.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "give the levels"),
+        (["--concurrency=1,two"], "a list such as"),
+        (["--concurrency=1,0"], "--concurrency must be more than 0"),
+        (["--search"], "--search needs --slo"),
+        (["--rate=1", "--stable=5%", "--duration=20"], "--duration must be three windows"),
+    ],
+)
+async def test_mistakes(flags, message):
+    status, output = await cli("sweep", "localhost:1", *flags)
+    assert status == 2 and message in output
