@@ -16,7 +16,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 e2e: $(READY)
-	for part in llamacpp triton collector prometheus; do tests/e2e/rig/serve $$part || exit; done
+	for part in llamacpp triton collector prometheus chromium docker; do tests/e2e/rig/serve $$part || exit; done
 	$(BIN)/pytest -q -o addopts= tests/e2e
 
 benchmark: $(READY)

@@ -18,7 +18,7 @@ from tests.simulated import STAGED, staged
 # The alarm was tuned on seeds under 1,000.
 FIRST_SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 5000
 DAYS = int(sys.argv[2]) if len(sys.argv) > 2 else 90
-TRIALS = 21
+TRIALS = 15
 NOISES = ((0.3, 0.6), (0.1, 0.6), (0.6, 0.6), (0.3, 0.0), (0.3, 0.9), (0.5, 0.9))
 BASELINES = {"1 h": HOUR, "6 h": 6 * HOUR, "30 h": 30 * HOUR}
 seeds = itertools.count(FIRST_SEED)

@@ -11,7 +11,7 @@ from benchd.cli.options import FILE
 from benchd.experiment import files, stored
 from benchd.experiment.history import History
 from benchd.experiment.report import formats
-from benchd.experiment.report.levels import csv_row, levels_table
+from benchd.experiment.report.levels import cheapest, csv_row, levels_table
 from benchd.experiment.report.page import page
 from benchd.text import printable
 
@@ -40,7 +40,8 @@ def report(
     table = levels_table(results)
     click.echo(formats.as_text(table))
     if csv:
-        files.write(csv, formats.as_csv([csv_row(run, results.runs) for run in results.runs]))
+        best = cheapest(results.runs)
+        files.write(csv, formats.as_csv([csv_row(run, best) for run in results.runs]))
     if markdown:
         files.write(markdown, formats.as_markdown(table).encode())
     if html:

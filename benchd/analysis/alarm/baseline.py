@@ -1,9 +1,8 @@
 """What is normal for one signal of one probe, or of a group of replicas."""
 
 import math
-from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from benchd.analysis.alarm.blocks import Block, OpenBlock, learn_overlap, trimmed_mean
 from benchd.analysis.alarm.wander import HISTORY, Mean, Wander
@@ -17,12 +16,14 @@ LEAST_TAIL = 0.08
 LEAST_CLIP = 0.35
 
 
-class Limits(NamedTuple):
+class Limits(Struct, frozen=True):
     """For each span of blocks, the mean excess over the baseline that raises an alarm."""
 
-    typical: dict[int, float]
-    tail: dict[int, float]
-    noise: dict[int, float]
+    typical: dict[int, float] = {}
+    tail: dict[int, float] = {}
+    noise: dict[int, float] = {}
+    age: int = 0  # the baseline's, when they were set
+    min_slowdown: float = 0.0
 
 
 class Baseline(Struct):
@@ -32,6 +33,7 @@ class Baseline(Struct):
     founded_at: float
     age: int  # in blocks of time, however many replicas fill each
     latest: float = 0.0
+    limits: Limits = field(default_factory=Limits)
 
     def admit(self, block: Block, history: "History", founding: bool = False) -> None:
         level, reach = self.typical.level.value, max(3.5 * self.typical.block_noise, LEAST_CLIP)
@@ -56,7 +58,10 @@ class Baseline(Struct):
         self.typical.level, self.tail.level = _levels(blocks)
         self.founded_at = blocks[0].start
 
-    def limits(self, min_slowdown: float) -> Limits:
+    def update_limits(self, min_slowdown: float) -> None:
+        grown = self.age - self.limits.age > min(self.limits.age / 50, 240)
+        if not grown and min_slowdown == self.limits.min_slowdown:
+            return
         doubt, noise = 1 + 12 / self.age, self.typical.noise()
         typical = self.typical.limits(noise, doubt)
         tail = self.tail.limits(self.tail.noise(), doubt)
@@ -66,10 +71,12 @@ class Baseline(Struct):
             """The shorter a slowdown has lasted, the larger it must be to matter."""
             return math.log(min_slowdown) * max(1.0, (32 / span) ** 0.35)
 
-        return Limits(
+        self.limits = Limits(
             {span: max(typical[span], least(span), YOUNG_LIMIT * young) for span in JUDGED_SPANS},
             {span: max(tail[span], LEAST_TAIL, 0.2 * young) for span in TAIL_SPANS},
             noise,
+            self.age,
+            min_slowdown,
         )
 
 

@@ -55,12 +55,12 @@ def ratios(sums: Sums) -> dict[str, float]:
 
 
 def of_request(record: Record) -> Iterator[Finding]:
-    times = {
-        "ttft": record.ttft_seconds,
-        "tpot": record.tpot_seconds,
-        "connect": record.connect_seconds,
-    }
-    yield from ((name, seconds, 1) for name, seconds in times.items() if seconds is not None)
+    if record.ttft_seconds is not None:
+        yield "ttft", record.ttft_seconds, 1
+    if record.tpot_seconds is not None:
+        yield "tpot", record.tpot_seconds, 1
+    if record.connect_seconds is not None:
+        yield "connect", record.connect_seconds, 1
     if record.cached_tokens is not None and record.input_tokens:
         yield "cached", record.cached_tokens, record.input_tokens
     if record.prefix_tokens:

@@ -28,7 +28,7 @@ def standing(
         learning=False,
         baseline_seconds=math.exp(baseline.typical.level.value),
         ratio=track.ratio(baseline),
-        threshold_ratio=math.exp(min(baseline.limits(settings.min_slowdown).typical.values())),
+        threshold_ratio=math.exp(min(baseline.limits.typical.values())),
         alarm=track.alarm,
     )
 

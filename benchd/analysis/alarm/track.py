@@ -6,7 +6,7 @@ import statistics
 
 from msgspec import Struct, field
 
-from benchd.analysis.alarm.baseline import JUDGED_SPANS, Baseline, History, Limits
+from benchd.analysis.alarm.baseline import JUDGED_SPANS, Baseline, History
 from benchd.analysis.alarm.blocks import Block, OpenBlock
 from benchd.analysis.alarm.wander import SIGMAS, Mean
 
@@ -38,18 +38,18 @@ class Track(Struct):
     history: History = field(default_factory=History)
     alarm: Alarm | None = None
 
-    def judge(self, block: Block, baseline: Baseline, limits: Limits, now: float) -> None:
+    def judge(self, block: Block, baseline: Baseline, now: float) -> None:
         self.recent = [*self.recent[1 - KEPT_BLOCKS :], block]
         self.unjudged = min(self.unjudged + 1, KEPT_BLOCKS)
         if self.alarm:
-            self._follow(self.alarm, baseline, limits)
-        elif alarm := self._regression(baseline, limits, now):
+            self._follow(self.alarm, baseline)
+        elif alarm := self._regression(baseline, now):
             self.alarm, self.waiting, self.history = alarm, 0, History()
         else:
             self.waiting += 1
             wait = min(max(baseline.age // 3, SHORTEST), LONGEST_WAIT)
             if self.waiting > wait:
-                if not any(self.is_faster(baseline, limits, span) for span in (SHORTEST, 32)):
+                if not any(self.is_faster(baseline, span) for span in (SHORTEST, 32)):
                     baseline.admit(self.recent[-self.waiting], self.history)
                 self.waiting -= 1
 
@@ -57,11 +57,11 @@ class Track(Struct):
         """After the baseline has moved, or an alarm has ended."""
         self.alarm, self.unjudged, self.waiting, self.history = None, 0, 0, History()
 
-    def is_faster(self, baseline: Baseline, limits: Limits, span: int) -> bool:
-        if self.unjudged < span:
+    def is_faster(self, baseline: Baseline, span: int) -> bool:
+        if self.unjudged < span or self.recent[-1].typical > baseline.typical.level.value:
             return False
-        excess, limit = self._excess(baseline, span), limits.typical[span]
-        return _clipped_mean(excess, limit, baseline.typical.block_noise) < -limit
+        excess, limit = self._excess(baseline, span), baseline.limits.typical[span]
+        return _exceeds([-value for value in excess], limit, baseline.typical.block_noise)
 
     def ratio(self, baseline: Baseline) -> float | None:
         if self.alarm:
@@ -75,12 +75,12 @@ class Track(Struct):
         level = baseline.typical.level.value
         return [block.typical - level for block in self.recent[-span:]]
 
-    def _regression(self, baseline: Baseline, limits: Limits, now: float) -> Alarm | None:
-        for in_tail, by_span in ((False, limits.typical), (True, limits.tail)):
+    def _regression(self, baseline: Baseline, now: float) -> Alarm | None:
+        for in_tail, by_span in ((False, baseline.limits.typical), (True, baseline.limits.tail)):
             excess = self._excess(baseline, self.unjudged, in_tail)
             noise = math.inf if in_tail else baseline.typical.block_noise
             for span, limit in by_span.items():
-                if span <= len(excess) and _clipped_mean(excess[-span:], limit, noise) > limit:
+                if span <= len(excess) and _exceeds(excess[-span:], limit, noise):
                     lasted = _blocks_since_change(excess, statistics.fmean(excess[-span:]))
                     size = Mean(statistics.fmean(excess[-lasted:]), lasted)
                     alarm = Alarm(now, self.recent[-lasted].start, 1.0, in_tail, size)
@@ -88,15 +88,15 @@ class Track(Struct):
                     return alarm
         return None
 
-    def _follow(self, alarm: Alarm, baseline: Baseline, limits: Limits) -> None:
+    def _follow(self, alarm: Alarm, baseline: Baseline) -> None:
         lasted = sum(block.start >= alarm.onset for block in self.recent[-CLEARING_SPAN:])
         excess = self._excess(baseline, CLEARING_SPAN, alarm.in_tail)
-        limit = (limits.tail if alarm.in_tail else limits.typical)[CLEARING_SPAN]
+        limit = (baseline.limits.tail if alarm.in_tail else baseline.limits.typical)[CLEARING_SPAN]
         # Far below what would raise it, so that a mild regression does not flap.
         back_under = min(alarm.size.value / 3, 0.8 * limit)
         for span in (CLEARING_SPAN,) if alarm.in_tail else JUDGED_SPANS[:3]:
             mean = _clipped_mean(excess[-span:], limit, baseline.typical.block_noise)
-            decisive = alarm.size.value - back_under > SIGMAS * limits.noise[span]
+            decisive = alarm.size.value - back_under > SIGMAS * baseline.limits.noise[span]
             over = lasted >= span or self.recent[-1].start < alarm.onset  # the clock was set back
             if over and mean < back_under and (span == CLEARING_SPAN or decisive):
                 self.start_over()
@@ -113,6 +113,11 @@ class Track(Struct):
             block.mean if alarm.in_tail else block.typical for block in slow or self.recent[-1:]
         ]
         alarm.ratio = math.exp(statistics.median(values) - baseline.typical.level.value)
+
+
+def _exceeds(values: list[float], limit: float, block_noise: float) -> bool:
+    """Both as they are, which is quick to rule out, and with spikes clipped."""
+    return sum(values) > limit * len(values) and _clipped_mean(values, limit, block_noise) > limit
 
 
 def _clipped_mean(values: list[float], limit: float, block_noise: float) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 
 from benchd.analysis.alarm import evidence
-from benchd.analysis.alarm.baseline import Baseline, Limits, found
+from benchd.analysis.alarm.baseline import Baseline, found
 from benchd.analysis.alarm.blocks import OpenBlock, overlap_class
 from benchd.analysis.alarm.diagnosis import diagnose
 from benchd.analysis.alarm.evidence import Evidence, Usual
@@ -89,9 +89,10 @@ class Watch(Struct):
 
     def _add_request(self, record: Record) -> list[Event]:
         now = record.time + (record.duration_seconds or record.ttft_seconds or 0)
-        target, news = self._target(record.target, now), list[Event]()
+        target = self._target(record.target, now)
+        news: list[Event] = []
         owner = f"group {record.group}" if record.group else f"target {record.target}"
-        key = f"{owner}\n{record.probe}\n{record.workload}\n{target.settings.block:g}"
+        key = f"{owner}\n{record.probe}\n{record.workload}\n{target.settings.block}"
         probe = target.probes.get(record.probe)
         if probe is None or probe.normal != key:
             if probe:  # its workload has changed, and what was normal says nothing any more
@@ -124,17 +125,18 @@ class Watch(Struct):
         normal, track, settings = self.normals[probe.normal], probe.tracks[signal], target.settings
         normal.used_at = now
         if baseline := normal.baselines.get(signal):
-            limits = baseline.limits(settings.min_slowdown)
+            baseline.update_limits(settings.min_slowdown)
             for each in (*track.learned, block):
-                track.judge(each.summary(baseline.overlap), baseline, limits, now)
+                track.judge(each.summary(baseline.overlap), baseline, now)
             track.learned = []
-            if track.is_faster(baseline, limits, IMPROVEMENT_SPAN):
-                self._follow_improvement(probe.normal, signal, limits, now)
+            if track.is_faster(baseline, IMPROVEMENT_SPAN):
+                self._follow_improvement(probe.normal, signal, now)
         else:
             stride = math.ceil(len(block.seen) / KEPT_WHILE_LEARNING)
             track.learned.append(OpenBlock(block.start, block.seen[::stride]))
             if len(track.learned) >= settings.learning_blocks:
                 baseline = normal.baselines[signal] = found(track.learned, track.history)
+                baseline.update_limits(settings.min_slowdown)
                 track.recent = [each.summary(baseline.overlap) for each in track.learned[-100:]]
                 track.learned = []
         if signal == "ttft":
@@ -150,7 +152,7 @@ class Watch(Struct):
             (t, p) for t in self.targets.values() for p in t.probes.values() if p.normal == normal
         )
 
-    def _follow_improvement(self, normal: str, signal: Signal, limits: Limits, now: float) -> None:
+    def _follow_improvement(self, normal: str, signal: Signal, now: float) -> None:
         """Only if every live replica is faster: one on better hardware must not condemn all."""
         baseline = self.normals[normal].baselines[signal]
         tracks = [
@@ -158,7 +160,7 @@ class Watch(Struct):
             for target, probe in self._members(normal)
             if now - target.seen_at < CLEARING_SPAN * target.settings.block
         ]
-        if all(track.is_faster(baseline, limits, CLEARING_SPAN) for track in tracks):
+        if all(track.is_faster(baseline, CLEARING_SPAN) for track in tracks):
             latest = [track.recent[-min(track.unjudged, 2 * CLEARING_SPAN) :] for track in tracks]
             baseline.move_to(
                 max(latest, key=lambda blocks: sum(b.typical for b in blocks) / len(blocks))

@@ -37,21 +37,25 @@ def label(run: Run) -> str:
 
 
 def cheapest(runs: Sequence[Run]) -> Run | None:
-    """The fewest joules a token, among the runs that served their load well."""
-    cost, costs = FIGURES["joules_per_output_token"].read, dict[int, float]()
-    for place, run in enumerate(runs):
-        if (joules := cost(run)) and (run.good_fraction or 0) >= 0.95 and not run.saturation:
-            costs[place] = joules
-    return runs[min(costs, key=costs.__getitem__)] if costs and len(runs) > 1 else None
+    """The quickest of the runs that served their load well and cost the least, to within 3%."""
+    cost, lasts = FIGURES["joules_per_output_token"].read, FIGURES["duration.p95"].read
+    well = [run for run in runs if (run.good_fraction or 0) >= 0.95 and not run.saturation]
+    costs = [(joules, run) for run in well if (joules := cost(run))]
+    if len(runs) < 2 or not costs:
+        return None
+    least = min(joules for joules, _ in costs)
+    return min(
+        (run for joules, run in costs if joules <= 1.03 * least), key=lambda run: lasts(run) or 0
+    )
 
 
-def marks(run: Run, runs: Sequence[Run] = ()) -> list[str]:
+def marks(run: Run, best: Run | None = None) -> list[str]:
     failed = sum(count for outcome, count in run.requests.items() if outcome.failed)
     flags = {
         "knee": run.scaling and run.scaling.knee,
         "saturated": run.saturation or (run.scaling and run.scaling.saturated),
         "unstable": run.stable is False,
-        "cheapest": run is cheapest(runs),
+        "cheapest": run is best,
         "interrupted": run.interrupted,
         f"{failed:,} failed": failed,
         "benchd late": run.late_requests > 0.05 * sum(run.requests.values()),
@@ -60,7 +64,7 @@ def marks(run: Run, runs: Sequence[Run] = ()) -> list[str]:
 
 
 def levels_table(results: Results) -> Table:
-    runs = results.runs
+    runs, best = results.runs, cheapest(results.runs)
     columns: dict[str, Callable[[Run], str]] = {
         name: lambda run, f=FIGURES[figure]: f.show(f.read(run))  # type: ignore[misc]
         for name, figure in _COLUMNS.items()
@@ -74,7 +78,7 @@ def levels_table(results: Results) -> Table:
     cells = {name: [show(run) for run in runs] for name, show in columns.items()}
     cells = {name: column for name, column in cells.items() if set(column) - {"-"}}
     rows = [
-        [label(run), *(column[n] for column in cells.values()), ", ".join(marks(run, runs))]
+        [label(run), *(column[n] for column in cells.values()), ", ".join(marks(run, best))]
         for n, run in enumerate(runs)
     ]
     return Table(["Run", *cells, "Notes"], rows, _notes(results))
@@ -120,7 +124,7 @@ def _found(search: Search) -> str:
     return f"The highest rate with {goal} is {search.rate:g} requests a second: {low}, and {high}."
 
 
-def csv_row(run: Run, runs: Sequence[Run]) -> dict[str, object]:
+def csv_row(run: Run, best: Run | None) -> dict[str, object]:
     """Numbers as they are, in seconds and joules."""
     facts = {name: getattr(run, name) for name in ("target", "model", "rate", "concurrency")}
     if run.row:
@@ -141,5 +145,5 @@ def csv_row(run: Run, runs: Sequence[Run]) -> dict[str, object]:
         **basis,
         **counts,
         **scaling,
-        "notes": ", ".join(marks(run, runs)),
+        "notes": ", ".join(marks(run, best)),
     }
