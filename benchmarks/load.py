@@ -132,13 +132,16 @@ def streams(peers: list[tools.Tool]) -> list[Row]:
                 share <= 0.4,
             )
         )
-    error = median([measure(tools.BENCH, 100, tls=True) for _ in range(ROUNDS)]).error_ms
-    rows.append(("Error over TLS at 100 req/s", "0.5 ms", f"{error:.3f} ms", error <= 0.5))
     start = max(light.start_seconds, heavy.start_seconds)
     return [
         *rows,
         ("Start of `bench` to its first measured request", "1 s", f"{start:.2f} s", start < 1),
     ]
+
+
+def tls() -> list[Row]:
+    error = median([measure(tools.BENCH, 100, tls=True) for _ in range(ROUNDS)]).error_ms
+    return [("Error over TLS at 100 req/s", "0.5 ms", f"{error:.3f} ms", error <= 0.5)]
 
 
 def triton_throughput(command: Callable[[int, Path], harness.Command]) -> float:
@@ -223,6 +226,7 @@ def daemon() -> list[Row]:
 PARTS: dict[str, Callable[[], list[Row]]] = {
     "peers": lambda: streams(tools.PEERS),
     "alone": lambda: streams([]),
+    "tls": tls,
     "triton": triton,
     "daemon": daemon,
 }
@@ -232,7 +236,11 @@ def main() -> int:
     assert CLIENT_CORE != harness.SERVER_CORE, "this needs two cores"
     os.sched_setaffinity(0, {harness.SERVER_CORE})
     print(f"Logs and reports are kept in {WORK}\n", file=sys.stderr)
-    rows = [row for part in sys.argv[1:] or ("peers", "triton", "daemon") for row in PARTS[part]()]
+    rows = [
+        row
+        for part in sys.argv[1:] or ("peers", "tls", "triton", "daemon")
+        for row in PARTS[part]()
+    ]
     lines = [[*row[:3], "yes" if row[3] else "**no**"] for row in rows]
     print(harness.table(["Measure", "Target", "Measured", "Met"], lines))
     return 0 if all(row[3] for row in rows) else 1

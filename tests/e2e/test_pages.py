@@ -83,7 +83,8 @@ async def test_the_report_draws_inside_its_frames_on_a_phone_too(tab, tmp_path):
     await tab.goto((tmp_path / "report.html").as_uri())
     await expect(tab.locator("h1")).to_contain_text(NASTY)
     outside = """[...document.querySelectorAll('svg polyline, svg circle')].filter(shape => {
-        const box = shape.getBBox(); return box.x < 0 || box.y < 0 || box.x + box.width > 530 }).length"""
+        const box = shape.getBBox();
+        return box.x < 0 || box.y < 0 || box.x + box.width > 530 }).length"""
     assert await tab.locator("figure").count() == 5 and await tab.evaluate(outside) == 0
     assert (
         await tab.evaluate("document.documentElement.scrollWidth") <= 380
@@ -94,7 +95,8 @@ async def test_the_report_draws_inside_its_frames_on_a_phone_too(tab, tmp_path):
 async def test_replay_gives_the_daemons_own_answers(tmp_path):
     simulator, port, records = f"127.0.0.1:{free_port()}", free_port(), tmp_path / "records.jsonl"
     (tmp_path / "c.yaml").write_text(
-        f"alarm: {{block: 500ms, learning: 10s}}\ntargets: [{{url: '{simulator}', probes: [rate: 12]}}]"
+        f"alarm: {{block: 500ms, learning: 10s}}\n"
+        f"targets: [{{url: '{simulator}', probes: [rate: 12]}}]"
     )
 
     async def state_is(state):
