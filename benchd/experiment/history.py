@@ -20,11 +20,11 @@ class _Kind(Struct):
     kind: str | None = None
 
 
-_read_kind = msgspec.json.Decoder(_Kind).decode
+_read_kind = msgspec.json.Decoder(_Kind, strict=False).decode
 _READERS = {
-    None: msgspec.json.Decoder(Record).decode,
-    "event": msgspec.json.Decoder(Event).decode,
-    "sample": msgspec.json.Decoder(Sample).decode,
+    None: msgspec.json.Decoder(Record, strict=False).decode,
+    "event": msgspec.json.Decoder(Event, strict=False).decode,
+    "sample": msgspec.json.Decoder(Sample, strict=False).decode,
 }
 
 

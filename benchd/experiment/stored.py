@@ -40,7 +40,7 @@ def _text(path: Path, limit: int = MAX_FILE_BYTES) -> str:
 
 def _decoded(path: Path, text: str, kind: type[T], what: str) -> T:
     try:
-        return msgspec.json.decode(text, type=kind)
+        return msgspec.json.decode(text, type=kind, strict=False)
     except DECODE_ERRORS as error:
         raise UserError(f"{path} is not {what}: {error}") from None
 
