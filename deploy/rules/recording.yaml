@@ -53,3 +53,62 @@ groups:
           probe:benchd_output_tokens_per_request:rate10m
           * on (job, instance, target) group_left (basis)
           target:benchd_joules_per_output_token_above_idle:rate10m
+
+  - name: benchd-requests
+    rules:
+      # A request that benchd cancelled or failed to send says nothing about the server.
+      # One that it held back because too many were open does.
+      - record: probe:benchd_good_ratio:rate5m
+        expr: |
+          rate(benchd_good_requests_total[5m]) / (
+            sum without (outcome) (rate(benchd_requests_total{outcome!="cancelled"}[5m]))
+            + sum without (reason) (rate(benchd_skipped_requests_total{reason!~"late|resources|paused"}[5m]))
+            > 0
+          )
+      - record: probe:benchd_good_ratio:rate30m
+        expr: |
+          rate(benchd_good_requests_total[30m]) / (
+            sum without (outcome) (rate(benchd_requests_total{outcome!="cancelled"}[30m]))
+            + sum without (reason) (rate(benchd_skipped_requests_total{reason!~"late|resources|paused"}[30m]))
+            > 0
+          )
+      - record: probe:benchd_good_ratio:rate1h
+        expr: |
+          rate(benchd_good_requests_total[1h]) / (
+            sum without (outcome) (rate(benchd_requests_total{outcome!="cancelled"}[1h]))
+            + sum without (reason) (rate(benchd_skipped_requests_total{reason!~"late|resources|paused"}[1h]))
+            > 0
+          )
+      - record: probe:benchd_good_ratio:rate6h
+        expr: |
+          rate(benchd_good_requests_total[6h]) / (
+            sum without (outcome) (rate(benchd_requests_total{outcome!="cancelled"}[6h]))
+            + sum without (reason) (rate(benchd_skipped_requests_total{reason!~"late|resources|paused"}[6h]))
+            > 0
+          )
+      - record: probe:benchd_error_ratio:rate10m
+        expr: |
+          sum without (outcome) (rate(benchd_requests_total{outcome!~"ok|cancelled|wrong_output"}[10m]))
+          / (sum without (outcome) (rate(benchd_requests_total{outcome!="cancelled"}[10m])) > 0)
+      - record: instance:benchd_late_ratio:rate10m
+        expr: |
+          (
+            sum by (job, instance) (rate(benchd_late_requests_total[10m]))
+            + sum by (job, instance) (rate(benchd_skipped_requests_total{reason=~"late|resources"}[10m]))
+          ) / (
+            sum by (job, instance) (rate(benchd_requests_total[10m]))
+            + sum by (job, instance) (rate(benchd_skipped_requests_total{reason=~"late|resources"}[10m]))
+            > 0
+          )
+      # The first that fits: 5 silent, 4 down, 3 regressed, 2 failing, 1 learning, 0 ok.
+      - record: probe:benchd_state:code
+        expr: |
+          5 * group without (outcome) (
+            last_over_time(benchd_requests_total{outcome="ok"}[1h]) and on (job, instance) up == 0
+            or sum without (outcome) (increase(benchd_requests_total[3m])) == 0
+          )
+          or 4 * group without (outcome) (increase(benchd_requests_total{outcome="ok"}[3m]) == 0)
+          or 3 * group without (signal) (benchd_regression_active == 1)
+          or 2 * group without () (probe:benchd_error_ratio:rate10m > 0.05 or probe:benchd_good_ratio:rate5m < 0.856)
+          or max without (signal) (benchd_baseline_learning{signal="ttft"})
+          and probe:benchd_good_ratio:rate5m

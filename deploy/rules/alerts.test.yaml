@@ -1,0 +1,551 @@
+# A step is a minute, so the default probe adds 30 requests a step.
+# `minutes` lists every alert that fired at any time, so each case also says what must not fire.
+rule_files: [recording.yaml, alerts.yaml]
+evaluation_interval: 1m
+group_eval_order: [benchd-energy, benchd-requests, benchd-targets, benchd-canary]
+tests:
+  - name: a healthy target with a stray failure
+    interval: 1m
+    input_series:
+      - &up {series: 'up{job="b",instance="i"}', values: 1x1700}
+      - &build {series: 'benchd_build_info{job="b",instance="i"}', values: 1x1700}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x120}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="timeout"}', values: 0x30 1x89}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+30x120}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0x120}
+      - {series: 'benchd_baseline_learning{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 1x10 0x109}
+      - {series: 'benchd_late_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+1x120}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="late"}', values: 0x120}
+      - {series: 'benchd_config_last_reload_successful{job="b",instance="i"}', values: 1x120}
+    promql_expr_test:
+      - expr: &minutes sum by (alertname, severity) (count_over_time(ALERTS{alertstate="firing"}[2d]))
+        eval_time: 2h
+        exp_samples: []
+      - expr: max(probe:benchd_state:code)
+        eval_time: 5m
+        exp_samples: [{labels: '{}', value: 1}]
+      - expr: max(probe:benchd_state:code)
+        eval_time: 32m
+        exp_samples: [{labels: '{}', value: 0}]
+
+  - name: benchd restarts, and is away for four minutes
+    interval: 1m
+    input_series:
+      - {series: 'up{job="b",instance="i"}', values: 1x30 0x3 1x85}
+      - {series: 'benchd_build_info{job="b",instance="i"}', values: 1x30 stale _x3 1x85}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x30 stale _x3 0+30x85}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="unreachable"}', values: 0x30 stale _x3 0x85}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+30x30 stale _x3 0+30x85}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0x30 stale _x3 0x85}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples: []
+      - expr: max(probe:benchd_state:code)
+        eval_time: 33m
+        exp_samples: [{labels: '{}', value: 5}]
+
+  - name: the server restarts, and is away for two minutes
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x30 900x1 930+30x87}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="unreachable"}', values: 0x30 30 60x88}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+30x30 900x1 930+30x87}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0x120}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples: []
+
+  - name: half an hour of outage on two probes is one page, with none after it
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x30 900x29 930+30x59}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="unreachable"}', values: 0x30 30+30x29 900x59}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+30x30 900x29 930+30x59}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0x120}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="q",outcome="ok"}', values: 0+30x30 900x29 930+30x59}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="q",outcome="unreachable"}', values: 0x30 30+30x29 900x59}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="q"}', values: 0+30x30 900x29 930+30x59}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="q",reason="in_flight_cap"}', values: 0x120}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdTargetDown",severity="critical"}', value: 28}
+      - expr: max(probe:benchd_state:code)
+        eval_time: 40m
+        exp_samples: [{labels: '{}', value: 4}]
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: BenchdTargetDown
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
+            exp_annotations:
+              summary: "t has served nothing for 3 minutes or more: 600 requests failed in 15 minutes, mostly as unreachable."
+              runbook_url: docs/runbook.md#benchdtargetdown
+
+  - name: a hung server times out once a minute, which the alarm takes for slow
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x30 900x29 930+30x59}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="timeout"}', values: 0x30 1+1x29 30x59}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+30x30 900x29 930+30x59}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0x120}
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x54 1x12 0x52}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x55 600x12 stale}
+      - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x55 3180x12 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown"}', values: _x55 1x12 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdTargetDown",severity="critical"}', value: 28}
+          - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 13}
+
+  - name: a target that never answered stays down through a restart of benchd
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0x30 stale 0x88}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="timeout"}', values: 0+1x30 stale 0 0+1x87}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdTargetDown",severity="critical"}', value: 118}
+
+  - name: a probe that sends every five minutes finds a target down
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0x30}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="unreachable"}', values: 0x4 1x4 2x4 3x4 4x4 5x4 6}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="BenchdTargetDown",severity="critical"}', value: 21}
+
+  - name: a fifth of requests fail, which also burns the budget
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x30 924+24x39 1890+30x49}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="server_error"}', values: 0x30 6+6x39 240x49}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+30x30 924+24x39 1890+30x49}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0x120}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdErrors",severity="critical"}', value: 33}
+      - expr: max(probe:benchd_state:code)
+        eval_time: 50m
+        exp_samples: [{labels: '{}', value: 2}]
+    alert_rule_test:
+      - eval_time: 50m
+        alertname: BenchdErrors
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
+            exp_annotations:
+              summary: "t failed 20% of a probe's requests in 10 minutes, mostly as server_error on probe p."
+              runbook_url: docs/runbook.md#benchderrors
+
+  - name: one probe of two is refused, so the target is not down
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x120}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="rejected"}', values: 0x120}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="q",outcome="ok"}', values: 0x120}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="q",outcome="rejected"}', values: 0+30x120}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdErrors",severity="critical"}', value: 113}
+
+  - name: every answer is wrong
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x30 900x89}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="wrong_output"}', values: 0x30 30+30x89}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="timeout"}', values: 0x120}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+30x30 900x89}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0x120}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdWrongOutput",severity="critical"}', value: 90}
+    alert_rule_test:
+      - eval_time: 35m
+        alertname: BenchdWrongOutput
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
+            exp_annotations:
+              summary: "t gave 150 wrong answers in 15 minutes."
+              runbook_url: docs/runbook.md#benchdwrongoutput
+
+  - name: two answers are wrong
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x120}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="wrong_output"}', values: 0x30 2x89}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples: []
+
+  - name: both signals of two probes regress and miss the SLO
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x120}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+30x28 840x29 870+30x61}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0x120}
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: 0x29 1x31 0x58}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: _x30 2x31 stale}
+      - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: _x30 1680x31 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="tpot",cause="slower_decode"}', values: _x30 1x31 stale}
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x31 1x31 0x56}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x32 3x31 stale}
+      - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x32 1800x31 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="queueing"}', values: _x32 1x31 stale}
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="q",signal="ttft"}', values: 0x32 1x29 0x57}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="q",signal="ttft"}', values: _x33 2.5x29 stale}
+      - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="q",signal="ttft"}', values: _x33 1860x29 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="q",signal="ttft",cause="queueing"}', values: _x33 1x29 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdLatencyRegression",severity="critical"}', value: 34}
+          - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 34}
+      - expr: max(probe:benchd_state:code)
+        eval_time: 40m
+        exp_samples: [{labels: '{}', value: 3}]
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: BenchdLatencyRegression
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, team: s, severity: warning}
+            exp_annotations: &said156
+              summary: "t is slower. TTFT of probe p is ×3.00 its baseline; cause: queueing; onset: 1970-01-01 00:30:00 +0000 UTC. TPOT of probe p is ×2.00 its baseline; cause: slower_decode; onset: 1970-01-01 00:28:00 +0000 UTC."
+              runbook_url: docs/runbook.md#benchdlatencyregression
+          - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
+            exp_annotations: *said156
+
+  - name: a third slower for a quarter of an hour is a warning
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x29 1x19 0x70}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x30 1.33x19 stale}
+      - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x30 1680x19 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown"}', values: _x30 1x19 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 20}
+
+  - name: a mild regression pages an hour after its onset
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: 0x29 1x69 0x20}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: _x30 1.33x69 stale}
+      - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: _x30 1680x69 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="tpot",cause="slower_decode"}', values: _x30 1x69 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 70}
+          - {labels: '{alertname="BenchdLatencyRegression",severity="critical"}', value: 12}
+
+  - name: a mild regression since a deploy pages at once
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x29 1x19 0x70}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x30 1.2x19 stale}
+      - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x30 1680x19 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="slower_prefill",since="version 2"}', values: _x30 1x19 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 20}
+          - {labels: '{alertname="BenchdLatencyRegression",severity="critical"}', value: 20}
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: BenchdLatencyRegression
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, team: s, severity: warning}
+            exp_annotations: &said194
+              summary: "t is slower. TTFT of probe p is ×1.20 its baseline since version 2; cause: slower_prefill; onset: 1970-01-01 00:28:00 +0000 UTC."
+              runbook_url: docs/runbook.md#benchdlatencyregression
+          - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
+            exp_annotations: *said194
+
+  - name: a page holds while its size dips, its cause is found and benchd restarts
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x29 1x9 stale _x2 1x6 0x70}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 1x29 1.6x2 1.4x6 stale _x2 1.4x6 1x70}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown"}', values: _x30 1x4 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="queueing"}', values: _x35 1x4 stale _x2 1x6 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 20}
+          - {labels: '{alertname="BenchdLatencyRegression",severity="critical"}', value: 20}
+
+  - name: a mild regression that has paged through the SLO does not page again
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x120}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+30x30 900x89}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0x120}
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x32 1x86 0x0}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x33 1.33x86 stale}
+      - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x33 1860x86 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown"}', values: _x33 1x86 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 87}
+          - {labels: '{alertname="BenchdSloBurn",severity="critical"}', value: 75}
+    alert_rule_test:
+      - eval_time: 90m
+        alertname: BenchdSloBurn
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
+            exp_annotations:
+              summary: "t met its SLO on 0% of a probe's requests in the last hour; the objective is 99%."
+              runbook_url: docs/runbook.md#benchdsloburn
+
+  - name: a tenth of requests miss the SLO
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x120}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+27x120}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0x120}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdSloBurn",severity="warning"}', value: 90}
+    alert_rule_test:
+      - eval_time: 1h
+        alertname: BenchdSloBurn
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, team: s, severity: warning}
+            exp_annotations:
+              summary: "t met its SLO on 90% of a probe's requests in six hours; the objective is 99%."
+              runbook_url: docs/runbook.md#benchdsloburn
+
+  - name: only skips at the cap count against the server
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x9}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="cancelled"}', values: 0+30x9}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+30x9}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="in_flight_cap"}', values: 0+10x9}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="late"}', values: 0+30x9}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="resources"}', values: 0+30x9}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="paused"}', values: 0+30x9}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 9m
+        exp_samples: []
+      - expr: round(probe:benchd_good_ratio:rate5m, 0.25)
+        eval_time: 9m
+        exp_samples: [{labels: '{job="b",instance="i",target="t",team="s",probe="p"}', value: 0.75}]
+
+  - name: energy a token is up on t; u is only quieter, and v is little changed
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'target:benchd_joules_per_output_token:rate10m{job="b",instance="i",target="t",team="s",basis="server"}', values: 2x1379 3x180}
+      - {series: 'target:benchd_gpu_output_tokens:rate10m{job="b",instance="i",target="t",team="s",basis="server"}', values: 100x1560}
+      - {series: 'target:benchd_joules_per_output_token:rate10m{job="b",instance="i",target="u",team="s",basis="server"}', values: 2x1379 4x180}
+      - {series: 'target:benchd_gpu_output_tokens:rate10m{job="b",instance="i",target="u",team="s",basis="server"}', values: 100x1379 40x180}
+      - {series: 'target:benchd_joules_per_output_token:rate10m{job="b",instance="i",target="v",team="s",basis="server"}', values: 2x1379 2.2x180}
+      - {series: 'target:benchd_gpu_output_tokens:rate10m{job="b",instance="i",target="v",team="s",basis="server"}', values: 100x1560}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 26h
+        exp_samples:
+          - {labels: '{alertname="BenchdEnergyPerTokenUp",severity="warning"}', value: 61}
+    alert_rule_test:
+      - eval_time: 26h
+        alertname: BenchdEnergyPerTokenUp
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, team: s, basis: server, severity: warning}
+            exp_annotations:
+              summary: "t spends ×1.50 the energy a token of this hour yesterday, though it is about as busy or more."
+              runbook_url: docs/runbook.md#benchdenergypertokenup
+
+  - name: the daemon dies, which says nothing about its target
+    interval: 1m
+    input_series:
+      - {series: 'up{job="b",instance="i"}', values: 1x30 0x89}
+      - {series: 'up{job="other",instance="o"}', values: 0x120}
+      - {series: 'benchd_build_info{job="b",instance="i"}', values: 1x30 stale}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x30 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdSilent",severity="critical"}', value: 85}
+    alert_rule_test:
+      - eval_time: 36m
+        alertname: BenchdSilent
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, severity: critical}
+            exp_annotations:
+              summary: "No metrics from benchd at i for 5 minutes or more: its targets are not watched."
+              runbook_url: docs/runbook.md#benchdsilent
+
+  - name: the only daemon leaves service discovery
+    interval: 1m
+    input_series:
+      - {series: 'up{job="b",instance="i"}', values: 1x30 stale}
+      - {series: 'benchd_build_info{job="b",instance="i"}', values: 1x30 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdSilent",severity="critical"}', value: 85}
+
+  - name: a daemon is replaced by one at another address
+    interval: 1m
+    input_series:
+      - {series: 'up{job="b",instance="i"}', values: 1x30 stale}
+      - {series: 'benchd_build_info{job="b",instance="i"}', values: 1x30 stale}
+      - {series: 'up{job="b",instance="j"}', values: _x33 1x87}
+      - {series: 'benchd_build_info{job="b",instance="j"}', values: _x33 1x87}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples: []
+
+  - name: no daemon was ever scraped
+    interval: 1m
+    input_series:
+      - {series: 'up{job="other",instance="o"}', values: 1x120}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdSilent",severity="critical"}', value: 116}
+
+  - name: a daemon never came up
+    interval: 1m
+    input_series:
+      - {series: 'up{job="benchd",instance="i"}', values: 0x120}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdSilent",severity="critical"}', value: 116}
+
+  - name: one probe finishes nothing, and one is paused
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x30 900x89}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="q",outcome="ok"}', values: 0+30x30 900x89}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="q",reason="paused"}', values: 0x30 30+30x89}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdProbeSilent",severity="critical"}', value: 74}
+      - expr: max(probe:benchd_state:code)
+        eval_time: 40m
+        exp_samples: [{labels: '{}', value: 5}]
+    alert_rule_test:
+      - eval_time: 50m
+        alertname: BenchdProbeSilent
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
+            exp_annotations:
+              summary: "1 of the probes of t finished no request in 15 minutes."
+              runbook_url: docs/runbook.md#benchdprobesilent
+
+  - name: benchd is late
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x120}
+      - {series: 'benchd_late_requests_total{job="b",instance="i",target="t",team="s",probe="p"}', values: 0+6x120}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",team="s",probe="p",reason="late"}', values: 0x120}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdLate",severity="warning"}', value: 105}
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: BenchdLate
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, severity: warning}
+            exp_annotations:
+              summary: "benchd at i was late for 20% of its requests in 10 minutes; the alarm cannot use them."
+              runbook_url: docs/runbook.md#benchdlate
+
+  - name: a reload fails and is mended at once; another is left
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_config_last_reload_successful{job="b",instance="i"}', values: 1x9 0x2 1x16 0x19 1x70}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdReloadFailed",severity="warning"}', value: 15}
+    alert_rule_test:
+      - eval_time: 40m
+        alertname: BenchdReloadFailed
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, severity: warning}
+            exp_annotations:
+              summary: "benchd at i refused its new configuration 5 minutes ago or more, and runs the old one."
+              runbook_url: docs/runbook.md#benchdreloadfailed
