@@ -59,6 +59,18 @@ tests:
         eval_time: 2h
         exp_samples: []
 
+  - name: the host of both restarts, and the server stops first
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="ok"}', values: 0+30x30 900 stale _x2 0+30x85}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",team="s",probe="p",outcome="unreachable"}', values: 0x30 30 stale _x2 0x85}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples: []
+
   - name: half an hour of outage on two probes is one page, with none after it
     interval: 1m
     input_series:
@@ -246,11 +258,11 @@ tests:
         alertname: BenchdLatencyRegression
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: warning}
-            exp_annotations: &said156
+            exp_annotations: &said163
               summary: "t is slower. TTFT of probe p is ×3.00 its baseline; cause: queueing; onset: 1970-01-01 00:30:00 +0000 UTC. TPOT of probe p is ×2.00 its baseline; cause: slower_decode; onset: 1970-01-01 00:28:00 +0000 UTC."
               runbook_url: docs/runbook.md#benchdlatencyregression
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
-            exp_annotations: *said156
+            exp_annotations: *said163
 
   - name: a third slower for a quarter of an hour is a warning
     interval: 1m
@@ -303,11 +315,11 @@ tests:
         alertname: BenchdLatencyRegression
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: warning}
-            exp_annotations: &said194
+            exp_annotations: &said201
               summary: "t is slower. TTFT of probe p is ×1.20 its baseline since version 2; cause: slower_prefill; onset: 1970-01-01 00:28:00 +0000 UTC."
               runbook_url: docs/runbook.md#benchdlatencyregression
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
-            exp_annotations: *said194
+            exp_annotations: *said201
 
   - name: a page holds while its size dips, its cause is found and benchd restarts
     interval: 1m

@@ -9,6 +9,7 @@ groups:
     rules:
       # A hung server fails only once for each timeout, so two failures are enough.
       # The longer window is for slow probes. Once it fires, only an answer ends it.
+      # benchd must be there at both ends of the window, or a few seconds would speak for all of it.
       - alert: BenchdTargetDown
         expr: |
           sum without (probe, outcome) (increase(benchd_requests_total{outcome!~"ok|cancelled|wrong_output"}[15m]))
@@ -20,6 +21,7 @@ groups:
               and sum without (probe, outcome) (increase(benchd_requests_total{outcome=~"ok|wrong_output"}[15m])) == 0
             )
             and on (job, instance, target) benchd_requests_total{outcome="ok"} offset 3m
+            and on (job, instance, target) benchd_requests_total{outcome="ok"}
             or ALERTS{alertname="BenchdTargetDown", alertstate="firing"}
           )
         labels: {severity: critical}
