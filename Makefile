@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test lint e2e benchmark
+.PHONY: demo test lint e2e benchmark dashboards
 
 demo: $(READY)
 	$(BIN)/benchd demo
@@ -14,10 +14,14 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy dashboards
 
 e2e: $(READY)
-	for part in llamacpp triton collector prometheus; do tests/e2e/rig/serve $$part || exit; done
+	for part in llamacpp triton collector prometheus grafana_schema; do tests/e2e/rig/serve $$part || exit; done
 	$(BIN)/pytest -q -o addopts= tests/e2e
+
+dashboards: $(READY)
+	$(BIN)/python -m dashboards
 
 benchmark: $(READY)
 	for part in llamacpp triton collector; do tests/e2e/rig/serve $$part || exit; done
