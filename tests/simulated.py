@@ -37,6 +37,8 @@ class SimulatedTarget(Target):
         prompt, tokens = request["messages"][0]["content"].split(), request["max_tokens"]
         timing.connected = timing.sent = timing.handed = time.monotonic()
         reply.head(200, {})
+        if tokens > 1 and self.engine.next_fault() == "hang":
+            await asyncio.Future()
         async with contextlib.aclosing(self.engine.generate(prompt, tokens)) as generated:
             async for cached in generated:  # noqa: B007
                 timing.received = time.monotonic()

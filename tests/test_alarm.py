@@ -1,6 +1,7 @@
 """The alarm, on histories short enough for a test. benchmarks/alarm.py has the long ones."""
 
 import heapq
+import itertools
 import math
 import random
 
@@ -81,8 +82,8 @@ def test_a_regression_is_never_absorbed_until_it_is_accepted():
 
 
 def test_it_follows_a_lasting_improvement_but_not_a_brief_one():
-    [alarm] = replay(history(4 * HOUR, 4, step(0.5, HOUR, 2 * HOUR)))
-    assert (alarm.onset - START, alarm.ratio) == (approx(2 * HOUR, abs=60), approx(2, rel=0.1))
+    [alarm] = replay(history(4 * HOUR, 4, step(0.5, HOUR, 3 * HOUR)))
+    assert (alarm.onset - START, alarm.ratio) == (approx(3 * HOUR, abs=60), approx(2, rel=0.1))
     assert replay(history(3 * HOUR, 4, step(0.5, HOUR, HOUR + 600))) == []
 
 
@@ -192,3 +193,46 @@ def test_an_alarm_says_what_it_followed():
             merged(history(2 * HOUR, 1, step(2, since)), versions, at(HOUR + 1, "restart"))
         )
         assert (alarm.since, alarm.cause) == (named, "unknown")
+
+
+def canary(seconds, seed, slowdown, **fields):
+    """The default probe: every other request of a quieter history."""
+    return itertools.islice(history(seconds, seed, slowdown, sigma=0.1, **fields), 0, None, 2)
+
+
+def test_a_quiet_spell_leaves_no_alarm_behind():
+    assert replay(history(8 * HOUR, 2, step(0.75, 3 * HOUR, 6 * HOUR))) == []
+    [alarm] = replay(
+        history(6 * HOUR, 2, lambda t: 1 if t < 3 * HOUR else 0.75 if t < 5 * HOUR else 2)
+    )
+    assert alarm.onset - START == approx(5 * HOUR, abs=60)
+
+
+@pytest.mark.parametrize(("factor", "minute"), [(1.5, 11), (1.5, 15), (1.25, 30)])
+def test_a_young_baseline_does_not_absorb_a_regression(factor, minute):
+    [alarm] = replay(canary(2 * HOUR, 3, step(factor, 60 * minute)))
+    assert alarm.cleared_at is None and alarm.ratio == approx(factor, rel=0.07)
+
+
+@pytest.mark.parametrize("kind", ["a fifth", "a tenth", "now and then"])
+def test_a_slowdown_that_comes_and_goes_does_not_flap(kind):
+    rng = random.Random(1)
+    slowdown = {
+        "a fifth": slow_fifth(2 * HOUR),
+        "a tenth": lambda t: 10 if t > 2 * HOUR and rng.random() < 0.1 else 1,
+        "now and then": lambda t: 10 if t > 2 * HOUR and t % 180 < 60 else 1,
+    }[kind]
+    *earlier, last = replay(canary(4 * HOUR, 1, slowdown))
+    assert len(earlier) <= 1 and last.cleared_at is None and last.ratio > 1.1
+
+
+def test_a_very_slow_server_is_noticed_from_few_requests():
+    healthy = list(canary(HOUR, 1, step(1, 0)))
+    slow = [replace(healthy[0], time=START + HOUR + 50 * n, ttft_seconds=50) for n in range(9)]
+    assert len(replay(healthy + slow)) == 1
+
+
+def test_a_probe_whose_requests_cannot_be_judged_does_not_look_healthy():
+    watch = Watch()
+    replay((replace(r, late=r.time > START + HOUR) for r in history(HOUR + 200)), watch)
+    assert ttft(watch).blind and ttft(watch).ratio is ttft(watch).threshold_ratio is None

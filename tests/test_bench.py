@@ -14,19 +14,21 @@ from benchd.experiment.bench import Bench
 from benchd.experiment.notes import notes_on
 from benchd.export.outputs import Outputs
 from benchd.load import runner
+from benchd.load.stalls import StallWatch
 from tests.helpers import in_virtual_time
 from tests.simulated import SimulatedTarget
 
 
-def measured(monkeypatch, extent, slots=100, base_ms=1000, decode_ms=100, **probe):
+def measured(monkeypatch, extent, slots=100, base_ms=1000, decode_ms=100, server=None, **probe):
     """Against a server that takes 2 s a request."""
 
     async def scenario():
         monkeypatch.setattr(time, "monotonic", asyncio.get_running_loop().time)
         monkeypatch.setattr(runner, "random", SimpleNamespace(Random=lambda: random.Random(1)))
+        monkeypatch.setattr(StallWatch, "_tick", lambda _: None)
         config = ProbeConfig(output_tokens=11, timeout=3600, **probe)
         target = SimulatedTarget(
-            slots=slots, base_ms=base_ms, prefill_ms=0, decode_ms=decode_ms, noise=0
+            slots=slots, base_ms=base_ms, prefill_ms=0, decode_ms=decode_ms, noise=0, **server or {}
         )
         bench = Bench(target, config, extent, Outputs(None, append=False))
         return await bench.run(asyncio.Event(), lambda _: None)
@@ -71,3 +73,10 @@ def test_a_saturated_server_is_called_so_with_the_rate_that_it_can_sustain(monke
 )
 def test_one_that_keeps_up_is_not(monkeypatch, load):
     assert overloaded(monkeypatch, Extent(requests=100), **load).saturation is None
+
+
+def test_a_few_hung_requests_are_neither_low_throughput_nor_saturation(monkeypatch):
+    hanging = {"fault": "hang", "fault_rate": 0.05}
+    run = measured(monkeypatch, Extent(duration=30), server=hanging, rate=5, arrival="steady")
+    assert run.requests["timeout"] and run.saturation is None
+    assert run.requests_per_second == approx(4.5, rel=0.07)

@@ -126,6 +126,7 @@ def test_mig_slices_and_pods_repeat_one_gpu(watch):
     ("counter", "joules"),
     [
         (lambda t: 9e8 + 100 * t if t < 10 else 100 * (t - 10), 1900),  # the driver is reloaded
+        (lambda t: 100 * t + 500_000 * (t >= 10), 1900),  # a leap
         (lambda t: 0 if t == 10 else 9e8 + 100 * t, 1800),  # one bad reading
         (lambda t: 2**63 / 1000 if t == 10 else 100 * t, 2000),  # DCGM's mark for no value
     ],
@@ -226,6 +227,7 @@ def test_no_estimate_before_a_window_has_closed_or_without_tokens(watch):
     assert watch(13, gpus=gpus, server=tokens(50)).metrics.costs.estimate("t") == (
         approx(2),
         "server",
+        approx(100),
     )
     seen = watch(13, gpus=gpus)
     assert seen.metrics.costs.estimate("t") is None
@@ -239,7 +241,7 @@ def test_a_restart_is_an_event_and_a_page_that_is_down_exports_nothing(watch):
     )
     assert [e.event for e in seen.entries if isinstance(e, Event)] == ["restart"]
     assert seen.value("benchd_target_events_total", event="restart") == 1
-    assert seen.value("benchd_gpu_output_tokens_total", basis="server") == 160
+    assert seen.value("benchd_gpu_output_tokens_total") is seen.metrics.costs.estimate("t") is None
     assert seen.value("benchd_server_output_tokens_total") is None
     assert seen.value("benchd_telemetry_errors_total", source="server") == 3
 
@@ -262,3 +264,18 @@ async def test_a_bad_page_costs_an_error_and_credentials_stay_with_their_target(
     assert "no whole answer within" in run.energy.problem
     assert all(request.headers["authorization"] for request in server.received)
     assert not any("authorization" in request.headers for request in exporter.received)
+
+
+def test_a_servers_count_is_not_trusted_across_an_outage_or_below_benchds_own(watch):
+    def gpus(t):
+        return dcgm(100 * t)
+
+    def server(t):
+        return None if 20 <= t < 100 else tokens(100)(t)
+
+    estimates = [
+        watch(end, gpus=gpus, server=server).metrics.costs.estimate("t") for end in (105, 115)
+    ]
+    assert estimates[0] is None and estimates[1].joules_per_token == approx(1)
+    run = watch(25, gpus=gpus, server=tokens(15)).run(5, 25, tokens=3000)
+    assert (run.joules, run.joules_per_output_token) == (approx(2000), None)

@@ -3,12 +3,13 @@
 import json
 from xml.etree import ElementTree
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from benchd.analysis import intervals, thresholds
 from benchd.analysis.comparison import compare
-from benchd.analysis.result import Energy
+from benchd.analysis.result import Energy, FailedRow, PlanRow, Results
 from benchd.experiment.stored import read_reference, read_results
 from benchd.record import UserError
 from tests.helpers import cli
@@ -60,7 +61,23 @@ def test_energy_is_judged_only_on_one_basis():
         costing(1), costing(1.1)
     )
     for other in (costing(9, "probes"), run(1000)):
-        assert judged(costing(1), other, "not judged") == ["Joules a token"]
+        assert judged(costing(1), other) == ["Joules a token"]
+    assert judged(run(1000), costing(1), "not judged") == ["Joules a token"]
+
+
+def test_a_run_that_counts_differently_is_still_judged():
+    slower = run(ttft=3, tpot=3, token_source="chunks", histograms={})
+    assert {"Requests/s", "TPOT median"} <= set(judged(run(token_source="server"), slower))
+
+
+async def test_plans_are_paired_by_row_and_a_row_that_now_fails_fails(tmp_path):
+    rows = [PlanRow("image", {}, None, "", label) for label in "ab"]
+    base = saved(tmp_path / "base.json", run(row=rows[0]), run(ttft=3, row=rows[1]))
+    swapped = saved(tmp_path / "new.json", run(ttft=3, row=rows[1]), run(row=rows[0]))
+    assert (await cli("compare", base, swapped))[0] == 0
+    broken = Results(runs=[run(row=rows[0])], failed_rows=[FailedRow(rows[1], "died", [])])
+    swapped.write_bytes(msgspec.json.encode(broken))
+    assert (await cli("compare", base, swapped))[0] == 1
 
 
 async def test_compare_as_a_gate(tmp_path):

@@ -33,15 +33,27 @@ def compare(base: Run, new: Run, tolerance: float) -> Iterator[Verdict]:
         for label, rank in (("median", 50), ("p95", 95)):
             pair = [intervals.percentile(run, f"{name}_seconds", rank) for run in (base, new)]
             yield _judge(f"{name.upper()} {label}", pair[0], pair[1], 1 + tolerance, duration)
-    # Chunks against tokens would compare the counting, not the server.
-    counted_alike = len({base.token_source, new.token_source} - {None}) < 2
-    speeds = intervals.throughput(base), intervals.throughput(new) if counted_alike else None
-    yield _judge("Output tokens/s", *speeds, 1 - tolerance, number)
+    if len({base.token_source, new.token_source} - {None}) < 2:
+        speeds = intervals.throughput(base), intervals.throughput(new)
+        yield _judge("Output tokens/s", *speeds, 1 - tolerance, number)
+    else:  # chunks against tokens would compare the counting, not the server
+        yield _judge("Requests/s", _request_rate(base), _request_rate(new), 1 - tolerance, number)
     yield _failures(base, new, tolerance)
     if base.energy or new.energy:
-        same_basis = base.energy and new.energy and base.energy.basis == new.energy.basis
-        costs = _cost(base), _cost(new) if same_basis else None
-        yield _judge("Joules a token", *costs, 1 + tolerance, number)
+        before, now = _cost(base), _cost(new)
+        if before and now and base.energy and new.energy and base.energy.basis != new.energy.basis:
+            now = None
+        yield _judge("Joules a token", before, now, 1 + tolerance, number)
+
+
+def lost_row(label: str) -> Verdict:
+    return _verdict(label, ("ran", "failed"), None, "FAIL")
+
+
+def _request_rate(run: Run) -> Interval | None:
+    if not (run.requests_per_second and run.output_tokens_per_second):
+        return None
+    return intervals.around(run.requests_per_second, intervals.throughput_error(run))
 
 
 def _cost(run: Run) -> Interval | None:
@@ -61,7 +73,7 @@ def _judge(
     """`worst` is the ratio that is still tolerated. It is under 1 where more is better."""
     shown = show(base.value if base else None), show(new.value if new else None)
     if not (base and new and base.low > 0 and new.low > 0):
-        return _verdict(measure, shown, None, "not judged")
+        return _verdict(measure, shown, None, "FAIL" if base and not new else "not judged")
     ratio = intervals.quotient(new, base)
     result: Result = "pass"
     if ratio.low > worst if worst >= 1 else ratio.high < worst:

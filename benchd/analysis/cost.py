@@ -27,9 +27,10 @@ class _Account:
         self._opened: tuple[float, float, Basis] | None = None  # when, and at how many tokens
         self._joules = self._seconds = 0.0
 
-    def add(self, gpu: GpuState, now: float, basis: Basis) -> None:
-        if gpu.energy_joules is None:
+    def add(self, gpu: GpuState, now: float, basis: Basis, counted: bool) -> None:
+        if gpu.energy_joules is None or not counted:
             self.closed = self._opened = None
+            return
         if gpu.step_joules is None or gpu.step_seconds is None:
             return
         self._joules += gpu.step_joules
@@ -48,26 +49,41 @@ class Costs:
     def __init__(self) -> None:
         self._accounts: dict[str, _Account] = {}
         self._gpus: dict[str, set[str]] = defaultdict(set)
+        self._unread: set[str] = set()  # the targets whose own metrics are down
         self._server_tokens: dict[str, float] = {}
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Record):
             self._share(self._gpus.get(entry.target, set()), entry.output_tokens or 0, "probes")
         elif isinstance(entry, Sample):
+            if entry.source == "server":
+                self._unread = (
+                    self._unread | {*entry.targets}
+                    if entry.error
+                    else self._unread - {*entry.targets}
+                )
             if entry.server and entry.server.output_tokens is not None:
                 self._count_server(entry.targets, entry.server.output_tokens)
             for gpu in entry.gpus:
                 self._assign(gpu)
                 if gpu.targets:
-                    self._accounts[gpu.uuid].add(gpu, entry.time, self.basis(gpu.uuid))
+                    self._accounts[gpu.uuid].add(
+                        gpu, entry.time, self.basis(gpu.uuid), self.tokens(gpu.uuid) is not None
+                    )
 
     def basis(self, uuid: str) -> Basis:
         """The server's count includes other users' tokens, which the GPU paid for too."""
         counted = all(target in self._server_tokens for target in self._accounts[uuid].targets)
         return "server" if counted else "probes"
 
-    def tokens(self, uuid: str) -> float:
-        return self._accounts[uuid].tokens[self.basis(uuid)]
+    def tokens(self, uuid: str) -> float | None:
+        """None while a server's count cannot be read. It catches up afterwards."""
+        account, basis = self._accounts[uuid], self.basis(uuid)
+        return (
+            None
+            if basis == "server" and self._unread & {*account.targets}
+            else account.tokens[basis]
+        )
 
     def estimate(self, target: str) -> Estimate | None:
         """From the last closed window of each of the target's GPUs."""

@@ -103,6 +103,9 @@ class RunEnergy:
         basis: Basis = "server" if server_tokens else "probes"
         tokens = server_tokens * elapsed / max(watched, elapsed) if server_tokens else own_tokens
 
+        if server_tokens and server_tokens < 0.8 * own_tokens:  # it is stale, or another server's
+            tokens = 0
+
         def per_token(power: float | None) -> float | None:
             return power * elapsed / tokens if power is not None and tokens else None
 

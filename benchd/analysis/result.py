@@ -69,6 +69,7 @@ class PlanRow(Struct, frozen=True):
     power_limit_watts: float | None
     curve: str  # the same for rows that are levels of one sweep
     label: str
+    image_id: str | None = None
 
 
 class Run(Struct, frozen=True, kw_only=True):

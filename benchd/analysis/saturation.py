@@ -18,7 +18,7 @@ def saturation(
     least_ttft: float,
     ttft: Latency | None,
 ) -> Saturation | None:
-    """`served_at_most` leaves out the time of one request, and `turned_away` is a share."""
+    """`served_at_most` counts errors too, and leaves out the time of one request."""
     timed = [window for window in windows if window.ttft_seconds]
     if (
         ttft is None
@@ -29,7 +29,7 @@ def saturation(
     first, last = timed[0], timed[-1]
     assert first.ttft_seconds and last.ttft_seconds
     paces = [window.tpot_seconds.p50 for window in windows if window.tpot_seconds]
-    # A shortfall alone could be errors. Under saturation the wait, or the pace, keeps growing.
+    # Under saturation the wait, or the pace, keeps growing.
     queueing = last.ttft_seconds.p50 > 1.5 * first.ttft_seconds.p50 or ttft.p50 > 4 * least_ttft
     if queueing:
         return Saturation("queueing", offered, served, ttft.mean - least_ttft)

@@ -1,5 +1,6 @@
 """Folds a run's records into its result, in memory that does not grow with the run."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -61,7 +62,7 @@ class Summary:
         self._input_tokens: int | None = None
         self._errors: Counter[str] = Counter()
         self._seen: set[str | None] = set()  # the clocks and token sources of ok requests
-        self._last_start = 0.0
+        self._last_start = self._last_answer = 0.0
         self._windows: list[_Window] = []
         self._window_requests = FIRST_WINDOW_REQUESTS
 
@@ -75,6 +76,8 @@ class Summary:
 
     def _add_record(self, record: Record, at: float) -> None:
         self.requests[record.outcome] += 1
+        if record.outcome is not Outcome.TIMEOUT:
+            self._last_answer = at
         if record.detail:
             self._last_start = max(self._last_start, at - record.detail.ended_after)
         self._good += _is_good(record)
@@ -102,6 +105,11 @@ class Summary:
             self._windows.append(_Window())
         return self._windows[-1]
 
+    @property
+    def busy_until(self) -> float:
+        """Waiting for a few hung requests to time out says nothing of the server's throughput."""
+        return max(self._last_start, self._last_answer) if self.requests[Outcome.OK] else math.inf
+
     def saturation(self, elapsed: float) -> Saturation | None:
         """For a run at a rate."""
         ttft, duration = self.histograms["ttft_seconds"], self.histograms["duration_seconds"]
@@ -113,7 +121,8 @@ class Summary:
         return saturation(
             offered=(attempts - 1) / self._last_start,
             served=ok / elapsed,
-            served_at_most=ok / (elapsed - duration.min),
+            served_at_most=(attempts - full - self.requests[Outcome.TIMEOUT])
+            / (elapsed - duration.min),
             turned_away=full / attempts,
             windows=[window.summary() for window in self._windows],
             least_ttft=ttft.min,

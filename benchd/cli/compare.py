@@ -32,16 +32,16 @@ def compare(
             "--tolerance must be above 0 and under 100%, or throughput could fall to zero unnoticed"
         )
     files.check_writable([markdown, junit], read=[base, new])
-    pairs = _pairs(base, new)
-    fewest = min(comparison.attempts(run) for pair in pairs for run in pair)
-    if fewest < comparison.LEAST_REQUESTS:
+    pairs, lost = _pairs(base, new)
+    fewest = min((comparison.attempts(run) for pair in pairs for run in pair), default=0)
+    if fewest < comparison.LEAST_REQUESTS and not lost:
         needed = {"Fewest": str(fewest), "Needed": str(comparison.LEAST_REQUESTS)}
         note = f"Too little data to judge: run with --requests {comparison.LEAST_REQUESTS} or more."
         measuring.announce(
             "benchd compare", [Verdict("Requests", needed, "FAIL")], [note], markdown, junit
         )
         return status.TOO_LITTLE_DATA
-    verdicts = [
+    verdicts = lost + [
         replace(verdict, measure=f"{label(after)}: {verdict.measure}")
         if len(pairs) > 1
         else verdict
@@ -51,17 +51,31 @@ def compare(
     worse = [verdict.measure for verdict in verdicts if verdict.result == "FAIL"]
     summary = f"Worse by more than {percent(tolerance)}: {', '.join(worse)}."
     notes = [summary if worse else f"Nothing is surely worse by more than {percent(tolerance)}."]
-    if any(verdict.result == "not judged" for verdict in verdicts):
-        notes.append(
-            "A figure is not judged where a run lacks it, or the runs counted it differently."
-        )
+    if any("-" in (verdict.cells["Base"], verdict.cells["New"]) for verdict in verdicts):
+        notes.append("A figure that BASE lacks is not judged. One that only NEW lacks fails.")
     passed = measuring.announce("benchd compare", verdicts, notes, markdown, junit)
     return status.FINE if passed else status.SERVER_FAILED
 
 
-def _pairs(base: Path, new: Path) -> list[tuple[Run, Run]]:
-    before, after = stored.read_results(base).runs, stored.read_results(new).runs
-    if len(before) != len(after) or not before:
+def _pairs(base: Path, new: Path) -> tuple[list[tuple[Run, Run]], list[Verdict]]:
+    """And a failure for each row of a plan that ran before, but not now."""
+    old, fresh = stored.read_results(base), stored.read_results(new)
+    for path, results in ((base, old), (new, fresh)):
+        if any(run.interrupted for run in results.runs):
+            raise UserError(f"the run in {path} was interrupted; measure it again")
+    before, after = old.runs, fresh.runs
+    lost = []
+    if before and all(run.row for run in (*before, *after)):
+        by_label, failed = (
+            {label(run): run for run in after},
+            {row.row.label for row in fresh.failed_rows},
+        )
+        lost = [comparison.lost_row(label(run)) for run in before if label(run) in failed]
+        before = [run for run in before if label(run) not in failed]
+        if missing := [label(run) for run in before if label(run) not in by_label]:
+            raise UserError(printable(f"the plans differ: {new} has no row {missing[0]}"))
+        after = [by_label[label(run)] for run in before]
+    if len(before) != len(after) or not (before or lost):
         raise UserError(
             f"{base} has {len(before)} runs and {new} has {len(after)}, which cannot be paired"
         )
@@ -69,4 +83,4 @@ def _pairs(base: Path, new: Path) -> list[tuple[Run, Run]]:
     for pair in pairs:
         if differences := comparison.differences(*pair):
             raise UserError(printable(f"the workloads differ: {'; '.join(differences)}"))
-    return pairs
+    return pairs, lost

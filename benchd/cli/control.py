@@ -63,6 +63,8 @@ def _describe(signal: str, own: dict[str, Any]) -> str:
     text = f"{signal.upper()}: baseline {format_duration(own['baseline_seconds'])}"
     if own["alarm"]:
         return f"{text}. {own['alarm']['summary']}"
+    if own["blind"]:
+        return f"{text}; no recent request could be judged"
     now = f", now ×{own['ratio']:.2f}" if own["ratio"] else ""
     return f"{text}{now}; a lasting ×{own['threshold_ratio']:.2f} would be caught"
 

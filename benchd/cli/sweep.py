@@ -121,7 +121,7 @@ def _plan(
 
         async def measure(stop: asyncio.Event) -> bool:
             with ProgressLine() as progress:
-                async with series(records, stop, progress) as levels:
+                async with series(records, stop, progress, append=run.resumes) as levels:
                     await run.run(levels)
             return stop.is_set()
 

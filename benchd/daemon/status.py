@@ -95,6 +95,8 @@ class Status:
             return "down"
         if any(own.alarm for own in standings):
             return "regressed"
+        if any(own.blind for own in standings):
+            return "silent"
         if sum(failed) >= FAILING_FROM:
             return "failing"
         return "learning" if standings[0].learning else "ok"

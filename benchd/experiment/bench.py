@@ -68,12 +68,12 @@ class Bench:
             if not self._tallies:
                 self._open_tally(0)
             tally, self._over = self._tallies[0], True
-            length = self._length(tally)
+            length, watched_for = self._length(tally), tally.elapsed
             if watched and finished and self._target.server:
                 await until(stop, self._monitor.poll())  # for the server's last tokens
             for task in self._beside:
                 task.cancel()
-        return self._result(tally, length, interrupted=not finished)
+        return self._result(tally, length, watched_for, interrupted=not finished)
 
     async def _measure(self) -> None:
         await self._target.detect()
@@ -176,9 +176,10 @@ class Bench:
     def _length(self, tally: Tally) -> float:
         """A run of N requests lasts for N gaps between them, though the last is not waited for."""
         counted = sum(tally.summary.requests.values()) == self._extent.requests
-        return (
-            max(tally.elapsed, self._runner.next_due - tally.began if counted else 0) - tally.lost
-        )
+        least = self._runner.next_due - tally.began if counted else 0
+        sending = 0 if counted or self._stable else self._extent.duration or 0
+        busy = min(tally.elapsed, max(tally.summary.busy_until, sending))
+        return max(busy, least) - tally.lost
 
     async def _keep_showing(self, show: Callable[[Progress], None]) -> None:
         while True:
@@ -189,14 +190,15 @@ class Bench:
             )
             show(Progress(stage, self._extent, elapsed, self._probe.in_flight, summary))
 
-    def _result(self, tally: Tally, length: float, interrupted: bool) -> Run:
+    def _result(self, tally: Tally, length: float, watched: float, interrupted: bool) -> Run:
         target, server, probe = self._target, self._target.server, self._probe.config
         settings = probe.workload() | msgspec.structs.asdict(self._extent)
         settings |= {"timeout": probe.timeout, "slo": msgspec.to_builtins(probe.slo)}
         measured, energy = tally.summary.measured(length), None
         if target.config.energy:
             ok = tally.summary.requests[Outcome.OK]
-            energy = tally.energy.result(length, measured["output_tokens"], ok, length + tally.lost)
+            spent = max(length, watched - tally.lost)  # the GPU drew power for hung requests too
+            energy = tally.energy.result(spent, measured["output_tokens"], ok, spent + tally.lost)
         return Run(
             benchd_version=__version__,
             time=tally.began_at,

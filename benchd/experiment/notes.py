@@ -67,6 +67,8 @@ def _energy(run: Run) -> list[str]:
         return []
     if energy.problem:
         return [f"No energy figure: {energy.problem}."]
+    if energy.basis == "server" and not energy.basis_tokens:
+        return ["No joules a token: the server's page counts fewer tokens than benchd received."]
     if energy.basis == "server":
         notes = ["Energy is divided by the server's own count of tokens, for all its users."]
     else:

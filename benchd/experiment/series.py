@@ -55,9 +55,9 @@ class Series:
 
 @contextlib.asynccontextmanager
 async def series(
-    records: Path | None, stop: asyncio.Event, display: Display
+    records: Path | None, stop: asyncio.Event, display: Display, append: bool = False
 ) -> AsyncIterator[Series]:
-    outputs = Outputs(records, append=False)
+    outputs = Outputs(records, append)
     opened = Series(outputs, stop, display)
     try:
         yield opened

@@ -97,9 +97,9 @@ class TelemetryMetrics:
     def _tokens(self) -> list[Point]:
         """Only beside its energy, so that their ratio is always of the same time."""
         return [
-            ({"gpu": uuid, "basis": self._costs.basis(uuid)}, self._costs.tokens(uuid))
+            ({"gpu": uuid, "basis": self._costs.basis(uuid)}, tokens)
             for uuid, gpu in self._gpus.items()
-            if gpu.energy_joules is not None
+            if gpu.energy_joules is not None and (tokens := self._costs.tokens(uuid)) is not None
         ]
 
 

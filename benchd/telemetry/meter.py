@@ -69,7 +69,8 @@ class Meter:
         timed = self._seen_to_move and 0 < seconds <= self._patience() and not after_outage
         # After an outage, the value read may be of any age.
         self._seen_to_move = before is not None and not after_outage
-        if before is None or not 0 < counter - before < MAX_WATTS * (seconds + SLOWEST_UPDATE):
+        most = MAX_WATTS * (seconds + (1 if timed else SLOWEST_UPDATE))
+        if before is None or not 0 < counter - before < most:
             return None  # a reset: what the GPU used in this interval is not known
         if not timed:
             self._total += counter - before

@@ -12,6 +12,8 @@ JUDGED_SPANS, TAIL_SPANS = (8, 16, 32, 64, 128), (32, 64, 128)
 SETTLES_AFTER = 86_400.0
 # A young baseline may have seen only a calm spell: this is the least slowdown that it reports.
 YOUNG_LIMIT, YOUNG_BLOCKS = math.log(1.8), 40
+# A quiet night makes a server somewhat faster, so only a large gain is believed within a day.
+LARGE_IMPROVEMENT, TRIAL_IF_LARGE, TRIAL = math.log(1.5), 120, 5760
 LEAST_TAIL = 0.08
 LEAST_CLIP = 0.35
 
@@ -26,6 +28,15 @@ class Limits(Struct, frozen=True):
     min_slowdown: float = 0.0
 
 
+class Former(Struct, frozen=True):
+    """The level before an improvement that may yet turn out to be a quiet spell."""
+
+    typical: Mean
+    tail: Mean
+    founded_at: float
+    until_age: int
+
+
 class Baseline(Struct):
     typical: Wander
     tail: Wander
@@ -33,6 +44,7 @@ class Baseline(Struct):
     founded_at: float
     age: int  # in blocks of time, however many replicas fill each
     latest: float = 0.0
+    former: Former | None = None
     limits: Limits = field(default_factory=Limits)
 
     def admit(self, block: Block, history: "History", founding: bool = False) -> None:
@@ -50,13 +62,36 @@ class Baseline(Struct):
                 wander.learn_drift(values)
                 if not founding:
                     wander.level.add(value)
-        if block.start > self.latest and not founding:
+        if not founding:
+            self.grow_older(block)
+
+    def grow_older(self, block: Block) -> None:
+        if abs(block.start - self.latest) > SETTLES_AFTER or block.start > self.latest:
             self.age, self.latest = self.age + 1, block.start + 1
+        if self.former and self.age > self.former.until_age:
+            self.former = None
+
+    def follow_improvement(self, blocks: list[Block]) -> None:
+        typical, tail, founded_at = self.typical.level, self.tail.level, self.founded_at
+        self.move_to(blocks)
+        large = typical.value - self.typical.level.value > LARGE_IMPROVEMENT
+        self.former = Former(
+            typical, tail, founded_at, self.age + (TRIAL_IF_LARGE if large else TRIAL)
+        )
+
+    def take_back_improvement(self, level: float) -> bool:
+        """If that level is only the former one again."""
+        former = self.former
+        if former is None or level > former.typical.value + self.limits.typical[32]:
+            return False
+        self.typical.level, self.tail.level = former.typical, former.tail
+        self.founded_at, self.former = former.founded_at, None
+        return True
 
     def move_to(self, blocks: list[Block]) -> None:
         """Takes these as the new normal. How much it wanders is still known."""
         self.typical.level, self.tail.level = _levels(blocks)
-        self.founded_at = blocks[0].start
+        self.founded_at, self.former = blocks[0].start, None
 
     def update_limits(self, min_slowdown: float) -> None:
         grown = self.age - self.limits.age > min(self.limits.age / 50, 240)

@@ -30,7 +30,9 @@ class OpenBlock(Struct):
     def add(self, at: float, observation: Observation, seconds: float) -> "OpenBlock | None":
         """Returns the block before this observation, if it is complete."""
         closed = None
-        if at // seconds > self.start // seconds and len(self.seen) >= LEAST_REQUESTS:
+        # A very slow server gives few requests, and must not take the longer to be noticed.
+        least = 1 if at - self.start > 2 * seconds else LEAST_REQUESTS
+        if at // seconds > self.start // seconds and len(self.seen) >= least:
             closed, self.seen = OpenBlock(self.start, self.seen), []
         if not self.seen or at < self.start - seconds:  # or the clock was set back
             self.start = at

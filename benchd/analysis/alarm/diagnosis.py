@@ -84,7 +84,6 @@ def _of_ttft(change: _Change) -> tuple[str, str]:
     )
     if change.rise("cached") < -0.3 or lost_hits:
         return "cold_cache", "cached hit_ratio"
-    more_load = change.ratio("throughput") > 1.3 and change.rise("running") > 0.5
     slower_decode = change.ratio("tpot") > 1.2
     queue_grew = change.rise("waiting") > 0.3 and change.ratio("waiting") > 1.5
     if (
@@ -94,7 +93,7 @@ def _of_ttft(change: _Change) -> tuple[str, str]:
         and change.rise("running") < 0.5
     ):
         return "slower_decode", "tpot throughput waiting"
-    if queue_grew or more_load:
+    if queue_grew or _more_load(change):
         return "queueing", "waiting running throughput tpot"
     # The server's mean is over all its users, so only a rise far short of ours clears it.
     server_unchanged = change.rise("server_ttft") < 0.25 * extra or (
@@ -103,10 +102,16 @@ def _of_ttft(change: _Change) -> tuple[str, str]:
     )
     if (server_unchanged or change.rise("connect") > 0.5 * extra) and not slower_decode:
         return "network", "server_ttft prefill connect waiting"
-    if change.known("waiting") and (change.known("running") or not slower_decode):
+    if change.known("waiting") and (change.known("prefill") or change.known("server_ttft")):
         return "slower_prefill", "prefill server_ttft waiting running tpot"
-    return "unknown", "tpot connect"
+    return "unknown", "tpot connect waiting"
 
 
 def _of_tpot(change: _Change) -> tuple[str, str]:
+    if _more_load(change):
+        return "queueing", "running waiting throughput"
     return "slower_decode", "tpot running throughput"
+
+
+def _more_load(change: _Change) -> bool:
+    return change.ratio("throughput") > 1.3 and change.rise("running") > 0.5

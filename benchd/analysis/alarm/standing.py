@@ -11,6 +11,7 @@ from benchd.record import AlarmSettings, Signal
 
 class Standing(Struct, frozen=True, kw_only=True):
     learning: bool
+    blind: bool = False
     learned: float = 1.0  # the share of the learning that is done
     baseline_seconds: float | None = None
     ratio: float | None = None
@@ -22,13 +23,17 @@ def standing(
     watch: Watch, target: str, probe: str, signal: Signal, settings: AlarmSettings
 ) -> Standing:
     track, baseline = watch.view(target, probe, signal)
+    blind = watch.is_blind(target, probe)
     if baseline is None:
-        return Standing(learning=True, learned=len(track.learned) / settings.learning_blocks)
+        return Standing(
+            learning=True, blind=blind, learned=len(track.learned) / settings.learning_blocks
+        )
     return Standing(
         learning=False,
         baseline_seconds=math.exp(baseline.typical.level.value),
-        ratio=track.ratio(baseline),
-        threshold_ratio=math.exp(min(baseline.limits.typical.values())),
+        blind=blind,
+        ratio=None if blind and not track.alarm else track.ratio(baseline),
+        threshold_ratio=None if blind else math.exp(min(baseline.limits.typical.values())),
         alarm=track.alarm,
     )
 

@@ -16,6 +16,8 @@ SHORTEST, CLEARING_SPAN, IMPROVEMENT_SPAN = JUDGED_SPANS[0], 32, 128
 LONGEST_WAIT = 120
 # No block counts for more than this times the limit, so a spike must fill most of a window.
 CLIP = 4 / 3
+# Spikes, each too brief to count, are a regression once they fill this share of a long window.
+SPIKE_SPAN, SPIKE_SHARE = 96, 0.2
 
 
 class Alarm(Struct):
@@ -24,6 +26,7 @@ class Alarm(Struct):
     ratio: float
     in_tail: bool  # a minority of requests is slow
     size: Mean  # the mean excess since the onset
+    recurring: bool = False  # it comes and goes, and so must clear slowly
     cause: str = "unknown"
     since: str | None = None
     evidence: list[str] = []
@@ -37,6 +40,7 @@ class Track(Struct):
     waiting: int = 0  # and how many have yet to join the baseline
     history: History = field(default_factory=History)
     alarm: Alarm | None = None
+    has_cleared: bool = False
 
     def judge(self, block: Block, baseline: Baseline, now: float) -> None:
         self.recent = [*self.recent[1 - KEPT_BLOCKS :], block]
@@ -44,14 +48,27 @@ class Track(Struct):
         if self.alarm:
             self._follow(self.alarm, baseline)
         elif alarm := self._regression(baseline, now):
+            level = baseline.typical.level.value + alarm.size.value
+            if not alarm.in_tail and baseline.take_back_improvement(level):
+                self.start_over()
+                return
+            alarm.recurring |= self.has_cleared and self.unjudged < CLEARING_SPAN
             self.alarm, self.waiting, self.history = alarm, 0, History()
         else:
-            self.waiting += 1
-            wait = min(max(baseline.age // 3, SHORTEST), LONGEST_WAIT)
-            if self.waiting > wait:
-                if not any(self.is_faster(baseline, span) for span in (SHORTEST, 32)):
-                    baseline.admit(self.recent[-self.waiting], self.history)
-                self.waiting -= 1
+            self._feed(baseline)
+
+    def _feed(self, baseline: Baseline) -> None:
+        self.waiting += 1
+        wait = min(max(baseline.age // 3, SHORTEST), LONGEST_WAIT)
+        suspect = max(math.log(baseline.limits.min_slowdown), 2.5 * baseline.limits.noise[SHORTEST])
+        if self.waiting > wait and statistics.fmean(self._excess(baseline, SHORTEST)) > suspect:
+            # Under a young baseline's wide limit, but the limit tightens while these blocks wait.
+            baseline.grow_older(self.recent[-wait])
+            wait = LONGEST_WAIT
+        for _ in range(min(2, self.waiting - wait)):
+            if not any(self.is_faster(baseline, span) for span in (SHORTEST, 32)):
+                baseline.admit(self.recent[-self.waiting], self.history)
+            self.waiting -= 1
 
     def start_over(self) -> None:
         """After the baseline has moved, or an alarm has ended."""
@@ -86,7 +103,19 @@ class Track(Struct):
                     alarm = Alarm(now, self.recent[-lasted].start, 1.0, in_tail, size)
                     self._measure(alarm, baseline)
                     return alarm
-        return None
+        return self._spikes(baseline, now)
+
+    def _spikes(self, baseline: Baseline, now: float) -> Alarm | None:
+        excess = self._excess(baseline, min(self.unjudged, SPIKE_SPAN))
+        limit = max(math.log(2), SIGMAS * baseline.typical.block_noise)
+        spikes = [place for place, value in enumerate(excess) if value > limit]
+        if len(spikes) < SPIKE_SHARE * SPIKE_SPAN:
+            return None
+        lasted = len(excess) - spikes[0]
+        size = Mean(statistics.fmean(excess[-lasted:]), lasted)
+        alarm = Alarm(now, self.recent[-lasted].start, 1.0, False, size, recurring=True)
+        self._measure(alarm, baseline)
+        return alarm
 
     def _follow(self, alarm: Alarm, baseline: Baseline) -> None:
         lasted = sum(block.start >= alarm.onset for block in self.recent[-CLEARING_SPAN:])
@@ -94,25 +123,33 @@ class Track(Struct):
         limit = (baseline.limits.tail if alarm.in_tail else baseline.limits.typical)[CLEARING_SPAN]
         # Far below what would raise it, so that a mild regression does not flap.
         back_under = min(alarm.size.value / 3, 0.8 * limit)
-        for span in (CLEARING_SPAN,) if alarm.in_tail else JUDGED_SPANS[:3]:
-            mean = _clipped_mean(excess[-span:], limit, baseline.typical.block_noise)
+        for span in (CLEARING_SPAN,) if alarm.in_tail or alarm.recurring else JUDGED_SPANS[:3]:
+            reach = max(limit, alarm.size.value)
+            mean = _clipped_mean(excess[-span:], reach, baseline.typical.block_noise)
+            tail = statistics.fmean(self._excess(baseline, span, in_tail=True))
+            if alarm.recurring and tail > baseline.limits.tail[CLEARING_SPAN] / 3:
+                continue
             decisive = alarm.size.value - back_under > SIGMAS * baseline.limits.noise[span]
             over = lasted >= span or self.recent[-1].start < alarm.onset  # the clock was set back
             if over and mean < back_under and (span == CLEARING_SPAN or decisive):
                 self.start_over()
+                self.has_cleared = True
                 return
         latest = excess[-SHORTEST:]
         # Not while it recovers, or the alarm would end up smaller than it was.
         if statistics.fmean(latest) > 0.75 * alarm.size.value or min(latest) > back_under:
             self._measure(alarm, baseline)
-        alarm.size.add(excess[-1] if excess[-1] > back_under / 2 else alarm.size.value, 240)
+        is_part = alarm.in_tail or excess[-1] > back_under / 2
+        alarm.size.add(excess[-1] if is_part else alarm.size.value, 240)
 
     def _measure(self, alarm: Alarm, baseline: Baseline) -> None:
         slow = [block for block in self.recent[-CLEARING_SPAN:] if block.start >= alarm.onset]
-        values = [
-            block.mean if alarm.in_tail else block.typical for block in slow or self.recent[-1:]
-        ]
-        alarm.ratio = math.exp(statistics.median(values) - baseline.typical.level.value)
+        slow = slow or self.recent[-1:]
+        if alarm.in_tail or alarm.recurring:  # a median would hide the slow part
+            level = statistics.fmean(block.mean for block in slow)
+        else:
+            level = statistics.median(block.typical for block in slow)
+        alarm.ratio = math.exp(level - baseline.typical.level.value)
 
 
 def _exceeds(values: list[float], limit: float, block_noise: float) -> bool:

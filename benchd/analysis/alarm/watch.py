@@ -40,6 +40,8 @@ class ProbeState(Struct):
     normal: str  # its key
     tracks: dict[Signal, Track] = field(default_factory=lambda: {s: Track() for s in SIGNALS})
     evidence: Evidence = field(default_factory=Evidence)
+    counted_at: float = 0.0
+    blind: bool = False  # its requests have long been late or failed, and so tell nothing
 
 
 class TargetState(Struct):
@@ -68,6 +70,10 @@ class Watch(Struct):
         if not (state and (own := state.probes.get(probe))):
             return Track(), None
         return own.tracks[signal], self.normals[own.normal].baselines.get(signal)
+
+    def is_blind(self, target: str, probe: str) -> bool:
+        own = self.targets[target].probes.get(probe) if target in self.targets else None
+        return bool(own and own.blind)
 
     def forget(self, before: float) -> None:
         """Drops what has not been heard of since then."""
@@ -99,10 +105,12 @@ class Watch(Struct):
                 news += _clear_all(record.target, record.probe, probe, now)
                 if not self.normals[probe.normal].shared:
                     del self.normals[probe.normal]
-            probe = target.probes[record.probe] = ProbeState(key)
+            probe = target.probes[record.probe] = ProbeState(key, counted_at=now)
             self.normals.setdefault(key, Normal(shared=bool(record.group)))
         if record.late or not record.outcome.timed:
+            probe.blind = now - probe.counted_at > SHORTEST * target.settings.block
             return news
+        probe.counted_at, probe.blind = now, False
         kind = overlap_class(record.in_flight or 0)
         for signal, seconds in _latencies(record):
             track = probe.tracks[signal]
@@ -162,7 +170,7 @@ class Watch(Struct):
         ]
         if all(track.is_faster(baseline, CLEARING_SPAN) for track in tracks):
             latest = [track.recent[-min(track.unjudged, 2 * CLEARING_SPAN) :] for track in tracks]
-            baseline.move_to(
+            baseline.follow_improvement(
                 max(latest, key=lambda blocks: sum(b.typical for b in blocks) / len(blocks))
             )
             for track in tracks:

@@ -36,7 +36,7 @@ function plot(points, own) {
   if (points.length < 2) return html("p", { class: "dim" }, "No TTFT to plot yet.");
   const [left, right, top, bottom] = [56, 496, 18, 128];
   const [first, last] = [points[0][0], points.at(-1)[0]];
-  const limit = own.learning ? 0 : own.baseline_seconds * own.threshold_ratio;
+  const limit = own.learning ? 0 : own.baseline_seconds * (own.threshold_ratio || 1);
   const highest = 1.1 * Math.max(limit, ...points.map((point) => point[1]));
   const x = (time) => left + ((right - left) * Math.max(0, time - first)) / (last - first || 1);
   const y = (seconds) => bottom - ((bottom - top) * seconds) / highest;
@@ -63,6 +63,7 @@ function plot(points, own) {
 
 function standing(own) {
   if (own.learning) return `learning, ${Math.floor(own.learned * 100)}% done`;
+  if (own.blind) return `usually ${duration(own.baseline_seconds)}; no recent request could be judged`;
   const now = own.ratio ? `${duration(own.baseline_seconds * own.ratio)}, ` : "";
   const caught = `an alarm needs ×${own.threshold_ratio.toFixed(2)}`;
   return [`${now}usually ${duration(own.baseline_seconds)}`, html("span", { class: "dim" }, `; ${caught}`)];

@@ -40,6 +40,11 @@ class Engine:
                 "cannot reach Docker; check that it runs, DOCKER_HOST, and your rights to it"
             ) from None
 
+    def image_id(self, image: str) -> str | None:
+        with contextlib.suppress(ServerFailed), _as_failure("look at the image"):
+            return str(self._client.images.get(image).id)
+        return None
+
     def fetch(self, image: str) -> None:
         with _as_failure(f"get the image {image}"):
             try:

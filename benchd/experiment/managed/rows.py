@@ -19,6 +19,7 @@ from benchd.experiment.managed.workshop import Workshop, digest
 from benchd.experiment.series import Series
 from benchd.process import until
 from benchd.record import Outcome, UserError
+from benchd.threads import in_thread
 
 SHOWN_PORT = 8000
 
@@ -31,7 +32,15 @@ def label(plan: Plan, row: Row) -> str:
 
 
 def _key(plan: Plan, row: Row) -> str:
-    return digest([plan.server, row, plan.model, plan.probe, plan.level, plan.energy])
+    path = plan.server.model_path
+    changed = (
+        [file.stat().st_mtime_ns for file in (path, *path.rglob("*")) if file.is_file()]
+        if path
+        else []
+    )
+    return digest(
+        [plan.server, max(changed, default=0), row, plan.model, plan.probe, plan.level, plan.energy]
+    )
 
 
 def dry_run(plan: Plan, finished: dict[str, Run]) -> Iterator[str]:
@@ -59,6 +68,11 @@ def _check(plan: Plan) -> list[str]:
         for mount in container_for(plan.server, row.settings, gpus, SHOWN_PORT).mounts:
             if not (mount.writable or mount.source.exists()):
                 raise UserError(f"{mount.source} does not exist")
+            try:
+                if not mount.source.exists():
+                    mount.source.mkdir(parents=True)
+            except OSError as error:
+                raise UserError(f"cannot make {mount.source}: {error.strerror}") from None
     return gpus
 
 
@@ -66,9 +80,18 @@ class PlanRun:
     def __init__(self, plan: Plan, path: Path, workshop: Workshop) -> None:
         self._plan, self._path, self._workshop = plan, path, workshop
         self._gpus = _check(plan)
-        self._server = ManagedServer(plan.server, self._gpus, Engine(workshop.owner))
+        engine = Engine(workshop.owner)
+        self._server = ManagedServer(plan.server, self._gpus, engine)
         self._limits = power.PowerLimits(workshop.power_note)
         self._finished = workshop.finished(path)
+        self._engine = engine
+        image = engine.image_id(
+            plan.server.image
+        )  # a tag such as :latest may have been built again
+        self._finished = {
+            k: run for k, run in self._finished.items() if run.row and run.row.image_id == image
+        }
+        self.resumes = bool(self._finished)
         self._failed: list[FailedRow] = []
 
     def results(self) -> Results:
@@ -122,7 +145,11 @@ class PlanRun:
         try:
             address = await self._server.ready_with(row.settings)
             started = True
-            return replace(await self._measure(levels, row, str(address)), row=described)
+            image = await in_thread(lambda: self._engine.image_id(described.image))
+            return replace(
+                await self._measure(levels, row, str(address)),
+                row=replace(described, image_id=image),
+            )
         except ServerFailed as error:
             failed = FailedRow(
                 described, self._server.printable(str(error)), await self._server.log()

@@ -45,9 +45,6 @@ class ManagedServer:
         await in_thread(lambda: self._engine.fetch(self._config.image))
         port = _free_ports(PRESETS[self._config.preset].ports)
         spec = container_for(self._config, settings, self._gpus, port)
-        for mount in spec.mounts:
-            if mount.writable and not mount.source.exists():
-                mount.source.mkdir(parents=True)
         starting = in_thread(
             lambda: self._engine.start(spec, self._environment, self._config.host_network)
         )
