@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable
 
 from benchd.analysis.alarm.replay import PastAlarm, replay
-from benchd.analysis.alarm.watch import Watch
 from benchd.record import Record
 from benchmarks.harness import table
 from tests.histories import DAY, HOUR, START, creep, history, slow_fifth, step
@@ -67,13 +66,13 @@ def delays() -> None:
 
 
 def caught_at(records: Iterable[Record]) -> float:
-    watch = Watch()
-    return next((record.time - START for record in records if watch.add(record)), math.inf)
+    """Only an alarm that stays counts."""
+    return first([alarm for alarm in replay(records) if not alarm.cleared_at], "raised_at", 0)
 
 
 def creeps() -> None:
     sizes = sorted(
-        creep()(caught_at(history(14 * DAY, next(seeds), creep()))) - 1 for _ in range(5)
+        creep()(caught_at(history(11 * DAY, next(seeds), creep()))) - 1 for _ in range(5)
     )
     print(f"A creep of 2% a day was caught at {sizes[0]:.0%} to {sizes[-1]:.0%}.\n")
 
