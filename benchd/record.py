@@ -1,13 +1,13 @@
 """The vocabulary: what is sent, and the stream of entries that every output reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import StrEnum
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 Clock = Literal["kernel", "monotonic"]
-TokenSource = Literal["server", "chunks"]
+TokenSource = Literal["server", "tokenizer", "chunks"]
 Signal = Literal["ttft", "tpot"]
 SIGNALS: tuple[Signal, ...] = ("ttft", "tpot")
 Basis = Literal["server", "probes"]  # whose count of tokens energy is divided by
@@ -52,10 +52,31 @@ class Throttle(StrEnum):
     CLOCK_SETTING = "clock_setting"
 
 
+class Message(Struct, frozen=True):
+    role: str
+    content: str
+
+
+class Attachment(Struct, frozen=True):
+    media_type: str
+    data: bytes
+
+
 class Request(Struct, frozen=True):
     prompt: str
     output_tokens: int
     force_length: bool = True
+    history: tuple[Message, ...] = ()  # the messages before the prompt
+    token_ids: tuple[int, ...] = ()  # in place of a prompt
+    more_prompts: tuple[str, ...] = ()  # the rest of a batch
+    attachments: tuple[Attachment, ...] = ()
+    model: str | None = None  # or adapter, in place of the target's own
+    extra: Mapping[str, Any] = {}
+
+    @property
+    def text(self) -> str:
+        """For an API that has no messages."""
+        return "\n".join([*(message.content for message in self.history), self.prompt])
 
 
 class Trace(Struct, frozen=True):
@@ -73,6 +94,9 @@ class Detail(Struct, frozen=True, kw_only=True):
     operation: str
     request: Request
     chunk_gaps: list[float]
+    text: str | None = None  # kept only where it is judged
+    chunks: int = 0
+    echoed: bool = False
     first_chunk_seconds: float | None
     response_id: str | None
     span_id: str | None
@@ -105,6 +129,8 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     workload: str | None = None
     prefix_tokens: int | None = None
     group: str | None = None
+    model: str | None = None  # where the probe mixes several
+    stream: bool = True
     finish_reason: str | None = None
     status: int | None = None
     error: str | None = None

@@ -7,7 +7,7 @@ import msgspec
 
 from benchd.analysis.result import Results, Run
 from benchd.analysis.summary import Summary
-from benchd.config.schema import ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.record import Outcome
 from tests.helpers import record
 

@@ -9,7 +9,8 @@ from unittest import mock
 
 from benchd.analysis.alarm.replay import replay
 from benchd.backends.dialect import Server
-from benchd.config.schema import EnergyConfig, ProbeConfig, TargetConfig
+from benchd.config.probe import ProbeConfig
+from benchd.config.schema import EnergyConfig, TargetConfig
 from benchd.load import attempt
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner

@@ -8,7 +8,7 @@ import pytest
 
 from benchd.analysis.alarm.replay import replay
 from benchd.analysis.alarm.watch import Watch
-from benchd.config.schema import ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.daemon.state import StateFolder
 from benchd.record import UserError
 from tests.helpers import cli, ended, eventually, free_port, get, read_lines, scraped, started

@@ -9,7 +9,7 @@ import pytest
 from pytest import approx
 
 from benchd.config.extent import Extent
-from benchd.config.schema import ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.experiment.bench import Bench
 from benchd.experiment.notes import notes_on
 from benchd.export.outputs import Outputs

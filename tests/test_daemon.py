@@ -4,7 +4,8 @@ import logging
 
 import pytest
 
-from benchd.config.schema import Config, ProbeConfig, TargetConfig
+from benchd.config.probe import ProbeConfig
+from benchd.config.schema import Config, TargetConfig
 from benchd.daemon import daemon
 from benchd.daemon.news import Health
 from benchd.load import target

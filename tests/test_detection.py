@@ -5,7 +5,10 @@ import json
 import msgspec
 import pytest
 
-from benchd.backends.triton_model import ModelConfig, check_usable, inputs_for
+from benchd.backends import triton, triton_inputs
+from benchd.backends.dialect import Server
+from benchd.backends.triton_model import ModelConfig
+from benchd.config.probe import ProbeConfig
 from benchd.record import Request, UserError
 from tests.helpers import bench, one
 from tests.scripted import capture, page
@@ -93,10 +96,17 @@ async def test_triton_tensors_come_from_the_configuration_not_the_name(server):
 def ensemble(decoupled=True, **inputs):
     inputs = {"text_input": "STRING", "max_tokens": "INT32"} | inputs
     tensors = [
-        {"name": k, "data_type": f"TYPE_{v}", "optional": k != "needed"} for k, v in inputs.items()
+        {"name": k, "data_type": f"TYPE_{v}", "optional": k != "needed"}
+        | {"dims": [-1 if k == "stop_words" else 1]}
+        for k, v in inputs.items()
     ]
     config = {"name": "e", "input": tensors, "model_transaction_policy": {"decoupled": decoupled}}
     return msgspec.convert(config, ModelConfig)
+
+
+def inputs_for(model, request, extra):
+    found = triton_inputs.inputs_for(model, request, ProbeConfig(extra=extra))
+    return {name: each.elements for name, each in found.items()}
 
 
 def test_old_and_new_tensor_names():
@@ -126,4 +136,5 @@ def test_old_and_new_tensor_names():
 )
 def test_what_triton_would_ignore_or_refuse_is_caught(model, extra, message):
     with pytest.raises(UserError, match=message):
-        check_usable(model, extra)
+        server = Server("triton", model.name, triton_model=model)
+        triton.dialect(server, ProbeConfig(extra=extra)).encode(Request("hi", 8))

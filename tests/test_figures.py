@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from benchd.backends.reply import Reply
-from benchd.config.schema import Slo
+from benchd.config.probe import Slo
 from benchd.load.figures import figures_of
 from benchd.load.stalls import HeldUp, Stalls, StallWatch
 from benchd.record import Outcome

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from benchd.config.schema import Slo
+from benchd.config.probe import Slo
 from benchd.wire import dial, exchange, http, sweep
 from benchd.wire.endpoint import Address
 from tests.helpers import bench, eventually, free_port, one

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchd.workload.calibration import MAX_TRIALS, fit, next_trial
-from benchd.workload.synthetic import UNIQUE_WORDS, Prompts
+from benchd.workload.synthetic import UNIQUE_WORDS, prompt
 from benchd.workload.words import WORDS
 from tests.helpers import bench, one
 from tests.scripted import Answer, chat, fine, page, sse
@@ -41,7 +41,7 @@ def test_a_constant_count_leaves_the_first_guess():
 
 
 def test_a_prefix_is_shared_across_restarts_and_the_rest_is_not():
-    first, second = (Prompts(100, 60, "p").next().split() for _ in range(2))
+    first, second = (prompt(100, 60, "p").split() for _ in range(2))
     assert first[:60] == second[:60] and first[60:66] != second[60:66] and len(first) == 100
 
 

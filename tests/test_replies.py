@@ -14,7 +14,7 @@ from benchd.backends.openai import OpenAiReply
 from benchd.backends.triton import HttpReply
 from benchd.backends.triton_grpc import GrpcReply
 from benchd.backends.triton_model import ModelConfig
-from benchd.config.schema import Slo
+from benchd.config.probe import ProbeConfig, Slo
 from benchd.load.figures import figures_of
 from benchd.load.stalls import HeldUp, Stalls
 from benchd.record import Outcome, Request
@@ -29,7 +29,7 @@ PROMPT = "name a river"
 
 
 def triton(kind=HttpReply, **config):
-    return kind(msgspec.convert(config, ModelConfig), Request(PROMPT, 8))
+    return kind(msgspec.convert(config, ModelConfig), ProbeConfig(), Request(PROMPT, 8))
 
 
 def play(reply, writes, status=200, then="end"):

@@ -8,17 +8,19 @@ from itertools import pairwise
 
 from pytest import approx
 
-from benchd.config.schema import ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.load.probe import Ending
 from benchd.load.runner import Runner
+from benchd.workload.source import Source
 from tests.helpers import in_virtual_time
 
 
 class FakeProbe:
-    unprepared = False
+    unprepared = unattended = False
 
     def __init__(self, takes=0.01, ok=lambda now: True, **config):
         self.config, self.takes, self.ok = ProbeConfig(**config), takes, ok
+        self.source = Source(self.config)
         self.starts, self.lags, self.skips = [], [], Counter()
         self.open = self.most_open = 0
 
@@ -33,7 +35,7 @@ class FakeProbe:
     def skipped(self, reason, count=1):
         self.skips[reason] += count
 
-    async def attempt(self, planned, emit):
+    async def attempt(self, planned, emit, row):
         loop = asyncio.get_running_loop()
         self.starts.append(loop.time())
         self.lags.append(loop.time() - planned)

@@ -10,7 +10,8 @@ import pytest
 from pytest import approx
 
 from benchd.config.extent import Extent
-from benchd.config.schema import ProbeConfig, Slo, TargetConfig
+from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.schema import TargetConfig
 from benchd.experiment import series
 from benchd.load import runner
 from benchd.load.stalls import StallWatch

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from benchd.analysis import intervals
 from benchd.analysis.result import Run, Search
-from benchd.config.schema import MAX_LOAD
+from benchd.config.probe import MAX_LOAD
 
 MAX_LEVELS, MOST_HALVINGS, PRECISION = 16, 5, 1.05
 

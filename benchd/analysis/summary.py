@@ -141,7 +141,9 @@ class Summary:
             "errors": dict(self._errors.most_common()),
             # Where requests differ, the less exact one is named.
             "clock": next((c for c in ("monotonic", "kernel") if c in self._seen), None),
-            "token_source": next((s for s in ("chunks", "server") if s in self._seen), None),
+            "token_source": next(
+                (s for s in ("chunks", "tokenizer", "server") if s in self._seen), None
+            ),
             "input_tokens": self._input_tokens,
             "output_tokens": self._output_tokens,
             "elapsed_seconds": elapsed,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import difflib
+from collections.abc import Iterable
 from typing import Any, Protocol, TypeVar
 from urllib.parse import quote
 
@@ -21,7 +22,11 @@ T = TypeVar("T")
 
 VERSION_TIMEOUT = 0.5
 _OWNERS: dict[str, Backend] = {"vllm": "vllm", "llamacpp": "llamacpp"}
-_VERSIONS = {"vllm": ("/version", "version"), "llamacpp": ("/props", "build_info")}
+_VERSIONS = {
+    "tgi": ("/info", "version"),
+    "vllm": ("/version", "version"),
+    "llamacpp": ("/props", "build_info"),
+}
 _NO_SUCH_PAGE = (400, 404, 405, 501)
 
 
@@ -67,20 +72,31 @@ async def _listed_server(
     names = [name for entry in listed for name in (entry.id, *(entry.aliases or ()))]
     base_models = [entry.id for entry in listed if not entry.parent]  # not LoRA adapters
     model = _choose(model, names, base_models or names)
-    backend = backend or _OWNERS.get(str(listed[0].owned_by), "openai")
-    version = ""
-    if backend in _VERSIONS:
-        path, key = _VERSIONS[backend]
-        with contextlib.suppress(Failure, TimeoutError):
-            async with asyncio.timeout(VERSION_TIMEOUT):
-                version = str((await _get(client, path, dict[str, Any]) or {}).get(key, ""))
-    return Server(backend, model, version)
+    named, backend = backend, backend or _OWNERS.get(str(listed[0].owned_by), "openai")
+    # TGI names the model as its owner, and says what it is elsewhere.
+    may_be_tgi = not named and backend == "openai" and listed[0].owned_by == listed[0].id
+    about: dict[str, Any] = {}
+    path, key = _VERSIONS.get("tgi" if may_be_tgi else backend, ("", ""))
+    with contextlib.suppress(Failure, TimeoutError):
+        async with asyncio.timeout(VERSION_TIMEOUT):
+            about = (path and await _get(client, path, dict[str, Any])) or {}
+    if may_be_tgi and "text-generation" in str(about.get("router")):
+        backend = "tgi"
+    return Server(backend, model, str(about.get(key, "")), listed=tuple(names))
+
+
+def is_listed(name: str, listed: Iterable[str]) -> bool:
+    """Ollama lists `name:latest`, and LiteLLM may list `provider/*`."""
+    return any(
+        each in (name, f"{name}:latest") or (each.endswith("*") and name.startswith(each[:-1]))
+        for each in listed
+    )
 
 
 def _choose(asked: str | None, names: list[str], candidates: list[str]) -> str:
     if not names:
         raise Failure(Outcome.UNREACHABLE, "the server lists no model; wait until one has loaded")
-    if asked in names:
+    if asked and is_listed(asked, names):
         return asked
     if asked is None and len(set(candidates)) == 1:
         return candidates[0]
@@ -130,7 +146,11 @@ async def detect_triton(repository: Repository, model: str | None, grpc: bool = 
     candidates = names
     if model is None and len(names) > 1:
         # TensorRT-LLM's repository also holds the steps of its ensemble.
-        candidates = [name for name in names if (await repository.config(name)).generates_text]
+        candidates = [
+            name
+            for name in names
+            if (await repository.config(name)).kind not in (None, "token_ids")
+        ]
     model = _choose(model, names, candidates)
     return Server("triton", model, version, grpc, await repository.config(model))
 

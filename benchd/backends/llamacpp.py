@@ -5,22 +5,22 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from benchd.backends.dialect import Dialect, Server, with_extra
+from benchd.backends.dialect import Dialect, Server, plain_prompt, with_extra
 from benchd.backends.reply import Count, Reply, stream_error
-from benchd.config.schema import ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.record import Request
 
 
 def dialect(server: Server, probe: ProbeConfig) -> Dialect:
     def encode(request: Request) -> bytes:
         fields = {
-            "model": server.model,  # read only by a server that routes among several
-            "prompt": request.prompt,
+            "model": request.model or server.model,  # read only by a server that routes
+            "prompt": plain_prompt(request, "native"),
             "n_predict": request.output_tokens,
-            "stream": True,
+            "stream": probe.stream,
             "ignore_eos": request.force_length or None,
         }
-        return msgspec.json.encode(with_extra(fields, probe.extra))
+        return msgspec.json.encode(with_extra(fields, request, probe))
 
     return Dialect("/completion", "text_completion", encode, lambda _: NativeReply())
 

@@ -1,39 +1,69 @@
-"""OpenAI-style chat and completions, as vLLM, llama.cpp and others speak them."""
+"""OpenAI-style chat and completions, as vLLM, llama.cpp, TGI and others speak them."""
 
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from benchd.backends.dialect import Dialect, Server, with_extra
+from benchd.backends.dialect import Dialect, Server, data_url, plain_prompt, with_extra
 from benchd.backends.reply import Count, Reply, stream_error
-from benchd.config.schema import ProbeConfig
-from benchd.record import Request
+from benchd.config.probe import ProbeConfig
+from benchd.record import Attachment, Request, UserError
 
 
 def dialect(server: Server, probe: ProbeConfig) -> Dialect:
-    chat = probe.api != "completions"
+    chat, tgi = probe.api != "completions", server.backend == "tgi"
 
     def encode(request: Request) -> bytes:
-        fields: dict[str, Any] = {"model": server.model}
-        if chat:
-            fields["messages"] = [{"role": "user", "content": request.prompt}]
-        else:
-            fields["prompt"] = request.prompt
+        # TGI takes any name but its own for an adapter's.
+        fields: dict[str, Any] = {"model": request.model or ("tgi" if tgi else server.model)}
+        fields |= (
+            {"messages": _messages(request)}
+            if chat
+            else {"prompt": plain_prompt(request, "completions")}
+        )
         fields |= {
             "max_tokens": request.output_tokens,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-            "ignore_eos": request.force_length or None,
+            "stream": probe.stream,
+            "ignore_eos": (request.force_length and not tgi) or None,
         }
-        if server.backend == "vllm":
+        if probe.stream:
+            fields["stream_options"] = {"include_usage": True}
+        if probe.stream and server.backend == "vllm":
             # A running count says how many tokens the first chunk holds.
             fields["stream_options"]["continuous_usage_stats"] = True
-        return msgspec.json.encode(with_extra(fields, probe.extra))
+        fields = with_extra(fields, request, probe)
+        if isinstance(fields.get("stop"), str):  # TGI takes only a list
+            fields["stop"] = [fields["stop"]]
+        return msgspec.json.encode(fields)
+
+    def new_reply(request: Request) -> Reply:
+        asked = {**request.extra, **probe.extra}.get("n")
+        return OpenAiReply(asked if isinstance(asked, int) else 1)
 
     if chat:
-        return Dialect("/v1/chat/completions", "chat", encode, lambda _: OpenAiReply())
-    return Dialect("/v1/completions", "text_completion", encode, lambda _: OpenAiReply())
+        return Dialect("/v1/chat/completions", "chat", encode, new_reply)
+    return Dialect("/v1/completions", "text_completion", encode, new_reply)
+
+
+def _messages(request: Request) -> list[dict[str, Any]]:
+    if request.token_ids:
+        raise UserError("token IDs cannot be sent as a chat; set api to completions")
+    content: Any = request.prompt
+    if request.attachments:
+        content = [*map(_part, request.attachments), {"type": "text", "text": request.prompt}]
+    return [
+        *({"role": m.role, "content": m.content} for m in request.history),
+        {"role": "user", "content": content},
+    ]
+
+
+def _part(attachment: Attachment) -> dict[str, Any]:
+    kind, _, form = attachment.media_type.partition("/")
+    if kind == "image":
+        return {"type": "image_url", "image_url": {"url": data_url(attachment)}}
+    sound = {"data": data_url(attachment).partition(",")[2], "format": form.replace("mpeg", "mp3")}
+    return {"type": "input_audio", "input_audio": sound}
 
 
 class _Delta(Struct, gc=False):
@@ -45,7 +75,9 @@ class _Delta(Struct, gc=False):
 
 
 class _Choice(Struct, gc=False):
+    index: int | None = 0
     delta: _Delta | None = None
+    message: _Delta | None = None  # when it is not streamed
     text: str | None = None
     finish_reason: str | None = None
 
@@ -77,35 +109,42 @@ _decode_identity = msgspec.json.Decoder(_Identity).decode
 
 
 class OpenAiReply(Reply):
+    def __init__(self, choices: int = 1) -> None:
+        super().__init__()
+        self._several = choices > 1
+        self._unfinished: set[int] = set()
+
     def event(self, at: float, data: bytes) -> None:
         if data == b"[DONE]":
             self.done = True
             return
         chunk = _decode(data)
-        if chunk.error:
-            raise stream_error(chunk.error)
+        if chunk.error or (chunk.message and not chunk.choices):
+            raise stream_error(chunk.error or {"message": chunk.message, "code": chunk.code})
         if self.response_id is None:
             self.response_id = str(_decode_identity(data).id or "")
-        if usage := chunk.usage:
-            self.input_tokens = usage.prompt_tokens or self.input_tokens
-            if usage.prompt_tokens_details:
-                self.cached_tokens = usage.prompt_tokens_details.cached_tokens
-        if chunk.choices:
-            choice = chunk.choices[0]
-            delta = choice.delta
-            text = (
-                delta.content
-                or delta.reasoning
-                or delta.reasoning_content
-                or delta.tool_calls
-                or delta.refusal
-                if delta
-                else choice.text
-            )
-            self.output(at, text, usage.completion_tokens if usage else None)
+        usage = chunk.usage
+        for choice in chunk.choices or ():
+            delta = choice.delta or choice.message
+            text = delta.content if delta else choice.text
+            # With several choices, a running count may be any one's.
+            so_far = usage.completion_tokens if usage and not self._several else None
+            if text or not delta:
+                self.output(at, text, so_far, choice.index or 0)
+            else:
+                other = (
+                    delta.reasoning or delta.reasoning_content or delta.tool_calls or delta.refusal
+                )
+                self.output(at, other, so_far, choice.index or 0, is_answer=False)
             if choice.finish_reason:
                 self.finish(choice.finish_reason)
-        elif usage:
+            if self._several:
+                (self._unfinished.discard if choice.finish_reason else self._unfinished.add)(
+                    choice.index or 0
+                )
+                self.complete = not self._unfinished
+        if usage:
+            self.input_tokens = usage.prompt_tokens or self.input_tokens
             self.output_tokens = usage.completion_tokens or self.output_tokens
-        elif chunk.message:
-            raise stream_error({"message": chunk.message, "code": chunk.code})
+            if usage.prompt_tokens_details:
+                self.cached_tokens = usage.prompt_tokens_details.cached_tokens

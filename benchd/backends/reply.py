@@ -23,34 +23,60 @@ _HINTS = {
 class Reply:
     """A dialect supplies `event`, which reports what it finds through `output` and the fields."""
 
+    always_events = False  # whether even a reply that is not streamed comes as an event
+
     def __init__(self) -> None:
+        # Set by whoever sends the request
         self.asked_tokens = 0
+        self.streamed = True
+        self.cancel_at_tokens = 0
+        self.texts: list[str] | None = None  # a list, to have the first sequence's answer kept
+        # Found in the reply
         self.status: int | None = None
         self.first_event_at: float | None = None
-        self.output_times: list[float] = []
+        self.output_times: list[float] = []  # of the first sequence
         self.first_chunk_tokens = 1
+        self.other_texts: list[str] = []  # reasoning, and the other sequences
+        self.token_ids: list[int] = []
         self.input_tokens: int | None = None
         self.output_tokens: int | None = None
+        self.token_source: TokenSource = "server"
         self.cached_tokens: int | None = None
         self.finish_reason: str | None = None
         self.response_id: str | None = None
+        self.echoed = False
         self.complete = False  # the server said that generation ended
         self.done = False  # and that nothing more follows
-        self._parser = EventParser()
         self.before_events = bytearray()
+        self._other_chunks: dict[int, int] = {}  # by sequence
+        self._parser = EventParser()
 
     def seconds_left(self) -> float | None:
         if not self.output_times:
             return None
+        if self.cancel_at_tokens:
+            return 0.0
         pace = self.tpot() or FASTEST_LIKELY_PACE
-        return max(0, self.asked_tokens - self.tokens()[0]) * pace
+        return max(0, self.asked_tokens - (self.tokens()[0] or 0) / self.sequences) * pace
 
     def event(self, at: float, data: bytes) -> None:
         raise NotImplementedError
 
-    def output(self, at: float, text: object, tokens_so_far: int | None = None) -> None:
+    def output(
+        self,
+        at: float,
+        text: object,
+        tokens_so_far: int | None = None,
+        sequence: int = 0,
+        is_answer: bool = True,
+    ) -> None:
         """Notes a chunk, with the server's running count of tokens if it gave one."""
         times = self.output_times
+        if text and self.texts is not None and isinstance(text, str):
+            (self.texts if is_answer and not sequence else self.other_texts).append(text)
+        if sequence:
+            self._other_chunks[sequence] = self._other_chunks.get(sequence, 0) + bool(text)
+            return
         if text:
             if not times and tokens_so_far:
                 self.first_chunk_tokens = tokens_so_far
@@ -59,6 +85,16 @@ class Reply:
             times.append(at)  # a token with no text, such as half a character
         if tokens_so_far:
             self.output_tokens = tokens_so_far
+        if self.cancel_at_tokens and (tokens_so_far or len(times)) >= self.cancel_at_tokens:
+            raise Failure(Outcome.CANCELLED, "")
+
+    @property
+    def sequences(self) -> int:
+        return 1 + len(self._other_chunks)
+
+    @property
+    def chunks(self) -> int:
+        return len(self.output_times) + sum(self._other_chunks.values())
 
     def head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self.status = status
@@ -67,8 +103,11 @@ class Reply:
     def feed(self, at: float, data: bytes) -> None:
         """Takes the next bytes of an HTTP body."""
         if self.first_event_at is None:
-            self.before_events += data[: MAX_ERROR_BODY - len(self.before_events)]
-            if self.status != 200:
+            is_one_body = self.status == 200 and not (self.streamed or self.always_events)
+            self.before_events += (
+                data if is_one_body else data[: max(0, MAX_ERROR_BODY - len(self.before_events))]
+            )
+            if self.status != 200 or is_one_body:
                 return
         for event in self._parser.feed(data):
             self.message(at, event)
@@ -88,6 +127,8 @@ class Reply:
         """Called once the transport has ended in good order. Raises unless the reply is whole."""
         if self.status not in (None, 200):
             raise self.refused()
+        if self.before_events and not (self.streamed or self.always_events):
+            self.message(at, bytes(self.before_events))
         for event in self._parser.finish():
             self.message(at, event)
         if self.first_event_at is None:
@@ -108,14 +149,17 @@ class Reply:
         words = f"HTTP {status}: {error_text(bytes(self.before_events))}".rstrip(":. ")
         return refusal(status, words + _HINTS.get(status, ""))
 
-    def tokens(self) -> tuple[int, TokenSource]:
+    def tokens(self) -> tuple[int | None, TokenSource | None]:
         if self.output_tokens:
-            return self.output_tokens, "server"
-        return len(self.output_times), "chunks"
+            return self.output_tokens, self.token_source
+        # A whole reply is one chunk, which says nothing of its length.
+        return (self.chunks, "chunks") if self.streamed or not self.chunks else (None, None)
 
     def tpot(self, less: float = 0.0) -> float | None:
-        times, (tokens, _) = self.output_times, self.tokens()
-        later_tokens = tokens - self.first_chunk_tokens
+        times, (tokens, source) = self.output_times, self.tokens()
+        # Each sequence has its own pace, and the first stands for all.
+        own = len(times) if source == "chunks" else (tokens or 0) * len(times) / (self.chunks or 1)
+        later_tokens = own - self.first_chunk_tokens
         # Chunks that all came at one moment say no more about the pace than one chunk does.
         if len(times) < 2 or later_tokens < 1 or times[-1] <= times[0]:
             return None

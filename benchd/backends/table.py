@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from benchd.backends import llamacpp, openai, triton
+from benchd.backends import llamacpp, openai, tgi, triton
+from benchd.backends.detect import is_listed
 from benchd.backends.dialect import Dialect, Server
-from benchd.config.schema import Api, Backend, ProbeConfig
+from benchd.config.probe import Api, ProbeConfig
+from benchd.config.schema import Backend
 from benchd.record import UserError
 
 _Builder = Callable[[Server, ProbeConfig], Dialect]
@@ -15,6 +17,7 @@ DIALECTS: dict[Backend, dict[Api, _Builder]] = {
     "vllm": _OPENAI,
     "openai": _OPENAI,
     "llamacpp": _OPENAI | {"native": llamacpp.dialect},
+    "tgi": _OPENAI | {"native": tgi.dialect},
     "triton": {"native": triton.dialect},
 }
 
@@ -24,4 +27,9 @@ def dialect_for(server: Server, probe: ProbeConfig) -> Dialect:
     api = probe.api or next(iter(apis))
     if api not in apis:
         raise UserError(f"{server.backend} has no {api} API; set api to {' or '.join(apis)}")
+    unlisted = [
+        name for name in probe.models if server.listed and not is_listed(name, server.listed)
+    ]
+    if unlisted and server.backend != "tgi":  # which lists no adapters
+        raise UserError(f"the server does not list {unlisted[0]}, which is in models")
     return apis[api](server, probe)

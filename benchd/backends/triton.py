@@ -1,6 +1,7 @@
 """Triton's text models over HTTP, and the decoding that gRPC shares."""
 
-from typing import Any
+import functools
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -8,77 +9,158 @@ from msgspec import Struct
 
 from benchd.backends.dialect import Dialect, Server
 from benchd.backends.reply import Count, Reply, error_text, stream_error
-from benchd.backends.triton_model import ModelConfig, check_usable, inputs_for
-from benchd.config.schema import ProbeConfig
-from benchd.record import Request
+from benchd.backends.triton_inputs import flat_list, inputs_for, token_ids
+from benchd.backends.triton_model import ModelConfig
+from benchd.config.probe import ProbeConfig
+from benchd.record import Request, UserError
 from benchd.wire.failure import Failure, error_in_stream
+from benchd.workload.tokenizer import tokenizer_of
+
+T = TypeVar("T")
 
 
 def dialect(server: Server, probe: ProbeConfig) -> Dialect:
     model = server.triton_model
     assert model is not None
-    check_usable(model, probe.extra)
-    counts_input = "return_num_input_tokens" in model.input_types
+    _check_usable(model, probe, server.grpc)
+    counts_input = "return_num_input_tokens" in model.inputs
     if server.grpc:
         from benchd.backends import triton_grpc
 
-        return triton_grpc.dialect(server.model, model, probe.extra, counts_input)
+        return triton_grpc.dialect(server.model, model, probe, counts_input)
 
     def encode(request: Request) -> bytes:
-        inputs = inputs_for(model, request, probe.extra).items()
-        return msgspec.json.encode({k: v[0] if len(v) == 1 else v for k, v in inputs})
+        body = {}
+        for name, found in inputs_for(model, request, probe).items():
+            if model.inputs[name].dims.count(-1) > 1:  # Triton would have to guess its shape
+                raise UserError(f"{name} has several dimensions, and can be sent only over gRPC")
+            elements = flat_list(found)
+            body[name] = elements[0] if len(elements) == 1 else elements
+        return msgspec.json.encode(body)
 
-    return Dialect(
-        f"/v2/models/{quote(server.model, safe='')}/generate_stream",
-        "text_completion",
-        encode,
-        lambda request: HttpReply(model, request),
-        counts_input=counts_input,
-    )
-
-
-class TritonReply(Reply):
-    """Counts only new text: a model may echo the prompt, or repeat all that it has said."""
-
-    def __init__(self, model: ModelConfig, request: Request) -> None:
-        super().__init__()
-        self._prompt = request.prompt
-        self._previous = ""
-        self._accumulates = model.accumulates
-        self._may_accumulate = True
-
-    def response(
-        self, at: float, text: str, tokens: int | None, input_tokens: int | None, reason: str | None
-    ) -> None:
-        so_far = None if tokens is None else (self.output_tokens or 0) + tokens
-        self.output(at, self._is_new(text.removeprefix(self._prompt)), so_far)
-        self.input_tokens = input_tokens or self.input_tokens
-        if reason == "None":  # the vLLM backend's word for "not yet"
-            self.complete = False
-        elif reason:
-            self.finish(reason)
-
-    def _is_new(self, text: str) -> bool:
-        if not text or not self._may_accumulate:
-            return bool(text)
-        previous, self._previous = self._previous, text
-        if text == previous:
-            return not self._accumulates  # otherwise it is the same token again
-        if previous:
-            self._accumulates = self._may_accumulate = text.startswith(previous)
-        return True
+    # This path also serves a model that does not stream, with one event.
+    path = f"/v2/models/{quote(server.model, safe='')}/generate_stream"
+    new_reply = functools.partial(HttpReply, model, probe)
+    return Dialect(path, "text_completion", encode, new_reply, counts_input=counts_input)
 
 
-class _Response(Struct, gc=False):
-    # An output of one element is a scalar, and otherwise has one element a beam.
-    text_output: str | list[str] = ""
+def _check_usable(model: ModelConfig, probe: ProbeConfig, grpc: bool) -> None:
+    if model.kind is None:
+        raise UserError(
+            f"the model {model.name} takes neither the inputs of TensorRT-LLM nor those of vLLM; "
+            "choose one that does, such as the ensemble"
+        )
+    if probe.stream and not model.model_transaction_policy.decoupled:
+        raise UserError(
+            f"the model {model.name} cannot stream; deploy it as decoupled, or set stream to false"
+        )
+    if probe.batch_size > 1 and not (
+        grpc and model.kind == "ensemble" and probe.batch_size <= model.max_batch_size
+    ):
+        raise UserError(
+            "batch_size needs gRPC, and an ensemble or BLS model "
+            f"whose max_batch_size is {probe.batch_size} or more"
+        )
+
+
+class Response(Struct, gc=False):
+    """Over HTTP an output of one element is a scalar. Otherwise it has an element for each beam."""
+
+    text_output: str | list[str] | None = None
+    output_ids: int | list[int] | None = None
+    sequence_length: Count | list[Count] | None = None
     num_input_tokens: Count | list[Count] | None = None
     num_output_tokens: Count | list[Count] | None = None
     finish_reason: str | list[str] | None = None
+    batch_index: int | list[int] | None = None
+    sequence_index: int | list[int] | None = None
     error: Any = None
 
 
-_decode = msgspec.json.Decoder(_Response).decode
+class _Text:
+    """One sequence's chunks. A model may send all that it has said so far in each."""
+
+    def __init__(self, accumulates: bool) -> None:
+        self._previous = ""
+        self._accumulates, self._may_accumulate = accumulates, True
+
+    def new_part(self, text: str) -> str:
+        if not text or not self._may_accumulate:
+            return text
+        previous, self._previous = self._previous, text
+        if text == previous:
+            return "" if self._accumulates else text  # or else it is the same token again
+        if previous:
+            self._accumulates = self._may_accumulate = text.startswith(previous)
+        return text.removeprefix(previous) if self._accumulates else text
+
+
+class TritonReply(Reply):
+    """Counts only what is new, and not a prompt that is echoed."""
+
+    always_events = True
+
+    def __init__(self, model: ModelConfig, probe: ProbeConfig, request: Request) -> None:
+        super().__init__()
+        self._accumulates = model.accumulates
+        self._prompts = request.text, *request.more_prompts
+        self._texts: dict[tuple[int, int, int], tuple[int, _Text]] = {}
+        self._input_counts: dict[int, int] = {}
+        self._prompt_ids = (
+            token_ids(request, tokenizer_of(probe.tokenizer)) if model.kind == "token_ids" else []
+        )
+        self.input_tokens = len(self._prompt_ids) or None
+
+    def response(self, at: float, response: Response) -> None:
+        item, sequence = (
+            next(iter(_all(index)), 0) for index in (response.batch_index, response.sequence_index)
+        )
+        counts = _all(response.num_output_tokens)
+        beams: list[Any] = _all(response.text_output)
+        if response.output_ids is not None:
+            beams = self._new_ids(_all(response.output_ids), _all(response.sequence_length))
+            counts = [len(beam) for beam in beams]
+        so_far = (self.output_tokens or 0) + sum(counts) if counts else None
+        for beam, content in enumerate(beams or [""]):
+            if (key := (item, sequence, beam)) not in self._texts:
+                self._texts[key] = len(self._texts), _Text(self._accumulates)
+            number, text = self._texts[key]
+            if isinstance(content, str):
+                unechoed = content.removeprefix(self._prompts[item % len(self._prompts)])
+                self.echoed |= len(unechoed) < len(content)
+                content = text.new_part(unechoed)
+            elif self.texts is not None and not number:
+                self.token_ids += content
+            self.output(
+                at, content, so_far if len(self._texts) == 1 == len(beams) else None, number
+            )
+        self.output_tokens = so_far or self.output_tokens
+        if tokens := _all(response.num_input_tokens):
+            self._input_counts[item] = sum(tokens)
+            self.input_tokens = sum(self._input_counts.values())
+        for reason in _all(response.finish_reason):
+            if reason == "None":  # the vLLM backend's word for "not yet"
+                self.complete = False
+            elif reason:
+                self.finish(reason)
+
+    def _new_ids(self, ids: list[int], lengths: list[int]) -> list[list[int]]:
+        lengths = lengths or [len(ids)]
+        width, prompt = len(ids) // len(lengths), self._prompt_ids
+        beams = [
+            ids[n * width : n * width + min(width, length)] for n, length in enumerate(lengths)
+        ]
+        if (
+            prompt
+            and not self.output_times
+            and all(beam[: len(prompt)] == prompt for beam in beams)
+        ):
+            self.echoed = True
+            return [beam[len(prompt) :] for beam in beams]
+        return beams
+
+
+_decode = msgspec.json.Decoder(Response).decode
 
 
 class HttpReply(TritonReply):
@@ -87,13 +169,7 @@ class HttpReply(TritonReply):
         if response.error:
             raise stream_error(response.error)
         self.complete = True  # there is no last word: the body's own end is the only sign
-        self.response(
-            at,
-            _first(response.text_output) or "",
-            _first(response.num_output_tokens),
-            _first(response.num_input_tokens),
-            _first(response.finish_reason),
-        )
+        self.response(at, response)
 
     def refused(self) -> Failure:
         # A model's own failure, a crash included, is a 400 too, but its body is an event.
@@ -102,5 +178,5 @@ class HttpReply(TritonReply):
         return super().refused()
 
 
-def _first(value: Any) -> Any:
-    return next(iter(value), None) if isinstance(value, list) else value
+def _all(value: T | list[T] | None) -> list[T]:
+    return [] if value is None else value if isinstance(value, list) else [value]

@@ -1,7 +1,7 @@
 """Triton's gRPC messages, built and read with tritonclient's stubs."""
 
+import functools
 import struct
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -10,8 +10,10 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from benchd.backends.dialect import Dialect
-from benchd.backends.triton import TritonReply
-from benchd.backends.triton_model import ModelConfig, inputs_for
+from benchd.backends.triton import Response, TritonReply
+from benchd.backends.triton_inputs import Input, inputs_for
+from benchd.backends.triton_model import ModelConfig
+from benchd.config.probe import ProbeConfig
 from benchd.record import Outcome, Request, UserError
 from benchd.wire.failure import Failure, error_in_stream
 from benchd.wire.grpc import GrpcClient
@@ -31,50 +33,62 @@ _FORMATS = {
     "UINT32": "I",
     "UINT64": "Q",
 }
-_READ_OUTPUTS = ("text_output", "num_output_tokens", "num_input_tokens", "finish_reason")
+_READ_OUTPUTS = set(Response.__struct_fields__)
 
 
-def dialect(name: str, model: ModelConfig, extra: Mapping[str, Any], counts_input: bool) -> Dialect:
-    types = model.input_types
-    batch = [1] if model.max_batch_size else []
+def dialect(name: str, model: ModelConfig, probe: ProbeConfig, counts_input: bool) -> Dialect:
     outputs = [tensor.name for tensor in model.output if tensor.name in _READ_OUTPUTS]
 
     def encode(request: Request) -> bytes:
         message = service_pb2.ModelInferRequest(model_name=name)
         # Without this, a model that ends with a flag alone is never heard to end.
         message.parameters["triton_enable_empty_final_response"].bool_param = True
-        for tensor, elements in inputs_for(model, request, extra).items():
-            datatype = "BYTES" if types[tensor] == "STRING" else types[tensor]
-            message.inputs.add(name=tensor, datatype=datatype, shape=[*batch, len(elements)])
-            message.raw_input_contents.append(_pack(tensor, elements, datatype))
+        items = 1 + len(request.more_prompts)
+        for tensor, found in inputs_for(model, request, probe).items():
+            shape = [items, *found.shape] if model.max_batch_size else found.shape
+            message.inputs.add(name=tensor, datatype=found.datatype, shape=shape)
+            if tensor == "text_input":
+                packed = _pack(
+                    tensor, found._replace(elements=[request.text, *request.more_prompts])
+                )
+            else:
+                packed = _pack(tensor, found) * items
+            message.raw_input_contents.append(packed)
         for output in outputs:
             message.outputs.add(name=output)
         return bytes(message.SerializeToString())
 
-    encode(Request("", 1))  # so that a value that does not fit its tensor is refused now
     return Dialect(
         SERVICE + "ModelStreamInfer",
         "text_completion",
         encode,
-        lambda request: GrpcReply(model, request),
+        functools.partial(GrpcReply, model, probe),
         headers={"triton_grpc_error": "true"},  # errors then come with a status
         counts_input=counts_input,
     )
 
 
-def _pack(tensor: str, elements: list[Any], datatype: str) -> bytes:
+def _pack(tensor: str, found: Input) -> bytes:
+    datatype, _, elements = found
+    if isinstance(elements, bytes):
+        return elements
     if datatype == "BYTES":
         return b"".join(struct.pack("<I", len(data)) + data for data in map(str.encode, elements))
     try:
         return struct.pack(f"<{len(elements)}{_FORMATS[datatype]}", *elements)
     except (KeyError, OverflowError, struct.error):
-        raise UserError(f"extra has {tensor} with a value that does not fit {datatype}") from None
+        raise UserError(f"{tensor} has a value that does not fit {datatype}") from None
 
 
-def _first_element(data: bytes, datatype: str) -> Any:
-    if datatype == "BYTES":
-        return data[4 : 4 + int.from_bytes(data[:4], "little")].decode(errors="replace")
-    return struct.unpack_from("<" + _FORMATS[datatype], data)[0] if data else None
+def _unpack(data: bytes, datatype: str) -> list[Any]:
+    if datatype != "BYTES":
+        return [value for (value,) in struct.iter_unpack("<" + _FORMATS[datatype], data)]
+    texts, at = [], 0
+    while at < len(data):
+        end = at + 4 + int.from_bytes(data[at : at + 4], "little")
+        texts.append(data[at + 4 : end].decode(errors="replace"))
+        at = end
+    return texts
 
 
 class GrpcReply(TritonReply):
@@ -84,20 +98,15 @@ class GrpcReply(TritonReply):
             if message.error_message:
                 raise error_in_stream(message.error_message)
             response = message.infer_response
-            found = {
-                output.name: _first_element(raw, output.datatype)
+            found: dict[str, Any] = {
+                output.name: _unpack(raw, output.datatype)
                 for output, raw in zip(response.outputs, response.raw_output_contents, strict=True)
                 if output.name in _READ_OUTPUTS
             }
         except (DecodeError, KeyError, ValueError, struct.error):
             raise Failure(Outcome.BAD_STREAM, "a gRPC message is malformed") from None
-        self.response(
-            at,
-            found.get("text_output", ""),
-            found.get("num_output_tokens"),
-            found.get("num_input_tokens"),
-            found.get("finish_reason"),
-        )
+        if found:
+            self.response(at, Response(**found))
         if response.parameters["triton_final_response"].bool_param:
             self.complete = self.done = True
 

@@ -11,7 +11,7 @@ from benchd.analysis import thresholds
 from benchd.analysis.result import Results, Run
 from benchd.analysis.thresholds import Threshold
 from benchd.cli import measuring, status
-from benchd.cli.options import FILE, FRACTION, Parsed, target_flags, target_of
+from benchd.cli.options import FILE, FRACTION, Parsed, given, target_flags, target_of
 from benchd.cli.progress import ProgressLine
 from benchd.experiment import files, stored
 from benchd.experiment.report.single import describe
@@ -22,6 +22,7 @@ from benchd.record import UserError
 @click.command()
 @click.argument("url")
 @measuring.run_flags
+@click.option("--all-at-once", is_flag=True, help="Send all of --requests together.")
 @click.option(
     "--threshold",
     type=Parsed(thresholds.parse_threshold, "bound"),
@@ -40,6 +41,7 @@ def bench(
     url: str,
     json_file: Path | None,
     records: Path | None,
+    all_at_once: bool,
     threshold: tuple[Threshold, ...],
     reference: Path | None,
     reference_key: str | None,
@@ -51,14 +53,19 @@ def bench(
 ) -> int:
     """Measure one run. With no load given, one user sends back to back."""
     extent = measuring.take_extent(flags)
-    if flags["rate"] is None and flags["concurrency"] is None:
-        flags["concurrency"] = 1
+    loads = given(flags).keys() & {"rate", "stages", "speed", "concurrency", "interval"}
+    if all_at_once and (loads or not extent.requests):
+        raise UserError("--all-at-once needs --requests, and takes the place of any other load")
+    if not loads:
+        flags |= {"concurrency": extent.requests} if all_at_once else {"interval": 0.0}
     target, bounds = target_of(url, flags), list(threshold)
     if reference:
         bounds += stored.read_reference(reference, reference_key, rtol, atol)
     if not bounds and (markdown or junit or reference_key):
         raise UserError("--markdown, --junit and --reference-key need --threshold or --reference")
-    files.check_writable([json_file, records, markdown, junit], read=[reference])
+    files.check_writable(
+        [json_file, records, markdown, junit], read=[reference, target.probes[0].dataset]
+    )
 
     async def measure(stop: asyncio.Event) -> Run:
         with ProgressLine() as progress:

@@ -11,24 +11,32 @@ from benchd.cli.status import FINE, SERVER_FAILED
 from benchd.config.access import endpoint_of
 from benchd.config.units import format_duration
 from benchd.experiment import check as checking
-from benchd.record import Outcome, Record, Sample
+from benchd.record import Outcome, Record, Sample, UserError
+from benchd.workload.source import Source, following_its_trace
 
 
 @click.command()
 @click.argument("config", required=False)
 @click.option("--target", metavar="URL", help="One server, in place of a configuration file.")
 @click.option("--offline", is_flag=True, help="Only validate; send nothing.")
+@click.option("--deep", is_flag=True, help="Also try how each server behaves.")
 @target_flags
-def check(config: str | None, target: str | None, offline: bool, **flags: Any) -> int:
+def check(config: str | None, target: str | None, offline: bool, deep: bool, **flags: Any) -> int:
     """Validate a configuration and send one request a probe."""
+    if offline and deep:
+        raise UserError("--deep cannot be set together with --offline")
     loaded = config_of(config, target, flags)
     if offline:
         for each in loaded.targets:
             endpoint_of(each)
+            for note in (
+                note for probe in each.probes for note in Source(following_its_trace(probe)).notes
+            ):
+                click.echo(f"{each.name}: {note}")
             click.echo(f"{each.name}: valid, with {', '.join(p.name for p in each.probes)}")
         return FINE
     status = FINE
-    for checked, records, caveats, samples in asyncio.run(checking.check(loaded)):
+    for checked, records, caveats, samples, findings in asyncio.run(checking.check(loaded, deep)):
         name = checked.config.name
         if checked.problem:
             click.echo(f"{name}: {checked.endpoint.printable(checked.problem.message)}", err=True)
@@ -36,11 +44,14 @@ def check(config: str | None, target: str | None, offline: bool, **flags: Any) -
             server = f"{found.backend} {found.version}".strip()
             click.echo(f"{name}: {server}, serving {found.model}")
         for record in records:
-            caveat = caveats[record.probe] if record.outcome is Outcome.OK else None
-            click.echo(f"  {record.probe}: {_describe(record)}" + (f"; {caveat}" if caveat else ""))
+            more = caveats[record.probe] if record.outcome is Outcome.OK else []
+            click.echo("; ".join([f"  {record.probe}: {_describe(record)}", *more]))
         for sample in samples:
             click.echo(f"  {_describe_sample(sample)}")
             status = SERVER_FAILED if sample.error else status
+        for finding in findings:
+            click.echo(f"  {finding.behaviour:<36} {finding.result:<14} {finding.note}".rstrip())
+            status = SERVER_FAILED if finding.result == "FAIL" else status
         if sum(record.outcome is Outcome.OK for record in records) < len(checked.config.probes):
             status = SERVER_FAILED
     return status
@@ -50,12 +61,15 @@ def _describe(record: Record) -> str:
     if record.outcome is not Outcome.OK:
         return f"{record.outcome}: {record.error}"
     times = {"TTFT": record.ttft_seconds, "TPOT": record.tpot_seconds}
+    times = times if record.stream else {"duration": record.duration_seconds}
     parts = ["ok" if record.good else "ok, but outside its SLO"]
     parts += [f"{name} {format_duration(t)}" for name, t in times.items() if t is not None]
     if record.input_tokens is not None:
         parts.append(f"{record.input_tokens} tokens in")
     unit = "chunks" if record.token_source == "chunks" else "tokens"
-    return ", ".join([*parts, f"{record.output_tokens} {unit} out"])
+    return ", ".join(
+        parts + ([f"{record.output_tokens} {unit} out"] if record.output_tokens else [])
+    )
 
 
 def _describe_sample(sample: Sample) -> str:

@@ -8,21 +8,11 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from benchd.config.file import load_config, plain_value, split_list
-from benchd.config.schema import (
-    Api,
-    Arrival,
-    Auth,
-    Backend,
-    Config,
-    EnergyConfig,
-    Invalid,
-    ProbeConfig,
-    Section,
-    Slo,
-    TargetConfig,
-    Tls,
-)
+from benchd.config.file import load_config, media_key, plain_value, split_list
+from benchd.config.probe import Api, Arrival, Cancel, Expect, Media, ProbeConfig, Slo
+from benchd.config.schema import Auth, Backend, Config, EnergyConfig, TargetConfig, Tls
+from benchd.config.section import Fraction, Invalid, Seconds, Section
+from benchd.config.shapes import length_of
 from benchd.config.units import parse_duration, parse_fraction
 from benchd.daemon.state import default_state_dir
 from benchd.record import UserError
@@ -51,6 +41,8 @@ def field(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not (name and equals):
         raise ValueError("must be KEY=VALUE, such as temperature=0")
+    if value.endswith(".npy"):
+        return name, {"npy": value}
     if value.startswith(("[", "{", '"')):
         return name, msgspec.json.decode(value)
     return name, plain_value(value)
@@ -61,6 +53,42 @@ def bound(text: str) -> tuple[str, float]:
     if name not in Slo.__struct_fields__:
         raise ValueError("must be ttft=, tpot= or duration= and a time, such as ttft=500ms")
     return name, parse_duration(value)
+
+
+def media(text: str) -> Media:
+    return Media(size=text) if media_key(text) == "size" else Media(path=Path(text))
+
+
+def weights(text: str) -> dict[str, float]:
+    pairs = (part.partition("=") for part in split_list(text))
+    try:
+        return {name: float(weight or 1) for name, _, weight in pairs}
+    except ValueError:
+        raise ValueError("must be names and weights, such as base=3,lora=1") from None
+
+
+def cancel(text: str) -> Cancel:
+    share, _, when = text.rpartition("@")
+    part = Fraction(parse_fraction(share or "1"))
+    if (
+        tokens := when.removesuffix("s").removesuffix("token").strip()
+    ).isdecimal() and "token" in when:
+        return Cancel(share=part, tokens=int(tokens))
+    return Cancel(share=part, after=Seconds(parse_duration(when)))
+
+
+def expectation(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    name = name.replace("-", "_")
+    usual = getattr(Expect(), name, None)
+    if name not in Expect.__struct_fields__ or bool(equals) == isinstance(usual, bool):
+        raise ValueError(
+            "must be json, length, no_repetition, or text=, contains=, pattern=, "
+            "token_ids= or finish_reason= and a value"
+        )
+    if name == "token_ids":
+        return name, tuple(map(int, split_list(value)))
+    return name, value if equals else True
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
@@ -76,6 +104,7 @@ class Parsed(click.ParamType):  # type: ignore[type-arg,unused-ignore]
             self.fail(str(error), param, ctx)
 
 
+LENGTH = Parsed(length_of, "length")
 FRACTION = Parsed(parse_fraction, "share")
 DURATION, ADDRESS = Parsed(parse_duration, "duration"), Parsed(address, "host:port")
 
@@ -101,9 +130,26 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "--max-in-flight": (int, "With --rate. Default: rate × timeout."),
     "--concurrency": (int, "Closed loop: the number of users."),
     "--interval": (DURATION, "The time between one user's starts."),
-    "--input-tokens": (int, "Prompt length, template included. Default: 64."),
+    "--burstiness": (float, "Gamma arrivals: 1 is Poisson, less is burstier."),
+    "--stages": (str, "Ramps and steps of the rate, such as 1..10:1m,5:30s."),
+    "--dataset": (FILE, "Prompts or a trace, recognised by content."),
+    "--speed": (float, "How many times faster than a trace's own times."),
+    "--image-folder": (click.Path(path_type=Path), "Of the dataset. Default: its own."),
+    "--prompt": (str, "One prompt for every request."),
+    "--seed": (int, "For the order of rows and for drawn lengths. Default: 0."),
+    "--tokenizer": (str, "A folder or a Hugging Face name, where the server counts no tokens."),
+    "--images": (Parsed(media), "A size such as 512x512, a file or a folder."),
+    "--audio": (Parsed(media), "A length such as 5s, a file or a folder."),
+    "--models": (Parsed(weights), "A mix of models or adapters, such as base=3,lora=1."),
+    "--batch-size": (int, "Prompts in each request to a Triton ensemble."),
+    "--cancel": (Parsed(cancel), "A share and when, such as 10%@500ms or 10%@5tokens."),
+    "--expect": (Parsed(expectation), "Such as contains=Paris or json. Repeatable."),
+    "--input-tokens": (
+        LENGTH,
+        "Template included: a number, or such as normal(128,20). Default: 64.",
+    ),
     "--prefix-tokens": (int, "How much of each prompt is shared. Default: 0."),
-    "--output-tokens": (int, "Default: 16."),
+    "--output-tokens": (LENGTH, "Default: a dataset's own, or 16."),
     "--timeout": (DURATION, "For a whole request. Default: 60s."),
     "--slo": (Parsed(bound), "Such as ttft=500ms. Repeatable."),
     "--extra": (Parsed(field), "A request field, such as temperature=0. Repeatable."),
@@ -122,8 +168,12 @@ _FLAGS: dict[str, tuple[Any, str]] = {
 
 
 def target_flags(command: F, **replaced: tuple[Any, str]) -> F:
-    reuse = "Keep HTTP connections open between requests."
-    command = click.option("--reuse-connections", is_flag=True, default=None, help=reuse)(command)
+    for switch, about in (
+        ("--reuse-connections", "Keep HTTP connections open between requests."),
+        ("--repeat", "Send prompts exactly as they are, warm in a cache or not."),
+        ("--stream/--no-stream", "Without streaming there is a duration, but no TTFT."),
+    ):
+        command = click.option(switch, is_flag=True, default=None, help=about)(command)
     for flag, usual in reversed(_FLAGS.items()):
         kind, about = replaced.get(flag.removeprefix("--"), usual)
         repeats = about.endswith("Repeatable.")
@@ -178,7 +228,15 @@ def target_of(url: str, flags: dict[str, Any]) -> TargetConfig:
         auth=from_flags(Auth, flags),
         tls=from_flags(Tls, flags),
         headers=dict(asked.get("header", ())),
-        probes=(from_flags(ProbeConfig, flags, slo=slo, extra=extra),),
+        probes=(
+            from_flags(
+                ProbeConfig,
+                flags,
+                slo=slo,
+                extra=extra,
+                expect=from_flags(Expect, dict(asked.get("expect", ()))),
+            ),
+        ),
     )
 
 
@@ -187,7 +245,7 @@ def from_flags(kind: type[S], flags: dict[str, Any], **more: Any) -> S:
         return kind(**{k: v for k, v in given(flags).items() if k in kind.__struct_fields__} | more)
     except Invalid as error:
         other = {"url": "the URL", "source": "--energy"}.get(error.key, error.key)
-        subject = _flag(error.key) if error.key in flags and kind is not Slo else other
+        subject = _flag(error.key) if error.key in flags and kind not in (Slo, Expect) else other
         raise UserError(f"{subject} {error.problem}") from None
 
 

@@ -11,7 +11,7 @@ import msgspec
 from benchd import process
 from benchd.cli.options import ADDRESS
 from benchd.record import UserError
-from benchd.simulator.engine import Engine, Fault, Settings
+from benchd.simulator.engine import Engine, Fault, Flaw, Settings
 
 log = logging.getLogger(__name__)
 _usual = Settings()
@@ -33,6 +33,7 @@ _usual = Settings()
 @click.option("--thermal-speed", default=_usual.thermal_speed, help="Under 1, it is throttled.")
 @click.option("--fault", type=click.Choice(typing.get_args(Fault)), default=_usual.fault)
 @click.option("--fault-rate", default=_usual.fault_rate, help="Share of requests with the fault.")
+@click.option("--flaw", type=click.Choice(typing.get_args(Flaw)), default=_usual.flaw)
 def simulate(listen: tuple[str, int], **flags: Any) -> None:
     """Serve a simulated model. POST JSON to /simulator to change a setting while it runs."""
     from benchd.serving import serving

@@ -14,7 +14,7 @@ from benchd.cli.options import FRACTION, given, level_flags, state_dir_flag, tar
 from benchd.cli.progress import ProgressLine
 from benchd.config.file import load
 from benchd.config.plan import Plan
-from benchd.config.schema import Slo
+from benchd.config.probe import Slo
 from benchd.experiment import files
 from benchd.experiment.managed.workshop import Workshop
 from benchd.experiment.report.formats import as_text

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from benchd.config.schema import Fraction, Seconds, Section
+from benchd.config.section import Fraction, Seconds, Section
 
 DEFAULT_DURATION = DEFAULT_WINDOW = Seconds(10.0)
 LEAST_WINDOWS, DEFAULT_WINDOWS = 3, 10

@@ -9,13 +9,16 @@ import os
 import re
 import types
 import typing
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import yaml
 
-from benchd.config.schema import Config, EnergyConfig, Fraction, Invalid, Seconds, Section
+from benchd.config.probe import Media
+from benchd.config.schema import Config, EnergyConfig
+from benchd.config.section import Fraction, Invalid, Seconds, Section
 from benchd.config.units import parse_duration, parse_fraction
 from benchd.record import UserError
 
@@ -58,6 +61,10 @@ def load(path: Path, schema: type[S]) -> S:
         raise UserError(f"{path} is nested too deeply") from None
 
 
+def media_key(text: str) -> str:
+    return "size" if re.fullmatch(r"[\d. ]+([x×] ?\d+|m?s|m)?", text.lower()) else "path"
+
+
 def split_list(text: str) -> tuple[str, ...]:
     return tuple(text.replace(",", " ").split())
 
@@ -81,6 +88,8 @@ class _Reader:
     def read(self, node: yaml.Node, kind: Any, key: str) -> Any:
         self._spend(node)
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+        if origin is Annotated:  # with the function that reads it
+            return self._single(node, arguments[1], key)
         if kind is Any:
             return self._untyped(node, key)
         if origin in (typing.Union, types.UnionType):
@@ -99,15 +108,25 @@ class _Reader:
         if origin is dict:
             pairs = self._pairs(node, key).items()
             return {name: self.read(value, arguments[1], key) for name, (_, value) in pairs}
-        if kind is EnergyConfig and isinstance(node, yaml.ScalarNode):  # short for its source
-            name = yaml.ScalarNode("", "source", node.start_mark, node.end_mark)
+        if kind in (EnergyConfig, Media) and isinstance(node, yaml.ScalarNode):  # the short form
+            short = "source" if kind is EnergyConfig else media_key(node.value)
+            name = yaml.ScalarNode("", short, node.start_mark, node.end_mark)
             node = yaml.MappingNode("", [(name, node)], node.start_mark)
         if isinstance(kind, type) and issubclass(kind, Section):
             return self._section(node, kind, key)
+        if (
+            key == "tokenizer"
+            and isinstance(node, yaml.ScalarNode)
+            and (self._path.parent / node.value).exists()
+        ):
+            return str((self._path.parent / node.value).resolve())
+        return self._single(node, lambda text: self._scalar(text, kind), key)
+
+    def _single(self, node: yaml.Node, parse: Callable[[str], Any], key: str) -> Any:
         if not isinstance(node, yaml.ScalarNode):
             raise self._error(node, f"{key} must be a single value")
         try:
-            return self._scalar(node.value, kind)
+            return parse(node.value)
         except ValueError as error:
             raise self._error(node, f"{key} {error}") from None
 
@@ -132,7 +151,12 @@ class _Reader:
 
     def _untyped(self, node: yaml.Node, key: str) -> Any:
         if isinstance(node, yaml.MappingNode):
-            return self.read(node, dict[str, Any], key)
+            found = self.read(node, dict[str, Any], key)
+            return (
+                {"npy": str(self._scalar(str(found["npy"]), Path))}
+                if found.keys() == {"npy"}
+                else found
+            )
         if isinstance(node, yaml.SequenceNode):
             return [self.read(item, Any, key) for item in node.value]
         assert isinstance(node, yaml.ScalarNode)

@@ -9,7 +9,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from benchd.config.extent import Extent
-from benchd.config.schema import EnergyConfig, ProbeConfig, Seconds, Secret, Section
+from benchd.config.probe import ProbeConfig
+from benchd.config.schema import EnergyConfig
+from benchd.config.section import Seconds, Secret, Section
 
 Preset = Literal["vllm", "tgi", "llamacpp", "triton"]
 MAX_ROWS = 10_000

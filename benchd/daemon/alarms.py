@@ -9,7 +9,8 @@ import msgspec
 
 from benchd.analysis.alarm.standing import Standing, standing
 from benchd.analysis.alarm.watch import Watch
-from benchd.config.schema import Config, ProbeConfig, TargetConfig
+from benchd.config.probe import ProbeConfig
+from benchd.config.schema import Config, TargetConfig
 from benchd.daemon.state import StateFolder
 from benchd.export.regression import regression_families
 from benchd.export.series import Family
@@ -41,7 +42,7 @@ class Alarms:
 
     def standings(self, target: TargetConfig, probe: ProbeConfig) -> dict[Signal, Standing]:
         settings = self.config.alarm.settings()
-        signals = SIGNALS if probe.output_tokens > 1 else SIGNALS[:1]
+        signals = SIGNALS[: probe.stream + (probe.stream and probe.output_tokens != 1)]
         return {s: standing(self.watch, target.name, probe.name, s, settings) for s in signals}
 
     def families(self) -> list[Family]:

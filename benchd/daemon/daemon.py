@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from benchd import __version__
-from benchd.config.schema import DEFAULT_INTERVAL, Config
+from benchd.config.probe import DEFAULT_INTERVAL
+from benchd.config.schema import Config
 from benchd.daemon.alarms import Alarms
 from benchd.daemon.news import News
 from benchd.daemon.state import StateFolder
@@ -75,6 +76,8 @@ class _Daemon:
     def _runner(self, probe: Probe) -> Runner:
         target = probe.target.config
         probe.sample = self._outputs.add_probe(target, probe.config, lambda: probe.in_flight)
+        for note in probe.source.notes:
+            log.warning("%s/%s: %s", target.name, probe.config.name, note)
         return Runner(probe, self._emit)
 
     async def run(self, stop: asyncio.Event) -> None:

@@ -7,15 +7,9 @@ from typing import Any
 
 import msgspec
 
-from benchd.config.schema import (
-    AlarmConfig,
-    Config,
-    EnergyConfig,
-    ProbeConfig,
-    Seconds,
-    Slo,
-    TargetConfig,
-)
+from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.schema import AlarmConfig, Config, EnergyConfig, TargetConfig
+from benchd.config.section import Seconds
 from benchd.daemon.daemon import run_daemon
 from benchd.serving import serving
 from benchd.simulator.engine import Engine, Settings

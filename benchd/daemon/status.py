@@ -10,7 +10,8 @@ import msgspec
 from benchd import __version__
 from benchd.analysis.alarm.standing import Standing, latest
 from benchd.analysis.alarm.words import describe
-from benchd.config.schema import ProbeConfig, TargetConfig
+from benchd.config.probe import ProbeConfig
+from benchd.config.schema import TargetConfig
 from benchd.daemon.alarms import Alarms
 from benchd.export.metrics import Metrics
 from benchd.record import Entry, Event, Outcome, Record, Sample, Signal
@@ -85,7 +86,13 @@ class Status:
 
     def _state(self, target: str, probe: ProbeConfig, standings: Iterable[Standing]) -> str:
         standings, failed = list(standings), list(self._failed[target, probe.name])
-        gap = 10 / probe.rate if probe.rate else 2 * probe.pace
+        gap = (
+            10 / probe.rate
+            if probe.rate
+            else 3600
+            if probe.stages or probe.dataset
+            else 2 * probe.pace
+        )
         quiet_for = time.monotonic() - self._heard_at.get((target, probe.name), self._began)
         if quiet_for > probe.timeout + gap + 10:
             return "silent"
@@ -99,7 +106,7 @@ class Status:
             return "silent"
         if sum(failed) >= FAILING_FROM:
             return "failing"
-        return "learning" if standings[0].learning else "ok"
+        return "learning" if standings and standings[0].learning else "ok"
 
     def _energy(self, target: TargetConfig) -> dict[str, Any]:
         cost = self._metrics.costs.estimate(target.name)

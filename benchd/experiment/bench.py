@@ -16,7 +16,7 @@ from benchd.analysis.stability import AGREEING_WINDOWS, Stability
 from benchd.analysis.summary import Summary
 from benchd.backends.reply import NOT_A_STREAM
 from benchd.config.extent import Extent
-from benchd.config.schema import ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.experiment.tally import Tally
 from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
@@ -45,13 +45,18 @@ class Bench:
     def __init__(
         self, target: Target, config: ProbeConfig, extent: Extent, outputs: Outputs
     ) -> None:
-        self._target, self._extent, self._outputs = target, extent.bounded(), outputs
+        self._target, self._extent, self._outputs = target, extent, outputs
         self._probe = probe = Probe(target, config, StallWatch())
+        config = probe.config
+        if extent.stable is not None or not (
+            config.speed or config.stages
+        ):  # which end by themselves
+            self._extent = extent.bounded()
         self._sample = outputs.add_probe(target.config, config, lambda: probe.in_flight)
         self._runner = Runner(probe, functools.partial(self._emit, WARM_UP))
         self._monitor = Monitor([target], self._on_telemetry)
         self._energy_before = RunEnergy()
-        self._stability = Stability(extent.stable or 0, judge_throughput=not config.rate)
+        self._stability = Stability(extent.stable or 0, judge_throughput=not config.open_loop)
         # The first covers the whole run. Until a level is stable, one more opens with each window.
         self._tallies: list[Tally] = []
         self._stage = "connecting"
@@ -89,7 +94,7 @@ class Bench:
             return
         if warmup := self._extent.warmup:
             self._stage = "warming up"
-            if not self._probe.config.rate:
+            if not self._probe.config.open_loop:
                 # Users run on without a break, so that they do not all start at once again.
                 self._after(warmup, self._begin)
                 await self._runner.run()
@@ -209,11 +214,14 @@ class Bench:
             server_version=target.endpoint.printable(server.version) or None if server else None,
             workload=probe.fingerprint(),
             rate=probe.rate,
-            concurrency=None if probe.rate else probe.users,
+            concurrency=None if probe.open_loop else probe.users,
             settings=settings,
             interrupted=interrupted,
+            dataset_notes=self._probe.source.notes,
             stable=None if self._extent.stable is None else self._stable,
-            saturation=tally.summary.saturation(length) if probe.rate and not interrupted else None,
+            saturation=tally.summary.saturation(length)
+            if probe.rate and not interrupted  # a trace or a ramp has no one rate to fall behind
+            else None,
             energy=energy,
             energy_joules=energy.joules if energy else None,
             **measured,

@@ -5,6 +5,7 @@ import time
 from typing import NamedTuple
 
 from benchd.config.schema import Config
+from benchd.experiment.behaviour import Finding, examine
 from benchd.load.probe import Probe
 from benchd.load.stalls import StallWatch
 from benchd.load.target import Target
@@ -15,18 +16,19 @@ from benchd.telemetry.monitor import Monitor
 class Checked(NamedTuple):
     target: Target
     records: list[Record]
-    caveats: dict[str, str | None]
+    caveats: dict[str, list[str]]
     samples: list[Sample]
+    findings: list[Finding]
 
 
-async def check(config: Config) -> list[Checked]:
+async def check(config: Config, deep: bool = False) -> list[Checked]:
     watch, targets = StallWatch(), [Target(target) for target in config.targets]
-    return await asyncio.gather(*(_check_target(target, watch) for target in targets))
+    return await asyncio.gather(*(_check_target(target, watch, deep) for target in targets))
 
 
-async def _check_target(target: Target, watch: StallWatch) -> Checked:
+async def _check_target(target: Target, watch: StallWatch, deep: bool) -> Checked:
     entries: list[Entry] = []
-    caveats = {}
+    caveats, findings = {}, []
     try:
         await target.detect()
         if target.server:
@@ -35,8 +37,11 @@ async def _check_target(target: Target, watch: StallWatch) -> Checked:
             probe = Probe(target, config, watch)
             await probe.prepare()
             await probe.attempt(time.monotonic(), entries.append)
-            caveats[config.name] = probe.calibration.caveat
+            caveats[config.name] = [*filter(None, [probe.calibration.caveat]), *probe.source.notes]
+        if deep and target.server:
+            findings = await examine(target, watch)
     finally:
         await target.close()
     records = [entry for entry in entries if isinstance(entry, Record)]
-    return Checked(target, records, caveats, [e for e in entries if isinstance(e, Sample)])
+    samples = [entry for entry in entries if isinstance(entry, Sample)]
+    return Checked(target, records, caveats, samples, findings)

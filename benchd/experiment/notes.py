@@ -10,6 +10,7 @@ LENGTH_TOLERANCE = 0.05
 def notes_on(run: Run, brief: bool = False) -> list[str]:
     """`brief` is for a table of many runs, which marks the rest itself."""
     notes = [f"{count:,} × {error}" for error, count in list(run.errors.items())[:3]]
+    notes += run.dataset_notes
     if run.interrupted:
         notes.append("Interrupted: the figures cover the requests that had ended.")
     if capped := run.skipped[SkipReason.IN_FLIGHT_CAP]:
@@ -52,10 +53,16 @@ def _lengths(run: Run) -> list[str]:
     notes = []
     if run.token_source == "chunks":
         notes.append("The server reports no token counts, so each chunk was counted as one token.")
+    plain = not run.settings.keys() & {"images", "audio", "batch_size", "natural_length"}
     if ok == sum(run.requests.values()):
         for kind, total in (("input", run.input_tokens), ("output", run.output_tokens)):
             asked = run.settings.get(f"{kind}_tokens")
-            if total and asked and abs(total / ok - asked) > LENGTH_TOLERANCE * asked:
+            if (
+                total
+                and isinstance(asked, int)
+                and plain
+                and abs(total / ok - asked) > LENGTH_TOLERANCE * asked
+            ):
                 notes.append(
                     f"Requests had {total / ok:,.0f} {kind} tokens, not the {asked:,} asked."
                 )

@@ -5,7 +5,7 @@ import time
 
 from benchd.analysis.energy import RunEnergy
 from benchd.analysis.summary import Summary
-from benchd.config.schema import ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.record import Entry, Record, Sample
 
 
@@ -30,7 +30,7 @@ class Tally:
             self.summary.add(entry, self.elapsed)
         elif (
             isinstance(entry, Record)
-            and not probe.rate
+            and not probe.open_loop
             and (entry.duration_seconds or 0) >= probe.pace
         ):
             self.lost += self.elapsed / probe.users

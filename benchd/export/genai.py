@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from benchd.config.schema import ProbeConfig, TargetConfig
+from benchd.config.probe import ProbeConfig
+from benchd.config.schema import TargetConfig
 from benchd.config.url import parse_url
 from benchd.export.metrics import DURATION_BOUNDS, GAP_BOUNDS, TTFT_BOUNDS
 from benchd.export.series import Buckets, Family
@@ -50,8 +51,10 @@ class GenAi:
         detail = record.detail
         if detail is None or record.outcome is Outcome.CANCELLED:
             return
-        if (identity := self._identify(record)) != self._identity:
-            self._identity, self._histograms = identity, {}  # a new model starts new series
+        identity = self._identify(record)
+        if identity != self._identity and record.model is None:
+            self._histograms = {}  # a new model starts new series
+        self._identity = identity
         error = [("error.type", str(record.outcome))] if record.outcome.failed else []
         self._histogram(_DURATION, *error).add(
             detail.ended_after if error else record.duration_seconds
@@ -73,7 +76,7 @@ class GenAi:
         assert detail is not None
         stop = self._extra.get("stop")
         attributes = self._identify(record) | {
-            "gen_ai.request.stream": True,
+            "gen_ai.request.stream": record.stream,
             "gen_ai.request.max_tokens": detail.request.output_tokens,
             "gen_ai.request.stop_sequences": stop
             and [str(word) for word in (stop if isinstance(stop, list) else [stop])],
@@ -95,7 +98,7 @@ class GenAi:
         if with_prompt:
             message = {
                 "role": "user",
-                "parts": [{"type": "text", "content": detail.request.prompt}],
+                "parts": [{"type": "text", "content": detail.request.text}],
             }
             attributes["gen_ai.input.messages"] = msgspec.json.encode([message]).decode()
         return {name: value for name, value in attributes.items() if value is not None}
@@ -109,6 +112,7 @@ class GenAi:
         }
 
     def _histogram(self, name: str, *attributes: tuple[str, str]) -> Buckets:
+        attributes += (("gen_ai.request.model", self._identity["gen_ai.request.model"]),)
         if (name, attributes) not in self._histograms:
             self._histograms[name, attributes] = Buckets(_HISTOGRAMS[name][2])
         return self._histograms[name, attributes]

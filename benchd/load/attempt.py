@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from benchd.backends.dialect import Dialect, Server
 from benchd.backends.reply import Reply
-from benchd.config.schema import ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.load.figures import figures_of
 from benchd.load.stalls import LATE_AFTER, HeldUp
 from benchd.load.target import Target
@@ -49,10 +49,13 @@ def record_of(
     first_event = reply.first_event_at if figures.ttft is not None else None
     detail = Detail(
         backend=sent.server.backend,
-        model=sent.server.model,
+        model=sent.request.model or sent.server.model,
         operation=sent.dialect.operation,
         request=sent.request,
         chunk_gaps=figures.chunk_gaps,
+        text=None if reply.texts is None else "".join(reply.texts),
+        chunks=reply.chunks,
+        echoed=reply.echoed,
         first_chunk_seconds=_since(timing.sent, first_event),
         response_id=printable(reply.response_id or "") if sent.trace else None,
         span_id=sent.trace.span_id if sent.trace else None,
@@ -81,6 +84,8 @@ def record_of(
         workload=workload,
         prefix_tokens=probe.prefix_tokens or None,
         group=target.config.group,
+        model=sent.request.model,
+        stream=probe.stream,
         finish_reason=printable(reply.finish_reason) if reply.finish_reason else None,
         status=failure.status if failure else None,
         error=printable(failure.message) or None if failure else None,

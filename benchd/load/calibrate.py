@@ -9,20 +9,21 @@ from msgspec import Struct
 
 from benchd.backends.dialect import Server
 from benchd.backends.table import dialect_for
-from benchd.config.schema import ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.load.target import Target
 from benchd.record import Outcome, Request
 from benchd.wire.failure import Failure, OutOfResources, unforeseen
 from benchd.wire.timing import Timing
-from benchd.workload.calibration import fit, next_trial
-from benchd.workload.synthetic import Prompts
+from benchd.workload.calibration import Fit, fit, next_trial
+from benchd.workload.synthetic import prompt
+from benchd.workload.tokenizer import tokenizer_of
 
 REFUSED_FIELD = (400, 422)
 _LEAST_LENGTH_FIELDS = ("min_tokens", "min_length")  # they clash with asking for one token
 
 
 class Calibration(Struct, frozen=True):
-    prompts: Prompts
+    fit: Fit
     force_length: bool = True
     failure: Failure | None = None
 
@@ -34,7 +35,7 @@ class Calibration(Struct, frozen=True):
 
 
 def uncalibrated(probe: ProbeConfig) -> Calibration:
-    return Calibration(_prompts(probe, {}))
+    return Calibration(fit(round(probe.input_lengths.mean), {}))
 
 
 async def calibrate(
@@ -42,12 +43,15 @@ async def calibrate(
 ) -> Calibration:
     """Never raises: with no count from the server, a word is taken for a token."""
     extra = {k: v for k, v in probe.extra.items() if k not in _LEAST_LENGTH_FIELDS}
+    plain = msgspec.structs.replace(probe, extra=extra, batch_size=1)
+    tokenizer, wanted = tokenizer_of(probe.tokenizer), round(probe.input_lengths.mean)
     counts: dict[int, int] = {}
     force_length, failure = True, None
 
     async def count(words: int, force_length: bool) -> int | None:
-        request = Request(Prompts(words, probe.prefix_tokens, probe.name).next(), 1, force_length)
+        request = Request(prompt(words, probe.prefix_tokens, probe.name), 1, force_length)
         reply, timing = dialect.new_reply(request), Timing(time.monotonic())
+        reply.streamed = probe.stream
         marked = {**headers, "X-Benchd": "calibration"}
         try:
             async with asyncio.timeout(probe.timeout):
@@ -70,8 +74,8 @@ async def calibrate(
         return await count(words, False), False
 
     try:
-        dialect = dialect_for(server, msgspec.structs.replace(probe, extra=extra))
-        while dialect.counts_input and (words := next_trial(probe.input_tokens, counts)):
+        dialect = dialect_for(server, plain)
+        while dialect.counts_input and (words := next_trial(wanted, counts)):
             if counts:
                 tokens = await count(words, force_length)
             else:
@@ -81,9 +85,7 @@ async def calibrate(
             counts[words] = tokens
     except Exception as error:
         failure = error if isinstance(error, Failure) else unforeseen(error)
-    return Calibration(_prompts(probe, counts), force_length, failure)
-
-
-def _prompts(probe: ProbeConfig, counts: dict[int, int]) -> Prompts:
-    best = fit(probe.input_tokens, counts)
-    return Prompts(best.words, round(probe.prefix_tokens / best.tokens_per_word), probe.name)
+    if tokenizer and not counts:
+        while words := next_trial(wanted, counts):
+            counts[words] = len(tokenizer.encode(prompt(words), special=True))
+    return Calibration(fit(wanted, counts), force_length, failure)

@@ -10,7 +10,7 @@ from operator import sub
 from msgspec import Struct
 
 from benchd.backends.reply import Reply
-from benchd.config.schema import Slo
+from benchd.config.probe import Slo
 from benchd.load.stalls import LATE_AFTER, HeldUp, Stalls
 from benchd.record import Outcome
 from benchd.wire.timing import Timing
@@ -49,7 +49,7 @@ def figures_of(
     if outcome is Outcome.TIMEOUT:
         # A hung server must never improve a percentile, so its wait is always kept.
         found.duration = ended - sent
-        found.ttft = None if times else found.duration
+        found.ttft = None if times or not reply.streamed else found.duration
     if timing.sent is None or timing.handed is None:
         return found
     if abs(clock_jump) > (CLOCK_STEP if timing.kernel else SUSPEND):
@@ -70,15 +70,15 @@ def figures_of(
     end_doubt = doubt(ended) if outcome is Outcome.OK else 0.0
     last_doubt = doubt(times[-1]) if times else 0.0
     found.late |= bool(sent_doubt or first_doubt or last_doubt or end_doubt)
-    if times and not (sent_doubt or first_doubt):
+    if times and reply.streamed and not (sent_doubt or first_doubt):
         found.ttft = times[0] - sent
     if found.duration is None and not (sent_doubt or end_doubt):
         found.duration = ended - sent
     if outcome is not Outcome.OK:
         return found
-    if not (first_doubt or last_doubt):
+    if reply.streamed and not (first_doubt or last_doubt):
         found.tpot = reply.tpot()
-    found.chunk_gaps = [] if timing.napped else _chunk_gaps(times, stalls)
+    found.chunk_gaps = [] if timing.napped or not reply.streamed else _chunk_gaps(times, stalls)
     # Where a figure is in doubt, the server gets the benefit of that much and no more.
     least_ttft = times[0] - timing.started - first_doubt - sent_doubt - connect_doubt
     found.good = (

@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import logging
+import random
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
 from benchd.backends.dialect import Dialect, Server
 from benchd.backends.table import dialect_for
 from benchd.config.access import header_values
-from benchd.config.schema import ProbeConfig
+from benchd.config.probe import Expect, ProbeConfig
 from benchd.load.attempt import Attempt, record_of
 from benchd.load.calibrate import REFUSED_FIELD, calibrate, uncalibrated
+from benchd.load.judge import judge
 from benchd.load.stalls import LATE_AFTER, StallWatch
 from benchd.load.target import Target
 from benchd.record import (
@@ -20,16 +22,18 @@ from benchd.record import (
     Event,
     Outcome,
     Record,
-    Request,
     SkipReason,
     Trace,
     UserError,
 )
 from benchd.wire.failure import Failure, OutOfResources, unforeseen
 from benchd.wire.timing import Timing
+from benchd.workload.source import Planned, Source, following_its_trace
 
 # How long a daemon holds back its load for a first calibration. A hung server must show.
 CALIBRATION_PATIENCE = 3.0
+
+_NOTHING = Expect()
 
 log = logging.getLogger(__name__)
 
@@ -43,11 +47,15 @@ class Probe:
     def __init__(
         self, target: Target, config: ProbeConfig, watch: StallWatch, unattended: bool = False
     ) -> None:
-        self.target, self.config = target, config
+        config = following_its_trace(config)
+        self.target, self.config, self.source = target, config, Source(config)
+        self.unattended = unattended
+        self._rng = random.Random(config.seed)
         self.sample: Callable[[], Trace | None] = lambda: None
         self.in_flight = 0
+        self.keep_text = False
         self.calibration = uncalibrated(config)
-        self._watch, self._unattended = watch, unattended
+        self._watch = watch
         self._headers = header_values(config.headers)
         self._workload = config.fingerprint()
         self._preparing = asyncio.Lock()
@@ -77,7 +85,12 @@ class Probe:
             if server is None:
                 return
             try:
-                self._dialect = dialect_for(server, self.config)
+                dialect = dialect_for(server, self.config)
+                # What can never be sent is refused now, not by a run full of failures.
+                dialect.encode(
+                    self.source.request(self.source.first, self.calibration.fit, True)[0]
+                )
+                self._dialect = dialect
             except UserError as error:
                 self._unusable = Failure(Outcome.REJECTED, str(error))
                 return
@@ -85,7 +98,7 @@ class Probe:
             if before != self._calibrated_for:
                 calibrating = self._calibrate(server)
                 if before is None:
-                    patience = CALIBRATION_PATIENCE if self._unattended else None
+                    patience = CALIBRATION_PATIENCE if self.unattended else None
                     await asyncio.wait([calibrating], timeout=patience)
 
     def close(self) -> None:
@@ -96,7 +109,7 @@ class Probe:
         async def run() -> None:
             before = self.calibration.caveat
             self.calibration = await calibrate(self.target, server, self.config, self._headers)
-            if self._unattended and self.calibration.caveat not in (None, before):
+            if self.unattended and self.calibration.caveat not in (None, before):
                 name = f"{self.target.config.name}/{self.config.name}"
                 log.warning("%s: %s", name, self.calibration.caveat)
 
@@ -114,17 +127,25 @@ class Probe:
             count=count,
         )
 
-    async def attempt(self, planned: float, emit: Emit) -> Ending:
+    async def attempt(self, planned: float, emit: Emit, row: Planned | None = None) -> Ending:
         """Emits exactly one entry, also when it is cancelled."""
         server, dialect, calibration = self._server, self._dialect, self.calibration
         if not (server and dialect):
-            emit(self._unsent(planned))
+            emit(self._unsent(planned, self.problem))
             return Ending(False, time.monotonic())
-        request = Request(
-            calibration.prompts.next(), self.config.output_tokens, calibration.force_length
-        )
-        body, reply, trace = dialect.encode(request), dialect.new_reply(request), self.sample()
-        reply.asked_tokens = request.output_tokens
+        try:
+            request, expect = self.source.request(
+                row or self.source.first, calibration.fit, calibration.force_length
+            )
+            body, reply, trace = dialect.encode(request), dialect.new_reply(request), self.sample()
+        except UserError as error:
+            emit(self._unsent(planned, Failure(Outcome.REJECTED, str(error))))
+            return Ending(False, time.monotonic())
+        cancel = self.config.cancel
+        cancel = cancel if cancel and self._rng.random() < cancel.share else None
+        reply.asked_tokens, reply.streamed = request.output_tokens, self.config.stream
+        reply.cancel_at_tokens = (cancel and cancel.tokens) or 0
+        reply.texts = [] if self.keep_text or self.source.tokenizer or expect != _NOTHING else None
         headers = {**self._headers, "X-Benchd": "probe"}
         if trace:
             headers["traceparent"] = f"00-{trace.trace_id}-{trace.span_id}-01"
@@ -133,7 +154,11 @@ class Probe:
         failure: Failure | None = None
         try:
             async with self._open(timing):
-                await self.target.send(dialect, body, headers, reply, timing)
+                sending = self.target.send(dialect, body, headers, reply, timing)
+                await (
+                    _cancelled_after(cancel.after, sending) if cancel and cancel.after else sending
+                )
+            judge(request, reply, expect, self.source.tokenizer, self.target.endpoint)
         except OutOfResources:
             emit(self.skipped(SkipReason.RESOURCES))
             return Ending(False, time.monotonic())
@@ -143,12 +168,15 @@ class Probe:
         except Exception as error:
             failure = self._explain(error, sent)
         now, stalls = time.monotonic(), self._watch.held_up().stalls
-        ended = now if failure else timing.received or now
+        whole = failure is None or failure.outcome is Outcome.WRONG_OUTPUT
+        ended = (whole and timing.received) or now
         if failure and failure.outcome is Outcome.TIMEOUT and stalls.around(now):
             ended = timing.started + self.config.timeout
         emit(self._record(sent, failure, max(ended, timing.sent or 0)))
         self._learn(failure)
-        return Ending(failure is None, ended if stalls.around(ended) else now)
+        return Ending(
+            not (failure and failure.outcome.failed), ended if stalls.around(ended) else now
+        )
 
     @contextlib.asynccontextmanager
     async def _open(self, timing: Timing) -> AsyncIterator[None]:
@@ -188,13 +216,13 @@ class Probe:
             self.target.suspect_change()
         answered = failure is None or failure.status in REFUSED_FIELD
         busy = self._calibrating and not self._calibrating.done()
-        if self._unattended and self._server and self.calibration.failure and answered and not busy:
+        if self.unattended and self._server and self.calibration.failure and answered and not busy:
             self._answers_since_failed_calibration += 1
             if self._answers_since_failed_calibration.bit_count() == 1:  # ever more rarely
                 self._calibrate(self._server)
 
-    def _unsent(self, planned: float) -> Record:
-        problem = self.problem or Failure(Outcome.UNREACHABLE, "the server is not detected yet")
+    def _unsent(self, planned: float, problem: Failure | None) -> Record:
+        problem = problem or Failure(Outcome.UNREACHABLE, "the server is not detected yet")
         return Record(
             time=round(time.time(), 6),
             target=self.target.config.name,
@@ -213,3 +241,10 @@ class Probe:
     def _record(self, sent: Attempt, failure: Failure | None, ended: float) -> Record:
         held_up = self._watch.held_up()
         return record_of(self.target, self.config, self._workload, sent, failure, ended, held_up)
+
+
+async def _cancelled_after(seconds: float, sending: Awaitable[None]) -> None:
+    try:
+        await asyncio.wait_for(sending, seconds)
+    except TimeoutError:
+        raise Failure(Outcome.CANCELLED, "") from None

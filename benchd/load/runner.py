@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import math
 import random
+from collections.abc import Iterator
 
 from benchd.load.probe import Ending, Probe
 from benchd.load.schedule import arrivals, next_arrival, next_turn
 from benchd.record import Emit, SkipReason
+from benchd.workload.source import Planned
 
 USERS_STARTED_AT_ONCE = 4  # more would hold up the reading of replies
 
@@ -25,10 +27,13 @@ class Runner:
 
     async def run(self, delay: float = 0.0) -> None:
         """Returns once stopped, when every request has ended. Cancelling it cancels them."""
-        rate = self._probe.config.rate
         with contextlib.closing(self._probe):
             async with asyncio.TaskGroup() as self._group:
-                schedule = self._open_loop(rate, delay) if rate else self._closed_loop(delay)
+                schedule = (
+                    self._open_loop(delay)
+                    if self._probe.config.open_loop
+                    else self._closed_loop(delay)
+                )
                 self._schedule = self._group.create_task(schedule)
 
     def stop(self) -> None:
@@ -37,25 +42,34 @@ class Runner:
         if self._schedule:
             self._schedule.cancel()
 
-    async def _open_loop(self, rate: float, delay: float) -> None:
-        probe, config = self._probe, self._probe.config
-        while self.requests_left:
-            await probe.prepare()
-            start, delay = self._loop.time() + delay, 0.0
-            times = arrivals(start, rate, config.arrival or "poisson", self._rng)
-            planned = next(times)
-            while self.requests_left:
-                await self._sleep_until(planned)
-                if probe.unprepared:
-                    break
-                if len(self._requests) < config.in_flight_cap:
-                    self._launch(planned)
-                else:
-                    self.emit(probe.skipped(SkipReason.IN_FLIGHT_CAP))
-                planned, missed = next_arrival(times, planned, self._loop.time())
-                self.next_due = planned
-                if missed:
-                    self.emit(probe.skipped(SkipReason.LATE, missed))
+    async def _open_loop(self, delay: float) -> None:
+        probe, cap = self._probe, self._probe.config.in_flight_cap
+        await probe.prepare()
+        start, due = self._loop.time() + delay, self._arrivals()
+        arrival = next(due, None)
+        while arrival and self.requests_left:
+            offset, row = arrival
+            await self._sleep_until(start + offset)
+            if probe.unprepared:
+                await probe.prepare()
+                start = self._loop.time() - offset  # the schedule has stood still meanwhile
+            if len(self._requests) < cap:
+                self._launch(start + offset, row)
+            else:
+                self.emit(probe.skipped(SkipReason.IN_FLIGHT_CAP))
+            arrival, missed = next_arrival(due, offset, self._loop.time() - start)
+            self.next_due = start + (arrival[0] if arrival else offset)
+            if missed:
+                self.emit(probe.skipped(SkipReason.LATE, missed))
+        self.requests_left = 0
+
+    def _arrivals(self) -> Iterator[tuple[float, Planned]]:
+        probe = self._probe
+        if probe.config.speed:
+            return probe.source.timed(again=probe.unattended)
+        return zip(
+            arrivals(probe.config, self._rng, probe.unattended), probe.source.planned, strict=False
+        )
 
     async def _closed_loop(self, delay: float) -> None:
         config = self._probe.config
@@ -77,12 +91,12 @@ class Runner:
                 return
             started = self._loop.time()
             self.next_due = started + self._probe.config.pace / self._probe.config.users
-            ending = await asyncio.shield(self._launch(planned))
+            ending = await asyncio.shield(self._launch(planned, next(self._probe.source.planned)))
             failures = 0 if ending.ok else failures + 1
             planned = next_turn(started, ending.at, self._probe.config.pace, failures, self._rng)
 
-    def _launch(self, planned: float) -> asyncio.Task[Ending]:
-        request = self._group.create_task(self._probe.attempt(planned, self.emit))
+    def _launch(self, planned: float, row: Planned) -> asyncio.Task[Ending]:
+        request = self._group.create_task(self._probe.attempt(planned, self.emit, row))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
         self.requests_left -= 1

@@ -1,9 +1,15 @@
 """When requests are due. Pure: times go in and come out."""
 
+import itertools
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
-from benchd.config.schema import Arrival
+from benchd.config.probe import ProbeConfig
+from benchd.config.shapes import Stage, parse_stages
+
+T = TypeVar("T")
 
 # Arrivals overdue by less than this are sent at once. More is a stall, and they are skipped.
 CATCH_UP_LIMIT = 0.05
@@ -11,18 +17,41 @@ JITTER = 0.1
 FIRST_FAILURE_WAIT, MAX_FAILURE_WAIT = 0.05, 1.0
 
 
-def arrivals(start: float, rate: float, arrival: Arrival, rng: random.Random) -> Iterator[float]:
-    while True:
-        yield start
-        start += 1 / rate if arrival == "steady" else rng.expovariate(rate)
+def arrivals(probe: ProbeConfig, rng: random.Random, again: bool) -> Iterator[float]:
+    """Seconds from the start. Stages end, unless they are to run `again` and again."""
+    shape = probe.burstiness or 1.0  # 1 is Poisson, and less is burstier
+    gaps = (
+        itertools.repeat(1.0)
+        if probe.arrivals == "steady"
+        else (rng.gammavariate(shape, 1 / shape) for _ in itertools.count())
+    )
+    counts = itertools.accumulate(gaps, initial=0.0)
+    if probe.stages is None:
+        return (count / probe.top_rate for count in counts)
+    stages = parse_stages(probe.stages)
+    return _staged(counts, itertools.cycle(stages) if again else stages)
 
 
-def next_arrival(times: Iterator[float], planned: float, now: float) -> tuple[float, int]:
+def _staged(counts: Iterator[float], stages: Iterable[Stage]) -> Iterator[float]:
+    """Each arrival comes when the area under the rate reaches its count."""
+    count, start, area_before = next(counts), 0.0, 0.0
+    for first, last, seconds in stages:
+        slope, area = (last - first) / seconds, (first + last) / 2 * seconds
+        while (due := count - area_before) < area:
+            rate_then = math.sqrt(max(0.0, first**2 + 2 * slope * due))
+            yield start + (2 * due / (first + rate_then) if due else 0.0)
+            count = next(counts)
+        start, area_before = start + seconds, area_before + area
+
+
+def next_arrival(
+    due: Iterator[tuple[float, T]], planned: float, now: float
+) -> tuple[tuple[float, T] | None, int]:
     """The arrival to wait for after sending the one `planned`, and how many were skipped."""
-    following, skipped = next(times), 0
+    following, skipped = next(due, None), 0
     if now - planned > CATCH_UP_LIMIT:
-        while following <= now:
-            following, skipped = next(times), skipped + 1
+        while following and following[0] <= now:
+            following, skipped = next(due, None), skipped + 1
     return following, skipped
 
 

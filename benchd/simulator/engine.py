@@ -16,6 +16,17 @@ from benchd.simulator.cache import PrefixCache
 IDLE_WATTS, WORKING_WATTS, FULL_WATTS = 60.0, 240.0, 400.0
 
 Fault = Literal["none", "hang", "overloaded", "error", "error_in_stream", "cut", "garbage"]
+Flaw = Literal[
+    "none",
+    "disagree",
+    "ignore_stop",
+    "overrun",
+    "echo",
+    "miscount",
+    "ignore_cancel",
+    "accept_any_length",
+    "frozen_counters",
+]
 _Milliseconds = Annotated[float, Meta(ge=0, le=3_600_000)]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 
@@ -36,6 +47,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     version: str = "1"
     fault: Fault = "none"
     fault_rate: _Fraction = 1.0
+    flaw: Flaw = "none"
 
 
 class Engine:
@@ -116,7 +128,7 @@ class Engine:
             due, luck = self._loop.time(), self._luck()
             for _ in range(tokens):
                 await asyncio.sleep(due - self._loop.time())
-                self.counts["output_tokens"] += 1
+                self.counts["output_tokens"] += self.settings.flaw != "frozen_counters"
                 yield cached
                 due += self.settings.decode_ms * luck / self.speed / 1000
 

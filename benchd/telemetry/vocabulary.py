@@ -131,6 +131,6 @@ def _of_model(name: str, series: list[Series], server: Server) -> list[Series]:
     if own := [one for one in series if model(one) in (server.model, None)]:
         return own
     # An ensemble's engine has another name, and so has the base model of an adapter.
-    is_ensemble = server.triton_model and "max_tokens" in server.triton_model.input_types
+    is_ensemble = server.triton_model and server.triton_model.kind == "ensemble"
     may_differ = (name.startswith(_ENGINE_SERIES) and is_ensemble) or server.backend != "triton"
     return series if may_differ and len(set(map(model, series))) == 1 else []

@@ -54,9 +54,12 @@ class Endpoint(Struct, frozen=True):
     def __repr__(self) -> str:
         return f"Endpoint({self.address})"
 
-    def printable(self, text: str) -> str:
-        """A server's words as one short line, without secrets or control characters."""
+    def without_secrets(self, text: str) -> str:
         for secret in sorted(self.secrets, key=len, reverse=True):
             text = text.replace(secret, "<secret>")
-        line = printable(text[: MAX_MESSAGE_CHARS * 8])
+        return text
+
+    def printable(self, text: str) -> str:
+        """A server's words as one short line, without secrets or control characters."""
+        line = printable(self.without_secrets(text)[: MAX_MESSAGE_CHARS * 8])
         return line if len(line) <= MAX_MESSAGE_CHARS else line[: MAX_MESSAGE_CHARS - 3] + "..."

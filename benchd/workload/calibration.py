@@ -8,8 +8,14 @@ MAX_TRIALS = 4
 
 
 class Fit(Struct, frozen=True):
+    """So many words make so many tokens."""
+
+    tokens: int
     words: int
     tokens_per_word: float = 1.0
+
+    def words_for(self, tokens: int) -> int:
+        return max(UNIQUE_WORDS, self.words + round((tokens - self.tokens) / self.tokens_per_word))
 
 
 def fit(tokens: int, counts: dict[int, int]) -> Fit:
@@ -19,13 +25,15 @@ def fit(tokens: int, counts: dict[int, int]) -> Fit:
     factor of 2 at most; only a measured chat template takes off more.
     """
     if not counts:
-        return Fit(tokens)
+        return Fit(tokens, tokens)
     (words, counted), *earlier = reversed(counts.items())
     slope = (counted - earlier[0][1]) / (words - earlier[0][0]) if earlier else 1.0
     if slope < 0.25:
-        return Fit(tokens)
+        return Fit(tokens, tokens)
     least = UNIQUE_WORDS if earlier and slope <= 2 else max(tokens // 2, UNIQUE_WORDS)
-    return Fit(max(least, min(round(words + (tokens - counted) / slope), 2 * tokens)), slope)
+    return Fit(
+        tokens, max(least, min(round(words + (tokens - counted) / slope), 2 * tokens)), slope
+    )
 
 
 def next_trial(tokens: int, counts: dict[int, int]) -> int | None:

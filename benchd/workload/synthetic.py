@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections.abc import Sequence
 
 from benchd.workload.words import WORDS
 
@@ -9,12 +10,26 @@ from benchd.workload.words import WORDS
 UNIQUE_WORDS = 6
 
 
-class Prompts:
-    def __init__(self, words: int, prefix_words: int = 0, prefix_seed: str = "") -> None:
-        # The prefix is the same after a restart, so a cache that was warm stays warm.
-        draw = random.Random(prefix_seed).choice
-        self._prefix = [draw(WORDS) for _ in range(min(prefix_words, words - UNIQUE_WORDS))]
-        self._unique_words = max(words - len(self._prefix), UNIQUE_WORDS)
+def fresh_words(count: int) -> list[str]:
+    return [WORDS[byte] for byte in os.urandom(count)]
 
-    def next(self) -> str:
-        return " ".join(self._prefix + [WORDS[byte] for byte in os.urandom(self._unique_words)])
+
+def same_words(seed: str, count: int) -> list[str]:
+    """The same for the same seed, and a longer run begins with a shorter one."""
+    return [WORDS[byte] for byte in random.Random(seed).randbytes(4 * max(count, 0))[::4]]
+
+
+def prompt(words: int, prefix_words: int = 0, prefix_seed: str = "") -> str:
+    """The prefix is the same after a restart, so a cache that was warm stays warm."""
+    prefix = (
+        same_words(prefix_seed, min(prefix_words, words - UNIQUE_WORDS)) if prefix_words else []
+    )
+    return " ".join(prefix + fresh_words(max(words - len(prefix), UNIQUE_WORDS)))
+
+
+def prompt_of_blocks(words: int, blocks: Sequence[int], block_words: int, salt: str) -> str:
+    """Rows of a trace that start with the same blocks start with the same words."""
+    shared = [word for block in blocks for word in same_words(f"{salt} {block}", block_words)][
+        :words
+    ]
+    return " ".join(shared + fresh_words(words - len(shared)))

@@ -107,7 +107,7 @@ class Watch(Struct):
                     del self.normals[probe.normal]
             probe = target.probes[record.probe] = ProbeState(key, counted_at=now)
             self.normals.setdefault(key, Normal(shared=bool(record.group)))
-        if record.late or not record.outcome.timed:
+        if record.late or not (record.outcome.timed and record.stream):
             probe.blind = now - probe.counted_at > SHORTEST * target.settings.block
             return news
         probe.counted_at, probe.blind = now, False

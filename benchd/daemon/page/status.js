@@ -33,6 +33,7 @@ function clock(time) {
 }
 
 function plot(points, own) {
+  if (!own) return html("p", { class: "dim" }, "It does not stream, so it has no TTFT to judge.");
   if (points.length < 2) return html("p", { class: "dim" }, "No TTFT to plot yet.");
   const [left, right, top, bottom] = [56, 496, 18, 128];
   const [first, last] = [points[0][0], points.at(-1)[0]];

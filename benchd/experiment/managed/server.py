@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from benchd.config.access import read_secret
 from benchd.config.plan import ServerConfig
-from benchd.config.schema import Secret
+from benchd.config.section import Secret
 from benchd.experiment.managed.engine import Engine, ServerFailed
 from benchd.experiment.managed.presets import PRESETS, container_for
 from benchd.threads import in_thread

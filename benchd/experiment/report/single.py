@@ -36,12 +36,23 @@ def describe(run: Run) -> str:
 
 def _load(run: Run) -> str:
     settings = run.settings
-    if run.rate:
-        load = f"{run.rate:g} requests a second ({settings['arrival']})"
+    if "speed" in settings:
+        load = f"its own times ×{settings['speed']:g}"
+    elif run.concurrency is None:
+        load = (
+            f"{settings.get('stages') or f'{run.rate:g}'} requests a second ({settings['arrival']})"
+        )
     else:
         load = f"{run.concurrency} user{'s' if run.concurrency != 1 else ''}"
         load += f" every {duration(settings['interval'])}" if settings["interval"] else ""
-    return f"{load}, {settings['input_tokens']:,} tokens in, {settings['output_tokens']:,} out"
+    prompts = (
+        f"{settings['input_tokens']} tokens in"
+        if settings["input_tokens"]
+        else settings.get("dataset", "one prompt")
+    )
+    return f"{load}, {prompts}" + (
+        f", {settings['output_tokens']} out" if settings["output_tokens"] else ""
+    )
 
 
 def _totals(run: Run) -> Iterator[tuple[str, str]]:

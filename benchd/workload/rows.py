@@ -1,0 +1,240 @@
+"""One row of a dataset or trace, and how each JSON format spells it. Pure."""
+
+import base64
+import binascii
+import re
+import struct
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from benchd.config.probe import Expect
+from benchd.config.shapes import MAX_TOKENS
+from benchd.record import Message, UserError
+
+Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+
+_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bing", "bard", "model"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+}
+_PROMPT_KEYS = ("prompt", "text_input", "text", "inputs", "question")
+_LENGTH_KEYS = (
+    *("output_tokens", "output_length", "output_len", "max_tokens", "max_completion_tokens"),
+    *("max_new_tokens", "request_output_len", "sampling_param_max_tokens"),
+)
+_FORCING_KEYS = ("ignore_eos", "min_tokens", "min_length")
+_SAMPLING_KEYS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "stop",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+)
+# benchd decides these itself, whatever a file says.
+_NOT_THE_FILES = (
+    *("model", "stream", "streaming", "stream_options", "exclude_input_in_output", "input_lengths"),
+    *("session_id", "delay"),
+)
+
+
+class Unusable(Exception):
+    """A row to skip. The message is the reason, the same for all rows of its kind."""
+
+
+class Row(Struct, frozen=True, kw_only=True):
+    prompt: str = ""
+    history: tuple[Message, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    images: tuple[str, ...] = ()
+    output_tokens: int | None = None
+    answer: str | None = None  # whose length is the one to ask for
+    force_length: bool = True
+    extra: Mapping[str, Any] = {}
+    expect: Expect | None = None
+    # A trace has only times and lengths.
+    at: float | None = None
+    input_tokens: int | None = None
+    blocks: tuple[int, ...] = ()
+
+
+def row_of(item: Any) -> Row:
+    try:
+        if isinstance(item, str):
+            return _usable(Row(prompt=item))
+        fields = {key.strip().lower(): value for key, value in _typed(item, dict[str, Any]).items()}
+        if "conversations" in fields or "conversation" in fields:
+            return _usable(_conversation(fields))
+        if "input_length" in fields and not fields.keys() & {*_PROMPT_KEYS, "messages"}:
+            return _mooncake(fields)
+        if "instruction" in fields:  # TensorRT-LLM puts the instruction last
+            prompt = " ".join(
+                filter(None, _typed([fields.get("input"), fields["instruction"]], list[str | None]))
+            )
+            words = len(_typed(fields.get("output") or "", str).split())
+            return _usable(Row(prompt=prompt, output_tokens=int(words * 1.3) or None))
+        return _usable(
+            _request(fields, {key: fields[key] for key in _SAMPLING_KEYS if key in fields})
+        )
+    except msgspec.ValidationError:
+        raise Unusable("a value is of the wrong type") from None
+
+
+def _typed(value: Any, kind: Any) -> Any:
+    return msgspec.convert(value, kind, strict=False)
+
+
+def _usable(row: Row) -> Row:
+    if not (row.prompt.strip() or row.token_ids):
+        raise Unusable("it has no prompt")
+    try:
+        "".join((row.prompt, *(message.content for message in row.history))).encode()
+    except UnicodeEncodeError:
+        raise Unusable("it has half a character") from None
+    return row
+
+
+def _messages(turns: Any) -> list[Message]:
+    found = []
+    for turn in _typed(turns, list[dict[str, Any]]):
+        turn = {key.lower(): value for key, value in turn.items()}
+        role = _ROLES.get(str(turn.get("from") or turn.get("role")).strip().lower())
+        content = turn.get("value", turn.get("content")) or ""
+        if isinstance(content, list):
+            if not all(isinstance(part, dict) and "text" in part for part in content):
+                raise Unusable("a message has a part that is not text")
+            content = "\n".join(_typed(part["text"], str) for part in content)
+        if role is None:
+            raise Unusable("a message has an unknown role")
+        found.append(Message(role, _typed(content, str)))
+    return found
+
+
+def _conversation(fields: dict[str, Any]) -> Row:
+    """ShareGPT and LLaVA: the first turn is the prompt, and the second gives the length."""
+    every = _typed(fields.get("conversations") or fields.get("conversation") or [], list[Any])
+    turns = _messages(every[:3])
+    system = tuple(turn for turn in turns[:1] if turn.role == "system")
+    turns = turns[len(system) :]
+    if len(turns) < 2:
+        raise Unusable("it has fewer than two turns")
+    if (turns[0].role, turns[1].role) != ("user", "assistant") or not turns[1].content.strip():
+        raise Unusable("it does not start with a question and its answer")
+    images = _images(fields)
+    prompt = re.sub(r"\s*<image>\s*", " ", turns[0].content).strip() if images else turns[0].content
+    return Row(prompt=prompt, history=system, images=images, answer=turns[1].content)
+
+
+def _images(fields: dict[str, Any]) -> tuple[str, ...]:
+    named = fields.get("image") or fields.get("images") or []
+    return tuple(_typed([named] if isinstance(named, str) else named, list[str]))
+
+
+def _mooncake(fields: dict[str, Any]) -> Row:
+    milliseconds = _typed(fields.get("timestamp"), float)
+    blocks = _typed(fields.get("hash_ids") or (), tuple[int, ...])
+    return trace_row(
+        milliseconds / 1000, fields["input_length"], fields.get("output_length"), blocks
+    )
+
+
+def trace_row(
+    at: float, input_tokens: Any, output_tokens: Any, blocks: tuple[int, ...] = ()
+) -> Row:
+    try:
+        lengths = _typed((input_tokens, output_tokens), tuple[Tokens, Tokens])
+    except msgspec.ValidationError:
+        raise Unusable("a length is not a whole number") from None
+    if not all(lengths):
+        raise Unusable("it has no tokens, as a failed request does")
+    if not abs(at) < 1e12:
+        raise Unusable("its time cannot be read")
+    return Row(at=at, input_tokens=lengths[0], output_tokens=lengths[1], blocks=blocks)
+
+
+def _request(fields: dict[str, Any], extra: dict[str, Any], force_length: bool = True) -> Row:
+    history: list[Message] = []
+    prompt = next((fields[key] for key in (*_PROMPT_KEYS, "input") if key in fields), "")
+    if "messages" in fields:
+        history = _messages(fields["messages"])
+    answer = history.pop().content if history and history[-1].role == "assistant" else None
+    if history:
+        prompt = history.pop().content if history[-1].role == "user" else ""
+    length = next((fields[key] for key in _LENGTH_KEYS if fields.get(key) is not None), None)
+    forcing = [fields[key] for key in _FORCING_KEYS if key in fields]
+    return Row(
+        prompt=_typed(prompt or "", str),
+        history=tuple(history),
+        token_ids=_typed(fields.get("input_ids") or (), tuple[int, ...]),
+        images=_images(fields),
+        output_tokens=_typed(length, Tokens | None) or None,
+        answer=answer,
+        force_length=any(forcing) if forcing else force_length,
+        extra=extra,
+    )
+
+
+def perf_analyzer_row(entry: Any, validation: Any) -> Row:
+    """An entry names a model's inputs, and only what it says about the length holds."""
+    try:
+        fields = {
+            name: _tensor(name, value) for name, value in _typed(entry, dict[str, Any]).items()
+        }
+        for name in ("payload", "sampling_parameters"):
+            inner = fields.pop(name, None) or {}
+            fields |= _typed(
+                msgspec.json.decode(inner) if isinstance(inner, str) else inner, dict[str, Any]
+            )
+        read = {
+            *_PROMPT_KEYS,
+            *_LENGTH_KEYS,
+            *_FORCING_KEYS,
+            *_NOT_THE_FILES,
+            "messages",
+            "input_ids",
+        }
+        extra = {name: value for name, value in fields.items() if name not in read}
+        row = _usable(
+            _request({k: v for k, v in fields.items() if k in read}, extra, force_length=False)
+        )
+        wanted = {
+            name: _tensor(name, value)
+            for name, value in _typed(validation or {}, dict[str, Any]).items()
+        }
+        if wanted and not wanted.keys() & {"text_output", "output_ids"}:
+            raise UserError("has validation_data for neither text_output nor output_ids")
+        text, ids = (
+            _typed(wanted.get("text_output"), str | None),
+            _typed(wanted.get("output_ids", ()), tuple[int, ...]),
+        )
+        return msgspec.structs.replace(
+            row, expect=Expect(text=text, token_ids=ids) if wanted else None
+        )
+    except (msgspec.DecodeError, binascii.Error, struct.error, UnicodeDecodeError):
+        raise Unusable("a value is of the wrong type") from None
+
+
+def _tensor(name: str, value: Any) -> Any:
+    """The plain value, out of perf_analyzer's forms with a shape or in base64."""
+    shape = None
+    if isinstance(value, dict) and "content" in value:
+        value, shape = value["content"], value.get("shape")
+    if isinstance(value, dict) and "b64" in value:
+        data = base64.b64decode(_typed(value["b64"], str), validate=True)
+        if name in ("text_input", "text_output", "sampling_parameters"):
+            return data[4:].decode()
+        if name in ("input_ids", "output_ids", *_LENGTH_KEYS, *_FORCING_KEYS[1:]):
+            value = [number for (number,) in struct.iter_unpack("<i", data)]
+        elif name not in _NOT_THE_FILES:  # only the model knows its type
+            return {"raw": data, "shape": _typed(shape or value.get("shape"), list[int] | None)}
+    if name in ("input_ids", "output_ids") or not isinstance(value, list):
+        return value
+    if shape and len(_typed(shape, list[int])) > 1:
+        return {"elements": value, "shape": shape}
+    return value[0] if len(value) == 1 else value

@@ -1,0 +1,198 @@
+"""A probe's requests, one after another."""
+
+import itertools
+import os
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from benchd.config.probe import Expect, ProbeConfig
+from benchd.record import Attachment, Message, Request, UserError
+from benchd.workload import media, synthetic
+from benchd.workload.calibration import Fit
+from benchd.workload.dataset import Dataset
+from benchd.workload.rows import Row, Unusable
+from benchd.workload.synthetic import UNIQUE_WORDS
+from benchd.workload.tokenizer import tokenizer_of
+
+# A file is shuffled through a pool of this size, so a large one need not be read before a run.
+POOL_ROWS, POOL_CHARS = 20_000, 64 << 20
+BLOCK_TOKENS = 512  # in Mooncake's traces
+TOKENS_A_WORD, CHARS_A_TOKEN = 1.3, 4
+
+
+class Planned(NamedTuple):
+    """A row, and the pass through the file that it is from."""
+
+    row: Row
+    salt: str = ""
+
+
+def following_its_trace(probe: ProbeConfig) -> ProbeConfig:
+    """A trace keeps its own times unless the probe names a load."""
+    if probe.dataset is None or probe.rate or probe.stages or probe.concurrency or probe.interval:
+        return probe
+    if next(Dataset(probe.dataset).rows())[0].at is not None:
+        return replace(probe, speed=probe.speed or 1.0, interval=None)
+    if probe.speed:
+        raise UserError(f"speed applies only to a trace, and {probe.dataset} has no times")
+    return probe
+
+
+class Source:
+    def __init__(self, probe: ProbeConfig) -> None:
+        self._probe, self._rng = probe, random.Random(probe.seed)
+        self.tokenizer = tokenizer_of(probe.tokenizer)
+        self._inputs, self._outputs = probe.input_lengths, probe.output_lengths
+        kinds = {"image": probe.images, "audio": probe.audio}
+        self._media = [
+            media.Attachments(own, kind, self._rng) for kind, own in kinds.items() if own
+        ]
+        self.dataset = Dataset(probe.dataset, self._check) if probe.dataset else None
+        self.trouble: str | None = None  # why the file's rows end early
+        self.first = Planned(Row(prompt=probe.prompt or ""))
+        self.planned: Iterator[Planned] = itertools.repeat(self.first)
+        if self.dataset:
+            rows = self._passes(self.dataset)
+            self.first = next(rows)  # a bad file is refused now
+            self.planned = itertools.chain([self.first], rows)
+
+    @property
+    def notes(self) -> list[str]:
+        """What its user should know of the file so far."""
+        return [*(self.dataset.skips if self.dataset else ()), *filter(None, [self.trouble])]
+
+    def timed(self, again: bool) -> Iterator[tuple[float, Planned]]:
+        """A trace's rows, with their seconds from now. It ends, unless it is to run `again`."""
+        origin, start, due = None, 0.0, 0.0
+        for planned in self.planned:
+            if planned.row.at is not None:
+                origin = planned.row.at if origin is None else origin
+                # A row that is out of order goes with the one before it.
+                due = max(due, start + (planned.row.at - origin) / (self._probe.speed or 1))
+                yield due, planned
+            elif again:
+                origin, start = None, due + 1
+            else:
+                return
+
+    def request(self, planned: Planned, fit: Fit, force_length: bool) -> tuple[Request, Expect]:
+        row, probe = planned.row, self._probe
+        expect = probe.expect
+        if row.expect:
+            expect = replace(expect, text=row.expect.text, token_ids=row.expect.token_ids)
+        prompts = [self._prompt(planned, fit, expect) for _ in range(probe.batch_size)]
+        models = (
+            self._rng.choices(list(probe.models), list(probe.models.values()))
+            if probe.models
+            else [None]
+        )
+        history, prompt, token_ids = prompts[0]
+        return Request(
+            prompt,
+            self._output_tokens(row),
+            force_length and row.force_length and not expect.of_content,
+            history=history,
+            token_ids=token_ids,
+            more_prompts=tuple(other for _, other, _ in prompts[1:]),
+            attachments=self._attachments(row),
+            model=models[0],
+            extra=row.extra,
+        ), expect
+
+    def _prompt(
+        self, planned: Planned, fit: Fit, expect: Expect
+    ) -> tuple[tuple[Message, ...], str, tuple[int, ...]]:
+        row, probe = planned.row, self._probe
+        if not (row.prompt or row.token_ids):
+            words = fit.words_for(row.input_tokens or self._inputs.draw(self._rng))
+            if row.blocks or probe.repeat:
+                block_words = round(BLOCK_TOKENS / fit.tokens_per_word) if row.blocks else words
+                blocks = row.blocks or [hash((row.at, words))]
+                return (), synthetic.prompt_of_blocks(words, blocks, block_words, planned.salt), ()
+            return (
+                (),
+                synthetic.prompt(
+                    words, round(probe.prefix_tokens / fit.tokens_per_word), probe.name
+                ),
+                (),
+            )
+        if probe.repeat or expect.of_content:
+            return row.history, row.prompt, row.token_ids
+        if row.token_ids:  # low IDs are ordinary tokens in every vocabulary
+            return (), "", (*(300 + byte for byte in os.urandom(UNIQUE_WORDS)), *row.token_ids)
+        opening = " ".join(synthetic.fresh_words(UNIQUE_WORDS)) + "\n"
+        if row.history:
+            first, *rest = row.history
+            return (Message(first.role, opening + first.content), *rest), row.prompt, ()
+        return (), opening + row.prompt, ()
+
+    def _output_tokens(self, row: Row) -> int:
+        if self._probe.output_tokens is None:
+            if row.output_tokens:
+                return row.output_tokens
+            if row.answer and self.tokenizer:
+                return len(self.tokenizer.encode(row.answer)) or 1
+            if row.answer:
+                # By characters too, for code and for scripts without spaces.
+                by_words, by_bytes = (
+                    len(row.answer.split()) * TOKENS_A_WORD,
+                    len(row.answer.encode()) / CHARS_A_TOKEN,
+                )
+                return max(1, round(max(by_words, by_bytes)))
+        return self._outputs.draw(self._rng)
+
+    def _attachments(self, row: Row) -> tuple[Attachment, ...]:
+        try:
+            own = [media.read(self._image(name)) for name in row.images]
+        except Unusable as reason:
+            raise UserError(f"a row cannot be sent any more: {reason}") from None
+        return (*own, *(each for source in self._media for each in source.next()))
+
+    def _image(self, name: str) -> Path:
+        assert self._probe.dataset is not None
+        return media.image_in(self._probe.image_folder or self._probe.dataset.parent, name)
+
+    def _check(self, row: Row) -> None:
+        for name in row.images:
+            self._image(name)
+        if self._probe.speed and row.at is None:
+            raise Unusable("it has no time")
+
+    def _passes(self, dataset: Dataset) -> Iterator[Planned]:
+        """For ever. A file that goes bad during a run ends its pass, and `trouble` says why."""
+        last: Planned | None = None
+        for number in itertools.count():
+            salt = "" if self._probe.repeat else os.urandom(8).hex()
+            try:
+                for row in _ordered(dataset.rows(), random.Random(f"{self._probe.seed} {number}")):
+                    yield (last := Planned(row, salt))
+            except UserError as error:
+                if last is None:
+                    raise
+                self.trouble = str(error)
+                yield last
+            if self._probe.speed:
+                yield Planned(Row())  # with no time: the end of a pass
+
+
+def _ordered(rows: Iterator[tuple[Row, int]], rng: random.Random) -> Iterator[Row]:
+    """A trace as it is, and any other file shuffled."""
+    pool: list[tuple[Row, int]] = []
+    chars = 0
+    for row, size in rows:
+        if row.at is not None:
+            yield row
+            continue
+        pool.append((row, size))
+        chars += size
+        while len(pool) > POOL_ROWS or chars > POOL_CHARS:
+            place = rng.randrange(len(pool))
+            pool[place], pool[-1] = pool[-1], pool[place]
+            chars -= pool[-1][1]
+            yield pool.pop()[0]
+    rng.shuffle(pool)
+    yield from (row for row, _ in pool)

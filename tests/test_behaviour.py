@@ -1,0 +1,50 @@
+"""`check --deep` against a simulator that is sound, and one with each flaw."""
+
+import contextlib
+
+import pytest
+
+from benchd.config.schema import Config, TargetConfig
+from benchd.experiment import behaviour
+from benchd.experiment.check import check
+from benchd.serving import serving
+from benchd.simulator.engine import Engine, Settings
+from benchd.simulator.server import application
+from tests.helpers import cli
+
+QUICK = {"base_ms": 0, "prefill_ms": 0, "decode_ms": 2}
+FLAWS = {
+    "none": None,
+    "disagree": "Streaming and non-streaming agree",
+    "ignore_stop": "Stop words stop",
+    "overrun": "The length limit holds",
+    "echo": "The prompt is not echoed",
+    "miscount": "Reported counts match",
+    "frozen_counters": "Its counters move by what was sent",
+    "accept_any_length": "An over-long prompt is refused",
+    "ignore_cancel": "A cancelled request frees its slot",
+}
+
+
+@contextlib.asynccontextmanager
+async def simulator(**settings):
+    async with serving(application(Engine(Settings(**QUICK | settings))), "127.0.0.1", 0) as at:
+        yield str(at)
+
+
+@pytest.mark.parametrize("flaw", FLAWS)
+async def test_each_flaw_fails_its_own_check(flaw, monkeypatch):
+    monkeypatch.setattr(behaviour, "LOOK_EVERY", 0.05)
+    async with simulator(flaw=flaw) as url:
+        [checked] = await check(Config(targets=(TargetConfig(url=url),)), deep=True)
+    results = {finding.behaviour: finding.result for finding in checked.findings}
+    expected = dict.fromkeys(filter(None, FLAWS.values()), "pass")
+    failing = [FLAWS[flaw], FLAWS["frozen_counters"] if flaw == "miscount" else None]
+    assert results == expected | dict.fromkeys(filter(None, failing), "FAIL")
+
+
+async def test_the_table_and_what_cannot_be_told():
+    async with simulator(flaw="echo") as url:
+        status, output = await cli("check", "--target", url, "--deep", "--metrics=off")
+    assert status == 1 and output.count(" pass") == 5 and output.count("not supported") == 2
+    assert "FAIL           the answer holds the prompt" in output
