@@ -59,14 +59,14 @@ class Examination:
             raise Wrong(f"{self._shown(streamed)} and {self._shown(whole)}")
 
     async def stop_words(self) -> None:
-        text = _text(await self._answer()).removeprefix(PROMPT)
+        text = _text(await self._answer()).replace(PROMPT, "")
         # A word that is new where it stands, with more text before and after it.
         words = list(re.finditer(r"\b\w{2,}\b", text))[1:-1]
         if not (word := next((w for w in words if text.index(w[0]) == w.start()), None)):
             raise Unsupported("the answer has no word to stop at")
         stopped = _text(await self._answer(extra=self._usual.extra | {"stop": [word[0]]}))
         if (
-            stopped.removeprefix(PROMPT).partition(word[0])[2].strip()
+            stopped.replace(PROMPT, "").partition(word[0])[2].strip()
         ):  # some servers keep the word itself
             raise Wrong(f"it went on after {self._shown(word[0])}")
 

@@ -18,6 +18,7 @@ import yaml
 
 from tests.e2e.parts import RIG, SERVE
 from tests.helpers import cli, ended, eventually, started
+from tests.test_workloads import EXAMPLES
 
 IMAGE = "benchd-test/llamacpp:1"
 
@@ -102,7 +103,7 @@ async def test_rows_run_a_bad_one_fails_with_its_log_and_only_its_own_containers
 ):
     monkeypatch.setenv("HF_TOKEN", "hf_hunter2")
     neighbour = client.containers.create(IMAGE, labels={"benchd.owner": "someone else"})
-    rows = [{"concurrency": n, "settings": {"parallel": n, "ctx-size": 256 * n}} for n in (1, 2)]
+    rows = yaml.safe_load((EXAMPLES / "llamacpp-users.yaml").read_text())["rows"][:2]
     rows.insert(1, {"concurrency": 1, "settings": {"no-such-flag": 1}})
     status, output = await cli(*plan(tmp_path, rows=rows))
     found = results(tmp_path)
