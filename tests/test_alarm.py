@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import json
 import math
 import random
 
@@ -173,6 +174,14 @@ def test_a_bad_deploy_on_a_real_llamacpp():
     [alarm] = replay(History(DATA / "recordings/bad-deploy.jsonl.gz"))
     assert alarm.signal == "ttft" and 0 < alarm.raised_at - deployed <= 180
     assert 0 < alarm.cleared_at - rolled_back <= 600 and alarm.ratio == approx(2, rel=0.15)
+
+
+def test_queueing_on_a_real_llamacpp_whose_host_drifts():
+    stages = json.loads((DATA / "recordings/staged.stages.json").read_text())
+    alarms = replay(History(DATA / "recordings/staged.jsonl.gz"))
+    during = [[cause for start, cause in stages if start <= a.raised_at][-1] for a in alarms]
+    assert during == [alarm.cause for alarm in alarms] and "queueing" in during
+    assert all(alarm.cleared_at for alarm in alarms)
 
 
 @pytest.mark.parametrize("cause", STAGED)
