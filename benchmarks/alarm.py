@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Iterable
 
 from benchd.analysis.alarm.replay import PastAlarm, replay
-from benchd.record import Record
 from benchmarks.harness import table
 from tests.histories import DAY, HOUR, START, creep, history, slow_fifth, step
 from tests.simulated import STAGED, staged
@@ -65,16 +64,18 @@ def delays() -> None:
     print(table(head, rows), flush=True)
 
 
-def caught_at(records: Iterable[Record]) -> float:
-    """Only an alarm that stays counts."""
-    return first([alarm for alarm in replay(records) if not alarm.cleared_at], "raised_at", 0)
-
-
 def creeps() -> None:
-    sizes = sorted(
-        creep()(caught_at(history(11 * DAY, next(seeds), creep()))) - 1 for _ in range(5)
+    """A first alarm that clears within minutes does not count as catching it."""
+    trials = [replay(history(11 * DAY, next(seeds), creep())) for _ in range(5)]
+    lasting = [
+        [a for a in each if (a.cleared_at or math.inf) - a.raised_at > HOUR] for each in trials
+    ]
+    sizes = sorted(creep()(first(alarms, "raised_at", 0)) - 1 for alarms in lasting)
+    counts = sorted(map(len, trials))
+    print(
+        f"A creep of 2% a day gave an alarm that lasted over an hour at {sizes[0]:.0%} to "
+        f"{sizes[-1]:.0%}, and {counts[0]} to {counts[-1]} alarms in its first 11 days.\n"
     )
-    print(f"A creep of 2% a day was caught at {sizes[0]:.0%} to {sizes[-1]:.0%}.\n")
 
 
 def causes() -> None:

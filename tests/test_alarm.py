@@ -245,3 +245,8 @@ def test_a_probe_whose_requests_cannot_be_judged_does_not_look_healthy():
     watch = Watch()
     replay((replace(r, late=r.time > START + HOUR) for r in history(HOUR + 200)), watch)
     assert ttft(watch).blind and ttft(watch).ratio is ttft(watch).threshold_ratio is None
+
+
+def test_a_mild_regression_is_not_cleared_by_chance_again_and_again():
+    [alarm] = replay(history(46 * HOUR, 11, step(1.17, 26 * HOUR)))
+    assert alarm.cleared_at is None

@@ -14,6 +14,7 @@ KEPT_BLOCKS = JUDGED_SPANS[-1]
 SHORTEST, CLEARING_SPAN, IMPROVEMENT_SPAN = JUDGED_SPANS[0], 32, 128
 # Blocks join the baseline only after a wait, by which time a regression in them has shown.
 LONGEST_WAIT = 120
+DAY, SURE = 86_400.0, 1.5 * SIGMAS
 # No block counts for more than this times the limit, so a spike must fill most of a window.
 CLIP = 4 / 3
 # Spikes, each too brief to count, are a regression once they fill this share of a long window.
@@ -27,6 +28,7 @@ class Alarm(Struct):
     in_tail: bool  # a minority of requests is slow
     size: Mean  # the mean excess since the onset
     recurring: bool = False  # it comes and goes, and so must clear slowly
+    repeated: bool = False  # another one cleared within the day before
     cause: str = "unknown"
     since: str | None = None
     evidence: list[str] = []
@@ -40,7 +42,7 @@ class Track(Struct):
     waiting: int = 0  # and how many have yet to join the baseline
     history: History = field(default_factory=History)
     alarm: Alarm | None = None
-    has_cleared: bool = False
+    cleared_at: float = -DAY
 
     def judge(self, block: Block, baseline: Baseline, now: float) -> None:
         self.recent = [*self.recent[1 - KEPT_BLOCKS :], block]
@@ -52,7 +54,8 @@ class Track(Struct):
             if not alarm.in_tail and baseline.take_back_improvement(level):
                 self.start_over()
                 return
-            alarm.recurring |= self.has_cleared and self.unjudged < CLEARING_SPAN
+            alarm.repeated = abs(now - self.cleared_at) < DAY
+            alarm.recurring |= alarm.repeated and self.unjudged < CLEARING_SPAN
             self.alarm, self.waiting, self.history = alarm, 0, History()
         else:
             self._feed(baseline)
@@ -118,22 +121,28 @@ class Track(Struct):
         return alarm
 
     def _follow(self, alarm: Alarm, baseline: Baseline) -> None:
-        lasted = sum(block.start >= alarm.onset for block in self.recent[-CLEARING_SPAN:])
-        excess = self._excess(baseline, CLEARING_SPAN, alarm.in_tail)
+        lasted = sum(block.start >= alarm.onset for block in self.recent)
+        excess = self._excess(baseline, KEPT_BLOCKS, alarm.in_tail)
         limit = (baseline.limits.tail if alarm.in_tail else baseline.limits.typical)[CLEARING_SPAN]
         # Far below what would raise it, so that a mild regression does not flap.
         back_under = min(alarm.size.value / 3, 0.8 * limit)
-        for span in (CLEARING_SPAN,) if alarm.in_tail or alarm.recurring else JUDGED_SPANS[:3]:
+        gap, noise = alarm.size.value - back_under, baseline.limits.noise
+        spans = (CLEARING_SPAN,) if alarm.in_tail or alarm.recurring else JUDGED_SPANS[:3]
+        # Hours of tries would clear a mild one by chance, again and again.
+        worn = alarm.repeated or self.recent[-1].start - alarm.raised_at > DAY / 4
+        if worn and not alarm.in_tail and gap < SURE * noise[CLEARING_SPAN]:
+            spans = (64 if gap > SURE * noise[64] else KEPT_BLOCKS,)
+        for span in spans:
             reach = max(limit, alarm.size.value)
             mean = _clipped_mean(excess[-span:], reach, baseline.typical.block_noise)
             tail = statistics.fmean(self._excess(baseline, span, in_tail=True))
             if alarm.recurring and tail > baseline.limits.tail[CLEARING_SPAN] / 3:
                 continue
-            decisive = alarm.size.value - back_under > SIGMAS * baseline.limits.noise[span]
+            decisive = gap > SIGMAS * noise[span]
             over = lasted >= span or self.recent[-1].start < alarm.onset  # the clock was set back
-            if over and mean < back_under and (span == CLEARING_SPAN or decisive):
+            if over and mean < back_under and (span >= CLEARING_SPAN or decisive):
                 self.start_over()
-                self.has_cleared = True
+                self.cleared_at = self.recent[-1].start
                 return
         latest = excess[-SHORTEST:]
         # Not while it recovers, or the alarm would end up smaller than it was.
