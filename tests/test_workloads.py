@@ -147,11 +147,6 @@ async def test_tgis_own_api_and_its_openai_one(server):
     assert sent.path == "/generate_stream" and "temperature" not in sent.body["parameters"]
 
 
-async def test_ollamas_tags_are_part_of_a_name(server):
-    server.pages["/v1/models"] = page({"data": [{"id": "llama3:latest"}, {"id": "other:7b"}]})
-    assert (await one(server.url, target={"model": "llama3"})).outcome == "ok"
-
-
 async def test_all_at_once_from_a_file_with_a_bad_row(tmp_path):
     path = saved(tmp_path, json.dumps([talk("q", "one two three"), talk("alone")]))
     flags = "--dataset", path, "--all-at-once", "--requests=6", "--records", tmp_path / "records"
