@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
+from benchd.analysis.scaling import with_scaling
 from benchd.config.extent import Extent
 from benchd.config.probe import ProbeConfig, Slo
 from benchd.config.schema import TargetConfig
@@ -16,6 +17,7 @@ from benchd.experiment import series
 from benchd.load import runner
 from benchd.load.stalls import StallWatch
 from tests.helpers import cli, free_port, in_virtual_time
+from tests.runs import run as made_up_run
 from tests.simulated import SimulatedTarget
 
 QUIET = SimpleNamespace(start=str, show=str, finish=str)
@@ -132,3 +134,12 @@ async def test_the_command(server, tmp_path):
 async def test_mistakes(flags, message):
     status, output = await cli("sweep", "localhost:1", *flags)
     assert status == 2 and message in output
+
+
+def test_the_luck_of_the_arrivals_is_not_held_against_the_server():
+    def at(rate, offered):
+        tokens = {"offered_per_second": offered, "output_tokens_per_second": 16 * offered}
+        return made_up_run(20, rate=rate, concurrency=None, **tokens)
+
+    runs = with_scaling([at(4, 5.2), at(8, 7.8)])
+    assert [run.scaling.measured_over_ideal for run in runs] == approx([1, 1])

@@ -102,6 +102,7 @@ class Run(Struct, frozen=True, kw_only=True):
     input_tokens_per_second: float | None
     output_tokens_per_second: float
     good_fraction: float | None
+    offered_per_second: float | None = None
     dataset_notes: list[str] = []
     stable: bool | None = None
     scaling: Scaling | None = None

@@ -33,7 +33,7 @@ def with_scaling(runs: Sequence[Run]) -> list[Run]:
             continue
         knee = max(curve, key=_power)
         for before, run in zip([None, *curve], curve, strict=False):
-            ideal = first.output_tokens_per_second * level(run) / level(first)
+            ideal = first.output_tokens_per_second * _offered(run) / _offered(first)
             scalings[id(run)] = Scaling(
                 ideal_output_tokens_per_second=ideal,
                 measured_over_ideal=run.output_tokens_per_second / ideal,
@@ -41,6 +41,10 @@ def with_scaling(runs: Sequence[Run]) -> list[Run]:
                 saturated=bool(run.saturation) or _gains_little(before, run),
             )
     return [replace(run, scaling=scalings.get(id(run))) for run in runs]
+
+
+def _offered(run: Run) -> float:
+    return run.offered_per_second or level(run)
 
 
 def _power(run: Run) -> float:

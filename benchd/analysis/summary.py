@@ -110,16 +110,24 @@ class Summary:
         """Waiting for a few hung requests to time out says nothing of the server's throughput."""
         return max(self._last_start, self._last_answer) if self.requests[Outcome.OK] else math.inf
 
+    @property
+    def _attempts(self) -> int:
+        return sum(self.requests.values()) + self.skipped[SkipReason.IN_FLIGHT_CAP]
+
+    @property
+    def offered(self) -> float | None:
+        """The rate that the arrivals really had, which chance moves away from the one asked."""
+        return (self._attempts - 1) / self._last_start if self._last_start > 0 else None
+
     def saturation(self, elapsed: float) -> Saturation | None:
         """For a run at a rate."""
         ttft, duration = self.histograms["ttft_seconds"], self.histograms["duration_seconds"]
-        attempts = sum(self.requests.values()) + self.skipped[SkipReason.IN_FLIGHT_CAP]
-        ok = self.requests[Outcome.OK]
-        if not (ok and self._last_start > 0 and duration.count and elapsed > duration.min):
+        attempts, ok = self._attempts, self.requests[Outcome.OK]
+        if not (ok and self.offered and duration.count and elapsed > duration.min):
             return None
         full = self.requests[Outcome.OVERLOADED] + self.skipped[SkipReason.IN_FLIGHT_CAP]
         return saturation(
-            offered=(attempts - 1) / self._last_start,
+            offered=self.offered,
             served=ok / elapsed,
             served_at_most=(attempts - full - self.requests[Outcome.TIMEOUT])
             / (elapsed - duration.min),

@@ -217,6 +217,7 @@ class Bench:
             concurrency=None if probe.open_loop else probe.users,
             settings=settings,
             interrupted=interrupted,
+            offered_per_second=tally.summary.offered if probe.open_loop else None,
             dataset_notes=self._probe.source.notes,
             stable=None if self._extent.stable is None else self._stable,
             saturation=tally.summary.saturation(length)
