@@ -1,6 +1,7 @@
-# docker compose up -d                                   against the simulator
-# BENCHD_TARGET=http://host:8000 docker compose up -d    against your server
-# Then open http://127.0.0.1:3000. docs/deployment.md has the rest.
+# Runs benchd with Prometheus, Alertmanager, an OpenTelemetry Collector, Tempo and Grafana.
+#   To probe the built-in simulator:  docker compose up -d
+#   To probe your own server:         BENCHD_TARGET=http://host:8000 docker compose up -d
+# Then open Grafana at http://127.0.0.1:3000. See docs/deployment.md for more options.
 name: benchd
 
 x-service: &service
@@ -17,7 +18,8 @@ x-benchd: &benchd
 services:
   benchd:
     <<: *benchd
-    # The simulator's energy is inside the default, so a real server is never charged with it.
+    # The --energy flag is part of the default value of BENCHD_TARGET. Setting BENCHD_TARGET drops
+    # the flag, so the simulator's energy is never attributed to a real server.
     command: >-
       run --listen=0.0.0.0:9788
       --target='${BENCHD_TARGET:-http://simulator:8000' --energy='http://simulator:8000/dcgm/metrics}'
@@ -25,7 +27,7 @@ services:
     environment:
       BENCHD_TOKEN: ${BENCHD_TOKEN:-}
       OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4318
-      OTEL_METRICS_EXPORTER: none # Prometheus scrapes them
+      OTEL_METRICS_EXPORTER: none # Prometheus scrapes the metrics, so OTLP carries only traces
     extra_hosts: ["host.docker.internal:host-gateway"]
     ports: ["127.0.0.1:9788:9788"]
     volumes: ["benchd:/var/lib/benchd"]
@@ -36,7 +38,7 @@ services:
   simulator:
     <<: *benchd
     command: simulate --listen=0.0.0.0:8000
-    # Not 8000, which a real server on this host is likely to have.
+    # Published on 9789, because a real server on this host is likely to be using port 8000.
     ports: ["127.0.0.1:9789:8000"]
     healthcheck:
       test: [CMD, python3, -c, "import socket; socket.create_connection(('127.0.0.1', 8000))"]
@@ -88,10 +90,10 @@ services:
     <<: *service
     image: grafana/grafana:13.2.4
     environment:
-      GF_AUTH_ANONYMOUS_ENABLED: "true" # as a viewer
+      GF_AUTH_ANONYMOUS_ENABLED: "true" # anonymous users get the Viewer role
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/dashboards/fleet.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
-      GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false" # keep the data source plugins of this image
+      GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false" # keep the image's data source plugin versions
     ports: ["127.0.0.1:3000:3000"]
     volumes:
       - ./deploy/compose/grafana-datasources.yaml:/etc/grafana/provisioning/datasources/benchd.yaml:ro
@@ -105,7 +107,7 @@ services:
     image: nvcr.io/nvidia/k8s/dcgm-exporter:4.5.2-4.8.1-ubuntu22.04
     environment:
       DCGM_EXPORTER_COLLECTORS: /etc/dcgm-exporter/benchd.csv
-      DCGM_EXPORTER_INTERVAL: "1000" # ms; benchd reads it once a second
+      DCGM_EXPORTER_INTERVAL: "1000" # milliseconds; benchd reads the exporter once per second
     volumes: ["./deploy/compose/dcgm-counters.csv:/etc/dcgm-exporter/benchd.csv:ro"]
     deploy:
       resources:

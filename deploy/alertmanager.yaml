@@ -1,17 +1,20 @@
-# Put your own receivers in place of the two webhooks.
+# An example Alertmanager configuration for benchd's alert rules. benchd itself sends no
+# notifications: Prometheus evaluates the rules, and Alertmanager delivers the alerts.
+# Replace the two placeholder webhooks under `receivers` with your own receivers.
 route:
   receiver: warnings
-  # Not by alertname: all that is wrong with a target is one incident.
+  # alertname is left out, so that all alerts about one target arrive as one notification.
   group_by: [job, instance, target]
   group_wait: 30s
   group_interval: 5m
   repeat_interval: 4h
   routes:
-    # A daemon that is stuck silences all its probes at once.
+    # When a daemon is stuck, all of its probes stop reporting at once. Page once per daemon.
     - matchers: ['alertname =~ "Benchd(Probe)?Silent"']
       receiver: pages
       group_by: [job, instance]
-    # A bad deploy is one incident, however many pods it reaches.
+    # Notify once per group of replicas, so that a bad deploy is one incident however many pods
+    # it affects.
     - matchers: ['group != ""']
       group_by: [job, group]
       routes:
@@ -21,13 +24,15 @@ route:
       receiver: pages
 
 inhibit_rules:
+  # A critical alert about a target suppresses the warnings about that target.
   - source_matchers: ['alertname =~ "Benchd.+"', 'severity = "critical"', 'target != ""']
     target_matchers: ['alertname =~ "Benchd.+"', 'severity = "warning"']
     equal: [job, instance, target]
+  # While a target is down, do not also report that its probes are silent.
   - source_matchers: ['alertname = "BenchdTargetDown"']
     target_matchers: ['alertname = "BenchdProbeSilent"']
     equal: [job, instance, target]
-  # Whatever else is said of a silent daemon is out of date.
+  # When a daemon has stopped reporting, its other alerts are based on stale data.
   - source_matchers: ['alertname = "BenchdSilent"']
     target_matchers: ['alertname =~ "Benchd.+"', 'alertname != "BenchdSilent"']
     equal: [job, instance]

@@ -1,4 +1,5 @@
-# llama.cpp's throughput against the ideal, with a slot and 1,024 tokens of context for each user.
+# Measures llama.cpp's throughput with 1 to 16 concurrent users, and compares it with ideal scaling.
+# Each row gives the server one slot and 1,024 tokens of context per user. Run it with:
 #   benchd sweep llamacpp-users.yaml --json users.json
 server:
   preset: llamacpp

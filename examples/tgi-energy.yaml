@@ -1,4 +1,5 @@
-# Joules a request for LLaVA on TGI, over rates, batch limits and power limits. It needs root.
+# Measures joules per request for LLaVA on TGI, at every combination of request rate, batch limit
+# and GPU power limit. Setting a power limit needs root. Run it with:
 #   benchd sweep tgi-energy.yaml --json tgi.json
 server:
   preset: tgi

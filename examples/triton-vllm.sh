@@ -1,6 +1,8 @@
 #!/bin/sh
-# Triton's vLLM backend over gRPC, from a perf_analyzer input file.
-#   triton-vllm.sh grpc://host:8001 input.json [more flags, which win]
+# Benchmarks Triton's vLLM backend over gRPC, with prompts from a perf_analyzer input file.
+# 512 concurrent users run until three consecutive 15 s windows agree to within 10%.
+# Any extra flags override the flags below. Usage:
+#   triton-vllm.sh grpc://host:8001 input.json [FLAGS...]
 url=$1 file=$2
 shift 2
 exec benchd bench "$url" --model vllm_model --dataset "$file" \

@@ -1,4 +1,5 @@
-# Joules a request for LLaVA on vLLM, over rates, batch limits and power limits. It needs root.
+# Measures joules per request for LLaVA on vLLM, at every combination of request rate, batch limit
+# and GPU power limit. Setting a power limit needs root. Run it with:
 #   benchd sweep vllm-energy.yaml --json vllm.json
 server:
   preset: vllm

@@ -1,61 +1,73 @@
-# Required. Build deploy/Dockerfile and push it where the cluster can pull it.
+# Required. Build the image from deploy/Dockerfile and push it to a registry that the cluster can
+# pull from.
 image: ""
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# benchd's configuration file. The daemon runs if this is set, and reloads when it changes.
+# The contents of benchd's configuration file (see docs/configuration.md). The chart deploys the
+# daemon only if this is set. The daemon reloads the configuration when it changes.
 config: {}
-# More flags of `benchd run`, such as --records=/var/lib/benchd/records.jsonl.
+# Extra flags for `benchd run`, such as --records=/var/lib/benchd/records.jsonl.
 flags: []
-# The number of daemons. Each takes the groups that hash to its index.
+# The number of daemon pods. Targets are divided among the pods by a hash of the target's group, or
+# of its name if it has no group.
 shards: 1
 
+# Protection for the web port, which serves the status page and /metrics.
 web:
-  tlsSecret: "" # a Secret with tls.crt and tls.key
-  passwordSecret: "" # a Secret with the key `password`
+  tlsSecret: "" # to serve TLS: the name of a Secret with the keys tls.crt and tls.key
+  passwordSecret: "" # to require a password: the name of a Secret with the key `password`
 
-# Holds the baselines. Without it they are learned again whenever a pod is replaced.
+# A persistent volume for the latency baselines. Without the volume, the daemon has to learn its
+# baselines again whenever its pod is replaced.
 persistence:
   enabled: true
   size: 1Gi
   storageClass: ""
 
-# No CPU limit: it stops a process for the rest of each 100 ms once its quota is spent, even on an
-# idle node. benchd would send late, and the alarm cannot use a late request.
+# There is deliberately no CPU limit. Once a container has used its CPU quota, the kernel suspends
+# it for the rest of the 100 ms period, even on an idle node. benchd would then send requests late,
+# and the latency alarm ignores late requests.
 resources:
   requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 512Mi}
 
-# These need the Prometheus operator. `labels` are what your Prometheus selects them by.
+# The ServiceMonitor and the PrometheusRule need the Prometheus Operator. Set `labels` to match the
+# selectors of your Prometheus.
 serviceMonitor:
   enabled: false
   labels: {}
   interval: 15s
-  # With web.tlsSecret. Default: trust its ca.crt, and expect SERVICE.NAMESPACE.svc.
+  # Used only with web.tlsSecret. By default, Prometheus trusts the ca.crt in that Secret and
+  # expects a certificate for SERVICE.NAMESPACE.svc.
   tlsConfig: {}
 prometheusRule:
   enabled: false
   labels: {}
-  runbookPrefix: "" # the address of your copy of the repository, ending in /
+  # Put before the runbook link of each alert: the URL of your copy of the repository, ending in /.
+  runbookPrefix: ""
 
-# ConfigMaps for Grafana's sidecar.
+# Installs the dashboards as ConfigMaps, for Grafana's dashboard sidecar to load.
 dashboards:
   enabled: false
   labels: {grafana_dashboard: "1"}
 
-# One run of `benchd bench`, split over pods. It runs at every install and upgrade while `url` is set.
+# A Job that runs `benchd bench` once, with the load split over several pods. While `url` is set,
+# the Job runs at every install and upgrade.
 job:
   url: ""
-  flags: [] # of the whole run, such as --rate=2000
-  parts: 2
-  startDelaySeconds: 120 # from Helm's clock to the common start; every pod must be running by then
+  flags: [] # flags for the whole run; --rate=2000 is the total rate of all pods
+  parts: 2 # the number of pods
+  # All pods start their load this long after Helm renders the chart, by the clock of the machine
+  # that runs Helm. Every pod must be running by then.
+  startDelaySeconds: 120
   resources:
-    requests: {cpu: "1", memory: 256Mi} # a part uses one core at most
+    requests: {cpu: "1", memory: 256Mi} # each pod uses at most one core
     limits: {memory: 1Gi}
 
-# The rest is for the pods of both the daemon and the Job.
+# The remaining values apply to the pods of both the daemon and the Job.
 env: []
-secrets: [] # names of Secrets; each key becomes /secrets/NAME/KEY
+secrets: [] # names of Secrets to mount; each key becomes the file /secrets/NAME/KEY
 volumes: []
 volumeMounts: []
 podLabels: {}
@@ -69,5 +81,6 @@ podSecurityContext:
   runAsUser: 10001
   runAsGroup: 10001
   fsGroup: 10001
-  fsGroupChangePolicy: OnRootMismatch # or each start would open the token to the group
+  # With the default policy, every pod start would make the daemon's token file group-readable.
+  fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
