@@ -1,0 +1,106 @@
+"""What release 0.1.0 stored must open whole. See data/released/README.md."""
+
+import gzip
+import hashlib
+import json
+import os
+import shutil
+
+import msgspec
+import pytest
+import yaml
+
+from benchd.config.file import load
+from benchd.config.probe import ProbeConfig
+from benchd.daemon.state import StateFolder
+from benchd.experiment.history import History
+from benchd.experiment.stored import read_results
+from benchd.export.jsonl import encode_line
+from benchd.workload.source import Source, following_its_trace
+from tests.helpers import cli, eventually, free_port, read_lines
+from tests.scripted import DATA
+
+RELEASED = DATA / "released"
+
+
+def stored(name):
+    return json.loads((RELEASED / name).read_text())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
+
+
+def assert_holds(now, then, place="$"):
+    """Everything that was stored is still there. A later version may have added fields."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_holds(now[key], value, f"{place}.{key}")
+    elif isinstance(then, list):
+        for number, pair in enumerate(zip(now, then, strict=True)):
+            assert_holds(*pair, f"{place}[{number}]")
+    else:
+        assert now == then, place
+
+
+@pytest.mark.parametrize(("probe", "fingerprint"), stored("fingerprints.json").items())
+def test_an_unchanged_probe_keeps_its_workload_fingerprint(folder, probe, fingerprint):
+    (folder / "probe.yaml").write_text(probe)
+    source = Source(following_its_trace(load(folder / "probe.yaml", ProbeConfig)))
+    assert source.probe.fingerprint(source.digest) == fingerprint
+
+
+@pytest.mark.parametrize("name", ["result.json", "sweep.json", "hung.json"])
+def test_a_result_opens_whole(name):
+    results = read_results(RELEASED / name)
+    assert_holds(json.loads(msgspec.json.encode(results)), stored(name))
+
+
+@pytest.mark.parametrize("name", ["records", "sweep-records", "hung-records"])
+def test_each_line_of_the_records_is_read_and_written_as_the_same_json(name):
+    path = RELEASED / f"{name}.jsonl.gz"
+    lines = [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+    assert [json.loads(encode_line(entry)) for entry in History(path)] == lines
+
+
+async def test_the_records_replay_to_the_same_alarms(folder):
+    status, _ = await cli("replay", folder / "records.jsonl.gz", "--json", folder / "now.json")
+    assert status == 1
+    assert_holds(json.loads((folder / "now.json").read_text()), stored("alarms.json"))
+
+
+async def test_a_daemon_keeps_the_baselines_and_open_alarms(daemon, folder):
+    """Its servers are down, so its records name their workloads and teach the alarm nothing."""
+    config = yaml.safe_load((RELEASED / "benchd.yaml").read_text())
+    for target in config["targets"]:
+        target["url"] = f"http://127.0.0.1:{free_port()}"
+        target.pop("energy", None)
+    async with daemon(**config) as live:
+
+        def have_sent():
+            requests = [line for line in read_lines(live.records) if "kind" not in line]
+            return {"steady", "dataset"} <= {line["probe"] for line in requests}
+
+        await eventually(have_sent)
+        probes = {f"{p['target']}/{p['probe']}": p for p in (await live.status())["probes"]}
+    signals = {name: probe["signals"] for name, probe in probes.items()}
+    assert_holds(signals, stored("state/expected.json"))
+
+
+async def test_a_half_finished_plan_resumes(folder):
+    plan = folder / "plan"
+    (plan / "model.gguf").touch()
+    os.utime(plan / "model.gguf", (1_700_000_000, 1_700_000_000))
+    name = hashlib.sha256(json.dumps(str(plan / "plan.yaml")).encode()).hexdigest()[:16]
+    (plan / "state/plans").mkdir(parents=True)
+    shutil.copy(plan / "progress.json", plan / f"state/plans/{name}.json")
+    status, output = await cli("sweep", "plan.yaml", "--dry-run", "--state-dir", "state", cwd=plan)
+    assert status == 0
+    assert "  batch_limit=2 1 user (finished)\n  batch_limit=2 2 users\n" in output
+
+
+def test_the_pause_is_kept(folder):
+    [pause] = StateFolder(folder / "state").load().pauses
+    assert (pause.scope.target, pause.scope.probe) == ("llama", "short")
+    assert pause.until == stored("state/state.json")["state"]["pauses"][0]["until"]
