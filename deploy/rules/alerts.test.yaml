@@ -98,7 +98,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
             exp_annotations:
-              summary: "t has served nothing for 3 minutes or more: 600 requests failed in 15 minutes, mostly as unreachable."
+              summary: "t has had no successful response for at least 3 minutes: 600 requests failed in the last 15 minutes, mostly with outcome unreachable."
               runbook_url: docs/runbook.md#benchdtargetdown
 
   - name: a hung server times out once a minute, which the alarm takes for slow
@@ -170,7 +170,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
             exp_annotations:
-              summary: "t failed 20% of a probe's requests in 10 minutes, mostly as server_error on probe p."
+              summary: "t failed 20% of one probe's requests in the last 10 minutes, mostly with outcome server_error on probe p."
               runbook_url: docs/runbook.md#benchderrors
 
   - name: one probe of two is refused, so the target is not down
@@ -209,7 +209,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
             exp_annotations:
-              summary: "t gave 150 wrong answers in 15 minutes."
+              summary: "t gave 150 wrong answers in the last 15 minutes."
               runbook_url: docs/runbook.md#benchdwrongoutput
 
   - name: two answers are wrong
@@ -259,7 +259,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: warning}
             exp_annotations: &said163
-              summary: "t is slower. TTFT of probe p is ×3.00 its baseline; cause: queueing; onset: 1970-01-01 00:30:00 +0000 UTC. TPOT of probe p is ×2.00 its baseline; cause: slower_decode; onset: 1970-01-01 00:28:00 +0000 UTC."
+              summary: "t has a latency regression. TTFT of probe p is ×3.00 its baseline; cause: queueing; onset: 1970-01-01 00:30:00 +0000 UTC. TPOT of probe p is ×2.00 its baseline; cause: slower_decode; onset: 1970-01-01 00:28:00 +0000 UTC."
               runbook_url: docs/runbook.md#benchdlatencyregression
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
             exp_annotations: *said163
@@ -316,7 +316,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: warning}
             exp_annotations: &said201
-              summary: "t is slower. TTFT of probe p is ×1.20 its baseline since version 2; cause: slower_prefill; onset: 1970-01-01 00:28:00 +0000 UTC."
+              summary: "t has a latency regression. TTFT of probe p is ×1.20 its baseline since version 2; cause: slower_prefill; onset: 1970-01-01 00:28:00 +0000 UTC."
               runbook_url: docs/runbook.md#benchdlatencyregression
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
             exp_annotations: *said201
@@ -361,7 +361,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
             exp_annotations:
-              summary: "t met its SLO on 0% of a probe's requests in the last hour; the objective is 99%."
+              summary: "t met its SLO on only 0% of one probe's requests in the last hour; the objective is 99%."
               runbook_url: docs/runbook.md#benchdsloburn
 
   - name: a tenth of requests miss the SLO
@@ -383,7 +383,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: warning}
             exp_annotations:
-              summary: "t met its SLO on 90% of a probe's requests in six hours; the objective is 99%."
+              summary: "t met its SLO on only 90% of one probe's requests in the last 6 hours; the objective is 99%."
               runbook_url: docs/runbook.md#benchdsloburn
 
   - name: only skips at the cap count against the server
@@ -428,7 +428,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, basis: server, severity: warning}
             exp_annotations:
-              summary: "t spends ×1.50 the energy a token of this hour yesterday, though it is about as busy or more."
+              summary: "t uses 1.50 times as much energy per token as at this time yesterday, at a similar or higher token rate."
               runbook_url: docs/runbook.md#benchdenergypertokenup
 
   - name: the daemon dies, which says nothing about its target
@@ -449,7 +449,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, severity: critical}
             exp_annotations:
-              summary: "No metrics from benchd at i for 5 minutes or more: its targets are not watched."
+              summary: "Prometheus has received no metrics from benchd at i for at least 5 minutes, so the daemon's targets are not being monitored."
               runbook_url: docs/runbook.md#benchdsilent
 
   - name: the only daemon leaves service discovery
@@ -517,7 +517,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
             exp_annotations:
-              summary: "1 of the probes of t finished no request in 15 minutes."
+              summary: "1 of the probes of t completed no request, not even a failed one, in the last 15 minutes."
               runbook_url: docs/runbook.md#benchdprobesilent
 
   - name: benchd is late
@@ -539,7 +539,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, severity: warning}
             exp_annotations:
-              summary: "benchd at i was late for 20% of its requests in 10 minutes; the alarm cannot use them."
+              summary: "benchd at i was late for 20% of its requests in the last 10 minutes. The regression detector ignores late requests; benchd may need more CPU."
               runbook_url: docs/runbook.md#benchdlate
 
   - name: a reload fails and is mended at once; another is left
@@ -559,7 +559,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, severity: warning}
             exp_annotations:
-              summary: "benchd at i refused its new configuration 5 minutes ago or more, and runs the old one."
+              summary: "benchd at i has been unable to reload its configuration for at least 5 minutes, and is still running the previous configuration."
               runbook_url: docs/runbook.md#benchdreloadfailed
 
   - name: the server is stopped just before a pause, and is slow to come back after it

@@ -1,17 +1,27 @@
-# Needs recording.yaml. `critical` pages; `warning` can wait for the morning.
+# benchd's alerting rules. Load them together with recording.yaml. Alerts with severity `critical`
+# should page; those with severity `warning` can wait for working hours. The runbook,
+# docs/runbook.md, has a section for each alert.
 #
-# One incident gives one page. No alert carries `probe`, `signal` or `cause`, so more of those
-# add nothing. And a page holds back those below it until ten minutes after its end: their
-# windows still hold the incident, and Alertmanager would let them out the moment it resolved.
-# That reads ALERTS, so the order of the rules within the group matters.
+# Two mechanisms make one incident page only once.
+#
+# First, alerts have no `probe`, `signal` or `cause` label, so an incident that affects several
+# probes or signals still fires one alert per target.
+#
+# Second, a critical alert suppresses those of lower priority until ten minutes after it resolves.
+# Alertmanager's inhibition alone is not enough: the query windows of the other alerts still contain
+# the incident, so they would notify as soon as the first alert resolved. The suppression reads the
+# ALERTS series, so the order of the rules within a group matters.
 groups:
   - name: benchd-targets
     rules:
-      # While all of a target's probes are paused, and for the 3 minutes in which it may warm up.
+      # Present while all of a target's probes are paused, and for 3 minutes afterwards, to give the
+      # server time to warm up.
       - record: target:benchd_paused:max3m
         expr: min without (probe) (max_over_time(benchd_paused[3m])) == 1
 
-      # benchd is scraped but has dropped the target, as when a pod is replaced. Windows outlive that.
+      # Present when benchd is still scraped but no longer has this target, for example after a pod
+      # was replaced. Range queries still return a removed target's samples, so the alerts below use
+      # this series to exclude the target.
       - record: target:benchd_removed:bool
         expr: |
           (
@@ -19,9 +29,11 @@ groups:
             unless on (job, instance, target) benchd_paused
           ) and on (job, instance) benchd_build_info
 
-      # A hung server fails only once for each timeout, so two failures are enough.
-      # The longer window is for slow probes. Once it fires, only an answer ends it.
-      # benchd must be there at both ends of the window, or a few seconds would speak for all of it.
+      # A hung server fails only one request per timeout period, so two failures are enough to fire.
+      # The 15-minute window covers probes that send too rarely to fail twice in 3 minutes. Once
+      # firing, the alert continues until the server responds successfully. The target's series must
+      # exist at both ends of the 3-minute window; otherwise a few seconds of data could be mistaken
+      # for 3 minutes of failures.
       - alert: BenchdTargetDown
         expr: |
           sum without (probe, outcome) (increase(benchd_requests_total{outcome!~"ok|cancelled|wrong_output"}[15m]))
@@ -40,10 +52,10 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.target }} has served nothing for 3 minutes or more:
-            {{ $value | printf "%.0f" }} requests failed in 15 minutes
+            {{ $labels.target }} has had no successful response for at least 3 minutes:
+            {{ $value | printf "%.0f" }} requests failed in the last 15 minutes
             {{- range printf "topk(1, sum by (outcome) (increase(benchd_requests_total{job=%q,instance=%q,target=%q,outcome!~'ok|cancelled'}[15m])))" $labels.job $labels.instance $labels.target | query }},
-            mostly as {{ .Labels.outcome }}{{ end }}.
+            mostly with outcome {{ .Labels.outcome }}{{ end }}.
           runbook_url: docs/runbook.md#benchdtargetdown
 
       - alert: BenchdWrongOutput
@@ -54,10 +66,11 @@ groups:
           last_over_time(ALERTS{alertname="BenchdTargetDown", alertstate="firing"}[10m])
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.target }} gave {{ $value }} wrong answers in 15 minutes."
+          summary: "{{ $labels.target }} gave {{ $value }} wrong answers in the last 15 minutes."
           runbook_url: docs/runbook.md#benchdwrongoutput
 
-      # `for` outlasts an outage too short to count as down, plus the window that remembers it.
+      # `for` is longer than an outage too short for BenchdTargetDown (3 minutes) plus the 3-minute
+      # window in which its failures stay visible, so such an outage does not fire this alert.
       - alert: BenchdErrors
         expr: |
           max without (probe) (
@@ -72,13 +85,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: >-
-            {{ $labels.target }} failed {{ $value | humanizePercentage }} of a probe's requests in 10 minutes
+            {{ $labels.target }} failed {{ $value | humanizePercentage }} of one probe's requests in the last 10 minutes
             {{- range printf "topk(1, increase(benchd_requests_total{job=%q,instance=%q,target=%q,outcome!~'ok|cancelled|wrong_output'}[10m]))" $labels.job $labels.instance $labels.target | query }},
-            mostly as {{ .Labels.outcome }} on probe {{ .Labels.probe }}{{ end }}.
+            mostly with outcome {{ .Labels.outcome }} on probe {{ .Labels.probe }}{{ end }}.
           runbook_url: docs/runbook.md#benchderrors
 
-      # Each open alarm's size, with its cause. It keeps its last value for five minutes while
-      # benchd is away, or a restart of benchd would resolve the page and send it again.
+      # The slowdown ratio of each active alarm (benchd's regression detector), with its `cause` and
+      # `since` labels. The series keeps its last value for five minutes while benchd is not
+      # scraped. Otherwise a restart of benchd would resolve the alert and then page again.
       - record: signal:benchd_regression_ratio:active
         expr: |
           benchd_regression_info * ignoring (cause, since) group_left () benchd_regression_ratio
@@ -90,7 +104,7 @@ groups:
         labels: {severity: warning}
         annotations: &regression
           summary: >-
-            {{ $labels.target }} is slower.
+            {{ $labels.target }} has a latency regression.
             {{- range printf "sort_desc(topk by (signal) (1, signal:benchd_regression_ratio:active{job=%q,instance=%q,target=%q}))" $labels.job $labels.instance $labels.target | query }}
             {{ .Labels.signal | toUpper }} of probe {{ .Labels.probe }} is ×{{ .Value | printf "%.2f" }} its baseline
             {{- with .Labels.since }} since {{ . }}{{ end }}; cause: {{ .Labels.cause }}
@@ -98,9 +112,10 @@ groups:
             onset: {{ .Value | humanizeTimestamp }}{{ end }}.{{ end }}
           runbook_url: docs/runbook.md#benchdlatencyregression
 
-      # It pages if it is large, follows a change of the server, or has lasted for an hour.
-      # Then it stays a page, so that a size near the limit does not flap. After a pause it must
-      # first have been measured again.
+      # A regression is critical if it is large, follows a server restart, new version or new model,
+      # or has lasted an hour. It then stays critical until the alarm clears, so that a ratio near
+      # the threshold does not flap. After a pause, the probe must be measured again for a while
+      # before the regression can become critical.
       - alert: BenchdLatencyRegression
         expr: |
           max without (probe, signal, cause, since) (signal:benchd_regression_ratio:active)
@@ -118,8 +133,9 @@ groups:
         labels: {severity: critical}
         annotations: *regression
 
-      # The objective is 99% good. At 14.4 times the allowed 1%, an hour spends 2% of a month's
-      # budget; at 6 times, six hours spend 5%. The short windows say that it is still going on.
+      # Multi-window burn rate alerts for an objective of 99% good requests, which is an error
+      # budget of 1%. At 14.4 times that rate, one hour uses 2% of a month's budget; at 6 times, six
+      # hours use 5%. The short windows check that the problem is still going on.
       - alert: BenchdSloBurn
         expr: |
           min without (probe) (
@@ -132,7 +148,7 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.target }} met its SLO on {{ $value | humanizePercentage }} of a probe's requests in the last hour; the objective is 99%."
+          summary: "{{ $labels.target }} met its SLO on only {{ $value | humanizePercentage }} of one probe's requests in the last hour; the objective is 99%."
           runbook_url: docs/runbook.md#benchdsloburn
 
       - alert: BenchdSloBurn
@@ -147,10 +163,11 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.target }} met its SLO on {{ $value | humanizePercentage }} of a probe's requests in six hours; the objective is 99%."
+          summary: "{{ $labels.target }} met its SLO on only {{ $value | humanizePercentage }} of one probe's requests in the last 6 hours; the objective is 99%."
           runbook_url: docs/runbook.md#benchdsloburn
 
-      # A quieter server spreads its idle power over fewer tokens, which is no regression.
+      # The second condition excludes a server that is less busy than yesterday. Such a server
+      # spreads its idle power over fewer tokens, which is not a regression.
       - alert: BenchdEnergyPerTokenUp
         expr: |
           avg_over_time(target:benchd_joules_per_output_token:rate10m[1h])
@@ -160,13 +177,14 @@ groups:
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: '{{ $labels.target }} spends ×{{ $value | printf "%.2f" }} the energy a token of this hour yesterday, though it is about as busy or more.'
+          summary: '{{ $labels.target }} uses {{ $value | printf "%.2f" }} times as much energy per token as at this time yesterday, at a similar or higher token rate.'
           runbook_url: docs/runbook.md#benchdenergypertokenup
 
   - name: benchd-canary
     rules:
-      # A scrape without benchd's metrics; a job that has lost all its targets; no benchd at all.
-      # One daemon that leaves service discovery while others stay was replaced or scaled away.
+      # Three cases: a daemon's scrape fails or returns no benchd metrics; a job has lost all its
+      # daemons; or no benchd daemon has been scraped at all. If one daemon leaves service discovery
+      # while others in its job remain, it is assumed to have been replaced or scaled down.
       - alert: BenchdSilent
         expr: |
           (up unless on (job, instance) benchd_build_info)
@@ -176,7 +194,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "No metrics from benchd{{ with $labels.instance }} at {{ . }}{{ end }} for 5 minutes or more: its targets are not watched."
+          summary: "Prometheus has received no metrics from benchd{{ with $labels.instance }} at {{ . }}{{ end }} for at least 5 minutes, so the daemon's targets are not being monitored."
           runbook_url: docs/runbook.md#benchdsilent
 
       - alert: BenchdProbeSilent
@@ -191,19 +209,21 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} of the probes of {{ $labels.target }} finished no request in 15 minutes."
+          summary: "{{ $value }} of the probes of {{ $labels.target }} completed no request, not even a failed one, in the last 15 minutes."
           runbook_url: docs/runbook.md#benchdprobesilent
 
-      # Only a whole group: a rolling deploy that leaves some pods ready is no outage.
+      # Fires only when the whole group is empty. A rolling deploy that leaves some pods ready is
+      # not an outage.
       - alert: BenchdGroupEmpty
         expr: benchd_discovered_targets == 0 unless benchd_group_paused == 1
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.group }} has had no targets for 5 minutes or more: none is ready, or benchd cannot find them."
+          summary: "Group {{ $labels.group }} has had no targets for at least 5 minutes: either no server is ready, or benchd cannot discover the servers."
           runbook_url: docs/runbook.md#benchdgroupempty
 
-      # 1 while a group has no target, or none that answers.
+      # 1 while a discovered group has no targets, or no target that responds successfully;
+      # otherwise 0.
       - record: group:benchd_unserved:bool
         expr: |
           (
@@ -216,7 +236,8 @@ groups:
             or 0 * group by (job, instance, group) (benchd_discovered_targets)
           ) and on (job, instance, group) benchd_discovered_targets
 
-      # Pods in a crash loop are never there, or away, for long enough to raise the other alerts.
+      # Catches crash loops, in which pods are never present long enough to fire BenchdTargetDown,
+      # nor absent long enough to fire BenchdGroupEmpty.
       - alert: BenchdGroupUnstable
         expr: |
           avg_over_time(group:benchd_unserved:bool[20m]) > 0.5
@@ -227,7 +248,7 @@ groups:
           last_over_time(ALERTS{alertname=~"Benchd(TargetDown|GroupEmpty)", alertstate="firing"}[20m])
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.group }} had no target that answered for {{ $value | humanizePercentage }} of the last 20 minutes."
+          summary: "For {{ $value | humanizePercentage }} of the last 20 minutes, group {{ $labels.group }} had no target that responded successfully."
           runbook_url: docs/runbook.md#benchdgroupunstable
 
       - alert: BenchdDiscoveryFailing
@@ -235,10 +256,11 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The discovery of {{ $labels.group }} has failed for 15 minutes or more; benchd probes the targets that it last knew."
+          summary: "Discovery for group {{ $labels.group }} has been failing for at least 15 minutes. benchd is still probing the last known targets."
           runbook_url: docs/runbook.md#benchddiscoveryfailing
 
-      # A pod that cannot be scheduled was never scraped, so nothing else would miss it.
+      # A benchd pod that cannot be scheduled has never been scraped, so no other alert would notice
+      # that it is missing.
       - alert: BenchdShardMissing
         expr: |
           max by (job) (benchd_shards) - count by (job) (group by (job, shard) (benchd_shards)) > 0
@@ -246,7 +268,7 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} of the shards of {{ $labels.job }} have been missing for 10 minutes or more: their targets are not watched."
+          summary: "{{ $value }} of the benchd shards in job {{ $labels.job }} have been missing for at least 10 minutes, so their targets are not being monitored."
           runbook_url: docs/runbook.md#benchdshardmissing
 
       - alert: BenchdStorageTrouble
@@ -259,7 +281,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "benchd at {{ $labels.instance }} cannot write its state or records, or has set a damaged file aside."
+          summary: "benchd at {{ $labels.instance }} cannot write its state file or request records, or has a damaged file in its state folder."
           runbook_url: docs/runbook.md#benchdstoragetrouble
 
       - alert: BenchdLate
@@ -267,10 +289,11 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "benchd at {{ $labels.instance }} was late for {{ $value | humanizePercentage }} of its requests in 10 minutes; the alarm cannot use them."
+          summary: "benchd at {{ $labels.instance }} was late for {{ $value | humanizePercentage }} of its requests in the last 10 minutes. The regression detector ignores late requests; benchd may need more CPU."
           runbook_url: docs/runbook.md#benchdlate
 
-      # A probe has no threshold while none of its requests can be judged.
+      # benchd exports no regression threshold for a probe while its regression detector can use
+      # none of that probe's requests.
       - alert: BenchdProbeBlind
         expr: |
           count without (probe, signal) (
@@ -281,7 +304,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} of the probes of {{ $labels.target }} get answers, but none that the alarm could judge in 30 minutes."
+          summary: "{{ $value }} of the probes of {{ $labels.target }} are getting responses, but the regression detector has been unable to use any of those responses for 30 minutes."
           runbook_url: docs/runbook.md#benchdprobeblind
 
       - alert: BenchdReloadFailed
@@ -289,5 +312,5 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "benchd at {{ $labels.instance }} refused its new configuration 5 minutes ago or more, and runs the old one."
+          summary: "benchd at {{ $labels.instance }} has been unable to reload its configuration for at least 5 minutes, and is still running the previous configuration."
           runbook_url: docs/runbook.md#benchdreloadfailed
