@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 
-from benchd.analysis.alarm.replay import PastAlarm, replay
+from benchd.alarm.replay import PastAlarm, replay
 from benchmarks.harness import table
 from tests.histories import DAY, HOUR, START, creep, history, slow_fifth, step
 from tests.simulated import STAGED, staged

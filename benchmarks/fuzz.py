@@ -30,33 +30,35 @@ with atheris.instrument_imports(include=["benchd"]) if _GUIDED else contextlib.n
     import msgspec
     from tritonclient.grpc import service_pb2
 
-    from benchd.analysis import result
-    from benchd.analysis.thresholds import FIGURES, parse_threshold
     from benchd.backends import detect, llamacpp, openai, tgi, triton, triton_grpc
     from benchd.backends.dialect import Server
     from benchd.backends.table import dialect_for
     from benchd.backends.triton_model import ModelConfig
     from benchd.cli.main import benchd
-    from benchd.config import hours, shapes, units, url
-    from benchd.config.access import endpoint_of
+    from benchd.config import distributions, hours, url
     from benchd.config.discovery import FileSd, GroupConfig
-    from benchd.config.file import load
     from benchd.config.plan import Plan
     from benchd.config.probe import ProbeConfig
-    from benchd.config.schema import Config
+    from benchd.config.root import Config
     from benchd.config.shard import parse_shard
+    from benchd.config.yaml_reader import load
+    from benchd.core import json_limits as nesting
+    from benchd.core import units
+    from benchd.core.errors import UserError
+    from benchd.core.request import Request
     from benchd.discovery import file_sd, kubernetes
-    from benchd.experiment import stored
-    from benchd.experiment.history import History
-    from benchd.record import Request, UserError
-    from benchd.telemetry import page, readings, vocabulary
-    from benchd.wire import exchange, nesting
-    from benchd.wire.failure import LONGEST_WAIT, Failure, retry_after
-    from benchd.wire.http import Page
-    from benchd.wire.sse import EventParser
-    from benchd.wire.timing import Timing
+    from benchd.results import result_files, schema
+    from benchd.results.records_file import RecordsReader
+    from benchd.results.thresholds import FIGURES, parse_threshold
+    from benchd.scrape import gpu_metrics, page, server_metrics
+    from benchd.transport import exchange
+    from benchd.transport.credentials import endpoint_of
+    from benchd.transport.failure import LONGEST_WAIT, Failure, retry_after
+    from benchd.transport.http import WholeReply
+    from benchd.transport.sse import EventParser
+    from benchd.transport.timing import Timing
     from benchd.workload.calibration import fit
-    from benchd.workload.source import Source
+    from benchd.workload.source import RequestSource
     from tests import runs
     from tests.scripted import DATA, capture, chat, sse, usage
 
@@ -294,7 +296,7 @@ def run():
 )
 def http(data):
     async def read(pieces):
-        reply = Page(1 << 20)
+        reply = WholeReply(1 << 20)
         open_one = exchange.Exchange(_Socket(pieces), None, reply, Timing(0))
         while not open_one._ended.done():
             open_one.read()
@@ -320,7 +322,7 @@ class _Pages:
         self._lines = iter(data.split(b"\n"))
 
     async def fetch(self, path, body=None):
-        line, found = next(self._lines, b"404"), Page(1 << 20)
+        line, found = next(self._lines, b"404"), WholeReply(1 << 20)
         found.status, found.body = int(line[:3]) if line[:3].isdigit() else 200, line[3:]
         return found
 
@@ -348,7 +350,7 @@ def detection(data):
                 dialect_for(found, probe).encode(REQUEST)
 
 
-_WANTED = page.wanted([*vocabulary.NAMES, *readings.NAMES])
+_WANTED = page.wanted([*server_metrics.NAMES, *gpu_metrics.NAMES])
 
 
 def _metrics():
@@ -357,7 +359,7 @@ def _metrics():
     return [
         *(b"\n".join(_WANTED.findall(text)) for text in pages),
         blocks % b"used" + blocks % b"max",
-        "".join(f'{name}{{UUID="a",GPU_I_ID="1"}} 4 1\n' for name in readings.NAMES).encode(),
+        "".join(f'{name}{{UUID="a",GPU_I_ID="1"}} 4 1\n' for name in gpu_metrics.NAMES).encode(),
     ]
 
 
@@ -371,11 +373,11 @@ def metrics(data):
             found = reader.finish()
         except Failure as failure:
             return failure.message
-        if state := vocabulary.server_state(found, Server("vllm", "m")):
+        if state := server_metrics.server_state(found, Server("vllm", "m")):
             sound(*msgspec.structs.astuple(state))
-        for reading in readings.readings_of(found):
+        for reading in gpu_metrics.readings_of(found):
             sound(*reading.figures.values())
-            readings.throttles(reading.figures.get("throttle_bits", 0))
+            gpu_metrics.throttles(reading.figures.get("throttle_bits", 0))
         return found
 
     same_however_split(read, data)
@@ -437,8 +439,8 @@ def quantities(data):
         lambda: [units.parse_size(text)],
         lambda: parse_shard(text),
         lambda: [hours.parse_hours(text).hold(1e9)],
-        lambda: [(found := shapes.parse_lengths(text)).mean, found.draw(random.Random(0))],
-        lambda: itertools.chain(*shapes.parse_stages(text)),
+        lambda: [(found := distributions.parse_lengths(text)).mean, found.draw(random.Random(0))],
+        lambda: itertools.chain(*distributions.parse_stages(text)),
         lambda: [min(map(abs, parse_threshold(text)[1:]))],
     ):
         with contextlib.suppress(ValueError):
@@ -524,7 +526,7 @@ _SERVERS = [
 def datasets(data):
     probe = ProbeConfig(dataset=saved("dataset", data))
     with contextlib.suppress(UserError):
-        source = Source(probe)
+        source = RequestSource(probe)
         for planned in itertools.islice(source.planned, 3):
             if (planned.row.input_tokens or 0) < 10_000:  # or making the prompt takes long
                 request, _ = source.request(planned, fit(64, {}), True)
@@ -577,7 +579,7 @@ def records(data):
         command("replay", path, "--json", alarms := path.with_suffix(".alarms"))
         for alarm in json.loads(alarms.read_bytes())["alarms"]:
             sound(alarm["ratio"] + alarm["onset"] + alarm["raised_at"])  # JSON has NaN as null
-        reported(path, stored.runs_of_records(History(path)))
+        reported(path, result_files.runs_of_records(RecordsReader(path)))
 
 
 @cache
@@ -586,21 +588,21 @@ def _results():
     whole = runs.run(
         100,
         sigma=0,
-        energy=result.Energy(gpus=["a"], basis="server", **watts),
-        saturation=result.Saturation("queueing", 2, 1, 1),
-        scaling=result.Scaling(
+        energy=schema.Energy(gpus=["a"], basis="server", **watts),
+        saturation=schema.Saturation("queueing", 2, 1, 1),
+        scaling=schema.Scaling(
             ideal_output_tokens_per_second=9, measured_over_ideal=1, knee=True, saturated=False
         ),
-        row=result.PlanRow("a", {"b": "c"}, 9, "d", "e"),
+        row=schema.PlanRow("a", {"b": "c"}, 9, "d", "e"),
     )
     windows = [msgspec.structs.replace(window, requests=50) for window in whole.windows[:2]]
     short = msgspec.structs.replace(whole, windows=windows)
     shards = [
-        msgspec.structs.replace(short, split=result.Split(2, n, 1), rate=1, offered_per_second=1)
+        msgspec.structs.replace(short, split=schema.Split(2, n, 1), rate=1, offered_per_second=1)
         for n in range(2)
     ]
-    one = result.Results(runs=[short], search=result.Search(0.9, 1, 1, 2))
-    return [msgspec.json.encode(each) for each in (one, result.Results(runs=shards))]
+    one = schema.Results(runs=[short], search=schema.Search(0.9, 1, 1, 2))
+    return [msgspec.json.encode(each) for each in (one, schema.Results(runs=shards))]
 
 
 @harness(_results)
@@ -610,13 +612,15 @@ def results(data):
         with contextlib.suppress(UserError):
             command("compare", *pair)
     with contextlib.suppress(UserError):
-        reported(path, stored.read_results(path))
+        reported(path, result_files.read_results(path))
 
 
 @harness(lambda: [b'{"a": {"OP tokens/sec": 900, "Avg. latency (ms)": 1, "Total requests": 5}}'])
 def references(data):
     with contextlib.suppress(UserError):
-        for _, low, high in stored.read_reference(saved("reference.json", data), None, 0.1, 1):
+        for _, low, high in result_files.read_reference(
+            saved("reference.json", data), None, 0.1, 1
+        ):
             assert low <= high
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 
-from benchd.analysis.comparison import compare
+from benchd.results.comparison import compare
 from benchmarks.harness import table
 from tests.runs import run
 

@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchd.analysis.alarm.replay import replay
-from benchd.experiment.history import History
+from benchd.alarm.replay import replay
+from benchd.results.records_file import RecordsReader
 from benchmarks.harness import BENCHD, SERVE, SERVER_CORE, free_port, server, started, table
 
 # Minutes, and the cause that is staged during them.
@@ -73,7 +73,7 @@ async def record(path: Path) -> list[tuple[float, str | None]]:
 
 
 def score(path: Path, stages: list[tuple[float, str | None]]) -> None:
-    alarms, rows = replay(History(path)), []
+    alarms, rows = replay(RecordsReader(path)), []
     for (start, cause), (end, _) in zip(stages, stages[1:], strict=False):  # noqa: RUF007
         cells = [
             f"{a.signal.upper()} ×{a.ratio:.1f} after {(a.raised_at - start) / 60:.1f} min"

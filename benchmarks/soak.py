@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from benchd.durable import replace_file
+from benchd.core.files import replace_file
 from benchmarks import harness
 from benchmarks.harness import BENCHD, CLIENT_CORE, MIB, fetch, free_port, started
 from benchmarks.load import collector, new_folder

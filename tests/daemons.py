@@ -8,14 +8,14 @@ from collections import Counter
 import pytest
 import yaml
 
-from benchd.config.file import load_config
+from benchd.config.yaml_reader import load_config
+from benchd.core.files import file_stamp, replace_file
 from benchd.daemon import daemon as daemon_module
-from benchd.daemon import fleet, keeper, reload
+from benchd.daemon import fleet, reload, saver
 from benchd.daemon.daemon import Options, run_daemon
 from benchd.daemon.state import StateFolder
-from benchd.durable import replace_file, stamp_of
 from benchd.load import target
-from benchd.telemetry import monitor
+from benchd.scrape import scraper
 from tests.helpers import cli, eventually, free_port, get, read_lines, total
 
 
@@ -89,19 +89,19 @@ def daemon(monkeypatch, tmp_path):
         (target, "DETECT_AGAIN_AFTER", 0.02),
         (target, "DETECT_EVERY", 0.05),
         (reload, "LOOK_EVERY", 0.03),
-        (keeper, "SAVE_EVERY", 0.1),
+        (saver, "SAVE_EVERY", 0.1),
     ):
         monkeypatch.setattr(module, name, seconds)
 
     @contextlib.asynccontextmanager
     async def run(options=None, prepare=lambda live: None, **config):
-        monkeypatch.setattr(monitor, "POLL_EVERY", 0.05)
+        monkeypatch.setattr(scraper, "POLL_EVERY", 0.05)
         live, stop = Live(tmp_path), asyncio.Event()
         if config:
             live.write(**config)
         prepare(live)
-        stamp, folder = stamp_of(live.file), StateFolder(live.state)
-        origin = reload.Origin(load_config(live.file), live.file, stamp)
+        stamp, folder = file_stamp(live.file), StateFolder(live.state)
+        origin = reload.ConfigSource(load_config(live.file), live.file, stamp)
         usual = {"listen": ("127.0.0.1", live.port), "folder": folder, "records": live.records}
         with folder.claimed():
             task = asyncio.create_task(run_daemon(origin, Options(**usual | (options or {})), stop))

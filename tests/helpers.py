@@ -8,13 +8,13 @@ import sys
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchd.config.extent import Extent
 from benchd.config.probe import ProbeConfig
+from benchd.config.run_length import RunLength
 from benchd.config.target import TargetConfig
+from benchd.core.record import Outcome, Record
 from benchd.experiment.bench import Bench
 from benchd.export.outputs import Outputs
 from benchd.load.target import Target
-from benchd.record import Outcome, Record
 
 
 def record(**fields):
@@ -28,7 +28,7 @@ async def bench(url, requests=1, warmup=0.0, target=None, **probe):
     outputs, entries = Outputs(None, append=False), []
     export = outputs.emit
     outputs.emit = lambda entry: (entries.append(entry), export(entry))
-    extent = Extent(requests=requests, warmup=warmup)
+    extent = RunLength(requests=requests, warmup=warmup)
     try:
         run = await Bench(live, config, extent, outputs).run(asyncio.Event(), lambda _: None)
     finally:

@@ -7,7 +7,7 @@ several times slower, and about one short burst an hour.
 import math
 import random
 
-from benchd.record import Outcome, Record
+from benchd.core.record import Outcome, Record
 
 START = 1_800_000_000
 HOUR, DAY = 3600, 86_400

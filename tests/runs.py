@@ -5,10 +5,10 @@ import random
 
 import msgspec
 
-from benchd.analysis.result import Results, Run
-from benchd.analysis.summary import Summary
 from benchd.config.probe import ProbeConfig
-from benchd.record import Outcome
+from benchd.core.record import Outcome
+from benchd.results.schema import Results, Run
+from benchd.results.summary import Summary
 from tests.helpers import record
 
 

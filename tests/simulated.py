@@ -7,20 +7,20 @@ import random
 import time
 from unittest import mock
 
-from benchd.analysis.alarm.replay import replay
+from benchd.alarm.replay import replay
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import EnergyConfig, TargetConfig
 from benchd.load import attempt
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
-from benchd.load.stalls import StallWatch
+from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
-from benchd.simulator.engine import Engine, Settings
+from benchd.scrape import gpu_metrics, page, server_metrics, sources
+from benchd.scrape.scraper import Scraper
+from benchd.simulator.engine import Settings, SimulatedEngine
 from benchd.simulator.pages import gpu_page, server_page
-from benchd.telemetry import page, readings, sources, vocabulary
-from benchd.telemetry.monitor import Monitor
-from benchd.wire import timing as wire_timing
+from benchd.transport import timing as wire_timing
 from tests.helpers import in_virtual_time
 from tests.scripted import chat, sse, usage
 
@@ -28,7 +28,7 @@ from tests.scripted import chat, sse, usage
 class SimulatedTarget(Target):
     def __init__(self, seed=0, config=None, **settings):
         super().__init__(config or TargetConfig(url="127.0.0.1:1", name="t"))
-        self.engine = Engine(Settings(**settings), random.Random(seed))
+        self.engine = SimulatedEngine(Settings(**settings), random.Random(seed))
 
     async def detect(self, timeout=0):
         self.server = self.server or Server("vllm", "simulated", self.engine.settings.version)
@@ -55,7 +55,7 @@ def virtual_clocks():
         mock.patch.multiple(time, monotonic=loop.time, time=loop.time),
         mock.patch.object(wire_timing, "wall_offset", float),
         mock.patch.object(attempt, "wall_offset", float),
-        mock.patch.object(StallWatch, "watching", contextlib.nullcontext),
+        mock.patch.object(StallMonitor, "watching", contextlib.nullcontext),
     ):
         yield
 
@@ -76,7 +76,7 @@ STAGED = {
 def staged(cause, seed=0, healthy=900, slow=240, changes=None, **settings):
     """The alarms from the real load and monitor against the simulator, in virtual time."""
     probe, before, trouble = STAGED[cause]
-    wanted, entries = page.wanted([*vocabulary.NAMES, *readings.NAMES]), []
+    wanted, entries = page.wanted([*server_metrics.NAMES, *gpu_metrics.NAMES]), []
     config = TargetConfig(url="server", name="t", energy=EnergyConfig(source="http://gpu"))
 
     async def scenario():
@@ -87,14 +87,14 @@ def staged(cause, seed=0, healthy=900, slow=240, changes=None, **settings):
             reader.feed(
                 0, (gpu_page if "gpu" in source.name else server_page)(target.engine).encode()
             )
-            return sources.Polled(readings.readings_of(found := reader.finish()), found)
+            return sources.Polled(gpu_metrics.readings_of(found := reader.finish()), found)
 
         with virtual_clocks(), mock.patch.object(sources.PageSource, "poll", poll):
             await target.detect()
-            load = Probe(target, ProbeConfig(**probe), StallWatch())
+            load = Probe(target, ProbeConfig(**probe), StallMonitor())
             runner = Runner(load, entries.append, random.Random(seed))
             tasks = [
-                asyncio.create_task(w.run()) for w in (runner, Monitor([target], entries.append))
+                asyncio.create_task(w.run()) for w in (runner, Scraper([target], entries.append))
             ]
             await asyncio.sleep(healthy)
             target.engine.change(**trouble | (changes or {}))

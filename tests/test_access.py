@@ -5,16 +5,16 @@ from pathlib import Path
 
 import pytest
 
-from benchd.config.access import endpoint_of
 from benchd.config.section import Secret
-from benchd.config.target import Auth, TargetConfig, Tls
-from benchd.record import UserError
+from benchd.config.target import Auth, TargetConfig, TlsConfig
+from benchd.core.errors import UserError
+from benchd.transport.credentials import endpoint_of
 from tests.helpers import cli, one
 from tests.scripted import ScriptedServer, page
 
 
 async def test_certificates_are_verified(pki, tmp_path):
-    trusting = Tls(ca_file=tmp_path / "ca.pem")
+    trusting = TlsConfig(ca_file=tmp_path / "ca.pem")
     async with ScriptedServer(pki()) as server:
         assert "not trusted" in (await one(server.url)).error
         assert not server.received
@@ -22,15 +22,15 @@ async def test_certificates_are_verified(pki, tmp_path):
         assert (record.outcome, record.output_tokens) == ("ok", 3000)
     async with ScriptedServer(pki("llm.test")) as server:
         assert "mismatch" in (await one(server.url, target={"tls": trusting})).error
-        named = Tls(ca_file=tmp_path / "ca.pem", server_name="llm.test")
+        named = TlsConfig(ca_file=tmp_path / "ca.pem", server_name="llm.test")
         assert (await one(server.url, target={"tls": named})).outcome == "ok"
 
 
 async def test_client_certificates(pki, tmp_path):
     async with ScriptedServer(pki(mutual=True)) as server:
-        record = await one(server.url, target={"tls": Tls(ca_file=tmp_path / "ca.pem")})
+        record = await one(server.url, target={"tls": TlsConfig(ca_file=tmp_path / "ca.pem")})
         assert record.outcome == "unreachable" and "client certificate" in record.error
-        mutual = Tls(ca_file=tmp_path / "ca.pem", cert_file=tmp_path / "client.pem")
+        mutual = TlsConfig(ca_file=tmp_path / "ca.pem", cert_file=tmp_path / "client.pem")
         assert (await one(server.url, target={"tls": mutual})).outcome == "ok"
 
 
@@ -85,7 +85,7 @@ async def test_a_mistake_does_not_echo_a_secret(arguments):
     [
         ({"auth": Auth(token_env="NOT_SET")}, "variable NOT_SET is empty or not set"),
         ({"headers": {"X": "a\r\nInjected: 1"}}, "must be one line"),
-        ({"tls": Tls(ca_file=Path(__file__))}, "holds no PEM certificate"),
+        ({"tls": TlsConfig(ca_file=Path(__file__))}, "holds no PEM certificate"),
     ],
 )
 def test_unusable_credentials_are_refused(settings, message):

@@ -11,19 +11,20 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from benchd.analysis.alarm.replay import replay
-from benchd.analysis.alarm.standing import standings
-from benchd.analysis.alarm.watch import Watch
+from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.replay import replay
+from benchd.alarm.status import signal_statuses
 from benchd.config.probe import ProbeConfig
-from benchd.experiment.history import History
-from benchd.record import AlarmSettings, Event, Outcome
+from benchd.core.events import AlarmSettings, Event
+from benchd.core.record import Outcome
+from benchd.results.records_file import RecordsReader
 from tests.histories import HOUR, START, history, slow_fifth, step
 from tests.scripted import DATA
 from tests.simulated import STAGED, staged
 
 
 def ttft(watch, target="t"):
-    return standings(watch, target, ProbeConfig(name="p"), AlarmSettings())["ttft"]
+    return signal_statuses(watch, target, ProbeConfig(name="p"), AlarmSettings())["ttft"]
 
 
 def merged(*streams):
@@ -35,7 +36,7 @@ def at(second, event, **fields):
 
 
 def test_it_learns_for_ten_minutes_and_then_tightens():
-    watch, found = Watch(), {}
+    watch, found = RegressionDetector(), {}
     for record in history(3 * HOUR):
         assert not watch.add(record)
         found.setdefault(int(record.time - START) // 60, None)
@@ -93,7 +94,7 @@ def test_a_new_workload_starts_anew():
     def changed(record):
         return replace(record, workload="b") if record.time > START + 2 * HOUR else record
 
-    watch = Watch()
+    watch = RegressionDetector()
     [alarm] = replay(map(changed, history(3 * HOUR, 5, step(3, HOUR), workload="a")), watch)
     assert alarm.cleared_at - START == approx(2 * HOUR, abs=10)
     watch.forget(START + 31 * 24 * HOUR, probed={("t", "p")})
@@ -124,7 +125,7 @@ def pod_life(name, version, factor, since, until):
 def test_a_slow_rollout_is_blamed_on_what_is_new_and_leaves_only_the_baseline(version, since):
     lives = [pod_life("a", "1", 1, 0, HOUR), pod_life("b", version, 2, HOUR - 60, HOUR + 600)]
     lives += [pod_life(f"c{n}", "1", 1, HOUR + 600 * n, HOUR + 600 * n + 660) for n in range(1, 20)]
-    [alarm] = replay(merged(*lives), watch := Watch())
+    [alarm] = replay(merged(*lives), watch := RegressionDetector())
     assert (alarm.target, alarm.since, alarm.cleared_at) == ("b", since, START + HOUR + 600)
     assert not watch.targets and len(watch.normals) == 1
 
@@ -153,7 +154,7 @@ def test_an_edit_that_is_taken_back_does_not_hide_a_regression():
 
 def test_what_is_no_longer_probed_is_forgotten_in_time():
     own, replica = history(900, target="own"), history(900, target="replica", group="g")
-    replay(merged(own, replica, history(900, target="paused")), watch := Watch())
+    replay(merged(own, replica, history(900, target="paused")), watch := RegressionDetector())
     left = []
     for days in (0.02, 1, 31):
         watch.forget(START + days * 24 * HOUR, probed={("paused", "p")})
@@ -205,17 +206,17 @@ def test_a_step_of_the_clock_neither_raises_nor_blinds_it():
 
 def test_stopping_and_storing_it_changes_no_answer():
     records = list(history(3 * HOUR, 9, step(1.5, HOUR, 2 * HOUR), in_flight=1))
-    unbroken, stored, told = Watch(), Watch(), []
+    unbroken, stored, told = RegressionDetector(), RegressionDetector(), []
     for number, record in enumerate(records):
         if number % 333 == 0:
-            stored = msgspec.json.decode(msgspec.json.encode(stored), type=Watch)
+            stored = msgspec.json.decode(msgspec.json.encode(stored), type=RegressionDetector)
         told += (news := unbroken.add(record))
         assert stored.add(record) == news
     assert len(told) == 2
 
 
 def test_its_state_levels_off():
-    watch, sizes = Watch(), []
+    watch, sizes = RegressionDetector(), []
     for record in history(8 * HOUR, 10):
         watch.add(record)
         if record.time - START > 2 * HOUR * (len(sizes) + 1):
@@ -225,14 +226,14 @@ def test_its_state_levels_off():
 
 def test_a_bad_deploy_on_a_real_llamacpp():
     deployed, rolled_back = 1798741700.5, 1798742064.1
-    [alarm] = replay(History(DATA / "recordings/bad-deploy.jsonl.gz"))
+    [alarm] = replay(RecordsReader(DATA / "recordings/bad-deploy.jsonl.gz"))
     assert alarm.signal == "ttft" and 0 < alarm.raised_at - deployed <= 180
     assert 0 < alarm.cleared_at - rolled_back <= 600 and alarm.ratio == approx(2, rel=0.15)
 
 
 def test_queueing_on_a_real_llamacpp_whose_host_drifts():
     stages = json.loads((DATA / "recordings/staged.stages.json").read_text())
-    alarms = replay(History(DATA / "recordings/staged.jsonl.gz"))
+    alarms = replay(RecordsReader(DATA / "recordings/staged.jsonl.gz"))
     during = [[cause for start, cause in stages if start <= a.raised_at][-1] for a in alarms]
     assert during == [alarm.cause for alarm in alarms] and "queueing" in during
     assert all(alarm.cleared_at for alarm in alarms)
@@ -296,7 +297,7 @@ def test_a_very_slow_server_is_noticed_from_few_requests():
 
 
 def test_a_probe_whose_requests_cannot_be_judged_does_not_look_healthy():
-    watch = Watch()
+    watch = RegressionDetector()
     replay((replace(r, late=r.time > START + HOUR) for r in history(HOUR + 200)), watch)
     assert ttft(watch).blind and ttft(watch).ratio is ttft(watch).threshold_ratio is None
 

@@ -9,13 +9,13 @@ from unittest import mock
 import pytest
 from pytest import approx
 
-from benchd.analysis.summary import Summary
 from benchd.config.probe import ProbeConfig
 from benchd.load.backoff import Backoff
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
-from benchd.load.stalls import StallWatch
-from benchd.wire.failure import retry_after
+from benchd.load.stalls import StallMonitor
+from benchd.results.summary import Summary
+from benchd.transport.failure import retry_after
 from tests.daemons import probed
 from tests.helpers import bench, in_virtual_time
 from tests.scripted import Answer
@@ -40,7 +40,7 @@ def overloaded(seconds, since, until, headers=None, **probe):
 
         with virtual_clocks(), mock.patch.object(target, "send", send):
             await target.detect()
-            load = Probe(target, ProbeConfig(**probe), StallWatch(), unattended=True)
+            load = Probe(target, ProbeConfig(**probe), StallMonitor(), unattended=True)
             runner = Runner(load, lambda entry: summary.add(entry, loop.time()), random.Random(1))
             loop.call_later(seconds, runner.stop)
             await runner.run()

@@ -6,11 +6,11 @@ import time
 import msgspec
 import pytest
 
-from benchd.analysis.alarm.replay import replay
-from benchd.analysis.alarm.watch import Watch
+from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.replay import replay
 from benchd.config.probe import ProbeConfig
+from benchd.core.errors import UserError
 from benchd.daemon.state import State, StateFolder
-from benchd.record import UserError
 from tests.helpers import cli, ended, eventually, free_port, get, read_lines, scraped, started
 from tests.histories import HOUR, START, history, step
 
@@ -18,7 +18,7 @@ from tests.histories import HOUR, START, history, step
 def regressed_state(folder, target="t"):
     """As a daemon would have left it an hour into a slowdown."""
     watch, workload, shift = (
-        Watch(),
+        RegressionDetector(),
         ProbeConfig(interval=3600.0).fingerprint(),
         time.time() - START - 2 * HOUR,
     )

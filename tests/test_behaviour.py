@@ -5,11 +5,11 @@ import contextlib
 import pytest
 
 from benchd.config.target import TargetConfig
-from benchd.experiment import behaviour
+from benchd.experiment import conformance
 from benchd.experiment.check import check
-from benchd.serving import serving
-from benchd.simulator.engine import Engine, Settings
+from benchd.simulator.engine import Settings, SimulatedEngine
 from benchd.simulator.server import application
+from benchd.transport.listener import serving
 from tests.helpers import cli
 
 QUICK = {"base_ms": 0, "prefill_ms": 0, "decode_ms": 2}
@@ -28,13 +28,15 @@ FLAWS = {
 
 @contextlib.asynccontextmanager
 async def simulator(**settings):
-    async with serving(application(Engine(Settings(**QUICK | settings))), "127.0.0.1", 0) as at:
+    async with serving(
+        application(SimulatedEngine(Settings(**QUICK | settings))), "127.0.0.1", 0
+    ) as at:
         yield str(at)
 
 
 @pytest.mark.parametrize("flaw", FLAWS)
 async def test_each_flaw_fails_its_own_check(flaw, monkeypatch):
-    monkeypatch.setattr(behaviour, "LOOK_EVERY", 0.05)
+    monkeypatch.setattr(conformance, "LOOK_EVERY", 0.05)
     async with simulator(flaw=flaw) as url:
         [checked] = await check([TargetConfig(url=url)], deep=True)
     results = {finding.behaviour: finding.result for finding in checked.findings}

@@ -1,9 +1,9 @@
 import pytest
 
-from benchd.config.file import load_config
-from benchd.config.units import format_duration, parse_duration
 from benchd.config.url import parse_url
-from benchd.record import UserError
+from benchd.config.yaml_reader import load_config
+from benchd.core.errors import UserError
+from benchd.core.units import format_duration, parse_duration
 
 CLEAN = """\
 targets:

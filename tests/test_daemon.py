@@ -3,9 +3,9 @@ import logging
 
 import pytest
 
-from benchd.daemon.news import Health
+from benchd.core.record import Outcome
+from benchd.daemon.transitions import Health
 from benchd.load import target
-from benchd.record import Outcome
 from tests.helpers import (
     cli,
     ended,

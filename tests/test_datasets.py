@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchd.config.probe import ProbeConfig
-from benchd.record import UserError
+from benchd.core.errors import UserError
 from benchd.workload import dataset
 from benchd.workload.calibration import fit
 from benchd.workload.dataset import Dataset
 from benchd.workload.rows import Unusable, perf_analyzer_row, row_of
-from benchd.workload.source import Source, following_its_trace
+from benchd.workload.source import RequestSource, with_trace_timing
 
 
 def talk(*turns, **more):
@@ -39,7 +39,7 @@ def rows(path):
 
 
 def requests(count, **probe):
-    source = Source(following_its_trace(ProbeConfig(**probe)))
+    source = RequestSource(with_trace_timing(ProbeConfig(**probe)))
     planned = (each for each in source.planned if each.row.prompt or each.row.at is not None)
     return [source.request(next(planned), fit(64, {}), True)[0] for _ in range(count)]
 
@@ -89,7 +89,7 @@ def test_each_format_gives_its_prompt_and_length(tmp_path, kind, way):
 @pytest.mark.parametrize("kind", TRACES)
 def test_each_trace_gives_its_times_and_lengths(tmp_path, kind, way):
     path = saved(tmp_path, WAYS[way](TRACES[kind]))
-    timed = Source(following_its_trace(ProbeConfig(dataset=path, speed=3))).timed(again=False)
+    timed = RequestSource(with_trace_timing(ProbeConfig(dataset=path, speed=3))).timed(again=False)
     found = [(at, each.row.input_tokens, each.row.output_tokens) for at, each in timed]
     assert found == [(0, 30, 4), (0.5, 1200, 5)]
 

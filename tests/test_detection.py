@@ -9,7 +9,8 @@ from benchd.backends import triton, triton_inputs
 from benchd.backends.dialect import Server
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig
-from benchd.record import Request, UserError
+from benchd.core.errors import UserError
+from benchd.core.request import Request
 from tests.helpers import bench, one
 from tests.scripted import capture, page
 

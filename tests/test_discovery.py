@@ -3,14 +3,14 @@ import json
 
 import pytest
 
-from benchd.config.discovery import FileSd, Found, GroupConfig
-from benchd.config.file import load_config
+from benchd.config.discovery import DiscoveredTarget, FileSd, GroupConfig
 from benchd.config.shard import Shard
+from benchd.config.yaml_reader import load_config
+from benchd.core.errors import UserError
+from benchd.core.files import replace_file
 from benchd.daemon.state import StateFolder
 from benchd.discovery import kubernetes
 from benchd.discovery.group import Group
-from benchd.durable import replace_file
-from benchd.record import UserError
 from tests.daemons import probed
 from tests.helpers import cli, eventually
 from tests.scripted import ScriptedServer, page
@@ -47,8 +47,8 @@ def test_only_pods_that_serve_are_targets():
     pods = pod("a"), pod("loading", ready=False), pod("new", ip=""), pod("b", ip="::1")
     found, problem = listed(*pods, pod("leaving", deletionTimestamp="2027-01-01T00:00:00Z"))
     assert found == [
-        Found("a", "127.0.0.1:8000", "127.0.0.2"),
-        Found("b", "[::1]:8000", "127.0.0.2"),
+        DiscoveredTarget("a", "127.0.0.1:8000", "127.0.0.2"),
+        DiscoveredTarget("b", "[::1]:8000", "127.0.0.2"),
     ]
     assert problem is None
 

@@ -6,15 +6,17 @@ import time
 import pytest
 from pytest import approx
 
-from benchd.analysis.energy import RunEnergy
 from benchd.backends.dialect import Server
 from benchd.config.target import Auth, EnergyConfig, TargetConfig
+from benchd.core.events import Event
+from benchd.core.record import Outcome
+from benchd.core.samples import Sample
 from benchd.export import prometheus
 from benchd.export.metrics import Metrics
 from benchd.load.target import Target
-from benchd.record import Event, Outcome, Sample
-from benchd.telemetry import monitor, readings, sources
-from benchd.wire.failure import Failure
+from benchd.results.energy import RunEnergy
+from benchd.scrape import gpu_metrics, scraper, sources
+from benchd.transport.failure import Failure
 from tests.helpers import bench, in_virtual_time, record, total
 from tests.scripted import Answer, ScriptedServer
 from tests.test_server_metrics import parsed
@@ -46,7 +48,7 @@ class Watched:
             )
             if text is None:
                 raise Failure(Outcome.UNREACHABLE, "down")
-            return sources.Polled(readings.readings_of(found := parsed(text)), found)
+            return sources.Polled(gpu_metrics.readings_of(found := parsed(text)), found)
 
         async def scenario():
             loop = asyncio.get_running_loop()
@@ -60,7 +62,7 @@ class Watched:
             for each in live:
                 each.server = Server("vllm", "m")
                 self.metrics.add_probe(each.config, "p", int)
-            running = asyncio.create_task(monitor.Monitor(live, self.emit).run())
+            running = asyncio.create_task(scraper.Scraper(live, self.emit).run())
             await asyncio.sleep(0.9)
             for _ in range(seconds + 1):
                 self.page = b"".join(prometheus.render(self.metrics.families(), "")[1]).decode()

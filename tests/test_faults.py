@@ -16,10 +16,10 @@ from datetime import UTC, datetime
 import pytest
 from aiohttp import web
 
+from benchd.core.record import Outcome
 from benchd.daemon.state import StateFolder
-from benchd.record import Outcome
-from benchd.serving import serving
-from benchd.wire import dial
+from benchd.transport import dial
+from benchd.transport.listener import serving
 from tests.daemons import Live, probed
 from tests.helpers import eventually, free_port
 from tests.scripted import Answer, ScriptedServer, chat, sse

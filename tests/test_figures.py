@@ -8,10 +8,10 @@ from pytest import approx
 
 from benchd.backends.reply import Reply
 from benchd.config.probe import Slo
+from benchd.core.record import Outcome
 from benchd.load.figures import figures_of
-from benchd.load.stalls import HeldUp, Stalls, StallWatch
-from benchd.record import Outcome
-from benchd.wire.timing import Timing
+from benchd.load.stalls import LoopStalls, StallMonitor, Stalls
+from benchd.transport.timing import Timing
 from tests.helpers import in_virtual_time
 
 
@@ -28,7 +28,7 @@ def figures(times, *spans, kernel=True, jump=0.0, handed=10.02, outcome=Outcome.
         timing,
         reply,
         ended,
-        held_up=HeldUp(stalls, stalls),
+        loop_stalls=LoopStalls(stalls, stalls),
         clock_jump=jump,
         slo=Slo(**slo),
     )
@@ -100,28 +100,28 @@ def test_a_timeout_keeps_its_wait_whatever_else_happened():
 
 def test_the_watch_sees_a_stall_before_its_timer_fires_and_rests_when_idle():
     async def scenario():
-        loop, watch = asyncio.get_running_loop(), StallWatch()
+        loop, watch = asyncio.get_running_loop(), StallMonitor()
         with watch.watching():
             await asyncio.sleep(1.005)
-            assert not watch.held_up().stalls.within(0, 2)
+            assert not watch.loop_stalls().stalls.within(0, 2)
             loop.now += 0.5
-            assert watch.held_up().stalls.around(1.2) == approx(0.5, abs=0.021)
+            assert watch.loop_stalls().stalls.around(1.2) == approx(0.5, abs=0.021)
         await asyncio.sleep(1)
         loop.now += 5
-        assert watch.held_up().stalls.within(0, 10) == approx(0.5, abs=0.021)
+        assert watch.loop_stalls().stalls.within(0, 10) == approx(0.5, abs=0.021)
 
     in_virtual_time(scenario())
 
 
 def test_under_load_the_watch_sees_a_hold_up_of_one_token_wherever_it_falls():
     async def scenario(phase):
-        loop, watch = asyncio.get_running_loop(), StallWatch()
+        loop, watch = asyncio.get_running_loop(), StallMonitor()
         with contextlib.ExitStack() as stack:
             for _ in range(100):
                 stack.enter_context(watch.watching())
             await asyncio.sleep(1 + phase)
             loop.now += 0.005
-            stalls, hiccups = watch.held_up()
+            stalls, hiccups = watch.loop_stalls()
             assert hiccups.around(loop.now) and not stalls.around(loop.now)
 
     for step in range(10):

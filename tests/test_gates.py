@@ -7,11 +7,11 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from benchd.analysis import intervals, thresholds
-from benchd.analysis.comparison import compare
-from benchd.analysis.result import Energy, FailedRow, PlanRow, Results
-from benchd.experiment.stored import read_reference, read_results
-from benchd.record import UserError
+from benchd.core.errors import UserError
+from benchd.results import confidence, thresholds
+from benchd.results.comparison import compare
+from benchd.results.result_files import read_reference, read_results
+from benchd.results.schema import Energy, FailedRow, PlanRow, Results
 from tests.helpers import cli
 from tests.runs import run, saved
 
@@ -34,7 +34,7 @@ def test_a_slowdown_of_30_percent_is_caught_and_an_improvement_passes():
 
 def test_intervals_allow_for_correlation():
     found = [
-        intervals.percentile(run(400, seed, correlation=0.8), "ttft_seconds", 50)
+        confidence.percentile(run(400, seed, correlation=0.8), "ttft_seconds", 50)
         for seed in range(100)
     ]
     assert sum(interval.low <= 0.2 <= interval.high for interval in found) >= 88

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from benchd.config.probe import Slo
-from benchd.wire import dial, exchange, http, sweep
-from benchd.wire.endpoint import Address
+from benchd.config.url import Address
+from benchd.transport import dial, exchange, http, poller
 from tests.helpers import bench, eventually, free_port, one
 from tests.scripted import Answer, ScriptedServer, chat, fine, page, sse
 
@@ -156,15 +156,17 @@ async def test_the_result_names_its_clock(server, monkeypatch):
 @pytest.mark.parametrize("ends_early", [False, True])
 async def test_streams_that_nap_lose_no_token_and_give_no_gaps(server, monkeypatch, ends_early):
     monkeypatch.setattr(exchange, "SWEEP_FROM", 0)
-    monkeypatch.setattr(sweep, "NAP_FROM", 0)
+    monkeypatch.setattr(poller, "NAP_FROM", 0)
     streaming, tokens = [], 50 if ends_early else 1000
 
     async def rest():
         await eventually(lambda: len(streaming) >= 16)
         return sse(*[chat("a")] * (tokens - 2), chat("a", "length"), "[DONE]")
 
-    add = sweep.Sweep.add
-    monkeypatch.setattr(sweep.Sweep, "add", lambda *a: streaming.append(add(*a)) or streaming[-1])
+    add = poller.BatchPoller.add
+    monkeypatch.setattr(
+        poller.BatchPoller, "add", lambda *a: streaming.append(add(*a)) or streaming[-1]
+    )
     await one(server.url)  # the kernel starts stamping a moment after it is first asked
     streaming.clear()
     server.answer = Answer([sse(chat("a")), rest])

@@ -17,25 +17,26 @@ import numpy
 import pytest
 from tritonclient.grpc import service_pb2
 
-from benchd.analysis.histogram import Histogram
-from benchd.analysis.result import Results
-from benchd.analysis.thresholds import parse_threshold
 from benchd.backends import reply, triton_inputs
 from benchd.backends.openai import OpenAiReply
 from benchd.backends.tgi import TgiReply
-from benchd.config.reading import read_file
-from benchd.config.shapes import parse_lengths, parse_stages
-from benchd.config.tree import tree_of
-from benchd.config.units import parse_duration
-from benchd.config.url import parse_url, without_credentials
-from benchd.experiment.history import History
-from benchd.experiment.stored import read_results
-from benchd.record import Outcome, UserError
-from benchd.wire import nesting
-from benchd.wire.endpoint import Address, Endpoint
-from benchd.wire.failure import Failure
-from benchd.wire.grpc import GrpcClient
-from benchd.wire.timing import Timing
+from benchd.config.distributions import parse_lengths, parse_stages
+from benchd.config.url import Address, parse_url, without_credentials
+from benchd.config.yaml_limits import tree_of
+from benchd.core import json_limits
+from benchd.core.errors import UserError
+from benchd.core.files import read_file
+from benchd.core.record import Outcome
+from benchd.core.units import parse_duration
+from benchd.results.histogram import Histogram
+from benchd.results.records_file import RecordsReader
+from benchd.results.result_files import read_results
+from benchd.results.schema import Results
+from benchd.results.thresholds import parse_threshold
+from benchd.transport.endpoint import Endpoint
+from benchd.transport.failure import Failure
+from benchd.transport.grpc import GrpcClient
+from benchd.transport.timing import Timing
 from benchd.workload import synthetic
 from benchd.workload.rows import row_of
 from tests import runs
@@ -299,7 +300,7 @@ async def test_a_pipe_with_no_writer_is_not_waited_on(tmp_path, command, words):
 
 def test_a_device_with_no_end(tmp_path):
     (path := tmp_path / "zeros").symlink_to("/dev/zero")
-    for read in (read_file, lambda path: list(History(path))):
+    for read in (read_file, lambda path: list(RecordsReader(path))):
         with pytest.raises(UserError, match="over the limit"):
             read(path)
 
@@ -355,7 +356,7 @@ def test_results_that_cannot_have_been_measured(tmp_path, change):
 def test_a_record_that_cannot_have_been_written_is_skipped(tmp_path, fields):
     line = json.dumps(json.loads(RECORD % 0) | fields).encode()
     (path := tmp_path / "records").write_bytes(RECORD % 0 + line)
-    assert len(list(history := History(path))) == history.skipped == 1
+    assert len(list(history := RecordsReader(path))) == history.skipped == 1
 
 
 def test_histograms_of_different_widths_merge():
@@ -384,11 +385,11 @@ def test_yaml_is_measured_with_its_aliases_written_out(tmp_path, text, words):
 @pytest.mark.parametrize("shift", range(6))
 def test_brackets_in_strings_do_not_count_wherever_a_block_ends(shift):
     text = json.dumps([" " * shift, '\\"[,' * 100_000, json.loads(nested(255))])
-    nesting.check_json(text, 258)
-    with pytest.raises(nesting.OverLimit, match="257 values"):
-        nesting.check_json(text, 257)
-    with pytest.raises(nesting.OverLimit, match="256 levels"):
-        nesting.check_json(f"[{text}]")
+    json_limits.check_json(text, 258)
+    with pytest.raises(json_limits.OverLimit, match="257 values"):
+        json_limits.check_json(text, 257)
+    with pytest.raises(json_limits.OverLimit, match="256 levels"):
+        json_limits.check_json(f"[{text}]")
 
 
 @pytest.mark.parametrize(

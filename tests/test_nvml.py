@@ -4,9 +4,9 @@ import time
 import pynvml
 import pytest
 
-from benchd.telemetry.meter import Meter
-from benchd.telemetry.nvml import Nvml
-from benchd.wire.failure import Failure
+from benchd.scrape.energy_meter import EnergyMeter
+from benchd.scrape.nvml import Nvml
+from benchd.transport.failure import Failure
 from tests.helpers import cli
 
 HAS_DRIVER = ctypes.util.find_library("nvidia-ml") is not None
@@ -20,7 +20,7 @@ def test_units(nvml):
         "1",
         9000,
     )
-    state = Meter(reading.uuid).read(reading, 100, 0)
+    state = EnergyMeter(reading.uuid).read(reading, 100, 0)
     assert (state.power_watts, state.power_limit_watts, state.utilization_ratio) == (80, 400, 0.35)
     assert (state.memory_used_bytes, state.memory_total_bytes) == (30 << 30, 80 << 30)
     assert (state.sm_clock_hertz, state.memory_clock_hertz) == (1.98e9, 2.619e9)
@@ -65,7 +65,7 @@ def test_on_a_real_gpu_the_counter_agrees_with_integrated_power():
     """It only reads. Run it while the GPU's load is steady."""
     source = Nvml()
     uuid = source.read()[0].uuid
-    counted, integrated = Meter(uuid), Meter(uuid)
+    counted, integrated = EnergyMeter(uuid), EnergyMeter(uuid)
     for _ in range(100):
         reading, now = source.read()[0], time.monotonic()
         by_counter = counted.read(reading, now, now).energy_joules

@@ -9,10 +9,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from benchd.analysis.cost import Costs, Estimate
 from benchd.export import otlp_settings
 from benchd.export.otlp_traces import Traces, sampler
-from benchd.serving import serving
+from benchd.scrape.cost import EnergyCosts, Estimate
+from benchd.transport.listener import serving
 from tests.helpers import bench, record
 from tests.scripted import page
 from tests.test_prometheus import DETAIL
@@ -97,7 +97,7 @@ async def test_metrics_cover_the_requests_that_are_not_traced(server, collector,
 
 async def test_a_span_carries_an_energy_estimate_once_there_is_one(server, collector, monkeypatch):
     await bench(server.url)
-    monkeypatch.setattr(Costs, "estimate", lambda *_: Estimate(0.5, "server", 100))
+    monkeypatch.setattr(EnergyCosts, "estimate", lambda *_: Estimate(0.5, "server", 100))
     await bench(server.url)
     before, after = (attributes(span) for span in collector.spans if span.kind == 3)
     assert "benchd.energy.estimated_joules" not in before

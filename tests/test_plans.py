@@ -2,12 +2,12 @@
 
 import pytest
 
-from benchd.config.file import load
 from benchd.config.plan import Plan
-from benchd.experiment.managed import power
-from benchd.experiment.managed.presets import container_for
-from benchd.experiment.managed.workshop import Workshop
-from benchd.record import UserError
+from benchd.config.yaml_reader import load
+from benchd.core.errors import UserError
+from benchd.experiment.plans import power
+from benchd.experiment.plans.presets import container_for
+from benchd.experiment.plans.state import PlanState
 from tests.helpers import cli
 
 GPUS = ["GPU-fake-0", "GPU-fake-1"]
@@ -134,10 +134,10 @@ def test_limits_are_read_back_and_restored(nvml, tmp_path):
 def test_after_a_kill_the_next_start_restores_what_it_can_and_keeps_the_note_until_done(
     nvml, tmp_path
 ):
-    workshop = Workshop(tmp_path)
+    workshop = PlanState(tmp_path)
     with workshop.claimed():
         power.PowerLimits(workshop.power_note).set(GPUS, 200)
-        with pytest.raises(UserError, match="another plan"), Workshop(tmp_path).claimed():
+        with pytest.raises(UserError, match="another plan"), PlanState(tmp_path).claimed():
             pass
     assert nvml.limits == [200, 200]
     nvml.gpus[0].error = 15

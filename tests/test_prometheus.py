@@ -7,10 +7,12 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from pytest import approx
 
 from benchd.config.target import TargetConfig
+from benchd.core.events import Event
+from benchd.core.record import Detail, Outcome, SkipReason
+from benchd.core.request import Request
 from benchd.export import prometheus
+from benchd.export.families import Buckets
 from benchd.export.metrics import GAP_BOUNDS, TTFT_BOUNDS, Metrics
-from benchd.export.series import Buckets
-from benchd.record import Detail, Event, Outcome, Request, SkipReason
 from tests.helpers import record, total
 
 DETAIL = Detail(

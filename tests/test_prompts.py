@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchd.workload.calibration import MAX_TRIALS, fit, next_trial
-from benchd.workload.synthetic import UNIQUE_WORDS, prompt
-from benchd.workload.words import WORDS
+from benchd.workload.synthetic import UNIQUE_WORDS, WORDS, prompt
 from tests.helpers import bench, one
 from tests.scripted import Answer, chat, fine, page, sse
 

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from benchd.experiment.history import History
+from benchd.core.events import AlarmSettings, Event
 from benchd.export.jsonl import RecordFile, encode_line
-from benchd.record import AlarmSettings, Event
+from benchd.results.records_file import RecordsReader
 from tests.helpers import cli, read_lines, record
 from tests.histories import HOUR, history, step
 from tests.test_prometheus import DETAIL
@@ -72,7 +72,7 @@ def test_files_rotate_within_the_limit_and_each_stands_alone(tmp_path):
     assert 79_000 < sum(path.stat().st_size for path in files) <= 100_000
     assert (kept := times(tmp_path)) == list(range(kept[0], 5000))
     for path in files:
-        assert [entry for entry in History(path) if isinstance(entry, Event)] == opening
+        assert [entry for entry in RecordsReader(path) if isinstance(entry, Event)] == opening
 
 
 def test_a_rotation_that_was_cut_short_costs_no_further_file(tmp_path):

@@ -10,13 +10,13 @@ import msgspec
 import pytest
 import yaml
 
-from benchd.config.file import load
 from benchd.config.probe import ProbeConfig
+from benchd.config.yaml_reader import load
 from benchd.daemon.state import StateFolder
-from benchd.experiment.history import History
-from benchd.experiment.stored import read_results
 from benchd.export.jsonl import encode_line
-from benchd.workload.source import Source, following_its_trace
+from benchd.results.records_file import RecordsReader
+from benchd.results.result_files import read_results
+from benchd.workload.source import RequestSource, with_trace_timing
 from tests.helpers import cli, eventually, free_port, read_lines
 from tests.scripted import DATA
 
@@ -47,7 +47,7 @@ def assert_holds(now, then, place="$"):
 @pytest.mark.parametrize(("probe", "fingerprint"), stored("fingerprints.json").items())
 def test_an_unchanged_probe_keeps_its_workload_fingerprint(folder, probe, fingerprint):
     (folder / "probe.yaml").write_text(probe)
-    source = Source(following_its_trace(load(folder / "probe.yaml", ProbeConfig)))
+    source = RequestSource(with_trace_timing(load(folder / "probe.yaml", ProbeConfig)))
     assert source.probe.fingerprint(source.digest) == fingerprint
 
 
@@ -61,7 +61,7 @@ def test_a_result_opens_whole(name):
 def test_each_line_of_the_records_is_read_and_written_as_the_same_json(name):
     path = RELEASED / f"{name}.jsonl.gz"
     lines = [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
-    assert [json.loads(encode_line(entry)) for entry in History(path)] == lines
+    assert [json.loads(encode_line(entry)) for entry in RecordsReader(path)] == lines
 
 
 async def test_the_records_replay_to_the_same_alarms(folder):
@@ -71,7 +71,7 @@ async def test_the_records_replay_to_the_same_alarms(folder):
 
 
 async def test_a_daemon_keeps_the_baselines_and_open_alarms(daemon, folder):
-    """Its servers are down, so its records name their workloads and teach the alarm nothing."""
+    """The servers are down, so the new records name their workloads but teach the alarm nothing."""
     config = yaml.safe_load((RELEASED / "benchd.yaml").read_text())
     for target in config["targets"]:
         target["url"] = f"http://127.0.0.1:{free_port()}"
@@ -84,8 +84,10 @@ async def test_a_daemon_keeps_the_baselines_and_open_alarms(daemon, folder):
 
         await eventually(have_sent)
         probes = {f"{p['target']}/{p['probe']}": p for p in (await live.status())["probes"]}
-    signals = {name: probe["signals"] for name, probe in probes.items()}
-    assert_holds(signals, stored("state/expected.json"))
+    for name, signals in stored("state/expected.json").items():
+        for signal in signals.values():
+            del signal["threshold_ratio"]  # absent while no request can be judged
+        assert_holds(probes[name]["signals"], signals, name)
 
 
 async def test_a_half_finished_plan_resumes(folder):

@@ -8,9 +8,9 @@ import pytest
 import trustme
 
 from benchd.config.target import TargetConfig
-from benchd.daemon import keeper, reload
+from benchd.core.files import replace_file
+from benchd.daemon import reload, saver
 from benchd.daemon.state import StateFolder
-from benchd.durable import replace_file
 from benchd.load import target as target_module
 from benchd.load.target import Target
 from tests.daemons import Live, probed
@@ -262,7 +262,7 @@ async def test_a_probe_whose_dataset_is_gone_sends_nothing_in_its_place(daemon, 
 
 
 async def test_a_disk_that_hangs_is_reported_and_holds_up_no_order(daemon, server, monkeypatch):
-    monkeypatch.setattr(keeper, "SAVE_TIMEOUT", 0.05)
+    monkeypatch.setattr(saver, "SAVE_TIMEOUT", 0.05)
     monkeypatch.setattr(StateFolder, "save", lambda *_: answers.wait())
     answers = threading.Event()
     async with daemon(targets=[probed("t", server.url)]) as live:

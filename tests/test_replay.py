@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from benchd.experiment.history import History
+from benchd.core.errors import UserError
 from benchd.export.jsonl import encode_line
-from benchd.record import UserError
+from benchd.results.records_file import RecordsReader
 from tests.helpers import cli
 from tests.histories import HOUR, START, history, step
 
@@ -30,7 +30,7 @@ def test_files_as_they_come(tmp_path):
     path.write_bytes(
         b"\xef\xbb\xbf" + LINE.replace(b"\n", b"\r\n\r\n") + LINE[:30] + b"\n" + future + LINE
     )
-    records = History(path)
+    records = RecordsReader(path)
     assert len(list(records)) == 2 and "1 unreadable line, the first at" in records.warning
     assert ".jsonl:3" in records.warning
 
@@ -47,4 +47,4 @@ def test_files_as_they_come(tmp_path):
 def test_what_is_not_records_is_refused(tmp_path, content, message):
     (path := tmp_path / "file").write_bytes(content)
     with pytest.raises(UserError, match=message):
-        list(History(path))
+        list(RecordsReader(path))

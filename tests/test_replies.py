@@ -15,12 +15,13 @@ from benchd.backends.triton import HttpReply
 from benchd.backends.triton_grpc import GrpcReply
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig, Slo
+from benchd.core.record import Outcome
+from benchd.core.request import Request
 from benchd.load.figures import figures_of
-from benchd.load.stalls import HeldUp, Stalls
-from benchd.record import Outcome, Request
-from benchd.wire.failure import Failure
-from benchd.wire.sse import MAX_EVENT_BYTES, EventParser
-from benchd.wire.timing import Timing
+from benchd.load.stalls import LoopStalls, Stalls
+from benchd.transport.failure import Failure
+from benchd.transport.sse import MAX_EVENT_BYTES, EventParser
+from benchd.transport.timing import Timing
 from tests.helpers import one
 from tests.scripted import DATA, Answer, capture, chat, sse, usage
 
@@ -53,7 +54,7 @@ def play(reply, writes, status=200, then="end"):
         timing,
         reply,
         ended,
-        held_up=HeldUp(Stalls(), Stalls()),
+        loop_stalls=LoopStalls(Stalls(), Stalls()),
         clock_jump=0,
         slo=Slo(),
     )

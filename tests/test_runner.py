@@ -12,7 +12,7 @@ from pytest import approx
 from benchd.config.probe import ProbeConfig
 from benchd.load.probe import Ending
 from benchd.load.runner import Runner
-from benchd.workload.source import Source
+from benchd.workload.source import RequestSource
 from tests.helpers import in_virtual_time
 
 
@@ -22,7 +22,7 @@ class FakeProbe:
 
     def __init__(self, takes=0.01, ok=lambda now: True, **config):
         self.config, self.takes, self.ok = ProbeConfig(**config), takes, ok
-        self.source = Source(self.config)
+        self.source = RequestSource(self.config)
         self.starts, self.lags, self.skips = [], [], Counter()
         self.open = self.most_open = 0
 

@@ -8,13 +8,13 @@ from pytest import approx
 
 from benchd.backends.dialect import Server
 from benchd.backends.triton_model import ModelConfig, Tensor
-from benchd.record import ServerState
-from benchd.telemetry import page, readings, vocabulary
-from benchd.telemetry.restarts import Restarts
-from benchd.wire.failure import Failure
+from benchd.core.samples import ServerState
+from benchd.scrape import gpu_metrics, page, server_metrics
+from benchd.scrape.server_metrics import RestartDetector
+from benchd.transport.failure import Failure
 from tests.scripted import capture
 
-WANTED = page.wanted([*vocabulary.NAMES, *readings.NAMES])
+WANTED = page.wanted([*server_metrics.NAMES, *gpu_metrics.NAMES])
 ENSEMBLE = ModelConfig(input=(Tensor("text_input"), Tensor("max_tokens")))
 
 
@@ -26,7 +26,9 @@ def parsed(*chunks):
 
 
 def state(text, backend="openai", model="m", triton_model=None):
-    found = vocabulary.server_state(parsed(text), Server(backend, model, triton_model=triton_model))
+    found = server_metrics.server_state(
+        parsed(text), Server(backend, model, triton_model=triton_model)
+    )
     return found and msgspec.to_builtins(found)
 
 
@@ -134,7 +136,7 @@ def test_a_bad_page_is_refused(chunks, words):
 
 def test_restarts_and_replicas():
     def seen(*states):
-        restarts = Restarts()
+        restarts = RestartDetector()
         found = [restarts.restarted(ServerState(**state), at) for at, state in enumerate(states)]
         return found, restarts.several_replicas(len(states))
 

@@ -12,15 +12,16 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
-from benchd.analysis.merge import merged
-from benchd.analysis.result import Split
-from benchd.analysis.summary import Summary
 from benchd.config.probe import ProbeConfig
 from benchd.config.shard import Shard
-from benchd.experiment.notes import notes_on
+from benchd.core.errors import UserError
+from benchd.core.record import Outcome
 from benchd.load.runner import Runner
 from benchd.load.schedule import arrivals, own_requests
-from benchd.record import Outcome, UserError
+from benchd.results.merge import merged
+from benchd.results.report.notes import notes_on
+from benchd.results.schema import Split
+from benchd.results.summary import Summary
 from tests.helpers import bench, cli, ended, in_virtual_time, read_lines, record, started
 from tests.test_runner import FakeProbe
 

@@ -3,9 +3,9 @@ import asyncio
 import pytest
 from pytest import approx
 
-from benchd.serving import serving
-from benchd.simulator.engine import Engine, Settings
+from benchd.simulator.engine import Settings, SimulatedEngine
 from benchd.simulator.server import application
+from benchd.transport.listener import serving
 from tests.helpers import bench, get, in_virtual_time, one
 
 
@@ -18,7 +18,10 @@ async def timed(engine, prompt, tokens):
 
 def test_prefill_follows_the_uncached_length():
     async def scenario():
-        engine, prompt = Engine(Settings(noise=0, cache_tokens=800)), list(map(str, range(400)))
+        engine, prompt = (
+            SimulatedEngine(Settings(noise=0, cache_tokens=800)),
+            list(map(str, range(400))),
+        )
         prompts = [prompt, prompt, prompt[:200] + ["x"] * 200, ["y"] * 800, prompt]
         return [(await timed(engine, prompt, 1))[0] for prompt in prompts]
 
@@ -27,7 +30,7 @@ def test_prefill_follows_the_uncached_length():
 
 def test_requests_queue_for_slots_and_a_cancelled_one_frees_its_place():
     async def scenario():
-        engine = Engine(Settings(slots=2, noise=0, base_ms=100, decode_ms=100))
+        engine = SimulatedEngine(Settings(slots=2, noise=0, base_ms=100, decode_ms=100))
         tasks = [asyncio.create_task(timed(engine, [], 10)) for _ in range(6)]
         await asyncio.sleep(0.5)
         assert (engine.running, engine.waiting) == (2, 4)
@@ -42,7 +45,7 @@ def test_requests_queue_for_slots_and_a_cancelled_one_frees_its_place():
 
 @pytest.fixture
 async def simulator():
-    engine = Engine(Settings(base_ms=0, prefill_ms=0, decode_ms=0))
+    engine = SimulatedEngine(Settings(base_ms=0, prefill_ms=0, decode_ms=0))
     async with serving(application(engine), "127.0.0.1", 0) as address:
         yield str(address)
 

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from benchd.analysis.histogram import Histogram
-from benchd.analysis.summary import Summary
-from benchd.record import Event, Outcome, SkipReason
+from benchd.core.events import Event
+from benchd.core.record import Outcome, SkipReason
+from benchd.results.histogram import Histogram
+from benchd.results.summary import Summary
 from tests.helpers import record
 
 

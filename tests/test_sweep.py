@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import pytest
 from pytest import approx
 
-from benchd.analysis.scaling import with_scaling
-from benchd.config.extent import Extent
 from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.run_length import RunLength
 from benchd.config.target import TargetConfig
-from benchd.experiment import series
+from benchd.experiment import sweep
 from benchd.load import runner
-from benchd.load.stalls import StallWatch
+from benchd.load.stalls import StallMonitor
+from benchd.results.scaling import with_scaling
 from tests.helpers import cli, free_port, in_virtual_time
 from tests.runs import run as made_up_run
 from tests.simulated import SimulatedTarget
@@ -31,7 +31,7 @@ def swept(monkeypatch):
         async def scenario():
             monkeypatch.setattr(time, "monotonic", asyncio.get_running_loop().time)
             monkeypatch.setattr(runner, "random", SimpleNamespace(Random=lambda: random.Random(1)))
-            monkeypatch.setattr(StallWatch, "_tick", lambda _: None)
+            monkeypatch.setattr(StallMonitor, "_tick", lambda _: None)
             monkeypatch.setattr("benchd.experiment.bench.PROGRESS_EVERY", 3600)
 
             def simulated(config):
@@ -41,8 +41,8 @@ def swept(monkeypatch):
                 during(target.engine)
                 return target
 
-            monkeypatch.setattr(series, "Target", simulated)
-            async with series.series(None, asyncio.Event(), QUIET) as levels:
+            monkeypatch.setattr(sweep, "Target", simulated)
+            async with sweep.series(None, asyncio.Event(), QUIET) as levels:
                 return await how(
                     levels, TargetConfig(url="t", probes=(probe or ProbeConfig(),)), *arguments
                 )
@@ -57,7 +57,7 @@ def users(*levels):
 
 
 def test_the_ideal_the_knee_and_saturation(swept):
-    runs = swept(series.sweep, users(1, 2, 4, 8, 16), Extent(requests=64)).runs
+    runs = swept(sweep.sweep, users(1, 2, 4, 8, 16), RunLength(requests=64)).runs
     assert [run.output_tokens_per_second for run in runs] == approx([16, 32, 64, 64, 64])
     assert [run.scaling.ideal_output_tokens_per_second for run in runs] == approx(
         [16, 32, 64, 128, 256]
@@ -66,7 +66,7 @@ def test_the_ideal_the_knee_and_saturation(swept):
     assert [run.concurrency for run in runs if run.scaling.knee] == [4]
     assert [run.concurrency for run in runs if run.scaling.saturated] == [8, 16]
     assert not any(
-        run.scaling.knee for run in swept(series.sweep, users(1, 2), Extent(requests=8)).runs
+        run.scaling.knee for run in swept(sweep.sweep, users(1, 2), RunLength(requests=8)).runs
     )
 
 
@@ -75,14 +75,16 @@ def test_a_level_runs_until_stable_and_reports_its_stable_part(swept):
         engine.change(decode_ms=200)
         asyncio.get_running_loop().call_later(25, lambda: engine.change(decode_ms=60))
 
-    [run] = swept(series.sweep, users(2), Extent(stable=0.1, window=20), during=slow_at_first).runs
+    [run] = swept(
+        sweep.sweep, users(2), RunLength(stable=0.1, window=20), during=slow_at_first
+    ).runs
     assert run.stable and run.elapsed_seconds == approx(60, abs=1.5)
     assert (run.tpot_seconds.max, run.requests_per_second) == approx((0.06, 2), rel=0.001)
 
 
 def test_a_level_that_never_settles_is_marked(swept):
     [run] = swept(
-        series.sweep, [ProbeConfig(timeout=999).at(8, None)], Extent(stable=0.1, window=5)
+        sweep.sweep, [ProbeConfig(timeout=999).at(8, None)], RunLength(stable=0.1, window=5)
     ).runs
     assert run.stable is False and run.scaling.saturated
     assert run.saturation.sustained_per_second == approx(4, rel=0.02)
@@ -91,17 +93,23 @@ def test_a_level_that_never_settles_is_marked(swept):
 @pytest.mark.parametrize("first", [0.5, 30])
 def test_the_search_finds_the_highest_rate_that_meets_the_slo(swept, first):
     probe = ProbeConfig(rate=first, arrival="steady", slo=Slo(ttft=0.2))
-    found = swept(series.search_rate, Extent(requests=200), 0.95, probe=probe).search
+    found = swept(sweep.search_rate, RunLength(requests=200), 0.95, probe=probe).search
     assert 3.8 <= found.surely_met == found.rate <= 4.01 < found.surely_missed <= 4.22
 
 
 def test_a_search_says_when_it_is_unsure_or_finds_nothing(swept):
     found = swept(
-        series.search_rate, Extent(requests=20), 0.95, probe=ProbeConfig(rate=1, slo=Slo(ttft=0.5))
+        sweep.search_rate,
+        RunLength(requests=20),
+        0.95,
+        probe=ProbeConfig(rate=1, slo=Slo(ttft=0.5)),
     ).search
     assert found.rate and found.surely_met is None
     results = swept(
-        series.search_rate, Extent(requests=5), 0.95, probe=ProbeConfig(rate=1, slo=Slo(ttft=0.05))
+        sweep.search_rate,
+        RunLength(requests=5),
+        0.95,
+        probe=ProbeConfig(rate=1, slo=Slo(ttft=0.05)),
     )
     assert results.search.rate is None and len(results.runs) == 6
 

@@ -7,8 +7,8 @@ import aiohttp
 import pytest
 import trustme
 
-from benchd.daemon.guard import Guard
-from benchd.durable import replace_file
+from benchd.core.files import replace_file
+from benchd.daemon.auth import WebAuth
 from tests.daemons import probed
 from tests.helpers import cli, eventually, get
 
@@ -31,7 +31,7 @@ def issue(folder):
 
 async def test_the_password_reads_and_only_the_token_changes(daemon, server, tmp_path):
     (password := tmp_path / "password").write_text("sésame:1\r\n", encoding="utf-8-sig")
-    options = {"guard": Guard(password_file=password)}
+    options = {"guard": WebAuth(password_file=password)}
     async with daemon(options, targets=[probed("t", server.url)]) as live:
         token = (live.state / "token").read_text()
 
@@ -71,7 +71,7 @@ async def test_tls_and_its_renewal(daemon, server, tmp_path):
     def over_tls(live):
         live.url, live.client = live.url.replace("http:", "https:"), {"ssl": first}
 
-    options = {"guard": Guard(cert_file=tmp_path / "web.pem")}
+    options = {"guard": WebAuth(cert_file=tmp_path / "web.pem")}
     async with daemon(options, over_tls, targets=[probed("t", server.url)]) as live:
         with pytest.raises(aiohttp.ClientError):
             await get(f"http://127.0.0.1:{live.port}/metrics")

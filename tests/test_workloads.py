@@ -13,10 +13,10 @@ import pytest
 from PIL import Image
 from pytest import approx
 
-from benchd.config.file import load
+from benchd.config.distributions import parse_lengths
 from benchd.config.plan import Plan
 from benchd.config.probe import Cancel, Expect, Media
-from benchd.config.shapes import parse_lengths
+from benchd.config.yaml_reader import load
 from tests.helpers import bench, cli, one, read_lines
 from tests.scripted import Answer, chat, page, sse, usage
 from tests.test_behaviour import simulator

@@ -11,13 +11,13 @@ import msgspec
 from msgspec import Struct
 
 from benchd.backends.dialect import Server
-from benchd.backends.reply import DECODE_ERRORS, error_text
+from benchd.backends.reply import error_text
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.target import Backend
-from benchd.record import Outcome
-from benchd.wire.failure import Failure, refusal, retry_after
-from benchd.wire.http import HttpClient
-from benchd.wire.nesting import OverLimit, check_json
+from benchd.core.json_limits import DECODE_ERRORS, OverLimit, check_json
+from benchd.core.record import Outcome
+from benchd.transport.failure import Failure, refusal, retry_after
+from benchd.transport.http import HttpClient
 
 T = TypeVar("T")
 

@@ -10,7 +10,8 @@ from benchd.backends.reply import Reply
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import Backend
-from benchd.record import Attachment, Request, UserError
+from benchd.core.errors import UserError
+from benchd.core.request import Attachment, Request
 
 
 class Server(Struct, frozen=True):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from benchd.backends.dialect import Dialect, Server, plain_prompt, with_extra
 from benchd.backends.reply import Count, Reply, stream_error
 from benchd.config.probe import ProbeConfig
-from benchd.record import Request
+from benchd.core.request import Request
 
 
 def dialect(server: Server, probe: ProbeConfig) -> Dialect:

@@ -4,14 +4,13 @@ from typing import Annotated, Any
 
 import msgspec
 
-from benchd.record import Outcome, TokenSource
-from benchd.wire.failure import Failure, error_in_stream, refusal, retry_after
-from benchd.wire.http import check_not_redirected
-from benchd.wire.nesting import SURELY_WITHIN, OverLimit, check_json
-from benchd.wire.sse import MAX_EVENT_BYTES, EventParser
+from benchd.core.json_limits import DECODE_ERRORS, SURELY_WITHIN, OverLimit, check_json
+from benchd.core.record import Outcome, TokenSource
+from benchd.transport.failure import Failure, error_in_stream, refusal, retry_after
+from benchd.transport.http import check_not_redirected
+from benchd.transport.sse import MAX_EVENT_BYTES, EventParser
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1_000_000_000)]
-DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 MAX_ERROR_BODY = 64 << 10
 MAX_SEQUENCES = 4096
 # Each limit is a spare amount, for a server that overruns, and more for each token asked.

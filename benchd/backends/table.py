@@ -7,7 +7,7 @@ from benchd.backends.detect import is_listed
 from benchd.backends.dialect import Dialect, Server
 from benchd.config.probe import Api, ProbeConfig
 from benchd.config.target import Backend
-from benchd.record import UserError
+from benchd.core.errors import UserError
 
 _Builder = Callable[[Server, ProbeConfig], Dialect]
 _OPENAI: dict[Api, _Builder] = {"chat": openai.dialect, "completions": openai.dialect}

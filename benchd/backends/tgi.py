@@ -8,7 +8,8 @@ from msgspec import Struct
 from benchd.backends.dialect import Dialect, Server, data_url, with_extra
 from benchd.backends.reply import Count, Reply, stream_error
 from benchd.config.probe import ProbeConfig
-from benchd.record import Request, UserError
+from benchd.core.errors import UserError
+from benchd.core.request import Request
 
 
 def dialect(server: Server, probe: ProbeConfig) -> Dialect:

@@ -12,8 +12,9 @@ from benchd.backends.reply import Count, Reply, error_text, stream_error
 from benchd.backends.triton_inputs import flat_list, inputs_for, token_ids
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig
-from benchd.record import Request, UserError
-from benchd.wire.failure import Failure, error_in_stream
+from benchd.core.errors import UserError
+from benchd.core.request import Request
+from benchd.transport.failure import Failure, error_in_stream
 from benchd.workload.tokenizer import tokenizer_of
 
 T = TypeVar("T")

@@ -14,9 +14,11 @@ from benchd.backends.triton import Response, TritonReply
 from benchd.backends.triton_inputs import Input, inputs_for
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig
-from benchd.record import Outcome, Request, UserError
-from benchd.wire.failure import Failure, error_in_stream
-from benchd.wire.grpc import GrpcClient
+from benchd.core.errors import UserError
+from benchd.core.record import Outcome
+from benchd.core.request import Request
+from benchd.transport.failure import Failure, error_in_stream
+from benchd.transport.grpc import GrpcClient
 
 SERVICE = "/inference.GRPCInferenceService/"
 _FORMATS = {

@@ -12,8 +12,9 @@ import msgspec
 
 from benchd.backends.triton_model import ModelConfig, Tensor
 from benchd.config.probe import ProbeConfig
-from benchd.config.reading import open_file
-from benchd.record import Request, UserError
+from benchd.core.errors import UserError
+from benchd.core.files import open_file
+from benchd.core.request import Request
 from benchd.workload.tokenizer import Tokenizer, tokenizer_of
 
 MAX_ARRAY_BYTES = 1 << 30

@@ -6,11 +6,8 @@ from typing import Any
 
 import click
 
-from benchd import process
-from benchd.analysis import thresholds
-from benchd.analysis.result import Results, Run
-from benchd.analysis.thresholds import Threshold
-from benchd.cli import measuring, status
+from benchd.cli import exit_status as status
+from benchd.cli import measuring, process
 from benchd.cli.options import (
     FILE,
     FRACTION,
@@ -22,14 +19,17 @@ from benchd.cli.options import (
     target_of,
 )
 from benchd.cli.progress import ProgressLine
-from benchd.config.extent import Extent, Part
+from benchd.config.run_length import Part, RunLength
 from benchd.config.shard import WHOLE, Shard
 from benchd.config.target import TargetConfig
-from benchd.experiment import files, stored
-from benchd.experiment.report.single import describe
-from benchd.experiment.series import series
-from benchd.record import UserError
-from benchd.workload.source import following_its_trace
+from benchd.core import files
+from benchd.core.errors import UserError
+from benchd.experiment.sweep import series
+from benchd.results import result_files, thresholds
+from benchd.results.report.single import describe
+from benchd.results.schema import Results, Run
+from benchd.results.thresholds import Threshold
+from benchd.workload.source import with_trace_timing
 
 
 @click.command()
@@ -77,7 +77,7 @@ def bench(
         flags |= {"concurrency": extent.requests} if all_at_once else {"interval": 0.0}
     target, bounds = target_of(url, flags), list(threshold)
     if reference:
-        bounds += stored.read_reference(reference, reference_key, rtol, atol)
+        bounds += result_files.read_reference(reference, reference_key, rtol, atol)
     if not bounds and (markdown or junit or reference_key):
         raise UserError("--markdown, --junit and --reference-key need --threshold or --reference")
     if shard != WHOLE:
@@ -106,13 +106,13 @@ def bench(
     return exit_status
 
 
-def _check_splits(target: TargetConfig, extent: Extent, shard: Shard, judged: bool) -> None:
+def _check_splits(target: TargetConfig, extent: RunLength, shard: Shard, judged: bool) -> None:
     if judged or target.energy or extent.stable is not None:
         raise UserError(
             "--shard cannot be set together with --energy, --stable or thresholds: "
             "no shard sees the whole run"
         )
-    probe = following_its_trace(target.probes[0])
+    probe = with_trace_timing(target.probes[0])
     if not probe.open_loop and probe.users < shard.of:
         raise UserError(f"{shard.of} shards need a rate, or a --concurrency of {shard.of} or more")
     if extent.requests and extent.requests < (least := max(shard.of, probe.users)):

@@ -6,15 +6,17 @@ from typing import Any
 import click
 import msgspec
 
+from benchd.cli.exit_status import FINE, SERVER_FAILED
 from benchd.cli.options import config_of, target_flags
-from benchd.cli.status import FINE, SERVER_FAILED
-from benchd.config.access import endpoint_of
-from benchd.config.units import format_duration
+from benchd.core.errors import UserError
+from benchd.core.record import Outcome, Record
+from benchd.core.samples import Sample
+from benchd.core.units import format_duration
 from benchd.discovery.group import Group
 from benchd.experiment import check as checking
-from benchd.record import Outcome, Record, Sample, UserError
-from benchd.telemetry.places import places_of
-from benchd.workload.source import Source, following_its_trace
+from benchd.scrape.endpoints import scrape_endpoints
+from benchd.transport.credentials import endpoint_of
+from benchd.workload.source import RequestSource, with_trace_timing
 
 
 @click.command()
@@ -31,9 +33,11 @@ def check(config: str | None, target: str | None, offline: bool, deep: bool, **f
     if offline:
         examples = {f"the group {each.group}": each.example() for each in loaded.discovery}
         for name, each in ({each.name: each for each in loaded.targets} | examples).items():
-            places_of(each, endpoint_of(each))
+            scrape_endpoints(each, endpoint_of(each))
             for note in (
-                note for probe in each.probes for note in Source(following_its_trace(probe)).notes
+                note
+                for probe in each.probes
+                for note in RequestSource(with_trace_timing(probe)).notes
             ):
                 click.echo(f"{name}: {note}")
             click.echo(f"{name}: valid, with {', '.join(p.name for p in each.probes)}")

@@ -5,16 +5,17 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from benchd.analysis import comparison
-from benchd.analysis.merge import merged
-from benchd.analysis.result import Run
-from benchd.analysis.verdict import Verdict, percent
-from benchd.cli import measuring, status
+from benchd.cli import exit_status, measuring
 from benchd.cli.options import FILE, FRACTION
-from benchd.experiment import files, stored
-from benchd.experiment.report.levels import label
-from benchd.record import UserError
-from benchd.text import printable
+from benchd.core import files
+from benchd.core.errors import UserError
+from benchd.core.text import printable
+from benchd.core.units import percent
+from benchd.results import comparison, result_files
+from benchd.results.merge import merged
+from benchd.results.report.levels import label
+from benchd.results.schema import Run
+from benchd.results.verdict import Verdict
 
 
 @click.command()
@@ -41,7 +42,7 @@ def compare(
         measuring.announce(
             "benchd compare", [Verdict("Requests", needed, "FAIL")], [note], markdown, junit
         )
-        return status.TOO_LITTLE_DATA
+        return exit_status.TOO_LITTLE_DATA
     verdicts = lost + [
         replace(verdict, measure=f"{label(after)}: {verdict.measure}")
         if len(pairs) > 1
@@ -56,12 +57,12 @@ def compare(
     if any("-" in (verdict.cells["Base"], verdict.cells["New"]) for verdict in verdicts):
         notes.append("A figure that BASE lacks is not judged. One that only NEW lacks fails.")
     passed = measuring.announce("benchd compare", verdicts, notes, markdown, junit)
-    return status.FINE if passed else status.SERVER_FAILED
+    return exit_status.FINE if passed else exit_status.SERVER_FAILED
 
 
 def _pairs(base: Path, new: Path) -> tuple[list[tuple[Run, Run]], list[Verdict]]:
     """And a failure for each row of a plan that ran before, but not now."""
-    old, fresh = stored.read_results(base), stored.read_results(new)
+    old, fresh = result_files.read_results(base), result_files.read_results(new)
     for path, results in ((base, old), (new, fresh)):
         if any(run.interrupted for run in results.runs):
             raise UserError(f"the run in {path} was interrupted; measure it again")

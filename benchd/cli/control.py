@@ -10,16 +10,17 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from benchd.cli import status
+from benchd.cli import exit_status
 from benchd.cli.options import ADDRESS, DURATION, state_dir_flag
-from benchd.config.units import format_duration
+from benchd.config.url import Address
+from benchd.core.errors import UserError
+from benchd.core.text import printable
+from benchd.core.units import format_duration
 from benchd.daemon.pauses import DEFAULT_PAUSE, pause_words
-from benchd.daemon.state import Door, StateFolder
-from benchd.record import UserError
-from benchd.text import printable
-from benchd.wire.endpoint import Address, Endpoint, Security
-from benchd.wire.failure import Failure
-from benchd.wire.http import HttpClient, Page
+from benchd.daemon.state import ListenAddress, StateFolder
+from benchd.transport.endpoint import Endpoint, TlsCredentials
+from benchd.transport.failure import Failure
+from benchd.transport.http import HttpClient, WholeReply
 
 TIMEOUT = 60.0
 
@@ -58,7 +59,7 @@ def resume(target: str | None, probe: str | None, state_dir: Path, listen: Liste
     _show_pauses(answer)
     if any(rest and rest["until"] for rest in answer["paused"].values()):
         raise UserError("a wider pause still holds; end that one, or all with `benchd resume`")
-    return status.FINE
+    return exit_status.FINE
 
 
 def _show_pauses(answer: dict[str, Any]) -> int:
@@ -67,7 +68,7 @@ def _show_pauses(answer: dict[str, Any]) -> int:
         click.echo(printable(f"{name}: {state}"))
     if not answer["paused"]:
         click.echo("It has no such target just now; this holds for those that it finds.")
-    return status.FINE
+    return exit_status.FINE
 
 
 @click.command()
@@ -76,7 +77,7 @@ def reload(state_dir: Path, listen: Listen) -> int:
     """Have a daemon read its configuration and secrets again now."""
     _ask(state_dir, listen, "/-/reload", {})
     click.echo("Reloaded.")
-    return status.FINE
+    return exit_status.FINE
 
 
 @click.group()
@@ -98,7 +99,7 @@ def show(state_dir: Path, listen: Listen) -> int:
         click.echo(printable(f"{probe['target']}/{probe['probe']}: {probe['state']}"))
         for signal, own in probe["signals"].items():
             click.echo(f"  {printable(_describe(signal, own))}")
-    return status.FINE
+    return exit_status.FINE
 
 
 @baseline.command()
@@ -110,7 +111,7 @@ def accept(target: str | None, probe: str | None, state_dir: Path, listen: Liste
         click.echo(printable(f"{name}: its latency now is its baseline"))
     if not answer["accepted"]:
         click.echo("Nothing to accept: " + ("it is still learning" if target else "no alarm is up"))
-    return status.FINE
+    return exit_status.FINE
 
 
 def _describe(signal: str, own: dict[str, Any]) -> str:
@@ -132,7 +133,7 @@ def _ask(state_dir: Path, listen: Listen, path: str, order: object = None) -> An
             raise UserError(
                 f"no daemon has used {state_dir}; run this as its user, with its --state-dir"
             )
-        door = Door(*listen)
+        door = ListenAddress(*listen)
     address = Address("https" if door.certificate else "http", *listen or (door.host, door.port))
     # Reading needs no token unless the daemon has a password.
     with contextlib.suppress(UserError) if order is None else contextlib.nullcontext():
@@ -140,7 +141,7 @@ def _ask(state_dir: Path, listen: Listen, path: str, order: object = None) -> An
     body = None if order is None else msgspec.json.encode(order)
     client = HttpClient(Endpoint(address, _trusting(door.certificate), headers))
 
-    async def fetch() -> Page:
+    async def fetch() -> WholeReply:
         async with asyncio.timeout(TIMEOUT):
             return await client.fetch(path, body, limit=64 << 20)
 
@@ -159,10 +160,10 @@ def _ask(state_dir: Path, listen: Listen, path: str, order: object = None) -> An
     return answer
 
 
-def _trusting(certificate: str | None) -> Security | None:
+def _trusting(certificate: str | None) -> TlsCredentials | None:
     """That one certificate, whoever signed it and whatever name it is for."""
     if certificate is None:
         return None
     context = ssl.create_default_context(cadata=certificate)
     context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
-    return Security(context, "localhost", None, None, None)
+    return TlsCredentials(context, "localhost", None, None, None)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from benchd import process
+from benchd.cli import process
 from benchd.cli.options import (
     ADDRESS,
     FILE,
@@ -17,11 +17,11 @@ from benchd.cli.options import (
     target_flags,
 )
 from benchd.config.shard import Shard
-from benchd.config.units import parse_size
+from benchd.core.errors import UserError
+from benchd.core.files import file_stamp
+from benchd.core.units import parse_size
 from benchd.daemon.state import StateFolder
-from benchd.durable import stamp_of
 from benchd.export.rotation import DEFAULT_LIMIT, LEAST_LIMIT
-from benchd.record import UserError
 
 _listen = click.option(
     "--listen",
@@ -63,18 +63,18 @@ def run(
 ) -> None:
     """Keep load on servers and export what it shows."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until it can reload, that must not end it
+    from benchd.daemon.auth import WebAuth
     from benchd.daemon.daemon import Options, run_daemon
-    from benchd.daemon.guard import Guard
-    from benchd.daemon.reload import Origin
+    from benchd.daemon.reload import ConfigSource
 
     if web_key_file and not web_cert_file:
         raise UserError("--web-key-file needs --web-cert-file")
     if records_limit is not None and not (records and records_limit >= LEAST_LIMIT):
         raise UserError("--records-limit needs --records, and must be 100kB or more")
     path = Path(config) if config else None
-    stamp = stamp_of(path) if path else None
-    origin = Origin(config_of(config, target, flags), path, stamp)
-    guard, folder = Guard(web_cert_file, web_key_file, web_password_file), StateFolder(state_dir)
+    stamp = file_stamp(path) if path else None
+    origin = ConfigSource(config_of(config, target, flags), path, stamp)
+    guard, folder = WebAuth(web_cert_file, web_key_file, web_password_file), StateFolder(state_dir)
     options = Options(listen, guard, folder, records, records_limit or DEFAULT_LIMIT, shard)
     with folder.claimed():
         process.run(lambda stop: run_daemon(origin, options, stop))

@@ -12,13 +12,13 @@ from benchd.cli.check import check
 from benchd.cli.compare import compare
 from benchd.cli.control import baseline, pause, reload, resume
 from benchd.cli.daemon import demo, run
+from benchd.cli.exit_status import INTERRUPTED, USAGE
 from benchd.cli.replay import replay
 from benchd.cli.report import report
 from benchd.cli.simulate import simulate
-from benchd.cli.status import INTERRUPTED, USAGE
 from benchd.cli.sweep import sweep
 from benchd.config.url import without_credentials
-from benchd.record import UserError
+from benchd.core.errors import UserError
 
 
 @click.group(

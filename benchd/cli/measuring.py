@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from benchd.analysis.result import Results, Run
-from benchd.analysis.verdict import Verdict
-from benchd.cli import status
+from benchd.cli import exit_status
 from benchd.cli.options import DURATION, FILE, FRACTION, from_flags
-from benchd.config.extent import Extent
-from benchd.experiment import files
-from benchd.experiment.report import formats
-from benchd.record import Outcome
+from benchd.config.run_length import RunLength
+from benchd.core import files
+from benchd.core.record import Outcome
+from benchd.results.report import formats
+from benchd.results.schema import Results, Run
+from benchd.results.verdict import Verdict
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,13 +49,13 @@ ci_flags: Callable[[Any], Any] = _flags(
 )
 
 
-def take_extent(flags: dict[str, Any]) -> Extent:
-    return from_flags(Extent, {key: flags.pop(key) for key in Extent.__struct_fields__})
+def take_extent(flags: dict[str, Any]) -> RunLength:
+    return from_flags(RunLength, {key: flags.pop(key) for key in RunLength.__struct_fields__})
 
 
 def write_results(path: Path | None, results: Results) -> None:
     if path:
-        files.write(path, msgspec.json.encode(results) + b"\n")
+        files.write_output(path, msgspec.json.encode(results) + b"\n")
 
 
 def announce(
@@ -69,9 +69,9 @@ def announce(
     table = formats.verdict_table(verdicts, notes)
     click.echo(formats.as_text(table))
     if markdown:
-        files.write(markdown, formats.as_markdown(table).encode())
+        files.write_output(markdown, formats.as_markdown(table).encode())
     if junit:
-        files.write(junit, formats.as_junit(suite, verdicts))
+        files.write_output(junit, formats.as_junit(suite, verdicts))
     return all(verdict.result != "FAIL" for verdict in verdicts)
 
 
@@ -84,10 +84,10 @@ def lone_error(run: Run) -> str | None:
 
 def status_of(runs: Sequence[Run]) -> int:
     if any(run.interrupted for run in runs):
-        return status.INTERRUPTED
+        return exit_status.INTERRUPTED
     if any(run.requests[Outcome.OK] for run in runs):
-        return status.FINE
+        return exit_status.FINE
     failed = any(
         count and outcome.failed for run in runs for outcome, count in run.requests.items()
     )
-    return status.SERVER_FAILED if failed else status.TOO_LITTLE_DATA
+    return exit_status.SERVER_FAILED if failed else exit_status.TOO_LITTLE_DATA

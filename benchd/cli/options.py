@@ -10,17 +10,17 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from benchd.config.file import load_config, media_key, plain_value, split_list
+from benchd.config.distributions import length_of
 from benchd.config.probe import Api, Arrival, Cancel, Expect, Media, ProbeConfig, Slo
-from benchd.config.schema import Config
+from benchd.config.root import Config
 from benchd.config.section import Fraction, Invalid, Seconds, Section
-from benchd.config.shapes import length_of
 from benchd.config.shard import parse_shard
-from benchd.config.target import Auth, Backend, EnergyConfig, TargetConfig, Tls
-from benchd.config.units import parse_duration, parse_fraction
+from benchd.config.target import Auth, Backend, EnergyConfig, TargetConfig, TlsConfig
+from benchd.config.yaml_reader import load_config, media_key, plain_value, split_list
+from benchd.core.errors import UserError
+from benchd.core.json_limits import check_json
+from benchd.core.units import parse_duration, parse_fraction
 from benchd.daemon.state import default_state_dir
-from benchd.record import UserError
-from benchd.wire.nesting import check_json
 
 F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound=Section)
@@ -256,7 +256,7 @@ def target_of(url: str, flags: dict[str, Any]) -> TargetConfig:
         if "energy" in asked
         else None,
         auth=from_flags(Auth, flags),
-        tls=from_flags(Tls, flags),
+        tls=from_flags(TlsConfig, flags),
         headers=_pairs(asked, "header"),
         probes=(
             from_flags(

@@ -5,10 +5,10 @@ import shutil
 import sys
 import time
 
-from benchd.analysis.result import Run
-from benchd.analysis.verdict import duration, number, percent
+from benchd.core.record import Outcome
+from benchd.core.units import duration, number, percent
 from benchd.experiment.bench import Progress
-from benchd.record import Outcome
+from benchd.results.schema import Run
 
 LOG_EVERY = 5.0  # where there is no terminal to redraw
 

@@ -5,15 +5,15 @@ from pathlib import Path
 import click
 import msgspec
 
-from benchd.analysis.alarm.replay import replay as run_replay
-from benchd.analysis.alarm.watch import Watch
-from benchd.analysis.alarm.words import describe
-from benchd.cli import status
+from benchd.alarm.description import describe
+from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.replay import replay as run_replay
+from benchd.cli import exit_status
 from benchd.cli.options import FILE
-from benchd.experiment import files
-from benchd.experiment.history import History
-from benchd.record import Record
-from benchd.text import format_time, printable
+from benchd.core import files
+from benchd.core.record import Record
+from benchd.core.text import format_time, printable
+from benchd.results.records_file import RecordsReader
 
 
 @click.command()
@@ -24,12 +24,12 @@ def replay(records: tuple[Path, ...], json_file: Path | None) -> int:
     files.check_writable([json_file], read=records)
     if len(records) > 1 and all(path.is_file() for path in records):  # a pipe reads only once
         records = tuple(sorted(records, key=_first_request))
-    histories, watch = [History(path) for path in records], Watch()
+    histories, watch = [RecordsReader(path) for path in records], RegressionDetector()
     alarms = run_replay((entry for history in histories for entry in history), watch)
     for warning in filter(None, (history.warning for history in histories)):
         click.echo(f"Warning: {printable(warning)}", err=True)
     if json_file:
-        files.write(json_file, msgspec.json.encode({"v": 1, "alarms": alarms}) + b"\n")
+        files.write_output(json_file, msgspec.json.encode({"v": 1, "alarms": alarms}) + b"\n")
     for alarm in alarms:
         what = describe(
             alarm.signal, alarm.ratio, alarm.cause, alarm.since, alarm.evidence, past=True
@@ -46,12 +46,12 @@ def replay(records: tuple[Path, ...], json_file: Path | None) -> int:
     requests = sum(history.requests for history in histories)
     if not (alarms or any(normal.baselines for normal in watch.normals.values())):
         click.echo(f"{requests:,} requests are too little to judge: a baseline takes ten minutes")
-        return status.TOO_LITTLE_DATA
+        return exit_status.TOO_LITTLE_DATA
     click.echo(
         f"{len(alarms) or 'No'} alarm{'' if len(alarms) == 1 else 's'} in {requests:,} requests"
     )
-    return status.SERVER_FAILED if alarms else status.FINE
+    return exit_status.SERVER_FAILED if alarms else exit_status.FINE
 
 
 def _first_request(path: Path) -> float:
-    return next((entry.time for entry in History(path) if isinstance(entry, Record)), 0.0)
+    return next((entry.time for entry in RecordsReader(path) if isinstance(entry, Record)), 0.0)

@@ -5,16 +5,17 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from benchd.analysis.merge import merged
-from benchd.analysis.result import Results
-from benchd.cli import measuring, status
+from benchd.cli import exit_status, measuring
 from benchd.cli.options import FILE
-from benchd.experiment import files, stored
-from benchd.experiment.history import History
-from benchd.experiment.report import formats
-from benchd.experiment.report.levels import cheapest, csv_row, levels_table
-from benchd.experiment.report.page import page
-from benchd.text import printable
+from benchd.core import files
+from benchd.core.text import printable
+from benchd.results import result_files
+from benchd.results.merge import merged
+from benchd.results.records_file import RecordsReader
+from benchd.results.report import formats
+from benchd.results.report.levels import cheapest, csv_row, levels_table
+from benchd.results.report.page import page
+from benchd.results.schema import Results
 
 
 @click.command()
@@ -44,23 +45,23 @@ def report(
     measuring.write_results(json_file, results)
     if not (results.runs or results.failed_rows):
         click.echo("There is no request in that to report on.", err=True)
-        return status.TOO_LITTLE_DATA
+        return exit_status.TOO_LITTLE_DATA
     table = levels_table(results)
     click.echo(formats.as_text(table))
     if csv:
         best = cheapest(results.runs)
-        files.write(csv, formats.as_csv([csv_row(run, best) for run in results.runs]))
+        files.write_output(csv, formats.as_csv([csv_row(run, best) for run in results.runs]))
     if markdown:
-        files.write(markdown, formats.as_markdown(table).encode())
+        files.write_output(markdown, formats.as_markdown(table).encode())
     if html:
-        files.write(html, page(results).encode())
-    return status.FINE
+        files.write_output(html, page(results).encode())
+    return exit_status.FINE
 
 
 def _read(path: Path) -> Results:
-    if stored.holds_results(path):
-        return stored.read_results(path)
-    results = stored.runs_of_records(history := History(path))
+    if result_files.holds_results(path):
+        return result_files.read_results(path)
+    results = result_files.runs_of_records(history := RecordsReader(path))
     if history.warning:
         click.echo(f"Warning: {printable(history.warning)}", err=True)
     return results

@@ -8,10 +8,10 @@ from typing import Any
 import click
 import msgspec
 
-from benchd import process
+from benchd.cli import process
 from benchd.cli.options import ADDRESS
-from benchd.record import UserError
-from benchd.simulator.engine import Engine, Fault, Flaw, Settings
+from benchd.core.errors import UserError
+from benchd.simulator.engine import Fault, Flaw, Settings, SimulatedEngine
 
 log = logging.getLogger(__name__)
 _usual = Settings()
@@ -36,8 +36,8 @@ _usual = Settings()
 @click.option("--flaw", type=click.Choice(typing.get_args(Flaw)), default=_usual.flaw)
 def simulate(listen: tuple[str, int], **flags: Any) -> None:
     """Serve a simulated model. POST JSON to /simulator to change a setting while it runs."""
-    from benchd.serving import serving
     from benchd.simulator.server import application
+    from benchd.transport.listener import serving
 
     try:
         settings = msgspec.convert(flags, Settings)
@@ -46,7 +46,7 @@ def simulate(listen: tuple[str, int], **flags: Any) -> None:
         raise UserError(f"--{key.strip('`').replace('_', '-')}: {problem}") from None
 
     async def serve(stop: asyncio.Event) -> None:
-        async with serving(application(Engine(settings)), *listen) as address:
+        async with serving(application(SimulatedEngine(settings)), *listen) as address:
             log.info("a simulated server is at %s", address)
             await stop.wait()
 

@@ -7,21 +7,20 @@ from typing import Any
 
 import click
 
-from benchd import process
-from benchd.analysis.result import Results
-from benchd.cli import measuring, status
+from benchd.cli import exit_status, measuring, process
 from benchd.cli.options import FRACTION, given, level_flags, state_dir_flag, target_of
 from benchd.cli.progress import ProgressLine
-from benchd.config.file import load
 from benchd.config.plan import Plan
 from benchd.config.probe import Slo
-from benchd.experiment import files
-from benchd.experiment.managed.workshop import Workshop
-from benchd.experiment.report.formats import as_text
-from benchd.experiment.report.levels import levels_table
-from benchd.experiment.series import search_rate, series
-from benchd.experiment.series import sweep as sweep_levels
-from benchd.record import UserError
+from benchd.config.yaml_reader import load
+from benchd.core import files
+from benchd.core.errors import UserError
+from benchd.experiment.plans.state import PlanState
+from benchd.experiment.sweep import search_rate, series
+from benchd.experiment.sweep import sweep as sweep_levels
+from benchd.results.report.formats import as_text
+from benchd.results.report.levels import levels_table
+from benchd.results.schema import Results
 
 
 @click.command()
@@ -45,7 +44,7 @@ def sweep(
     **flags: Any,
 ) -> int:
     """Measure many runs: over load levels, or over a plan's server settings and power limits."""
-    workshop, path = Workshop(state_dir), Path(subject)
+    workshop, path = PlanState(state_dir), Path(subject)
     is_plan = "://" not in subject and (
         path.suffix.lower() in (".yaml", ".yml", ".json") or path.is_file()
     )
@@ -94,29 +93,31 @@ def _levels(url: str, json_file: Path | None, records: Path | None, flags: dict[
     results = process.run(measure)
     _report(results, json_file)
     unmet = results.search and results.search.rate is None
-    return measuring.status_of(results.runs) or (status.SERVER_FAILED if unmet else status.FINE)
+    return measuring.status_of(results.runs) or (
+        exit_status.SERVER_FAILED if unmet else exit_status.FINE
+    )
 
 
 def _plan(
     path: Path,
-    workshop: Workshop,
+    workshop: PlanState,
     json_file: Path | None,
     records: Path | None,
     dry_run: bool,
     fresh: bool,
 ) -> int:
-    from benchd.experiment.managed import rows
+    from benchd.experiment.plans import runner
 
     if dry_run:
         click.echo(
-            "\n".join(rows.dry_run(load(path, Plan), {} if fresh else workshop.finished(path)))
+            "\n".join(runner.dry_run(load(path, Plan), {} if fresh else workshop.finished(path)))
         )
-        return status.FINE
+        return exit_status.FINE
     with workshop.claimed(), contextlib.ExitStack() as finally_:
         plan = load(path, Plan)
         if fresh:
             workshop.forget(path)
-        run = rows.PlanRun(plan, path, workshop)
+        run = runner.PlanRun(plan, path, workshop)
         finally_.callback(lambda: _report(run.results(), json_file))
 
         async def measure(stop: asyncio.Event) -> bool:
@@ -130,9 +131,9 @@ def _plan(
         click.echo(
             "Run the same command again to go on with the rows that did not finish.", err=True
         )
-        return status.INTERRUPTED if interrupted else status.SERVER_FAILED
+        return exit_status.INTERRUPTED if interrupted else exit_status.SERVER_FAILED
     workshop.forget(path)
-    return status.FINE
+    return exit_status.FINE
 
 
 def _report(results: Results, json_file: Path | None) -> None:

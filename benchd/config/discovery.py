@@ -8,14 +8,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from benchd.config.section import Invalid, Seconds, Section, check_name
-from benchd.config.target import PLACEHOLDER, Auth, TargetConfig, Template, Tls
+from benchd.config.target import PLACEHOLDER, Auth, TargetConfig, Template, TlsConfig
 from benchd.config.url import parse_url
 
 # Nothing but a host and a port, so that a source can add neither a login nor a path.
 _ADDRESS = re.compile(r"([A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\])(:[0-9]{1,5})?")
 
 
-class Found(NamedTuple):
+class DiscoveredTarget(NamedTuple):
     name: str
     address: str
     node: str | None = None  # the host that a pod runs on
@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
 
 class Listing(NamedTuple):
-    found: list[Found]
+    found: list[DiscoveredTarget]
     problem: str | None  # with a part of the source
 
 
@@ -33,7 +33,7 @@ class Kubernetes(Section, frozen=True):
     port: str | None = None  # a number or a name
     api: str | None = None
     auth: Auth = Auth()
-    tls: Tls = Tls()
+    tls: TlsConfig = TlsConfig()
 
     def __post_init__(self) -> None:
         self.require(self.selector.strip(), "selector", "must name a label, such as app=vllm")
@@ -49,7 +49,7 @@ class Kubernetes(Section, frozen=True):
             "must be a number, or the name of a container's port",
         )
         if self.api is None:
-            for key, usual in (("auth", Auth()), ("tls", Tls())):
+            for key, usual in (("auth", Auth()), ("tls", TlsConfig())):
                 self.require(getattr(self, key) == usual, key, "applies only with api")
             return
         self.require(self.namespace, "namespace", "is needed with api")
@@ -106,9 +106,9 @@ class GroupConfig(Template, frozen=True, kw_only=True):
 
     def example(self) -> TargetConfig:
         """What every target of the group is like, to be checked before any is found."""
-        return self.target(Found("example", "host.invalid:8000", "node.invalid"))
+        return self.target(DiscoveredTarget("example", "host.invalid:8000", "node.invalid"))
 
-    def target(self, found: Found) -> TargetConfig:
+    def target(self, found: DiscoveredTarget) -> TargetConfig:
         """Raises ValueError."""
         address, node = _ADDRESS.fullmatch(found.address), _ADDRESS.fullmatch(found.node or "none")
         if not (address and node):

@@ -8,8 +8,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from benchd.config.extent import Extent
 from benchd.config.probe import ProbeConfig
+from benchd.config.run_length import RunLength
 from benchd.config.section import Seconds, Secret, Section
 from benchd.config.target import EnergyConfig, TargetConfig
 
@@ -66,7 +66,7 @@ class ServerConfig(Section, frozen=True):
         )
 
 
-class Row(Section, frozen=True):
+class RowConfig(Section, frozen=True):
     settings: dict[str, str] = {}
     concurrency: int | None = None
     rate: float | None = None
@@ -87,10 +87,10 @@ class Plan(Section, frozen=True):
     concurrency: tuple[int, ...] = ()
     rate: tuple[float, ...] = ()
     power_limit: tuple[float, ...] = ()
-    rows: tuple[Row, ...] = ()
+    rows: tuple[RowConfig, ...] = ()
     model: str | None = None  # the name to ask for, where the server has several
     probe: ProbeConfig = ProbeConfig()
-    level: Extent = Extent()
+    level: RunLength = RunLength()
     energy: EnergyConfig | None = None
     row_timeout: Seconds = Seconds(3600.0)
 
@@ -116,13 +116,13 @@ class Plan(Section, frozen=True):
             )
             self.probe_for(row)
 
-    def expanded(self) -> list[Row]:
+    def expanded(self) -> list[RowConfig]:
         """Each explicit row, crossed with whatever it leaves open. Settings change least often."""
-        loads = [Row(rate=rate) for rate in self.rate] or [
-            Row(concurrency=n) for n in self.concurrency or (1,)
+        loads = [RowConfig(rate=rate) for rate in self.rate] or [
+            RowConfig(concurrency=n) for n in self.concurrency or (1,)
         ]
         rows = []
-        for own in self.rows or (Row(),):
+        for own in self.rows or (RowConfig(),):
             open_settings = {k: v for k, v in self.settings.items() if k not in own.settings}
             limits = (own.power_limit,) if own.power_limit else self.power_limit or (None,)
             for values in itertools.product(*open_settings.values()):
@@ -133,10 +133,10 @@ class Plan(Section, frozen=True):
                     rows.append(replace(load, settings=settings, power_limit=limit))
         return rows
 
-    def probe_for(self, row: Row) -> ProbeConfig:
+    def probe_for(self, row: RowConfig) -> ProbeConfig:
         return self.probe.at(row.rate, row.concurrency)
 
-    def curve_of(self, row: Row) -> str:
+    def curve_of(self, row: RowConfig) -> str:
         """Rows with the same answer differ in load alone, or in settings that move with it."""
         moving = {name for own in self.rows if own.rate or own.concurrency for name in own.settings}
         fixed = [f"{name}={value}" for name, value in row.settings.items() if name not in moving]

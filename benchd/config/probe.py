@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from benchd.config.distributions import Lengths, length_of, parse_lengths, parse_stages
 from benchd.config.hours import parse_hours
 from benchd.config.section import (
     Fraction,
@@ -18,8 +19,7 @@ from benchd.config.section import (
     check_headers,
     check_name,
 )
-from benchd.config.shapes import Lengths, length_of, parse_lengths, parse_stages
-from benchd.config.units import parse_duration
+from benchd.core.units import parse_duration
 
 Api = Literal["chat", "completions", "native"]
 Arrival = Literal["poisson", "steady", "gamma"]
@@ -42,7 +42,7 @@ _SHAPING = (
 )
 
 
-def load_words(rate: float | None, users: int | None) -> str:
+def describe_load(rate: float | None, users: int | None) -> str:
     return f"{rate:g} req/s" if rate else f"{users} user{'s' * (users != 1)}" if users else ""
 
 
@@ -294,7 +294,7 @@ class ProbeConfig(Section, frozen=True):
 
     def at(self, rate: float | None, concurrency: int | None) -> "ProbeConfig":
         """The same probe as one level of a sweep, and named for it."""
-        name = load_words(rate, concurrency)
+        name = describe_load(rate, concurrency)
         load: dict[str, Any] = {"name": name, "rate": rate, "concurrency": concurrency}
         return ProbeConfig(**msgspec.structs.asdict(self) | load)
 

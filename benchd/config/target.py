@@ -55,7 +55,7 @@ class Auth(Section, frozen=True):
         )
 
 
-class Tls(Section, frozen=True):
+class TlsConfig(Section, frozen=True):
     ca_file: Path | None = None
     cert_file: Path | None = None
     key_file: Path | None = None
@@ -88,7 +88,7 @@ class Template(Section, frozen=True):
     model: str | None = None
     labels: dict[str, str] = {}
     auth: Auth = Auth()
-    tls: Tls = Tls()
+    tls: TlsConfig = TlsConfig()
     headers: Headers = {}
     reuse_connections: bool = False
     metrics: str | None = None
@@ -121,7 +121,7 @@ class TargetConfig(Template, frozen=True, kw_only=True):
         for key, url in zip(("metrics", "energy"), pages, strict=True):
             self.require(not PLACEHOLDER.search(url), key, "can have a {name} only under discovery")
         uses_tls = address.secure or any(page.startswith("https:") for page in pages)
-        self.require(uses_tls or self.tls == Tls(), "tls", "needs https:// or grpcs://")
+        self.require(uses_tls or self.tls == TlsConfig(), "tls", "needs https:// or grpcs://")
         self.require(not login or self.auth == Auth(), "auth", "clashes with the URL's user name")
         if self.metrics and self.metrics.lower() in ("off", "false", "no"):
             msgspec.structs.force_setattr(self, "metrics", "off")

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import quote, unquote, urlsplit
 
-from benchd.wire.endpoint import Address
+from msgspec import Struct
 
 MAX_URL_CHARS, MAX_HOST_CHARS = 8192, 253
 MAX_MESSAGE_CHARS = 4000
@@ -11,6 +11,31 @@ _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
 _API_SUFFIX = re.compile(r"/v1(/chat/completions|/completions|/models)?$")
 _LOGIN = re.compile(r"(?<=://)\S*@|[^\s'\"(/:]+:\S*@")
 _QUERY = re.compile(r"\?\S+=[^\s'\")]*")
+
+
+class Address(Struct, frozen=True):
+    """A URL without its credentials. Its text leaves out the query too, which may hold a key."""
+
+    scheme: str
+    host: str
+    port: int
+    path: str = ""
+    query: str = ""
+
+    @property
+    def grpc(self) -> bool:
+        return self.scheme.startswith("grpc")
+
+    @property
+    def secure(self) -> bool:
+        return self.scheme in ("https", "grpcs")
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}{self.path}"
 
 
 def parse_url(url: str, page: bool = False) -> tuple[Address, tuple[str, str] | None]:

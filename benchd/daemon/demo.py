@@ -8,14 +8,14 @@ from typing import Any
 import msgspec
 
 from benchd.config.probe import ProbeConfig, Slo
-from benchd.config.schema import AlarmConfig, Config
+from benchd.config.root import AlarmConfig, Config
 from benchd.config.section import Seconds
 from benchd.config.target import EnergyConfig, TargetConfig
 from benchd.daemon.daemon import Options, run_daemon
-from benchd.daemon.reload import Origin
-from benchd.serving import serving
-from benchd.simulator.engine import Engine, Settings
+from benchd.daemon.reload import ConfigSource
+from benchd.simulator.engine import Settings, SimulatedEngine
 from benchd.simulator.server import application
+from benchd.transport.listener import serving
 
 # Blocks of 1 s in place of 15: the alarm's minutes pass in seconds.
 ALARM = AlarmConfig(block=Seconds(1), learning=Seconds(20))
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 async def run_demo(listen: tuple[str, int], stop: asyncio.Event) -> None:
-    engine = Engine(Settings(slots=8))
+    engine = SimulatedEngine(Settings(slots=8))
     async with serving(application(engine), "127.0.0.1", 0) as address:
         log.info("this is a demo: the server is simulated, so no figure describes a real one")
         target = TargetConfig(
@@ -42,12 +42,14 @@ async def run_demo(listen: tuple[str, int], stop: asyncio.Event) -> None:
         )
         story = asyncio.create_task(_slow_down_and_recover(engine))
         try:
-            await run_daemon(Origin(Config(targets=(target,), alarm=ALARM)), Options(listen), stop)
+            await run_daemon(
+                ConfigSource(Config(targets=(target,), alarm=ALARM)), Options(listen), stop
+            )
         finally:
             story.cancel()
 
 
-async def _slow_down_and_recover(engine: Engine) -> None:
+async def _slow_down_and_recover(engine: SimulatedEngine) -> None:
     healthy = msgspec.structs.asdict(engine.settings)
     for story, changes in itertools.cycle(TROUBLES):
         await asyncio.sleep(HEALTHY_SECONDS)

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from benchd.config.access import endpoint_of, header_values
 from benchd.config.probe import DEFAULT_INTERVAL, ProbeConfig
 from benchd.config.target import TargetConfig
+from benchd.core.events import AlarmSettings, Emit, Event
+from benchd.core.files import file_stamp
 from benchd.daemon.pauses import Rest, rest_of
 from benchd.daemon.state import State
-from benchd.durable import stamp_of
 from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
-from benchd.load.stalls import StallWatch
+from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
-from benchd.record import AlarmSettings, Emit, Event
-from benchd.telemetry.monitor import Monitor
-from benchd.telemetry.places import Places, places_of
-from benchd.wire.endpoint import Endpoint
-from benchd.workload.source import Source
+from benchd.scrape.endpoints import ScrapeEndpoints, scrape_endpoints
+from benchd.scrape.scraper import Scraper
+from benchd.transport.credentials import endpoint_of, header_values
+from benchd.transport.endpoint import Endpoint
+from benchd.workload.source import RequestSource
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Prepared(NamedTuple):
     config: TargetConfig
     target: Target
     endpoint: Endpoint
-    places: Places
+    places: ScrapeEndpoints
     probes: list[tuple[Probe, dict[str, str]]]  # each with its headers
 
 
@@ -58,11 +58,11 @@ class Fleet:
     ) -> None:
         self.settings = AlarmSettings()
         self.rests: dict[tuple[str, str], Rest] = {}
-        self.monitor = Monitor([], emit)
+        self.monitor = Scraper([], emit)
         self._tasks, self._outputs, self._emit, self._state = tasks, outputs, emit, state
-        self._stalls = StallWatch()
+        self._stalls = StallMonitor()
         self._members: dict[str, _Member] = {}
-        self._sources = weakref.WeakValueDictionary[object, Source]()
+        self._sources = weakref.WeakValueDictionary[object, RequestSource]()
 
     def targets(self) -> list[TargetConfig]:
         return [member.target.config for member in self._members.values()]
@@ -83,7 +83,7 @@ class Fleet:
             target, unchanged = member.target, member.target.config.probes
             for probe in (member.probes[p.name].probe for p in config.probes if p in unchanged):
                 dataset = probe.config.dataset
-                if not dataset or stamp_of(dataset) == probe.source.stamp:
+                if not dataset or file_stamp(dataset) == probe.source.stamp:
                     kept[probe.config.name] = probe
         else:
             target = Target(config)
@@ -92,12 +92,12 @@ class Fleet:
             for p in config.probes
         ]
         endpoint = endpoint_of(config)
-        return Prepared(config, target, endpoint, places_of(config, endpoint), probes)
+        return Prepared(config, target, endpoint, scrape_endpoints(config, endpoint), probes)
 
     def _new_probe(self, target: Target, config: ProbeConfig) -> Probe:
         """A group's replicas draw from one pool of rows, which can take many megabytes."""
         group, dataset = target.config.group, config.dataset
-        key = group and dataset and (group, repr(config), stamp_of(dataset))
+        key = group and dataset and (group, repr(config), file_stamp(dataset))
         probe = Probe(target, config, self._stalls, True, self._sources.get(key))
         if key and not probe.config.speed:  # each gets all of a trace
             self._sources[key] = probe.source

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
-from benchd.text import format_time
+from benchd.core.text import format_time
 
 DEFAULT_PAUSE, LONGEST_PAUSE = 3600.0, 30 * 86_400.0
 

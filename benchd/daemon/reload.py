@@ -7,16 +7,16 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchd.config.access import secret_files
-from benchd.config.file import load_config
-from benchd.config.schema import Config
+from benchd.config.root import Config
 from benchd.config.url import without_credentials
-from benchd.daemon.guard import Guard
-from benchd.daemon.roster import Roster
-from benchd.durable import Stamp, stamp_of
-from benchd.record import UserError
-from benchd.text import printable
-from benchd.threads import in_thread, reading
+from benchd.config.yaml_reader import load_config
+from benchd.core.errors import UserError
+from benchd.core.files import FileStamp, file_stamp
+from benchd.core.tasks import in_thread, read_in_thread
+from benchd.core.text import printable
+from benchd.daemon.auth import WebAuth
+from benchd.daemon.reconciler import Reconciler
+from benchd.transport.credentials import secret_files
 
 LOOK_EVERY = 2.0
 TRY_AGAIN_AFTER = 30.0  # a refused file may name another that is yet to come
@@ -24,17 +24,17 @@ TRY_AGAIN_AFTER = 30.0  # a refused file may name another that is yet to come
 log = logging.getLogger(__name__)
 
 
-class Origin:
+class ConfigSource:
     """A configuration, and the file that it can be read from again."""
 
-    def __init__(self, config: Config, path: Path | None = None, stamp: Stamp = None) -> None:
+    def __init__(self, config: Config, path: Path | None = None, stamp: FileStamp = None) -> None:
         self.config = config
         self.path = path if path and path.is_file() else None  # a pipe can be read only once
         self.stamp = stamp  # from before it was read
 
 
 class Reloader:
-    def __init__(self, origin: Origin, roster: Roster, guard: Guard) -> None:
+    def __init__(self, origin: ConfigSource, roster: Reconciler, guard: WebAuth) -> None:
         self.problem: str | None = None
         self.succeeded_at = 0.0
         self._asked = asyncio.Event()
@@ -88,11 +88,11 @@ class Reloader:
             log.warning("cannot reload, and keeps what it had: %s", self.problem)
 
     async def _reguard(self) -> None:
-        await reading(self._guard.reread)
+        await read_in_thread(self._guard.reread)
 
     async def _reconfigure(self) -> None:
         path = self._path
-        config = await reading(lambda: load_config(path)) if path else self._config
+        config = await read_in_thread(lambda: load_config(path)) if path else self._config
         stamps = await in_thread(lambda: _stamps(self._files(config)))
         try:
             await self._roster.configure(config)
@@ -110,5 +110,5 @@ class Reloader:
         return set(filter(None, files))
 
 
-def _stamps(paths: Iterable[Path]) -> dict[Path, Stamp]:
-    return {path: stamp_of(path) for path in paths}
+def _stamps(paths: Iterable[Path]) -> dict[Path, FileStamp]:
+    return {path: file_stamp(path) for path in paths}

@@ -12,11 +12,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, field
 
-from benchd.analysis.alarm.watch import Watch
-from benchd.backends.reply import DECODE_ERRORS
+from benchd.alarm.detector import RegressionDetector
+from benchd.core.errors import UserError
+from benchd.core.files import lock_folder, replace_file
+from benchd.core.json_limits import DECODE_ERRORS
 from benchd.daemon.pauses import Pause
-from benchd.durable import lock_folder, replace_file
-from benchd.record import UserError
 
 VERSION = 1
 
@@ -24,11 +24,11 @@ log = logging.getLogger(__name__)
 
 
 class State(Struct):
-    watch: Watch = field(default_factory=Watch)
+    watch: RegressionDetector = field(default_factory=RegressionDetector)
     pauses: list[Pause] = []
 
 
-class Door(Struct, frozen=True):
+class ListenAddress(Struct, frozen=True):
     """How the commands reach the daemon."""
 
     host: str
@@ -85,13 +85,13 @@ class StateFolder:
                 "run this as the daemon's user, with its --state-dir"
             ) from None
 
-    def note_door(self, door: Door) -> None:
+    def note_door(self, door: ListenAddress) -> None:
         with contextlib.suppress(OSError):  # a full disk must not stop the load
             replace_file(self._path / "address", msgspec.json.encode(door))
 
-    def door(self) -> Door | None:
+    def door(self) -> ListenAddress | None:
         try:
-            return msgspec.json.decode((self._path / "address").read_bytes(), type=Door)
+            return msgspec.json.decode((self._path / "address").read_bytes(), type=ListenAddress)
         except (OSError, *DECODE_ERRORS):
             return None
 

@@ -7,15 +7,18 @@ from typing import Any
 import msgspec
 
 from benchd import __version__
-from benchd.analysis.alarm.standing import Standing, latest, standings
-from benchd.analysis.alarm.watch import Watch
-from benchd.analysis.alarm.words import describe
+from benchd.alarm.description import describe
+from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.status import SignalStatus, recent_blocks, signal_statuses
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
+from benchd.core.events import Entry, Event
+from benchd.core.record import Outcome, Record, SkipReason
+from benchd.core.samples import Sample
+from benchd.core.signals import SIGNALS, SignalName
 from benchd.daemon.fleet import Fleet
-from benchd.daemon.upkeep import Upkeep
+from benchd.daemon.self_metrics import SelfMetrics
 from benchd.export.metrics import Metrics
-from benchd.record import SIGNALS, Entry, Event, Outcome, Record, Sample, Signal, SkipReason
 
 # The worst first.
 STATES = ("down", "silent", "regressed", "failing", "starting", "paused", "learning", "ok")
@@ -31,7 +34,9 @@ class _Heard:
 
 
 class Status:
-    def __init__(self, fleet: Fleet, watch: Watch, metrics: Metrics, upkeep: Upkeep) -> None:
+    def __init__(
+        self, fleet: Fleet, watch: RegressionDetector, metrics: Metrics, upkeep: SelfMetrics
+    ) -> None:
         self._fleet, self._watch, self._metrics, self._upkeep = fleet, watch, metrics, upkeep
         self._probes: dict[tuple[str, str | None], _Heard] = defaultdict(_Heard)
         self._failures: deque[dict[str, Any]] = deque(maxlen=KEPT_LINES)
@@ -98,8 +103,8 @@ class Status:
         key, server = (target.name, probe.name), self._metrics.detected.get(target.name)
         rest, heard = self._fleet.rests.get(key), self._probes[key]
         heard.at = max(heard.at, self._fleet.running_since(*key))
-        signals = standings(self._watch, target.name, probe, self._fleet.settings, bool(rest))
-        blocks = {signal: latest(self._watch, *key, signal) for signal in SIGNALS}
+        signals = signal_statuses(self._watch, target.name, probe, self._fleet.settings, bool(rest))
+        blocks = {signal: recent_blocks(self._watch, *key, signal) for signal in SIGNALS}
         return {
             "target": target.name,
             "group": target.group,
@@ -124,7 +129,7 @@ class Status:
         }
 
 
-def _state(probe: ProbeConfig, heard: _Heard, signals: list[Standing]) -> str:
+def _state(probe: ProbeConfig, heard: _Heard, signals: list[SignalStatus]) -> str:
     failed = list(heard.failed)
     gap = 10 / probe.rate if probe.rate else 3600 if probe.open_loop else 2 * probe.pace
     if time.monotonic() - heard.at > probe.timeout + gap + 10:
@@ -142,7 +147,9 @@ def _state(probe: ProbeConfig, heard: _Heard, signals: list[Standing]) -> str:
     return "learning" if signals and signals[0].learning else "ok"
 
 
-def _signal(signal: Signal, own: Standing, blocks: list[tuple[float, float]]) -> dict[str, Any]:
+def _signal(
+    signal: SignalName, own: SignalStatus, blocks: list[tuple[float, float]]
+) -> dict[str, Any]:
     fields, alarm = msgspec.structs.asdict(own), own.alarm
     fields["last_block_seconds"] = blocks[-1][1] if blocks else None
     if alarm:

@@ -10,15 +10,15 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from benchd.backends.reply import DECODE_ERRORS
-from benchd.daemon.guard import Guard
-from benchd.daemon.orders import Orders, PauseOrder
+from benchd.core.errors import UserError
+from benchd.core.json_limits import DECODE_ERRORS
+from benchd.daemon.admin import AdminApi, PauseRequest
+from benchd.daemon.auth import WebAuth
 from benchd.daemon.pauses import Scope
 from benchd.daemon.reload import Reloader
 from benchd.daemon.status import Status
 from benchd.export import prometheus
 from benchd.export.metrics import Metrics
-from benchd.record import UserError
 
 _ASSETS = {"/": "index.html", "/status.js": "status.js", "/status.css": "status.css"}
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
@@ -35,7 +35,7 @@ S = TypeVar("S", bound=Scope)
 
 
 def application(
-    guard: Guard, metrics: Metrics, status: Status, orders: Orders, reloader: Reloader
+    guard: WebAuth, metrics: Metrics, status: Status, orders: AdminApi, reloader: Reloader
 ) -> web.Application:
     @web.middleware
     async def let_in(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -91,7 +91,7 @@ def application(
     app.router.add_get("/api/status", report)
     app.router.add_post("/-/reload", reload)
     app.router.add_post("/api/baseline/accept", order(Scope, orders.accept))
-    app.router.add_post("/api/pause", order(PauseOrder, orders.pause))
+    app.router.add_post("/api/pause", order(PauseRequest, orders.pause))
     app.router.add_post("/api/resume", order(Scope, orders.resume))
     return app
 

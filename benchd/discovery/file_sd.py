@@ -7,15 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from benchd.backends.reply import DECODE_ERRORS
-from benchd.config.discovery import FileSd, Found, Listing
-from benchd.config.file import load
-from benchd.config.reading import read_file
+from benchd.config.discovery import DiscoveredTarget, FileSd, Listing
 from benchd.config.section import Section
 from benchd.config.target import OWN_LABELS
-from benchd.durable import Stamp, stamp_of
-from benchd.record import UserError
-from benchd.threads import reading
+from benchd.config.yaml_reader import load
+from benchd.core.errors import UserError
+from benchd.core.files import FileStamp, file_stamp, read_file
+from benchd.core.json_limits import DECODE_ERRORS
+from benchd.core.tasks import read_in_thread
 
 
 class _Entry(Section, frozen=True, forbid_unknown_fields=True):
@@ -23,7 +22,7 @@ class _Entry(Section, frozen=True, forbid_unknown_fields=True):
     labels: dict[str, str] | None = None
 
 
-def read_targets(path: Path, match: Mapping[str, str]) -> list[Found]:
+def read_targets(path: Path, match: Mapping[str, str]) -> list[DiscoveredTarget]:
     """Raises UserError. An empty file is one too, since it may be half written."""
     if path.suffix.lower() != ".json":
         return list(_matching(load(path, tuple[_Entry, ...]), match))
@@ -34,31 +33,32 @@ def read_targets(path: Path, match: Mapping[str, str]) -> list[Found]:
         raise UserError(f"{path} is not a list of targets: {error}") from None
 
 
-def _matching(entries: Iterable[_Entry], match: Mapping[str, str]) -> Iterator[Found]:
+def _matching(entries: Iterable[_Entry], match: Mapping[str, str]) -> Iterator[DiscoveredTarget]:
     for entry in entries:
         labels = entry.labels or {}
         if match.items() <= labels.items():
             # Those such as __scheme__ tell Prometheus how to scrape. They must not steer a secret.
             kept = {k: v for k, v in labels.items() if not (k in OWN_LABELS or k.startswith("__"))}
             yield from (
-                Found(each.strip(), each.strip(), None, kept) for each in entry.targets or ()
+                DiscoveredTarget(each.strip(), each.strip(), None, kept)
+                for each in entry.targets or ()
             )
 
 
 class Files:
     def __init__(self, config: FileSd) -> None:
         self._config = config
-        self._known: dict[Path, tuple[Stamp, list[Found]]] = {}
+        self._known: dict[Path, tuple[FileStamp, list[DiscoveredTarget]]] = {}
 
     async def list(self) -> Listing:
         """Raises UserError."""
-        return await reading(self._read)
+        return await read_in_thread(self._read)
 
     def _read(self) -> Listing:
         """A file that has gone bad keeps its last targets, and holds up no other."""
         known, problem = {}, None
         for path in (path for pattern in self._config.files for path in _expanded(pattern)):
-            stamp = stamp_of(path)
+            stamp = file_stamp(path)
             known[path] = last = self._known.get(path, (None, []))
             if stamp is None or stamp != last[0]:
                 try:

@@ -1,17 +1,17 @@
 """The targets of one group, as far as they are known."""
 
-from benchd.config.discovery import Found, GroupConfig
+from benchd.config.discovery import DiscoveredTarget, GroupConfig
 from benchd.config.target import TargetConfig
+from benchd.core.errors import UserError
+from benchd.core.text import printable
 from benchd.discovery.file_sd import Files
 from benchd.discovery.kubernetes import Pods
-from benchd.record import UserError
-from benchd.text import printable
 
 
 class Group:
     def __init__(self, config: GroupConfig) -> None:
         self.config = config
-        self.found: list[Found] = []
+        self.found: list[DiscoveredTarget] = []
         self.problem: str | None = None
         self.looked = False  # set by whoever takes its targets, once that is done
         self._source: Pods | Files
@@ -44,7 +44,9 @@ class Group:
         return _made(template or self.config, self.found)[0]
 
 
-def _made(template: GroupConfig, found: list[Found]) -> tuple[list[TargetConfig], str | None]:
+def _made(
+    template: GroupConfig, found: list[DiscoveredTarget]
+) -> tuple[list[TargetConfig], str | None]:
     """One that is no valid target is left out, and never quoted: it may hold a password."""
     targets, problem = [], None
     for each in found:

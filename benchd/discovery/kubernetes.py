@@ -8,16 +8,16 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct, field
 
-from benchd.backends.reply import DECODE_ERRORS, error_text
-from benchd.config.access import endpoint_of, read_secret
-from benchd.config.discovery import Found, Kubernetes, Listing
-from benchd.config.target import Auth, TargetConfig, Tls
-from benchd.record import UserError
-from benchd.threads import reading
-from benchd.wire.endpoint import Endpoint
-from benchd.wire.failure import Failure, OutOfResources
-from benchd.wire.http import HttpClient
-from benchd.wire.nesting import OverLimit, check_json
+from benchd.backends.reply import error_text
+from benchd.config.discovery import DiscoveredTarget, Kubernetes, Listing
+from benchd.config.target import Auth, TargetConfig, TlsConfig
+from benchd.core.errors import UserError
+from benchd.core.json_limits import DECODE_ERRORS, OverLimit, check_json
+from benchd.core.tasks import read_in_thread
+from benchd.transport.credentials import endpoint_of, read_secret
+from benchd.transport.endpoint import Endpoint
+from benchd.transport.failure import Failure, OutOfResources
+from benchd.transport.http import HttpClient
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 TIMEOUT = 10.0
@@ -78,7 +78,7 @@ def ready_pods(page: bytes | bytearray, port: str | None) -> Listing:
         name, status = pod.metadata.name, pod.status
         if number := _port_of(pod, port):
             node = _bracketed(status.host_ip) or None
-            found.append(Found(name, f"{_bracketed(status.pod_ip)}:{number}", node))
+            found.append(DiscoveredTarget(name, f"{_bracketed(status.pod_ip)}:{number}", node))
         else:
             problem = f"the pod {name} declares no port {port or 'at all'}; set port to a number"
     return Listing(found, problem)
@@ -108,7 +108,7 @@ class Pods:
 
     async def list(self) -> Listing:
         """Raises UserError."""
-        endpoint, namespace = await reading(self._access)
+        endpoint, namespace = await read_in_thread(self._access)
         # Version 0 comes from the API server's cache, and so costs etcd nothing.
         query = f"labelSelector={quote(self._config.selector)}&resourceVersion=0"
         path = f"/api/v1/namespaces/{quote(namespace)}/pods?{query}"
@@ -122,7 +122,7 @@ class Pods:
         if page.status != 200:
             words = endpoint.printable(error_text(bytes(page.body)))
             raise UserError(f"the Kubernetes API answers HTTP {page.status}: {words}")
-        return await reading(lambda: ready_pods(page.body, self._config.port))
+        return await read_in_thread(lambda: ready_pods(page.body, self._config.port))
 
     def _access(self) -> tuple[Endpoint, str]:
         """Read each time: Kubernetes replaces a pod's token within the hour."""
@@ -132,6 +132,6 @@ class Pods:
             if not (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
                 raise UserError("benchd is not in a cluster; set kubernetes.api and its auth")
             url = f"https://{_bracketed(host)}:{os.environ.get('KUBERNETES_SERVICE_PORT', 443)}"
-            auth, tls = Auth(token_file=ACCOUNT / "token"), Tls(ca_file=ACCOUNT / "ca.crt")
+            auth, tls = Auth(token_file=ACCOUNT / "token"), TlsConfig(ca_file=ACCOUNT / "ca.crt")
         endpoint = endpoint_of(TargetConfig(url=url, name="the Kubernetes API", auth=auth, tls=tls))
         return endpoint, config.namespace or read_secret(None, ACCOUNT / "namespace")

@@ -12,23 +12,25 @@ import msgspec
 from msgspec.structs import replace
 
 from benchd import __version__
-from benchd.analysis.energy import RunEnergy
-from benchd.analysis.result import Run, Split
-from benchd.analysis.stability import AGREEING_WINDOWS, Stability
-from benchd.analysis.summary import Summary
 from benchd.backends.reply import NOT_A_STREAM
-from benchd.config.extent import ALONE, Extent, Part
 from benchd.config.probe import ProbeConfig
+from benchd.config.run_length import ALONE, Part, RunLength
+from benchd.core.events import Entry
+from benchd.core.record import Outcome, Record
+from benchd.core.samples import Sample
+from benchd.core.tasks import run_until
 from benchd.experiment.tally import Tally
 from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
 from benchd.load.schedule import own_requests
-from benchd.load.stalls import StallWatch
+from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
-from benchd.process import until
-from benchd.record import Entry, Outcome, Record, Sample
-from benchd.telemetry.monitor import Monitor
+from benchd.results.energy import RunEnergy
+from benchd.results.schema import Run, Split
+from benchd.results.stability import AGREEING_WINDOWS, Stability
+from benchd.results.summary import Summary
+from benchd.scrape.scraper import Scraper
 
 PROGRESS_EVERY = 0.25
 IDLE_SECONDS = 3.1
@@ -38,7 +40,7 @@ _WRONG_PLACE = (301, 302, 303, 307, 308, 401, 403, 404, 405)
 
 class Progress(NamedTuple):
     stage: str
-    extent: Extent
+    extent: RunLength
     elapsed: float
     in_flight: int
     summary: Summary | None
@@ -49,23 +51,23 @@ class Bench:
         self,
         target: Target,
         config: ProbeConfig,
-        extent: Extent,
+        extent: RunLength,
         outputs: Outputs,
         part: Part = ALONE,
     ) -> None:
         self._target, self._extent, self._outputs = target, extent, outputs
-        self._probe = probe = Probe(target, config, StallWatch())
+        self._probe = probe = Probe(target, config, StallMonitor())
         self._part, config = part, probe.config
         self._requests = extent.requests and own_requests(config, extent.requests, part.shard)
         self._users = part.shard.share(config.users)
         if part.shard.number:
-            probe.draw_apart(part.shard.number)
+            probe.reseed_for_shard(part.shard.number)
         ends_by_itself = config.speed or config.stages
         if extent.stable is not None or not ends_by_itself:
             self._extent = extent.bounded()
         self._sample = outputs.add_probe(target.config, config, lambda: probe.in_flight)
         self._runner = Runner(probe, functools.partial(self._emit, WARM_UP), shard=part.shard)
-        self._monitor = Monitor([target], self._on_telemetry)
+        self._monitor = Scraper([target], self._on_telemetry)
         self._energy_before = RunEnergy()
         self._stability = Stability(extent.stable or 0, judge_throughput=not config.open_loop)
         # The first covers the whole run. Until a level is stable, one more opens with each window.
@@ -79,14 +81,14 @@ class Bench:
             # Reading a server's page costs it a little, so a run does that only when asked.
             if watched := self._target.config.energy or self._target.config.metrics:
                 self._beside.append(self._group.create_task(self._monitor.run()))
-            finished = await until(stop, self._measure())
+            finished = await run_until(stop, self._measure())
             self._probe.close()
             if not self._tallies:
                 self._open_tally(0)
             tally, self._over = self._tallies[0], True
             length, watched_for = self._length(tally), tally.elapsed
             if watched and finished and self._target.server:
-                await until(stop, self._monitor.poll())  # for the server's last tokens
+                await run_until(stop, self._monitor.poll())  # for the server's last tokens
             for task in self._beside:
                 task.cancel()
         return self._result(tally, length, watched_for, interrupted=not finished)

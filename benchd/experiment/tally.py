@@ -3,10 +3,12 @@
 import copy
 import time
 
-from benchd.analysis.energy import RunEnergy
-from benchd.analysis.summary import Summary
 from benchd.config.probe import ProbeConfig
-from benchd.record import Entry, Record, Sample
+from benchd.core.events import Entry
+from benchd.core.record import Record
+from benchd.core.samples import Sample
+from benchd.results.energy import RunEnergy
+from benchd.results.summary import Summary
 
 
 class Tally:

@@ -8,9 +8,9 @@ import msgspec
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.config.url import parse_url
+from benchd.core.record import Outcome, Record
+from benchd.export.families import Buckets, Family
 from benchd.export.metrics import DURATION_BOUNDS, GAP_BOUNDS, TTFT_BOUNDS
-from benchd.export.series import Buckets, Family
-from benchd.record import Outcome, Record
 
 SCHEMA_URL = "https://opentelemetry.io/schemas/1.41.1"
 

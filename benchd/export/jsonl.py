@@ -8,8 +8,10 @@ from pathlib import Path
 
 import msgspec
 
+from benchd.core.errors import UserError
+from benchd.core.events import Entry, Event
+from benchd.core.record import Record
 from benchd.export.rotation import LineFile
-from benchd.record import Entry, Event, Record, UserError
 
 VERSION = 1
 FLUSH_EVERY = 0.2

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from benchd import __version__
-from benchd.analysis.cost import Costs
 from benchd.config.target import TargetConfig
-from benchd.export.series import Buckets, Family, Point, geometric
-from benchd.export.telemetry import TelemetryMetrics
-from benchd.record import Entry, Event, Outcome, Record, Sample, SkipReason
+from benchd.core.events import Entry, Event
+from benchd.core.record import Outcome, Record, SkipReason
+from benchd.core.samples import Sample
+from benchd.export.families import Buckets, Family, Point, geometric
+from benchd.export.scrape_metrics import ScrapeMetrics
+from benchd.scrape.cost import EnergyCosts
 
 # A quantile is read inside one bucket, so buckets 5% wide make it right to 5%.
 TTFT_BOUNDS = (0.0025, 0.005, *geometric(0.0098, 61.0, 1.05, digits=4), 120.0, 300.0)
@@ -101,11 +103,11 @@ class Metrics:
         self.dropped: dict[str, Callable[[], int]] = {}
         self.more: Callable[[], list[Family]] = list
         self.detected: dict[str, Event] = {}
-        self.costs = Costs()
+        self.costs = EnergyCosts()
         self._probes: dict[tuple[str, str | None], ProbeMetrics] = {}
         self._labels: dict[str, dict[str, str]] = {}
         self._changes: dict[str, Counter[str]] = {}
-        self._telemetry = TelemetryMetrics(self.costs)
+        self._telemetry = ScrapeMetrics(self.costs)
 
     def add_probe(self, target: TargetConfig, probe: str, in_flight: Callable[[], int]) -> None:
         """One that is already known by that name keeps its counts."""

@@ -17,12 +17,15 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from benchd import __version__
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
+from benchd.core.errors import UserError
+from benchd.core.events import Entry, Event
+from benchd.core.record import Record
+from benchd.core.request import Trace
+from benchd.core.tasks import in_thread
 from benchd.export import otlp_metrics, otlp_settings
 from benchd.export.genai import SCHEMA_URL, GenAi
 from benchd.export.metrics import Metrics
 from benchd.export.otlp_traces import Traces, sampler
-from benchd.record import Entry, Event, Record, Trace, UserError
-from benchd.threads import in_thread
 
 log = logging.getLogger(__name__)
 

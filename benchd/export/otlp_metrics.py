@@ -13,7 +13,7 @@ from opentelemetry.sdk.metrics import export as otel
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-from benchd.export.series import Buckets, Family, Point
+from benchd.export.families import Buckets, Family, Point
 
 _CUMULATIVE = otel.AggregationTemporality.CUMULATIVE
 _UNITS = {

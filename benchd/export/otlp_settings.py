@@ -3,7 +3,7 @@
 import os
 from typing import Literal
 
-from benchd.record import UserError
+from benchd.core.errors import UserError
 
 Signal = Literal["TRACES", "METRICS"]
 

@@ -13,8 +13,9 @@ from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
+from benchd.core.record import Record
+from benchd.core.request import Trace
 from benchd.export import otlp_settings
-from benchd.record import Record, Trace
 
 SPANS_A_TRACE = 4
 

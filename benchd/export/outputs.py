@@ -8,11 +8,12 @@ from pathlib import Path
 
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
+from benchd.core.events import Emit, Entry
+from benchd.core.request import Trace
+from benchd.core.tasks import in_thread
 from benchd.export import otlp_settings
 from benchd.export.jsonl import RecordFile
 from benchd.export.metrics import Metrics
-from benchd.record import Emit, Entry, Trace
-from benchd.threads import in_thread
 
 FLUSH_TIMEOUT = 4.0
 

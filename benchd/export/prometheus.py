@@ -11,7 +11,7 @@ from prometheus_client import PROCESS_COLLECTOR
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.utils import floatToGoString
 
-from benchd.export.series import Buckets, Family, Point
+from benchd.export.families import Buckets, Family, Point
 
 PIECE_CHARS = 64 << 10
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})

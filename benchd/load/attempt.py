@@ -5,12 +5,13 @@ from typing import NamedTuple
 from benchd.backends.dialect import Dialect, Server
 from benchd.backends.reply import Reply
 from benchd.config.probe import ProbeConfig
+from benchd.core.record import Detail, Outcome, Record
+from benchd.core.request import Request, Trace
 from benchd.load.figures import figures_of
-from benchd.load.stalls import LATE_AFTER, HeldUp
+from benchd.load.stalls import LATE_AFTER, LoopStalls
 from benchd.load.target import Target
-from benchd.record import Detail, Outcome, Record, Request, Trace
-from benchd.wire.failure import Failure
-from benchd.wire.timing import Timing, wall_offset
+from benchd.transport.failure import Failure
+from benchd.transport.timing import Timing, wall_offset
 
 
 class Attempt(NamedTuple):
@@ -31,7 +32,7 @@ def record_of(
     sent: Attempt,
     failure: Failure | None,
     ended: float,
-    held_up: HeldUp,
+    loop_stalls: LoopStalls,
 ) -> Record:
     timing, reply, printable = sent.timing, sent.reply, target.endpoint.printable
     outcome = failure.outcome if failure else Outcome.OK
@@ -40,7 +41,7 @@ def record_of(
         timing,
         reply,
         ended,
-        held_up=held_up,
+        loop_stalls=loop_stalls,
         clock_jump=wall_offset() - timing.wall_offset,
         slo=probe.slo,
     )

@@ -10,10 +10,11 @@ from msgspec import Struct
 from benchd.backends.dialect import Server
 from benchd.backends.table import dialect_for
 from benchd.config.probe import ProbeConfig
+from benchd.core.record import Outcome
+from benchd.core.request import Request
 from benchd.load.target import Target
-from benchd.record import Outcome, Request
-from benchd.wire.failure import Failure, OutOfResources, unforeseen
-from benchd.wire.timing import Timing
+from benchd.transport.failure import Failure, OutOfResources, unforeseen
+from benchd.transport.timing import Timing
 from benchd.workload.calibration import Fit, fit, next_trial
 from benchd.workload.synthetic import prompt
 from benchd.workload.tokenizer import tokenizer_of

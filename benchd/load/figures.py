@@ -11,9 +11,9 @@ from msgspec import Struct
 
 from benchd.backends.reply import Reply
 from benchd.config.probe import Slo
-from benchd.load.stalls import LATE_AFTER, HeldUp, Stalls
-from benchd.record import Outcome
-from benchd.wire.timing import Timing
+from benchd.core.record import Outcome
+from benchd.load.stalls import LATE_AFTER, LoopStalls, Stalls
+from benchd.transport.timing import Timing
 
 # In a longer stall a socket's buffer may fill, and then even the kernel's times are late.
 LONG_STALL = 1.0
@@ -37,11 +37,11 @@ def figures_of(
     reply: Reply,
     ended: float,
     *,
-    held_up: HeldUp,
+    loop_stalls: LoopStalls,
     clock_jump: float,
     slo: Slo,
 ) -> Figures:
-    times, stalls = reply.output_times, held_up.stalls
+    times, stalls = reply.output_times, loop_stalls.stalls
     sent = timing.started if timing.sent is None else timing.sent
     connect = None if timing.connected is None else timing.connected - timing.started
     connect_doubt = stalls.within(timing.started, timing.connected or timing.started)
@@ -66,7 +66,7 @@ def figures_of(
     sent_doubt = held if held > LATE_AFTER else 0.0 if timing.kernel else stalls.around(sent)
     first_doubt = doubt(times[0]) if times else 0.0
     if len(times) > 1 and times[0] == times[1]:  # one read, which has only its last byte's time
-        first_doubt = held_up.hiccups.around(times[0])
+        first_doubt = loop_stalls.hiccups.around(times[0])
     end_doubt = doubt(ended) if outcome is Outcome.OK else 0.0
     last_doubt = doubt(times[-1]) if times else 0.0
     found.late |= bool(sent_doubt or first_doubt or last_doubt or end_doubt)
@@ -78,7 +78,7 @@ def figures_of(
         return found
     if reply.streamed and not (first_doubt or last_doubt):
         found.tpot = reply.tpot()
-    found.chunk_gaps = [] if timing.napped or not reply.streamed else _chunk_gaps(times, stalls)
+    found.chunk_gaps = [] if timing.deferred or not reply.streamed else _chunk_gaps(times, stalls)
     # Where a figure is in doubt, the server gets the benefit of that much and no more.
     least_ttft = times[0] - timing.started - first_doubt - sent_doubt - connect_doubt
     found.good = (

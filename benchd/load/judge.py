@@ -2,10 +2,11 @@
 
 from benchd.backends.reply import Reply
 from benchd.config.probe import Expect
-from benchd.record import Outcome, Request
-from benchd.wire.endpoint import Endpoint
-from benchd.wire.failure import Failure
-from benchd.workload.answers import Answer, excerpt, fault_in
+from benchd.core.record import Outcome
+from benchd.core.request import Request
+from benchd.transport.endpoint import Endpoint
+from benchd.transport.failure import Failure
+from benchd.workload.expectations import Answer, excerpt, fault_in
 from benchd.workload.tokenizer import Tokenizer
 
 

@@ -10,25 +10,20 @@ from typing import NamedTuple
 
 from benchd.backends.dialect import Dialect, Server
 from benchd.backends.table import dialect_for
-from benchd.config.access import header_values
 from benchd.config.probe import Expect, ProbeConfig
+from benchd.core.errors import UserError
+from benchd.core.events import Emit, Event
+from benchd.core.record import Outcome, Record, SkipReason
+from benchd.core.request import Trace
 from benchd.load.attempt import Attempt, record_of
 from benchd.load.calibrate import REFUSED_FIELD, calibrate, uncalibrated
 from benchd.load.judge import judge
-from benchd.load.stalls import LATE_AFTER, StallWatch
+from benchd.load.stalls import LATE_AFTER, StallMonitor
 from benchd.load.target import Target
-from benchd.record import (
-    Emit,
-    Event,
-    Outcome,
-    Record,
-    SkipReason,
-    Trace,
-    UserError,
-)
-from benchd.wire.failure import Failure, OutOfResources, unforeseen
-from benchd.wire.timing import Timing
-from benchd.workload.source import Planned, Source, following_its_trace
+from benchd.transport.credentials import header_values
+from benchd.transport.failure import Failure, OutOfResources, unforeseen
+from benchd.transport.timing import Timing
+from benchd.workload.source import PlannedRow, RequestSource, with_trace_timing
 
 # How long a daemon holds back its load for a first calibration. A hung server must show.
 CALIBRATION_PATIENCE = 3.0
@@ -48,11 +43,11 @@ class Probe:
         self,
         target: Target,
         config: ProbeConfig,
-        watch: StallWatch,
+        watch: StallMonitor,
         unattended: bool = False,
-        source: Source | None = None,
+        source: RequestSource | None = None,
     ) -> None:
-        self.target, self.source = target, source or Source(following_its_trace(config))
+        self.target, self.source = target, source or RequestSource(with_trace_timing(config))
         self.config = config = self.source.probe
         self.unattended = unattended
         self._rng = random.Random(config.seed)
@@ -116,7 +111,7 @@ class Probe:
                     patience = CALIBRATION_PATIENCE if self.unattended else None
                     await asyncio.wait([calibrating], timeout=patience)
 
-    def draw_apart(self, shard: int) -> None:
+    def reseed_for_shard(self, shard: int) -> None:
         """Shards agree on the order of rows, but must not all draw the same lengths."""
         for rng in (self._rng, self.source.rng):
             rng.seed(f"{rng.random()} {shard}")
@@ -148,7 +143,7 @@ class Probe:
             count=count,
         )
 
-    async def attempt(self, planned: float, emit: Emit, row: Planned | None = None) -> Ending:
+    async def attempt(self, planned: float, emit: Emit, row: PlannedRow | None = None) -> Ending:
         """Emits exactly one entry, also when it is cancelled."""
         server, dialect, calibration = self._server, self._dialect, self.calibration
         if not (server and dialect):
@@ -191,7 +186,7 @@ class Probe:
             raise
         except Exception as error:
             failure = self._explain(error, sent)
-        now, stalls = time.monotonic(), self._watch.held_up().stalls
+        now, stalls = time.monotonic(), self._watch.loop_stalls().stalls
         whole = failure is None or failure.outcome is Outcome.WRONG_OUTPUT
         ended = (whole and timing.received) or now
         if failure and failure.outcome is Outcome.TIMEOUT and stalls.around(now):
@@ -209,7 +204,7 @@ class Probe:
         loop, deadline = asyncio.get_running_loop(), timing.started + self.config.timeout
 
         def expire() -> None:
-            stalls, now = self._watch.held_up().stalls, loop.time()
+            stalls, now = self._watch.loop_stalls().stalls, loop.time()
             before_sending = stalls.within(timing.started, timing.sent or now)
             limit.reschedule(now + before_sending + min(stalls.around(now), 10 * LATE_AFTER))
 
@@ -271,8 +266,8 @@ class Probe:
         )
 
     def _record(self, sent: Attempt, failure: Failure | None, ended: float) -> Record:
-        held_up = self._watch.held_up()
-        return record_of(self.target, self.config, self.workload, sent, failure, ended, held_up)
+        loop_stalls = self._watch.loop_stalls()
+        return record_of(self.target, self.config, self.workload, sent, failure, ended, loop_stalls)
 
 
 async def _cancelled_after(seconds: float, sending: Awaitable[None]) -> None:

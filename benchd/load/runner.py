@@ -7,10 +7,11 @@ import random
 from collections.abc import Iterator
 
 from benchd.config.shard import WHOLE, Shard
+from benchd.core.events import Emit
+from benchd.core.record import SkipReason
 from benchd.load.probe import Ending, Probe
 from benchd.load.schedule import arrivals, next_arrival, next_turn, own_share, withheld_until
-from benchd.record import Emit, SkipReason
-from benchd.workload.source import Planned
+from benchd.workload.source import PlannedRow
 
 USERS_STARTED_AT_ONCE = 4  # more would hold up the reading of replies
 
@@ -74,7 +75,7 @@ class Runner:
                 self.emit(probe.skipped(probe.withheld or SkipReason.LATE, missed))
         self.requests_left = 0
 
-    def _arrivals(self) -> Iterator[tuple[float, Planned]]:
+    def _arrivals(self) -> Iterator[tuple[float, PlannedRow]]:
         probe, shard = self._probe, self._shard
         if probe.config.speed:
             return own_share(probe.source.timed(again=probe.unattended), shard)
@@ -118,7 +119,7 @@ class Runner:
             await self._probe.prepare()
         return needed
 
-    def _launch(self, planned: float, row: Planned) -> asyncio.Task[Ending]:
+    def _launch(self, planned: float, row: PlannedRow) -> asyncio.Task[Ending]:
         request = self._group.create_task(self._probe.attempt(planned, self.emit, row))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)

@@ -6,8 +6,8 @@ import random
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+from benchd.config.distributions import Stage, parse_stages
 from benchd.config.probe import ProbeConfig
-from benchd.config.shapes import Stage, parse_stages
 from benchd.config.shard import WHOLE, Shard
 
 T = TypeVar("T")

@@ -41,17 +41,17 @@ class Stalls:
         return sum(min(b, end) - max(a, start) for a, b in self.between(start, end))
 
 
-class HeldUp(NamedTuple):
+class LoopStalls(NamedTuple):
     stalls: Stalls
     hiccups: Stalls  # these include the shorter ones, in which two quick tokens can still meet
 
 
-class StallWatch:
+class StallMonitor:
     """A timer that runs while any request is open. When it fires late, benchd was held up."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._held_up = HeldUp(Stalls(), Stalls())
+        self._loop_stalls = LoopStalls(Stalls(), Stalls())
         self._open = 0
         self._period = LOOK_EVERY
         self._timer: asyncio.TimerHandle | None = None
@@ -66,17 +66,17 @@ class StallWatch:
         finally:
             self._open -= 1
 
-    def held_up(self) -> HeldUp:
+    def loop_stalls(self) -> LoopStalls:
         """Up to date, even if the overdue timer has not had its turn yet."""
         if self._timer:
             now, due = self._loop.time(), self._timer.when()
-            for spans, limit in zip(self._held_up, (LATE_AFTER, HICCUP_AFTER), strict=True):
+            for spans, limit in zip(self._loop_stalls, (LATE_AFTER, HICCUP_AFTER), strict=True):
                 if now - due > limit:
                     # It may have begun right after the last look, and a backlog takes a while.
                     spans.add(due - self._period, now + limit)
-        return self._held_up
+        return self._loop_stalls
 
     def _tick(self) -> None:
-        self.held_up()
+        self.loop_stalls()
         self._period = LOOK_CLOSELY_EVERY if self._open >= BUSY_FROM else LOOK_EVERY
         self._timer = self._loop.call_later(self._period, self._tick) if self._open else None

@@ -11,17 +11,18 @@ import msgspec
 from benchd.backends.detect import Mismatch, detect_http, detect_triton
 from benchd.backends.dialect import Dialect, Server
 from benchd.backends.reply import Reply
-from benchd.config.access import endpoint_of
 from benchd.config.target import TargetConfig
+from benchd.core.events import Emit, Event
+from benchd.core.record import Outcome
 from benchd.load.backoff import MAX_WAIT, Backoff
-from benchd.record import Emit, Event, Outcome
-from benchd.wire.endpoint import Endpoint
-from benchd.wire.failure import Failure, OutOfResources, unforeseen
-from benchd.wire.http import HttpClient
-from benchd.wire.timing import Timing
+from benchd.transport.credentials import endpoint_of
+from benchd.transport.endpoint import Endpoint
+from benchd.transport.failure import Failure, OutOfResources, unforeseen
+from benchd.transport.http import HttpClient
+from benchd.transport.timing import Timing
 
 if TYPE_CHECKING:
-    from benchd.wire.grpc import GrpcClient
+    from benchd.transport.grpc import GrpcClient
 
 QUICK_DETECTION_TIMEOUT, DETECTION_TIMEOUT = 2.0, 10.0
 DETECT_AGAIN_AFTER, DETECT_EVERY = 1.0, 30.0
@@ -44,7 +45,7 @@ class Target:
         self._client: HttpClient | GrpcClient
         if self.endpoint.address.grpc:
             from benchd.backends import triton_grpc
-            from benchd.wire import grpc
+            from benchd.transport import grpc
 
             self._client = grpc.GrpcClient(self.endpoint)
             self._repository = triton_grpc.GrpcRepository(self._client)

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from benchd.simulator.engine import Engine, Fault
+from benchd.simulator.engine import Fault, SimulatedEngine
 from benchd.simulator.pages import MODEL
 
 TEMPLATE = ["<template>"] * 7  # chat wraps a prompt in tokens of its own
@@ -38,7 +38,7 @@ class Body(Struct):
 
 
 class Generation:
-    def __init__(self, engine: Engine, body: Body, request: web.Request) -> None:
+    def __init__(self, engine: SimulatedEngine, body: Body, request: web.Request) -> None:
         self._engine, self._body, self._request = engine, body, request
         self._chat, self._flaw = "chat" in request.path, engine.settings.flaw
         self._response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from benchd.simulator.engine import Engine
+from benchd.simulator.engine import SimulatedEngine
 
 MODEL = "simulated"
 GPU = "GPU-00000000-simulated"
 
 
-def server_page(engine: Engine) -> str:
+def server_page(engine: SimulatedEngine) -> str:
     counts = engine.counts
     figures = {
         "num_requests_running": engine.running,
@@ -26,7 +26,7 @@ def server_page(engine: Engine) -> str:
     return f"process_start_time_seconds {engine.started_at}\n{lines}"
 
 
-def gpu_page(engine: Engine) -> str:
+def gpu_page(engine: SimulatedEngine) -> str:
     figures = {
         "TOTAL_ENERGY_CONSUMPTION": round(engine.energy_joules() * 1000),
         "POWER_USAGE": engine.watts,

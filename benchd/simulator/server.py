@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from benchd.simulator.engine import Engine
+from benchd.simulator.engine import SimulatedEngine
 from benchd.simulator.generation import CONTEXT_TOKENS, Body, Generation, refusal
 from benchd.simulator.pages import MODEL, gpu_page, server_page
 
 
-def application(engine: Engine) -> web.Application:
+def application(engine: SimulatedEngine) -> web.Application:
     async def models(request: web.Request) -> web.Response:
         listed = {"id": MODEL, "object": "model", "owned_by": "vllm"}
         return web.json_response({"object": "list", "data": [listed]})

@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from benchd.config.reading import open_file, unreadable
-from benchd.record import UserError
-from benchd.wire import nesting
+from benchd.core import json_limits
+from benchd.core.errors import UserError
+from benchd.core.files import open_file, unreadable
 from benchd.workload import rows, traces
 from benchd.workload.rows import Row, Unusable
 
@@ -80,10 +80,10 @@ class Dataset:
                 yield io.TextIOWrapper(data, encoding="utf-8-sig")
         except UserError as error:
             raise UserError(f"{self.path} {error}") from None
-        except nesting.OverLimit as error:
+        except json_limits.OverLimit as error:
             raise UserError(f"{self.path} has JSON that {error}") from None
         except RecursionError:
-            raise UserError(f"{self.path} has JSON that {nesting.TOO_DEEP}") from None
+            raise UserError(f"{self.path} has JSON that {json_limits.TOO_DEEP}") from None
         except UnicodeDecodeError:
             raise UserError(f"{self.path} is not UTF-8 text; save it as UTF-8") from None
         except (OSError, EOFError, zlib.error, csv.Error) as error:
@@ -128,7 +128,7 @@ def _line_items(file: TextIO, read: Callable[[str], Row]) -> Iterator[_Item]:
 
 
 def _json_row(line: str) -> Row:
-    nesting.check_json(line)
+    json_limits.check_json(line)
     try:
         return rows.row_of(json.loads(line.rstrip(",")))
     except ValueError:
@@ -171,9 +171,9 @@ def _array_items(file: TextIO) -> Iterator[_Item]:
                 lines_before, text, at = lines_before + text.count("\n", 0, at), text[at:], 0
             except ValueError:
                 raise UserError(f"{_LONG_NUMBER} in row {number}") from None
-            nesting.check_json(text)
+            json_limits.check_json(text)
             text += more
-        nesting.check_json(text[start:end])
+        json_limits.check_json(text[start:end])
         yield f"row {number}", end - start, partial(rows.row_of, item)
         at = end
 
@@ -188,7 +188,7 @@ def _perf_analyzer_items(file: TextIO) -> Iterator[_Item]:
             )
     text = "".join(parts)
     del parts
-    nesting.check_json(text, nesting.MAX_FILE_VALUES)
+    json_limits.check_json(text, json_limits.MAX_FILE_VALUES)
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:

@@ -9,8 +9,9 @@ import wave
 from pathlib import Path
 
 from benchd.config.probe import Media
-from benchd.config.reading import read_file
-from benchd.record import Attachment, UserError
+from benchd.core.errors import UserError
+from benchd.core.files import read_file
+from benchd.core.request import Attachment
 from benchd.workload.rows import Unusable
 
 MAX_FILE_BYTES = 64 << 20

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from benchd.config.distributions import MAX_TOKENS
 from benchd.config.probe import Expect
-from benchd.config.shapes import MAX_TOKENS
-from benchd.record import Message, UserError
-from benchd.wire.nesting import check_json
+from benchd.core.errors import UserError
+from benchd.core.json_limits import check_json
+from benchd.core.request import Message
 
 Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
 

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from benchd.config.probe import NATURAL_OUTPUT_TOKENS, Expect, ProbeConfig
-from benchd.durable import stamp_of
-from benchd.record import Attachment, Message, Request, UserError
+from benchd.core.errors import UserError
+from benchd.core.files import file_stamp
+from benchd.core.request import Attachment, Message, Request
 from benchd.workload import media, synthetic
 from benchd.workload.calibration import Fit
 from benchd.workload.dataset import Dataset
@@ -28,14 +29,14 @@ BLOCK_TOKENS = 512  # in Mooncake's traces
 TOKENS_A_WORD, CHARS_A_TOKEN = 1.3, 4
 
 
-class Planned(NamedTuple):
+class PlannedRow(NamedTuple):
     """A row, and the pass through the file that it is from."""
 
     row: Row
     salt: str = ""
 
 
-def following_its_trace(probe: ProbeConfig) -> ProbeConfig:
+def with_trace_timing(probe: ProbeConfig) -> ProbeConfig:
     """A trace keeps its own times unless the probe names a load."""
     if probe.dataset is None or probe.rate or probe.stages or probe.concurrency or probe.interval:
         return probe
@@ -46,7 +47,7 @@ def following_its_trace(probe: ProbeConfig) -> ProbeConfig:
     return probe
 
 
-class Source:
+class RequestSource:
     def __init__(self, probe: ProbeConfig) -> None:
         self.probe, self.rng = probe, random.Random(probe.seed)
         self.tokenizer = tokenizer_of(probe.tokenizer)
@@ -56,10 +57,10 @@ class Source:
         self.dataset = Dataset(probe.dataset, self._check) if probe.dataset else None
         self.trouble: str | None = None  # why the file's rows end early
         self.starved = False  # it gives none at all now, and the last one stands in
-        self.first = Planned(Row(prompt=probe.prompt or ""))
-        self.planned: Iterator[Planned] = itertools.repeat(self.first)
+        self.first = PlannedRow(Row(prompt=probe.prompt or ""))
+        self.planned: Iterator[PlannedRow] = itertools.repeat(self.first)
         self.digest: str | None = None
-        self.stamp = probe.dataset and stamp_of(probe.dataset)
+        self.stamp = probe.dataset and file_stamp(probe.dataset)
         if self.dataset:
             self.digest = _digest(Dataset(self.dataset.path, self._check))
             rows = self._passes(self.dataset)
@@ -71,7 +72,7 @@ class Source:
         """What its user should know of the file so far."""
         return [*(self.dataset.skips if self.dataset else ()), *filter(None, [self.trouble])]
 
-    def timed(self, again: bool) -> Iterator[tuple[float, Planned]]:
+    def timed(self, again: bool) -> Iterator[tuple[float, PlannedRow]]:
         """A trace's rows, with their seconds from now. It ends, unless it is to run `again`."""
         origin, start, due = None, 0.0, 0.0
         for planned in self.planned:
@@ -85,7 +86,7 @@ class Source:
             else:
                 return
 
-    def request(self, planned: Planned, fit: Fit, force_length: bool) -> tuple[Request, Expect]:
+    def request(self, planned: PlannedRow, fit: Fit, force_length: bool) -> tuple[Request, Expect]:
         row, probe = planned.row, self.probe
         expect = probe.expect
         if row.expect:
@@ -111,7 +112,7 @@ class Source:
         ), expect
 
     def _prompt(
-        self, planned: Planned, fit: Fit, expect: Expect
+        self, planned: PlannedRow, fit: Fit, expect: Expect
     ) -> tuple[tuple[Message, ...], str, tuple[int, ...]]:
         row, probe = planned.row, self.probe
         if not (row.prompt or row.token_ids):
@@ -171,23 +172,23 @@ class Source:
         if self.probe.speed and row.at is None:
             raise Unusable("it has no time")
 
-    def _passes(self, dataset: Dataset) -> Iterator[Planned]:
+    def _passes(self, dataset: Dataset) -> Iterator[PlannedRow]:
         """For ever. A file that goes bad during a run ends its pass, and `trouble` says why."""
-        last: Planned | None = None
+        last: PlannedRow | None = None
         for number in itertools.count():
             salt = "" if self.probe.repeat else os.urandom(8).hex()
             given = False
             try:
                 for row in _ordered(dataset.rows(), random.Random(f"{self.probe.seed} {number}")):
                     given, self.starved = True, False
-                    yield (last := Planned(row, salt))
+                    yield (last := PlannedRow(row, salt))
             except UserError as error:
                 if last is None:
                     raise
                 self.trouble, self.starved = str(error), not given
                 yield last
             if self.probe.speed:
-                yield Planned(Row())  # with no time: the end of a pass
+                yield PlannedRow(Row())  # with no time: the end of a pass
 
 
 def _digest(dataset: Dataset) -> str:

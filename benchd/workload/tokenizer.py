@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchd.record import UserError
+from benchd.core.errors import UserError
 
 
 class Tokenizer:

@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 from aiohttp import web
 
-from benchd.serving import serving
+from benchd.transport.listener import serving
 from tests.e2e import parts
 from tests.helpers import eventually, free_port, get, started
 

@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from benchd.durable import replace_file
+from benchd.core.files import replace_file
 from tests.daemons import Live, probed
 from tests.e2e import parts
 from tests.helpers import ended, eventually, free_port, started

@@ -5,9 +5,9 @@ import shutil
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from benchd.analysis.result import Results
-from benchd.analysis.scaling import with_scaling
-from benchd.experiment.report.page import page as report_page
+from benchd.results.report.page import page as report_page
+from benchd.results.scaling import with_scaling
+from benchd.results.schema import Results
 from tests.e2e import parts
 from tests.helpers import cli, ended, eventually, free_port, get, read_lines, started
 from tests.scripted import page as json_page

@@ -124,9 +124,9 @@ async def test_an_interrupted_plan_restores_the_limits_and_resumes(
 ):
     # Docker would ask a real driver for the fake GPUs, so the container gets none.
     (nvml.folder / "sitecustomize.py").write_text(
-        "from benchd.experiment.managed.engine import Engine\n"
-        "start = Engine.start\n"
-        "Engine.start = lambda self, spec, *more: start(self, spec._replace(gpus=[]), *more)\n"
+        "from benchd.experiment.plans.docker_engine import Engine\n"
+        "start = DockerEngine.start\n"
+        "DockerEngine.start = lambda self, spec, *more: start(self, spec._replace(gpus=[]), *more)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(nvml.folder), prepend=os.pathsep)
     energy = {"source": "nvml", "gpus": [1], "idle_watts": 50}

@@ -3,7 +3,7 @@
 import pytest
 import trustme
 
-from benchd.config.target import Auth, Tls
+from benchd.config.target import Auth, TlsConfig
 from tests.e2e import parts
 from tests.helpers import bench, cli, eventually, free_port, one, scraped, started
 
@@ -68,7 +68,7 @@ async def test_triton_over_mutual_tls(tmp_path):
         for missing in (None, *right):
             target = {
                 "model": "ensemble",
-                "tls": Tls(**{k: v for k, v in right.items() if k != missing}),
+                "tls": TlsConfig(**{k: v for k, v in right.items() if k != missing}),
             }
             record = await one(f"grpcs://127.0.0.1:{port + 1}", target=target)
             assert record.outcome == ("unreachable" if missing else "ok")

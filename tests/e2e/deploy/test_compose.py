@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import yaml
 
-from benchd.telemetry.readings import _SERIES
+from benchd.scrape.gpu_metrics import _SERIES
 from tests.e2e.deploy.tools import BASE, IMAGE, ROOT, compose, fetch, inside, run, services
 from tests.e2e.parts import RIG
 from tests.helpers import eventually

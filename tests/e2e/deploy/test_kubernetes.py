@@ -6,9 +6,9 @@ import json
 import pytest
 from aiohttp import web
 
-from benchd.serving import serving
-from benchd.simulator.engine import Engine, Settings
+from benchd.simulator.engine import Settings, SimulatedEngine
 from benchd.simulator.server import application
+from benchd.transport.listener import serving
 from tests.e2e.deploy.cluster import NAMESPACE, Cluster, Node
 from tests.e2e.deploy.tools import inside
 from tests.helpers import cli, eventually, free_port, get, total
@@ -37,7 +37,7 @@ async def model_server():
         seen.append((request.path, dict(request.headers)))
         return await handler(request)
 
-    app = application(Engine(Settings(slots=16)))
+    app = application(SimulatedEngine(Settings(slots=16)))
     app.middlewares.append(note)
     async with serving(app, "127.0.0.1", 0) as address:
         yield address.port, seen

@@ -1,1 +1,0 @@
-"""Statistics over records, free of I/O."""

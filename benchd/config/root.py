@@ -1,0 +1,51 @@
+"""The configuration file as a whole."""
+
+from benchd.config.discovery import GroupConfig
+from benchd.config.section import Seconds, Section, check_unique
+from benchd.config.target import TargetConfig
+from benchd.core.events import AlarmSettings
+
+MAX_PROBES = 5000  # of one daemon; each has up to 350 series
+
+
+class AlarmConfig(Section, frozen=True):
+    block: Seconds = Seconds(15.0)
+    learning: Seconds = Seconds(600.0)
+    min_slowdown: float = 1.15
+
+    def __post_init__(self) -> None:
+        self.require_positive("block", "learning")
+        blocks = self.learning / self.block
+        self.require(16 <= blocks <= 6000, "learning", "must be from 16 to 6,000 blocks long")
+        self.require(1 < self.min_slowdown < 100, "min_slowdown", "is a ratio, such as 1.15")
+
+    def settings(self) -> AlarmSettings:
+        return AlarmSettings(self.block, round(self.learning / self.block), self.min_slowdown)
+
+
+class Config(Section, frozen=True):
+    targets: tuple[TargetConfig, ...] = ()
+    discovery: tuple[GroupConfig, ...] = ()
+    alarm: AlarmConfig = AlarmConfig()
+
+    def __post_init__(self) -> None:
+        self.require(self.targets or self.discovery, "targets", "or discovery is needed")
+        check_unique(self, "targets", [target.name for target in self.targets])
+        groups = [each.group for each in self.discovery]
+        check_unique(self, "discovery", groups)
+        for target in self.targets:
+            group, slash, _ = target.name.partition("/")
+            self.require(
+                not (slash and group in groups),
+                "targets",
+                f"cannot have a name that starts with {group}/: the discovered ones do",
+            )
+        for key in ("targets", "discovery"):
+            cancels = (probe.cancel for each in getattr(self, key) for probe in each.probes)
+            self.require(
+                all(cancel is None or cancel.share < 1 for cancel in cancels),
+                key,
+                "cannot cancel all of a probe's requests: it could not tell that a server is down",
+            )
+        probes = sum(len(target.probes) for target in self.targets)
+        self.require(probes <= MAX_PROBES, "targets", f"have over {MAX_PROBES:,} probes in all")

@@ -1,0 +1,103 @@
+"""Reading the files that users name, and writing outputs and state safely."""
+
+import contextlib
+import fcntl
+import os
+import stat
+from collections.abc import Iterable
+from io import BufferedReader
+from pathlib import Path
+from typing import TextIO
+
+from benchd.core.errors import UserError
+
+MAX_FILE_BYTES = 4 << 20
+
+
+def open_file(path: Path, again: bool = False) -> BufferedReader:
+    """Raises OSError. A pipe will do, unless the file is to be read `again`."""
+    try:
+        # Or a named pipe that nothing writes to would be waited on for ever.
+        file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
+    except ValueError:
+        raise OSError(0, "no file can have that name") from None
+    os.set_blocking(file.fileno(), True)
+    if again and not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError(0, "it is a pipe or a device; save it as a file first")
+    return file
+
+
+def read_file(path: Path, limit: int = MAX_FILE_BYTES, again: bool = False) -> bytes:
+    try:
+        with open_file(path, again) as file:
+            size = os.fstat(file.fileno()).st_size
+            # A read sets aside all that it is asked for, and a pipe has no size.
+            data = b"" if size > limit else file.read(size + 1)
+            while size < len(data) <= limit and (more := file.read(len(data))):
+                data += more
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if max(size, len(data)) > limit:
+        raise UserError(f"{path} is over the limit of {limit >> 20} MiB")
+    return data
+
+
+def unreadable(path: Path, error: Exception) -> UserError:
+    return UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+
+
+FileStamp = tuple[int, ...] | None
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """A crash or a full disk leaves either the old one or the new."""
+    draft = path.with_name(f"{path.name}.new")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def lock_folder(folder: Path) -> TextIO:
+    """Makes the folder, and holds it until closed. Raises BlockingIOError if another does."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        lock = stack.enter_context((folder / "lock").open("w"))
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        stack.pop_all()
+    return lock
+
+
+def file_stamp(path: Path) -> FileStamp:
+    """It follows links, which is how Kubernetes swaps a ConfigMap or a Secret."""
+    try:
+        stat = path.stat()
+    except (OSError, ValueError):
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def check_writable(paths: Iterable[Path | None], read: Iterable[Path | None] = ()) -> None:
+    """Before a run, so that its result is not lost to a typo. Old files are left as they are."""
+    taken = {path.resolve() for path in read if path}
+    for path in filter(None, paths):
+        if path.resolve() in taken and not path.is_char_device():
+            raise UserError(f"{path} is named twice, and would be overwritten")
+        taken.add(path.resolve())
+        place = path if path.exists() else path.parent
+        if path.is_dir() or not path.parent.is_dir() or not os.access(place, os.W_OK):
+            raise UserError(f"cannot write {path}: check that its folder exists and is writable")
+
+
+def write_output(path: Path, data: bytes) -> None:
+    try:
+        path.write_bytes(data)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,96 @@
+"""The vocabulary: what is sent, and the stream of entries that every output reads."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from benchd.core.request import Request
+
+ClockSource = Literal["kernel", "monotonic"]
+TokenSource = Literal["server", "tokenizer", "chunks"]
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    TIMEOUT = "timeout"
+    UNREACHABLE = "unreachable"
+    OVERLOADED = "overloaded"
+    REJECTED = "rejected"
+    SERVER_ERROR = "server_error"
+    BAD_STREAM = "bad_stream"
+    WRONG_OUTPUT = "wrong_output"
+    CANCELLED = "cancelled"
+
+    @property
+    def failed(self) -> bool:
+        return self not in (Outcome.OK, Outcome.CANCELLED)
+
+    @property
+    def timed(self) -> bool:
+        """Whether it enters latency figures. A quick failure must not improve a percentile."""
+        return self in (Outcome.OK, Outcome.TIMEOUT)
+
+
+class SkipReason(StrEnum):
+    IN_FLIGHT_CAP = "in_flight_cap"
+    LATE = "late"
+    RESOURCES = "resources"
+    BACKOFF = "backoff"
+    PAUSED = "paused"
+
+    @property
+    def counts_against_server(self) -> bool:
+        return self in (SkipReason.IN_FLIGHT_CAP, SkipReason.BACKOFF)
+
+
+class Detail(Struct, frozen=True, kw_only=True):
+    """What live outputs need of a request beyond the fields that are stored."""
+
+    backend: str
+    model: str
+    operation: str
+    request: Request
+    chunk_gaps: list[float]
+    text: str | None = None  # kept only where it is judged
+    chunks: int = 0
+    echoed: bool = False
+    first_chunk_seconds: float | None
+    response_id: str | None
+    span_id: str | None
+    # Seconds since the attempt began, to lay out its spans.
+    sent_after: float | None
+    output_after: float | None
+    ended_after: float
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One attempt at a request. A figure that is not known is None."""
+
+    time: Annotated[float, Meta(ge=0, lt=1e11)]
+    target: str
+    probe: str
+    outcome: Outcome
+    ttft_seconds: float | None = None
+    tpot_seconds: float | None = None
+    duration_seconds: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    token_source: TokenSource | None = None
+    lag_seconds: float | None = None
+    connect_seconds: float | None = None
+    in_flight: int | None = None
+    good: bool | None = None
+    late: bool | None = None
+    clock: ClockSource | None = None
+    workload: str | None = None
+    prefix_tokens: int | None = None
+    group: str | None = None
+    model: str | None = None  # where the probe mixes several
+    stream: bool = True
+    finish_reason: str | None = None
+    status: int | None = None
+    error: str | None = None
+    trace_id: str | None = None
+    detail: Detail | None = None

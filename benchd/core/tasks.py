@@ -1,0 +1,56 @@
+"""Blocking calls that may never return, kept off the event loop."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from benchd.core.errors import UserError
+
+T = TypeVar("T")
+
+
+def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+    """Unlike in an executor, a call that hangs here delays neither other calls nor the exit."""
+    result: concurrent.futures.Future[T] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    future = asyncio.wrap_future(result)
+    # Whoever waited may have given up: do not log the error as never retrieved.
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future
+
+
+async def read_in_thread(call: Callable[[], T], timeout: float = 60.0) -> T:
+    """For a call that only reads what users gave. However it fails, that is a UserError."""
+    try:
+        async with asyncio.timeout(timeout):
+            return await in_thread(call)
+    except UserError:
+        raise
+    except TimeoutError:
+        raise UserError(f"its files took over {timeout:g} s to read") from None
+    except Exception as error:  # its text is left out, since it may quote a secret
+        raise UserError(f"benchd could not use it ({type(error).__name__})") from None
+
+
+async def run_until(stop: asyncio.Event, work: Awaitable[object]) -> bool:
+    """Runs `work`, and cancels it if `stop` is set first. Returns whether it finished."""
+    working, stopping = asyncio.ensure_future(work), asyncio.ensure_future(stop.wait())
+    try:
+        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        stopping.cancel()
+        working.cancel()
+        await asyncio.wait([working])
+    if not working.cancelled():
+        working.result()
+    return not working.cancelled()

@@ -1,0 +1,70 @@
+"""Quantities as they are written: 500ms, 1h30m or a bare number of seconds, 5%, and 2GiB."""
+
+import math
+import re
+
+MAX_DURATION_CHARS = 100
+_UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_NUMBER = r"\d{1,12}(?:\.\d*)?|\.\d+"
+_PART = rf"({_NUMBER}) ?(us|ms|s|m|h|d) ?"
+
+
+def parse_duration(text: str) -> float:
+    text = text.strip().lower()
+    if len(text) > MAX_DURATION_CHARS:
+        raise ValueError(f"is over the limit of {MAX_DURATION_CHARS} characters")
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if not re.fullmatch(f"(?:{_PART})+", text):
+        raise ValueError("must be a duration such as 500ms, 30s or 5m")
+    return round(sum(float(n) * _UNITS[unit] for n, unit in re.findall(_PART, text)), 9)
+
+
+def format_duration(seconds: float) -> str:
+    """Three significant digits, in the unit that reads best."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms" if seconds >= 1e-6 else "0 ms"
+    return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:,.0f} s"
+
+
+def parse_fraction(text: str) -> float:
+    """`5%` or `0.05`. A bare 5 could mean either, and is refused."""
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if text.strip().endswith("%") and 0 <= value < math.inf:
+        return value / 100
+    if 0 <= value <= 1:
+        return value
+    raise ValueError("must be a share such as 5% or 0.05")
+
+
+def parse_size(text: str) -> int:
+    """GB is 10^9 bytes, and GiB, Gi or G is 2^30."""
+    found = re.fullmatch(rf"({_NUMBER}) ?([kmgt])(b|ib?|)", text.strip().lower())
+    if not found:
+        raise ValueError("must be a size such as 500MB or 2GiB")
+    base = 1000 if found[3] == "b" else 1024
+    return int(float(found[1]) * base ** ("kmgt".index(found[2]) + 1))
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def duration(seconds: float | None) -> str:
+    return "-" if seconds is None else format_duration(seconds)
+
+
+def percent(fraction: float | None) -> str:
+    """Neither a little nor nearly all is rounded to none or all."""
+    if fraction is None:
+        return "-"
+    return (
+        f"{fraction:.0%}"
+        if fraction in (0, 1) or fraction > 1
+        else f"{min(max(fraction, 0.001), 0.999):.1%}"
+    )

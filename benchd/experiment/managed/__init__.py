@@ -1,1 +1,0 @@
-"""Plans that start their own server in Docker, and set GPU power limits."""

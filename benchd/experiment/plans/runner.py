@@ -1,0 +1,185 @@
+"""Runs a plan's rows."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from benchd.config.plan import Plan, RowConfig
+from benchd.config.target import EnergyConfig, TargetConfig
+from benchd.core.errors import UserError
+from benchd.core.record import Outcome
+from benchd.core.tasks import in_thread, run_until
+from benchd.experiment.plans import power
+from benchd.experiment.plans.docker_engine import DockerEngine, ServerFailed
+from benchd.experiment.plans.presets import as_command, container_for
+from benchd.experiment.plans.server import ManagedServer, variables_of
+from benchd.experiment.plans.state import PlanState, digest
+from benchd.experiment.sweep import Series
+from benchd.results.scaling import with_scaling
+from benchd.results.schema import FailedRow, PlanRow, Results, Run
+
+SHOWN_PORT = 8000
+
+
+def label(plan: Plan, row: RowConfig) -> str:
+    limit = [f"{row.power_limit:g} W"] if row.power_limit else []
+    return " ".join(
+        [*(f"{k}={v}" for k, v in row.settings.items()), *limit, plan.probe_for(row).name]
+    )
+
+
+def _key(plan: Plan, row: RowConfig) -> str:
+    path = plan.server.model_path
+    changed = (
+        [file.stat().st_mtime_ns for file in (path, *path.rglob("*")) if file.is_file()]
+        if path
+        else []
+    )
+    return digest(
+        [plan.server, max(changed, default=0), row, plan.model, plan.probe, plan.level, plan.energy]
+    )
+
+
+def dry_run(plan: Plan, finished: dict[str, Run]) -> Iterator[str]:
+    server, settings = plan.server, None
+    gpus = list(server.gpus)
+    if gpus == ["all"]:
+        with contextlib.suppress(UserError):  # a plan may be read on another machine
+            gpus = power.gpu_uuids(gpus)
+    for row in plan.expanded():
+        if row.settings != settings:
+            container, settings = (
+                container_for(server, row.settings, gpus, SHOWN_PORT),
+                row.settings,
+            )
+            yield as_command(container, list(variables_of(server)), server.host_network)
+        yield f"  {label(plan, row)}" + (" (finished)" if _key(plan, row) in finished else "")
+
+
+def _check(plan: Plan) -> list[str]:
+    """All that can be known to be wrong before anything starts. Returns the GPUs' UUIDs."""
+    gpus = power.gpu_uuids(plan.server.gpus) if plan.server.gpus else []
+    if limits := {row.power_limit for row in plan.expanded() if row.power_limit}:
+        power.check_range(gpus, sorted(limits))
+    for row in plan.expanded():
+        for mount in container_for(plan.server, row.settings, gpus, SHOWN_PORT).mounts:
+            if not (mount.writable or mount.source.exists()):
+                raise UserError(f"{mount.source} does not exist")
+            try:
+                if not mount.source.exists():
+                    mount.source.mkdir(parents=True)
+            except OSError as error:
+                raise UserError(f"cannot make {mount.source}: {error.strerror}") from None
+    return gpus
+
+
+class PlanRun:
+    def __init__(self, plan: Plan, path: Path, workshop: PlanState) -> None:
+        self._plan, self._path, self._workshop = plan, path, workshop
+        self._gpus = _check(plan)
+        self._engine = DockerEngine(workshop.owner)
+        self._server = ManagedServer(plan.server, self._gpus, self._engine)
+        self._limits = power.PowerLimits(workshop.power_note)
+        # A tag such as :latest may have been built again.
+        image, earlier = self._engine.image_id(plan.server.image), workshop.finished(path)
+        self._finished = {k: r for k, r in earlier.items() if r.row and r.row.image_id == image}
+        self.resumes = bool(self._finished)
+        self._failed: list[FailedRow] = []
+
+    def results(self) -> Results:
+        keys = (_key(self._plan, row) for row in self._plan.expanded())
+        runs = [self._finished[key] for key in keys if key in self._finished]
+        return Results(runs=with_scaling(runs), failed_rows=self._failed)
+
+    async def run(self, levels: Series) -> None:
+        try:
+            await run_until(levels.stop, self._rows(levels))
+        finally:
+            try:
+                self._limits.restore()
+            finally:
+                try:
+                    await self._server.remove()
+                except ServerFailed as error:
+                    raise UserError(f"{error}; the next plan removes them") from None
+
+    async def _rows(self, levels: Series) -> None:
+        plan, rows = self._plan, self._plan.expanded()
+        broken: dict[str, FailedRow] = {}  # by the settings that the server would not start with
+        for number, row in enumerate(rows, 1):
+            described = PlanRow(
+                plan.server.image,
+                row.settings,
+                row.power_limit,
+                plan.curve_of(row),
+                label(plan, row),
+            )
+            levels.display.start(f"{number}/{len(rows)} {described.label}")
+            if _key(plan, row) in self._finished:
+                levels.display.finish("finished earlier")
+                continue
+            self._limits.set(self._gpus, row.power_limit)
+            outcome = broken.get(repr(row.settings)) or await self._row(
+                levels, row, described, broken
+            )
+            if isinstance(outcome, FailedRow):
+                self._failed.append(replace(outcome, row=described))
+                levels.display.finish(outcome.error)
+            elif not outcome.interrupted:
+                self._finished[_key(plan, row)] = outcome
+                self._workshop.keep(self._path, self._finished)
+                levels.display.finish(outcome)
+
+    async def _row(
+        self, levels: Series, row: RowConfig, described: PlanRow, broken: dict[str, FailedRow]
+    ) -> Run | FailedRow:
+        started = False
+        try:
+            address = await self._server.ready_with(row.settings)
+            started = True
+            image = await in_thread(lambda: self._engine.image_id(described.image))
+            return replace(
+                await self._measure(levels, row, str(address)),
+                row=replace(described, image_id=image),
+            )
+        except ServerFailed as error:
+            failed = FailedRow(
+                described, self._server.printable(str(error)), await self._server.log()
+            )
+        if not started:
+            broken[repr(row.settings)] = failed
+        with contextlib.suppress(ServerFailed):
+            await self._server.remove()
+        return failed
+
+    async def _measure(self, levels: Series, row: RowConfig, url: str) -> Run:
+        plan = self._plan
+        energy = plan.energy or (
+            EnergyConfig(source="nvml", gpus=tuple(self._gpus)) if self._gpus else None
+        )
+        probe = replace(plan.probe_for(row), name=label(plan, row))
+        target = TargetConfig(
+            url=url, name=plan.server.preset, model=plan.model, energy=energy, probes=(probe,)
+        )
+        measuring = asyncio.create_task(levels.measure(target, probe, plan.level))
+        tasks = [measuring, watching := asyncio.create_task(self._server.watch())]
+        try:
+            done, _ = await asyncio.wait(
+                tasks, timeout=plan.row_timeout, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        if watching in done:
+            watching.result()
+        if not done:
+            raise ServerFailed(f"the row took longer than its limit of {plan.row_timeout:g} s")
+        await self._server.check_alive()
+        run = measuring.result()
+        if not (run.requests[Outcome.OK] or run.interrupted):
+            raise ServerFailed(f"no request succeeded: {next(iter(run.errors), 'none was sent')}")
+        return run

@@ -1,1 +1,0 @@
-"""Runs and verdicts as tables, files for CI, and a page with plots."""

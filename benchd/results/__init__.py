@@ -1,0 +1,1 @@
+"""Turns records into runs, and computes statistics, comparisons and reports from runs."""

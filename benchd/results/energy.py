@@ -1,0 +1,130 @@
+"""The energy of one run. Pure."""
+
+from collections import defaultdict
+
+from benchd.core.samples import Sample, TokenBasis, counter_increase
+from benchd.results.confidence import ratio_error
+from benchd.results.schema import Energy
+
+# Polls are a second apart, so each update's time is known no better than that.
+LEAST_SECONDS_FAST, LEAST_SECONDS_SLOW, FAST_UPDATE = 2.0, 8.0, 1.5
+MOST_UNSEEN = 0.25
+
+
+class _Steps:
+    """The updates of one GPU's counter that lie wholly inside the run."""
+
+    def __init__(self) -> None:
+        self.joules = self.seconds = 0.0
+        self.steps: list[tuple[float, float]] = []
+        self.pace: float | None = None
+        self.idle_watts: float | None = None
+
+    def problem(self, elapsed: float) -> str | None:
+        pace = self.seconds / len(self.steps) if len(self.steps) else self.pace
+        if pace is None:
+            return (
+                "the run is too short: the energy counter did not update twice, and "
+                "dcgm-exporter's usual interval is 30 s"
+            )
+        least = LEAST_SECONDS_FAST if pace < FAST_UPDATE else LEAST_SECONDS_SLOW
+        needed = max(least, 2 * pace) + 2 * pace
+        if elapsed < needed and (len(self.steps) < 2 or self.seconds < 0.95 * least):
+            return (
+                f"the run is too short for a source that updates every {pace:.0f} s; "
+                f"run for {needed:.0f} s or more"
+            )
+        if len(self.steps) < 2 or elapsed - self.seconds > 2 * pace + MOST_UNSEEN * elapsed:
+            return "the source had no readings for much of the run"
+        return None
+
+
+class RunEnergy:
+    def __init__(self) -> None:
+        self.warmed_up = False  # whether load flows into the run without a break
+        self._gpus: dict[str, _Steps] = defaultdict(_Steps)
+        self._problem: str | None = None
+        self.readable = False
+        self._server_count: tuple[float, float] | None = None
+        self._server_tokens: float | None = None
+        self._server_is_current = False
+
+    def add(self, sample: Sample, at: float | None, over: bool = False) -> None:
+        """`at` is the time since the run began, or None before. `over` is set once it has ended."""
+        if sample.source == "server":
+            self._add_server(
+                sample.server.output_tokens if sample.server else None, at, sample.time
+            )
+            return
+        if not over:
+            self._problem = sample.error or self._problem
+            self.readable |= sample.error is None
+        for gpu in sample.gpus:
+            steps = self._gpus[gpu.uuid]
+            if gpu.idle_watts is not None and (at is None or steps.idle_watts is None):
+                steps.idle_watts = gpu.idle_watts
+            if gpu.step_joules is not None and gpu.step_seconds and not over:
+                steps.pace = gpu.step_seconds
+                if at is not None and at >= gpu.step_seconds:
+                    steps.joules += gpu.step_joules
+                    steps.seconds += gpu.step_seconds
+                    steps.steps.append((gpu.step_joules, gpu.step_seconds))
+
+    def _add_server(self, count: float | None, at: float | None, time: float) -> None:
+        self._server_is_current = count is not None
+        if count is None:
+            return
+        before, self._server_count = self._server_count, (time, count)
+        if at is None:
+            self._server_tokens = 0.0
+        elif before and self._server_tokens is not None:
+            # The first interval may begin in the warm-up.
+            inside = min(1.0, at / (time - before[0])) if time > before[0] and at else 1.0
+            self._server_tokens += counter_increase(before[1], count) * (
+                inside if self.warmed_up else 1
+            )
+
+    def result(
+        self, elapsed: float, own_tokens: int, own_requests: int, watched: float = 0.0
+    ) -> Energy:
+        """Mean power inside the run, times its length: no idle time around it is mixed in.
+
+        `watched` is longer than `elapsed` by the time that went to the last warm-up requests.
+        """
+        gpus = list(self._gpus.values())
+        problem = next(filter(None, (gpu.problem(elapsed) for gpu in gpus)), None)
+        if problem or not gpus or not self.readable:
+            return Energy(
+                gpus=list(self._gpus), problem=self._problem or problem or "no reading came"
+            )
+        watts = sum(gpu.joules / gpu.seconds for gpu in gpus)
+        idles = [gpu.idle_watts for gpu in gpus if gpu.idle_watts is not None]
+        idle = sum(idles) if len(idles) == len(gpus) else None
+        server_tokens = self._server_tokens if self._server_is_current else None
+        basis: TokenBasis = "server" if server_tokens else "probes"
+        tokens = server_tokens * elapsed / max(watched, elapsed) if server_tokens else own_tokens
+
+        if server_tokens and server_tokens < 0.8 * own_tokens:  # it is stale, or another server's
+            tokens = 0
+
+        def per_token(power: float | None) -> float | None:
+            return power * elapsed / tokens if power is not None and tokens else None
+
+        def per_request(power: float | None) -> float | None:
+            cost = per_token(power)
+            return cost * own_tokens / own_requests if cost is not None and own_requests else None
+
+        above_idle = None if idle is None else max(0.0, watts - idle)
+        return Energy(
+            gpus=list(self._gpus),
+            joules=watts * elapsed,
+            mean_watts=watts,
+            watts_error=sum(ratio_error(gpu.steps) for gpu in gpus) / watts if watts else None,
+            idle_watts=idle,
+            basis=basis,
+            basis_tokens=round(tokens),
+            joules_per_output_token=per_token(watts),
+            joules_per_request=per_request(watts),
+            joules_per_output_token_above_idle=per_token(above_idle),
+            joules_per_request_above_idle=per_request(above_idle),
+        )

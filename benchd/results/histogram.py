@@ -1,0 +1,95 @@
+"""A mergeable histogram whose percentiles are right to a fixed relative error."""
+
+import math
+import operator
+from collections import Counter
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+# Buckets 0.03% wide: the middle of one is within 0.015% of every value in it.
+FINE = 1.0003
+SMALLEST = 1e-9
+
+
+class StoredHistogram(Struct, frozen=True):
+    """Bucket i holds the values in (ratio ** (i - 1), ratio ** i]."""
+
+    ratio: Annotated[float, Meta(gt=1, le=2)]
+    sum: float
+    min: float
+    max: float
+    buckets: list[int]
+    counts: list[int]
+
+    @property
+    def consistent(self) -> bool:
+        """Whether a histogram could have stored this, as one read from a file must be."""
+        if not (self.buckets and len(self.buckets) == len(self.counts)):
+            return False
+        edges = (math.log(max(x, SMALLEST), self.ratio) for x in (self.min, self.max))
+        return (
+            0 <= self.min <= self.max <= self.sum < math.inf
+            and all(0 < count < 2**53 for count in self.counts)
+            and all(map(operator.lt, self.buckets, self.buckets[1:]))
+            and all(
+                edge - 2 < bucket < edge + 2
+                for edge, bucket in zip(edges, (self.buckets[0], self.buckets[-1]), strict=True)
+            )
+        )
+
+
+class Histogram:
+    def __init__(self, ratio: float = FINE) -> None:
+        self.count = 0
+        self.sum = 0.0
+        self.min, self.max = math.inf, -math.inf
+        self._ratio = ratio
+        self._counts: Counter[int] = Counter()
+
+    @classmethod
+    def restored(cls, stored: StoredHistogram) -> "Histogram":
+        histogram = cls(stored.ratio)
+        histogram._counts.update(dict(zip(stored.buckets, stored.counts, strict=False)))
+        histogram.count, histogram.sum = histogram._counts.total(), stored.sum
+        histogram.min, histogram.max = stored.min, stored.max
+        return histogram
+
+    def add(self, value: float) -> None:
+        self._counts[self._bucket(value)] += 1
+        self.count += 1
+        self.sum += value
+        self.min, self.max = min(self.min, value), max(self.max, value)
+
+    def merge(self, other: "Histogram") -> None:
+        if other._ratio == self._ratio:
+            self._counts += other._counts
+        else:  # as a file from elsewhere may have it
+            for bucket, count in other._counts.items():
+                self._counts[self._bucket(other._ratio ** (bucket - 0.5))] += count
+        self.count += other.count
+        self.sum += other.sum
+        self.min, self.max = min(self.min, other.min), max(self.max, other.max)
+
+    def percentile(self, percent: float) -> float:
+        """By nearest rank. The histogram must not be empty."""
+        rank = -(-percent * self.count // 100)
+        if rank <= 1 or rank >= self.count:
+            return self.min if rank <= 1 else self.max
+        for bucket in sorted(self._counts):
+            rank -= self._counts[bucket]
+            if rank <= 0:
+                break
+        return min(max(float(self._ratio ** (bucket - 0.5)), self.min), self.max)
+
+    def count_up_to(self, value: float) -> int:
+        last = self._bucket(value)
+        return sum(count for bucket, count in self._counts.items() if bucket <= last)
+
+    def _bucket(self, value: float) -> int:
+        return math.ceil(math.log(max(value, SMALLEST), self._ratio))
+
+    def stored(self) -> StoredHistogram:
+        buckets = sorted(self._counts)
+        counts = [self._counts[bucket] for bucket in buckets]
+        return StoredHistogram(self._ratio, self.sum, self.min, self.max, buckets, counts)

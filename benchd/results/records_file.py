@@ -1,0 +1,118 @@
+"""Reads a file of records."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from benchd.core.errors import UserError
+from benchd.core.events import Entry, Event
+from benchd.core.files import open_file, unreadable
+from benchd.core.json_limits import DECODE_ERRORS, SURELY_WITHIN, OverLimit, check_json
+from benchd.core.record import Record
+from benchd.core.samples import Sample
+from benchd.export.jsonl import VERSION
+from benchd.results.plausibility import check_plausible
+
+MAX_LINE_CHARS = 1 << 20
+MAX_USELESS_LINES = 100_000  # in a row, of which a small gzip file can hold billions
+MAX_NAMES, MAX_NAME_CHARS = 50_000, 2048  # what reads the entries keeps a state for each name
+
+
+class _Kind(Struct):
+    v: int = VERSION
+    kind: str | None = None
+
+
+_read_kind = msgspec.json.Decoder(_Kind, strict=False).decode
+_READERS = {
+    None: msgspec.json.Decoder(Record, strict=False).decode,
+    "event": msgspec.json.Decoder(Event, strict=False).decode,
+    "sample": msgspec.json.Decoder(Sample, strict=False).decode,
+}
+
+
+class RecordsReader:
+    """A daemon that was killed leaves a torn line, so bad lines are skipped, and counted."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.requests = self.skipped = 0
+        self._first_problem = ""
+        self._names: set[tuple[str | None, ...]] = set()
+
+    @property
+    def warning(self) -> str | None:
+        lines = f"{self.skipped:,} unreadable line{'s' if self.skipped > 1 else ''}"
+        return f"skipped {lines}, the first at {self._first_problem}" if self.skipped else None
+
+    def __iter__(self) -> Iterator[Entry]:
+        last_entry = 0
+        for number, line in enumerate(self._lines(), 1):
+            try:
+                entry = self._entry(line, number) if line.strip() else None
+            except (*DECODE_ERRORS, OverLimit) as error:
+                entry = None
+                self.skipped += 1
+                self._first_problem = self._first_problem or f"{self._path}:{number}: {error}"
+            if entry:
+                last_entry = number
+                self.requests += isinstance(entry, Record)
+                yield entry
+            elif number - last_entry > MAX_USELESS_LINES:
+                raise UserError(
+                    f"{self._path}:{last_entry + 1} starts over {MAX_USELESS_LINES:,} lines "
+                    "in a row that are no records"
+                )
+        if not self.requests and self.skipped:
+            raise UserError(f"no records, one JSON object a line, at {self._first_problem}")
+
+    def _entry(self, line: str, number: int) -> Entry | None:
+        if len(line) > SURELY_WITHIN:
+            check_json(line)
+        head = _read_kind(line)
+        if head.v > VERSION:
+            raise UserError(f"{self._path}:{number} is from a newer benchd; upgrade this one")
+        if head.kind not in _READERS:
+            return None
+        entry: Entry = _READERS[head.kind](line)  # type: ignore[assignment]
+        check_plausible(entry)
+        for name in _names_in(entry):
+            if name not in self._names:
+                self._note(name)
+        return entry
+
+    def _note(self, name: tuple[str | None, ...]) -> None:
+        if any(len(part or "") > MAX_NAME_CHARS for part in name):
+            raise OverLimit(f"a name is over the limit of {MAX_NAME_CHARS:,} characters")
+        if len(self._names) == MAX_NAMES:
+            raise UserError(
+                f"{self._path} is over the limit of {MAX_NAMES:,} different targets and probes; "
+                "split it by time or by target"
+            )
+        self._names.add(name)
+
+    def _lines(self) -> Iterator[str]:
+        try:
+            with open_file(self._path) as raw:
+                data = gzip.GzipFile(fileobj=raw) if self._path.suffix == ".gz" else raw
+                file = io.TextIOWrapper(data, encoding="utf-8-sig", errors="replace")
+                while line := file.readline(MAX_LINE_CHARS):
+                    if len(line) == MAX_LINE_CHARS:
+                        raise UserError(f"{self._path} has a line over the limit of 1 MiB")
+                    yield line
+        except (OSError, EOFError, zlib.error) as error:
+            raise unreadable(self._path, error) from None
+
+
+def _names_in(entry: Entry) -> list[tuple[str | None, ...]]:
+    if isinstance(entry, Record):
+        return [(entry.target, entry.probe, entry.group, entry.workload)]
+    if isinstance(entry, Event):
+        return [(entry.target, entry.probe if entry.reason else None)]
+    targets = (*entry.targets, *(target for gpu in entry.gpus for target in gpu.targets))
+    return [(target, None) for target in targets]

@@ -1,0 +1,1 @@
+"""Runs and verdicts as tables, files for CI, and an HTML page with plots."""

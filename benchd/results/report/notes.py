@@ -1,0 +1,123 @@
+"""What a reader of a run's figures must be told in words. Pure."""
+
+from benchd.core.record import Outcome, SkipReason
+from benchd.core.units import format_duration
+from benchd.results.schema import Run
+
+LENGTH_TOLERANCE, LEAST_TOGETHER = 0.05, 0.9
+
+
+def notes_on(run: Run, brief: bool = False) -> list[str]:
+    """`brief` is for a table of many runs, which marks the rest itself."""
+    notes = [f"{count:,} × {error}" for error, count in list(run.errors.items())[:3]]
+    notes += run.dataset_notes
+    if run.interrupted:
+        notes.append("Interrupted: the figures cover the requests that had ended.")
+    if capped := run.skipped[SkipReason.IN_FLIGHT_CAP]:
+        notes.append(
+            f"{capped:,} requests were skipped at the in-flight cap and count as not good."
+        )
+    if backed_off := run.skipped[SkipReason.BACKOFF]:
+        notes.append(f"{backed_off:,} requests were withheld by back-off and count as not good.")
+    if run.stable is False and not brief:
+        notes.append(
+            "Unstable: no three windows in a row agreed, so the figures cover the whole run."
+        )
+    notes += _split(run) + _own_lateness(run, brief) + _lengths(run) + _energy(run)
+    return notes if brief else _saturation(run) + notes
+
+
+def _split(run: Run) -> list[str]:
+    if (split := run.split) is None:
+        return []
+    if split.shard is not None:
+        return [f"This is only shard {split.shard}/{split.shards}; `benchd report` merges them."]
+    if split.together is not None and split.together < LEAST_TOGETHER:
+        return [
+            f"Its {split.shards} shards ran together for only {split.together:.0%} of the time. "
+            "For the rest, the server got less load than you asked for. "
+            + ("Start them later, or run for longer." if split.start_at else "Use --start-at.")
+        ]
+    return []
+
+
+def _own_lateness(run: Run, brief: bool) -> list[str]:
+    notes = []
+    if run.late_requests and not brief:
+        lag = f" (lag up to {format_duration(run.lag_seconds.max)})" if run.lag_seconds else ""
+        notes.append(
+            f"benchd itself was late for {run.late_requests:,} of {sum(run.requests.values()):,} "
+            f"requests{lag}. Times that this could have changed are left out."
+        )
+    if skipped := run.skipped[SkipReason.LATE]:
+        notes.append(
+            f"benchd itself fell behind and skipped {skipped:,} requests, so the server got less "
+            "load than you asked for. Give benchd a core of its own."
+        )
+    if starved := run.skipped[SkipReason.RESOURCES]:
+        notes.append(
+            f"benchd itself ran out of file descriptors or local ports and skipped {starved:,} "
+            "requests. Raise `ulimit -n`, or use --reuse-connections."
+        )
+    return notes
+
+
+def _lengths(run: Run) -> list[str]:
+    ok = run.requests[Outcome.OK]
+    if not ok:
+        return []
+    notes = []
+    if run.token_source == "chunks":
+        notes.append("The server reports no token counts, so each chunk was counted as one token.")
+    plain = not run.settings.keys() & {"images", "audio", "batch_size", "natural_length"}
+    if ok == sum(run.requests.values()):
+        for kind, total in (("input", run.input_tokens), ("output", run.output_tokens)):
+            asked = run.settings.get(f"{kind}_tokens")
+            if (
+                total
+                and isinstance(asked, int)
+                and plain
+                and abs(total / ok - asked) > LENGTH_TOLERANCE * asked
+            ):
+                notes.append(
+                    f"Requests had {total / ok:,.0f} {kind} tokens, not the {asked:,} asked."
+                )
+    return notes
+
+
+def _energy(run: Run) -> list[str]:
+    if (energy := run.energy) is None:
+        return []
+    if energy.problem:
+        return [f"No energy figure: {energy.problem}."]
+    if energy.basis == "server" and not energy.basis_tokens:
+        return ["No joules a token: the server's page counts fewer tokens than benchd received."]
+    if energy.basis == "server":
+        notes = ["Energy is divided by the server's own count of tokens, for all its users."]
+    else:
+        notes = [
+            "Energy is divided by benchd's own tokens, as the server's count could not be read. "
+            "Any other work on the GPU is charged to them."
+        ]
+    if energy.idle_watts is None:
+        notes.append("The GPU was never seen idle. For figures above idle, give --idle-watts.")
+    return notes
+
+
+def _saturation(run: Run) -> list[str]:
+    if (found := run.saturation) is None:
+        return []
+    where = {
+        "slower_decode": "Its tokens slow down as requests pile up.",
+        "refusing": "The rest is turned away.",
+    }.get(found.cause)
+    if where is None and run.ttft_seconds:
+        waited, mean = found.queue_seconds or 0, run.ttft_seconds.mean
+        where = (
+            f"The time is spent queueing: about {format_duration(waited)} of the mean TTFT of "
+            f"{format_duration(mean)}, which grows with the length of the run."
+        )
+    return [
+        f"The server is saturated: it was offered {found.offered_per_second:.3g} requests a second "
+        f"and can sustain about {found.sustained_per_second:.2g}. {where}"
+    ]

@@ -1,0 +1,66 @@
+"""How a server's throughput grows with its load. Pure."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from benchd.results.schema import Run, Scaling
+
+# A level is saturated if it turns less than this share of its added users into throughput.
+LEAST_GAIN = 0.2
+
+
+def level(run: Run) -> float:
+    return run.rate or run.concurrency or 0
+
+
+def curves(runs: Sequence[Run]) -> list[list[Run]]:
+    """The runs that differ only in their load, each in order of it. A plan's rows are one curve."""
+    found = defaultdict(list)
+    for run in runs:
+        fixed = {k: v for k, v in run.settings.items() if k not in ("rate", "concurrency")}
+        server = (run.row.curve if run.row else run.url), run.model, run.source
+        found[repr((server, bool(run.rate), fixed))].append(run)
+    return [sorted(curve, key=level) for curve in found.values()]
+
+
+def with_scaling(runs: Sequence[Run]) -> list[Run]:
+    scalings = {}
+    for curve in curves([run for run in runs if level(run)]):
+        first = curve[0]
+        if not first.output_tokens_per_second:
+            continue
+        knee = max(curve, key=_power)
+        for before, run in zip([None, *curve], curve, strict=False):
+            ideal = first.output_tokens_per_second * _offered(run) / _offered(first)
+            scalings[id(run)] = Scaling(
+                ideal_output_tokens_per_second=ideal,
+                measured_over_ideal=run.output_tokens_per_second / ideal,
+                knee=run is knee and level(run) < level(curve[-1]),
+                saturated=bool(run.saturation) or _gains_little(before, run),
+            )
+    return [replace(run, scaling=scalings.get(id(run))) for run in runs]
+
+
+def _offered(run: Run) -> float:
+    return run.offered_per_second or level(run)
+
+
+def _power(run: Run) -> float:
+    """Kleinrock's: throughput over delay peaks where more load starts to buy mostly waiting."""
+    if not run.duration_seconds:
+        return 0.0
+    return run.output_tokens_per_second / run.duration_seconds.mean
+
+
+def _gains_little(before: Run | None, run: Run) -> bool:
+    if (
+        before is None
+        or run.rate
+        or not before.output_tokens_per_second
+        or level(run) == level(before)
+    ):
+        return False
+    gain = run.output_tokens_per_second / before.output_tokens_per_second - 1
+    return gain < LEAST_GAIN * (level(run) / level(before) - 1)

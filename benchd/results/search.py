@@ -1,0 +1,52 @@
+"""The highest rate that meets an SLO: which to try next, and what the tries show. Pure."""
+
+import math
+from collections.abc import Sequence
+
+from benchd.config.probe import MAX_LOAD
+from benchd.results import confidence
+from benchd.results.schema import Run, Search
+
+MAX_LEVELS, MOST_HALVINGS, PRECISION = 16, 5, 1.05
+
+
+def _meets(run: Run, good: float) -> bool:
+    # A short run can stay within its bounds while its queue grows without end.
+    return (run.good_fraction or 0) >= good and not run.saturation
+
+
+def _bracket(runs: Sequence[Run], good: float) -> tuple[float | None, float | None]:
+    missed = min((run.rate or 0 for run in runs if not _meets(run, good)), default=None)
+    met = (run.rate or 0 for run in runs if _meets(run, good))
+    return max((rate for rate in met if missed is None or rate < missed), default=None), missed
+
+
+def next_rate(runs: Sequence[Run], first: float, good: float) -> float | None:
+    """Doubles or halves until the answer lies between two tries, then bisects."""
+    met, missed = _bracket(runs, good)
+    if len(runs) >= MAX_LEVELS or (runs and _could_not_keep_up(runs[-1]) and missed is None):
+        return None
+    if met and missed:
+        return float(f"{math.sqrt(met * missed):.4g}") if missed / met > PRECISION else None
+    if missed:
+        return missed / 2 if len(runs) <= MOST_HALVINGS else None
+    return first if met is None else met * 2 if met * 2 <= MAX_LOAD else None
+
+
+def _could_not_keep_up(run: Run) -> bool:
+    unsent = sum(count for reason, count in run.skipped.items() if not reason.counts_against_server)
+    return unsent > 0.05 * sum(run.requests.values())
+
+
+def conclusion(runs: Sequence[Run], good: float) -> Search:
+    runs = [run for run in runs if run.windows and not run.interrupted]
+    runs = [run for run in runs if not (_could_not_keep_up(run) and _meets(run, good))]
+    met, _ = _bracket(runs, good)
+    surely_met, surely_missed = [], []
+    for run in runs:
+        share = confidence.share([(window.good, window.requests) for window in run.windows])
+        if _meets(run, good) and share.low >= good and (run.rate or 0) <= (met or 0):
+            surely_met.append(run.rate or 0)
+        elif not _meets(run, good) and (share.high < good or share.value >= good or run.saturation):
+            surely_missed.append(run.rate or 0)
+    return Search(good, met, max(surely_met, default=None), min(surely_missed, default=None))

@@ -1,0 +1,224 @@
+"""Folds a run's records into its result, in memory that does not grow with the run."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from benchd.core.events import Entry, Event
+from benchd.core.record import Outcome, Record, SkipReason
+from benchd.results.histogram import Histogram
+from benchd.results.saturation import saturation
+from benchd.results.schema import Latency, Run, Saturation, Window
+
+MAX_ERROR_KINDS = 10
+# Windows double in size whenever there are this many, so 100 requests or more make 20 to 40.
+MAX_WINDOWS, FIRST_WINDOW_REQUESTS = 40, 5
+WINDOW_RATIO = 1.005
+_LATENCIES = ("ttft_seconds", "tpot_seconds", "duration_seconds")
+
+
+class _Window:
+    def __init__(self) -> None:
+        self.end = 0.0
+        self.requests = self.good = self.failed = self.output_tokens = 0
+        self.ttft, self.tpot = Histogram(WINDOW_RATIO), Histogram(WINDOW_RATIO)
+
+    @classmethod
+    def restored(cls, window: Window, offset: float) -> "_Window":
+        own = cls()
+        own.end, own.output_tokens = window.end_seconds + offset, window.output_tokens
+        own.requests, own.good, own.failed = window.requests, window.good, window.failed
+        for name, histogram in (("ttft_seconds", own.ttft), ("tpot_seconds", own.tpot)):
+            if name in window.histograms:
+                histogram.merge(Histogram.restored(window.histograms[name]))
+        return own
+
+    def add(self, record: Record, at: float) -> None:
+        self.end = at
+        self.requests += 1
+        self.good += _is_good(record)
+        self.failed += record.outcome.failed
+        self.output_tokens += record.output_tokens or 0
+        if record.outcome.timed and record.ttft_seconds is not None:
+            self.ttft.add(record.ttft_seconds)
+        if record.tpot_seconds is not None:
+            self.tpot.add(record.tpot_seconds)
+
+    def extended(self, later: "_Window") -> "_Window":
+        self.end = later.end
+        self.requests += later.requests
+        self.good += later.good
+        self.failed += later.failed
+        self.output_tokens += later.output_tokens
+        self.ttft.merge(later.ttft)
+        self.tpot.merge(later.tpot)
+        return self
+
+    def summary(self) -> Window:
+        ttft, tpot = latency(self.ttft), latency(self.tpot)
+        both = {"ttft_seconds": self.ttft, "tpot_seconds": self.tpot}
+        stored = {name: histogram.stored() for name, histogram in both.items() if histogram.count}
+        counts = self.requests, self.good, self.failed, self.output_tokens
+        return Window(round(self.end, 6), *counts, ttft, tpot, stored)
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.requests = dict.fromkeys(Outcome, 0)
+        self.skipped = dict.fromkeys(SkipReason, 0)
+        self.histograms = {
+            name: Histogram() for name in (*_LATENCIES, "connect_seconds", "lag_seconds")
+        }
+        self._good = self._late = self._output_tokens = 0
+        self._input_tokens: int | None = None
+        self._errors: Counter[str] = Counter()
+        self._seen: set[str | None] = set()  # the clocks and token sources of ok requests
+        self._last_start = self._last_answer = 0.0
+        self._windows: list[_Window] = []
+        self._window_requests = FIRST_WINDOW_REQUESTS
+
+    @classmethod
+    def of_shards(cls, runs: Sequence[Run]) -> "Summary":
+        """As if one process had seen all their requests."""
+        whole, began, windows = cls(), min(run.time for run in runs), []
+        for run in runs:
+            whole._add_run(run, run.time - began)
+            windows += [_Window.restored(window, run.time - began) for window in run.windows]
+        windows.sort(key=lambda window: window.end)
+        size = math.ceil(len(windows) / MAX_WINDOWS) or 1
+        whole._windows = [
+            functools.reduce(_Window.extended, windows[start : start + size])
+            for start in range(0, len(windows), size)
+        ]
+        return whole
+
+    def _add_run(self, run: Run, offset: float) -> None:
+        for outcome, count in run.requests.items():
+            self.requests[outcome] += count
+        for reason, count in run.skipped.items():
+            self.skipped[reason] += count
+        for name in self.histograms.keys() & run.histograms.keys():
+            self.histograms[name].merge(Histogram.restored(run.histograms[name]))
+        self._good += sum(window.good for window in run.windows)
+        self._late += run.late_requests
+        self._output_tokens += run.output_tokens
+        if run.input_tokens is not None:
+            self._input_tokens = (self._input_tokens or 0) + run.input_tokens
+        self._errors.update(run.errors)
+        self._seen |= {run.clock, run.token_source}
+        if run.offered_per_second:
+            gaps = sum(run.requests.values()) + run.skipped[SkipReason.IN_FLIGHT_CAP] - 1
+            self._last_start = max(self._last_start, offset + gaps / run.offered_per_second)
+
+    def add(self, entry: Entry, at: float) -> None:
+        """`at` is when the entry came, in seconds since the run began."""
+        if isinstance(entry, Record):
+            self._add_record(entry, at)
+        elif isinstance(entry, Event) and entry.reason:
+            self.skipped[entry.reason] += entry.count or 0
+            self._last_start = max(self._last_start, at)
+
+    def _add_record(self, record: Record, at: float) -> None:
+        self.requests[record.outcome] += 1
+        if record.outcome is not Outcome.TIMEOUT:
+            self._last_answer = at
+        if record.detail:
+            self._last_start = max(self._last_start, at - record.detail.ended_after)
+        self._good += _is_good(record)
+        self._late += bool(record.late)
+        self._output_tokens += record.output_tokens or 0
+        if record.input_tokens is not None:
+            self._input_tokens = (self._input_tokens or 0) + record.input_tokens
+        if record.outcome is Outcome.OK:
+            self._seen |= {record.clock, record.token_source}
+        if record.error and (record.error in self._errors or len(self._errors) < MAX_ERROR_KINDS):
+            self._errors[record.error] += 1
+        for name, histogram in self.histograms.items():
+            value = getattr(record, name)
+            if value is not None and (record.outcome.timed or name not in _LATENCIES):
+                histogram.add(value)
+        if record.outcome is not Outcome.CANCELLED:
+            self._open_window().add(record, at)
+
+    def _open_window(self) -> _Window:
+        if not self._windows or self._windows[-1].requests >= self._window_requests:
+            if len(self._windows) == MAX_WINDOWS:
+                pairs = zip(self._windows[::2], self._windows[1::2], strict=True)
+                self._windows = [first.extended(second) for first, second in pairs]
+                self._window_requests *= 2
+            self._windows.append(_Window())
+        return self._windows[-1]
+
+    @property
+    def busy_until(self) -> float:
+        """Waiting for a few hung requests to time out says nothing of the server's throughput."""
+        return max(self._last_start, self._last_answer) if self.requests[Outcome.OK] else math.inf
+
+    @property
+    def _attempts(self) -> int:
+        return sum(self.requests.values()) + self.skipped[SkipReason.IN_FLIGHT_CAP]
+
+    @property
+    def offered(self) -> float | None:
+        """The rate that the arrivals really had, which chance moves away from the one asked."""
+        gaps = self._attempts - 1
+        return gaps / self._last_start if gaps > 0 and self._last_start > 0 else None
+
+    def saturation(self, elapsed: float) -> Saturation | None:
+        """For a run at a rate."""
+        ttft, duration = self.histograms["ttft_seconds"], self.histograms["duration_seconds"]
+        attempts, ok = self._attempts, self.requests[Outcome.OK]
+        if not (ok and self.offered and duration.count and elapsed > duration.min):
+            return None
+        full = self.requests[Outcome.OVERLOADED] + self.skipped[SkipReason.IN_FLIGHT_CAP]
+        return saturation(
+            offered=self.offered,
+            served=ok / elapsed,
+            served_at_most=(attempts - full - self.requests[Outcome.TIMEOUT])
+            / (elapsed - duration.min),
+            turned_away=full / attempts,
+            windows=[window.summary() for window in self._windows],
+            least_ttft=ttft.min,
+            ttft=latency(ttft),
+        )
+
+    def measured(self, elapsed: float) -> dict[str, Any]:
+        """The measured fields of a Run."""
+        attempts = sum(self.requests.values()) - self.requests[Outcome.CANCELLED]
+        attempts += sum(n for reason, n in self.skipped.items() if reason.counts_against_server)
+        per_second = 1 / elapsed if elapsed > 0 else 0.0
+        return {
+            "requests": self.requests,
+            "skipped": self.skipped,
+            "late_requests": self._late,
+            "errors": dict(self._errors.most_common(MAX_ERROR_KINDS)),
+            # Where requests differ, the less exact one is named.
+            "clock": next((c for c in ("monotonic", "kernel") if c in self._seen), None),
+            "token_source": next(
+                (s for s in ("chunks", "tokenizer", "server") if s in self._seen), None
+            ),
+            "input_tokens": self._input_tokens,
+            "output_tokens": self._output_tokens,
+            "elapsed_seconds": elapsed,
+            "requests_per_second": self.requests[Outcome.OK] * per_second,
+            "input_tokens_per_second": self._input_tokens and self._input_tokens * per_second,
+            "output_tokens_per_second": self._output_tokens * per_second,
+            "good_fraction": self._good / attempts if attempts else None,
+            **{name: latency(histogram) for name, histogram in self.histograms.items()},
+            "histograms": {name: h.stored() for name, h in self.histograms.items() if h.count},
+            "windows": [window.summary() for window in self._windows],
+        }
+
+
+def latency(histogram: Histogram) -> Latency | None:
+    if not histogram.count:
+        return None
+    percentiles = (histogram.percentile(percent) for percent in (50, 90, 95, 99, 100))
+    return Latency(*(round(x, 9) for x in (histogram.sum / histogram.count, *percentiles)))
+
+
+def _is_good(record: Record) -> bool:
+    """A record from elsewhere may not say."""
+    return record.outcome is Outcome.OK if record.good is None else record.good

@@ -1,0 +1,1 @@
+"""Reads GPU metrics and the servers' own metrics."""

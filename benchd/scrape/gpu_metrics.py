@@ -1,0 +1,74 @@
+"""What a source says of its GPUs at one moment, and how a page says it. Pure."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from benchd.core.samples import Throttle
+from benchd.scrape.page import ScrapedSeries
+
+_UUID = re.compile(r"[\w./:-]{1,96}")
+MIB, MHZ = 1 << 20, 1e6
+_THROTTLE_BITS = {
+    Throttle.POWER_CAP: 0x4,
+    Throttle.HARDWARE: 0x8,
+    Throttle.THERMAL: 0x20 | 0x40,
+    Throttle.POWER_BRAKE: 0x80,
+    Throttle.CLOCK_SETTING: 0x2,
+}
+
+
+class Reading(NamedTuple):
+    uuid: str
+    number: str | None
+    # `counter_joules`, `throttle_bits`, and the gauges of GpuState by their names there.
+    figures: Mapping[str, float]
+
+
+# A series, the figure that it holds, and the factor to that figure's unit. A later row wins.
+_SERIES = {
+    "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": ("counter_joules", 1e-3),
+    "DCGM_FI_DEV_POWER_USAGE": ("power_watts", 1),
+    "DCGM_FI_DEV_POWER_MGMT_LIMIT": ("power_limit_watts", 1),
+    "DCGM_FI_DEV_ENFORCED_POWER_LIMIT": ("power_limit_watts", 1),
+    "DCGM_FI_DEV_GPU_UTIL": ("utilization_ratio", 0.01),
+    "DCGM_FI_DEV_FB_USED": ("memory_used_bytes", MIB),
+    "DCGM_FI_DEV_FB_FREE": ("memory_free_bytes", MIB),
+    "DCGM_FI_DEV_GPU_TEMP": ("temperature_celsius", 1),
+    "DCGM_FI_DEV_SM_CLOCK": ("sm_clock_hertz", MHZ),
+    "DCGM_FI_DEV_MEM_CLOCK": ("memory_clock_hertz", MHZ),
+    "DCGM_FI_DEV_CLOCK_THROTTLE_REASONS": ("throttle_bits", 1),
+    "DCGM_FI_DEV_CLOCKS_EVENT_REASONS": ("throttle_bits", 1),
+    "nv_energy_consumption": ("counter_joules", 1),
+    "nv_gpu_power_usage": ("power_watts", 1),
+    "nv_gpu_power_limit": ("power_limit_watts", 1),
+    "nv_gpu_utilization": ("utilization_ratio", 1),
+    "nv_gpu_memory_used_bytes": ("memory_used_bytes", 1),
+    "nv_gpu_memory_total_bytes": ("memory_total_bytes", 1),
+}
+NAMES = list(_SERIES)
+
+
+def readings_of(found: ScrapedSeries) -> list[Reading]:
+    figures: dict[str, dict[str, float]] = defaultdict(dict)
+    indices = {}
+    for name, (figure, factor) in _SERIES.items():
+        # One GPU shows in a series for each MIG slice and each pod. Only memory is a slice's own.
+        slices: dict[str, dict[str | None, float]] = defaultdict(dict)
+        for labels, value in found.get(name, ()):
+            uuid = labels.get("UUID") or labels.get("gpu_uuid") or ""
+            if _UUID.fullmatch(uuid):
+                indices[uuid], place = labels.get("gpu"), labels.get("GPU_I_ID")
+                slices[uuid][place] = max(value * factor, slices[uuid].get(place, 0))
+        for uuid, values in slices.items():
+            is_split = figure.endswith("_bytes") and None not in values
+            figures[uuid][figure] = sum(values.values()) if is_split else max(values.values())
+    for own in figures.values():
+        if (free := own.pop("memory_free_bytes", None)) is not None and "memory_used_bytes" in own:
+            own["memory_total_bytes"] = own["memory_used_bytes"] + free
+    return [Reading(uuid, indices[uuid], own) for uuid, own in figures.items()]
+
+
+def throttles(bits: float) -> tuple[Throttle, ...]:
+    return tuple(reason for reason, mask in _THROTTLE_BITS.items() if int(bits) & mask)

@@ -1,0 +1,171 @@
+"""Each server's own metrics, in benchd's one vocabulary. Pure."""
+
+import statistics
+from collections import deque
+from collections.abc import Iterator
+
+from benchd.backends.dialect import Server
+from benchd.core.samples import ServerState
+from benchd.scrape.page import ScrapedSeries, ScrapedValue
+
+# For each figure, the series that may hold it, the best first: `name` or `name label=value`.
+_SOURCES = {
+    "running": (
+        "vllm:num_requests_running",
+        "sglang:num_running_reqs",
+        "llamacpp:requests_processing",
+        "tgi_batch_current_size",
+        "nv_trt_llm_request_metrics request_type=scheduled",
+        "nv_trt_llm_request_metrics request_type=active",
+    ),
+    "waiting": (
+        "vllm:num_requests_waiting",
+        "sglang:num_queue_reqs",
+        "llamacpp:requests_deferred",
+        "tgi_queue_size",
+        "nv_trt_llm_request_metrics request_type=waiting",
+        "nv_inference_pending_request_count",  # misses the engine's own queue
+    ),
+    "kv_cache_usage": (
+        "vllm:kv_cache_usage_perc",
+        "vllm:gpu_cache_usage_perc",
+        "sglang:token_usage",
+        "llamacpp:kv_cache_usage_ratio",
+        "nv_trt_llm_kv_cache_block_metrics kv_cache_block_type=fraction",
+    ),
+    "prefix_cache_hits": (
+        "vllm:prefix_cache_hits_total",
+        "vllm:gpu_prefix_cache_hits_total",
+        "sglang:cached_tokens_total",
+    ),
+    "prefix_cache_queries": (
+        "vllm:prefix_cache_queries_total",
+        "vllm:gpu_prefix_cache_queries_total",
+        "sglang:prompt_tokens_total",
+    ),
+    "prefix_cache_hit_ratio": ("vllm:gpu_prefix_cache_hit_rate", "sglang:cache_hit_rate"),
+    "preemptions": ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total"),
+    "input_tokens": (
+        "vllm:prompt_tokens_total",
+        "sglang:prompt_tokens_total",
+        "llamacpp:prompt_tokens_total",
+        "tgi_request_input_length_sum",
+        "nv_llm_input_token_len_sum",
+    ),
+    "output_tokens": (
+        "vllm:generation_tokens_total",
+        "sglang:generation_tokens_total",
+        "llamacpp:tokens_predicted_total",
+        "tgi_request_generated_tokens_sum",
+        "nv_llm_output_token_len_sum",
+    ),
+    "ttft_seconds": (
+        "vllm:time_to_first_token_seconds_sum",
+        "sglang:time_to_first_token_seconds_sum",
+        "nv_inference_first_response_histogram_ms_sum",
+    ),
+    "first_tokens": (
+        "vllm:time_to_first_token_seconds_count",
+        "sglang:time_to_first_token_seconds_count",
+        "nv_inference_first_response_histogram_ms_count",
+    ),
+    "requests": (
+        "nv_inference_request_success",
+        "tgi_request_success",
+        "vllm:request_success_total",
+        "sglang:num_requests_total",
+    ),
+    "prefill_seconds": ("llamacpp:prompt_seconds_total",),
+    "started_at": ("process_start_time_seconds",),
+}
+_AVERAGED = ("kv_cache_usage", "prefix_cache_hit_ratio", "started_at")
+_KV_BLOCKS = "nv_trt_llm_kv_cache_block_metrics kv_cache_block_type="
+_ENGINE_SERIES = ("nv_trt_llm_", "nv_llm_")
+
+
+def _spellings(name: str) -> set[str]:
+    return {name, name.replace(":", "_")}  # a scraper may be given underscores
+
+
+NAMES = sorted(
+    {name for sources in _SOURCES.values() for s in sources for name in _spellings(s.split()[0])}
+)
+
+
+def server_state(found: ScrapedSeries, server: Server) -> ServerState | None:
+    """None if the page says nothing about the model."""
+    figures = {
+        figure: value
+        for figure, sources in _SOURCES.items()
+        if (value := next(_values(found, server, figure, sources), None)) is not None
+    }
+    used, most = (_select(found, server, _KV_BLOCKS + kind) for kind in ("used", "max"))
+    if used and sum(most) >= 1:
+        figures.setdefault("kv_cache_usage", sum(used) / sum(most))
+    return ServerState(**figures) if figures.keys() - {"started_at"} else None
+
+
+def _values(
+    found: ScrapedSeries, server: Server, figure: str, sources: tuple[str, ...]
+) -> Iterator[float]:
+    for source in sources:
+        if values := _select(found, server, source):
+            value = statistics.fmean(values) if figure in _AVERAGED else sum(values)
+            yield value / 1000 if source.endswith("_ms_sum") else value
+
+
+def _select(found: ScrapedSeries, server: Server, source: str) -> list[float]:
+    name, _, condition = source.partition(" ")
+    label, _, text = condition.partition("=")
+    series = next((found[spelling] for spelling in _spellings(name) if spelling in found), [])
+    series = [
+        s for s in _of_model(name, series, server) if not label or s.labels.get(label) == text
+    ]
+    # SGLang shows a total beside its parts by priority, and may show each rank's copy.
+    totals = [s for s in series if not s.labels.get("priority")] or series
+    ranks = "tp_rank", "pp_rank"
+    return [s.value for s in totals if all(s.labels.get(rank, "0") == "0" for rank in ranks)]
+
+
+def _of_model(name: str, series: list[ScrapedValue], server: Server) -> list[ScrapedValue]:
+    def model(one: ScrapedValue) -> str | None:
+        return one.labels.get("model_name") or one.labels.get("model")
+
+    if own := [one for one in series if model(one) in (server.model, None)]:
+        return own
+    # An ensemble's engine has another name, and so has the base model of an adapter.
+    is_ensemble = server.triton_model and server.triton_model.kind == "ensemble"
+    may_differ = (name.startswith(_ENGINE_SERIES) and is_ensemble) or server.backend != "triton"
+    return series if may_differ and len(set(map(model, series))) == 1 else []
+
+
+_COUNTERS = ("requests", "input_tokens", "output_tokens")
+# No server restarts this often: the page's address is shared by replicas.
+REPLICA_SWITCHES, REPLICA_SECONDS = 3, 30.0
+
+
+class RestartDetector:
+    def __init__(self) -> None:
+        self._last: ServerState | None = None
+        self._recent: deque[float] = deque(maxlen=REPLICA_SWITCHES)
+
+    def restarted(self, state: ServerState, at: float) -> bool:
+        last, self._last = self._last, state
+        if last is None:
+            return False
+        pairs = [(getattr(last, name), getattr(state, name)) for name in _COUNTERS]
+        fell = any(now < before for before, now in pairs if None not in (before, now))
+        moved = (
+            last.started_at and state.started_at and abs(last.started_at - state.started_at) > 1.5
+        )
+        if fell or moved:
+            self._recent.append(at)
+            return True
+        return False
+
+    def several_replicas(self, at: float) -> bool:
+        recent = self._recent
+        return (
+            len(recent) == REPLICA_SWITCHES
+            and recent[-1] - recent[0] < REPLICA_SECONDS > at - recent[-1]
+        )

@@ -1,1 +1,0 @@
-"""GPU energy and the servers' own metrics."""

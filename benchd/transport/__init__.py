@@ -1,0 +1,1 @@
+"""Timed HTTP and gRPC clients, and the credentials that they send."""

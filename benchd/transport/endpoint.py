@@ -1,0 +1,41 @@
+"""Where a server is, and what it takes to be let in."""
+
+import ssl
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from benchd.config.url import Address
+from benchd.core.text import printable
+
+MAX_MESSAGE_CHARS = 400
+
+
+class TlsCredentials(Struct, frozen=True):
+    """TLS settings: a context for HTTP, and the same files' contents for gRPC."""
+
+    context: ssl.SSLContext
+    server_name: str
+    ca: bytes | None
+    certificate: bytes | None
+    key: bytes | None
+
+
+class Endpoint(Struct, frozen=True):
+    address: Address
+    security: TlsCredentials | None = None
+    headers: Mapping[str, str] = {}
+    secrets: frozenset[str] = frozenset()
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.address})"
+
+    def without_secrets(self, text: str) -> str:
+        for secret in sorted(self.secrets, key=len, reverse=True):
+            text = text.replace(secret, "<secret>")
+        return text
+
+    def printable(self, text: str) -> str:
+        """A server's words as one short line, without secrets or control characters."""
+        line = printable(self.without_secrets(text)[: MAX_MESSAGE_CHARS * 8])
+        return line if len(line) <= MAX_MESSAGE_CHARS else line[: MAX_MESSAGE_CHARS - 3] + "..."

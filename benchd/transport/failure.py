@@ -1,0 +1,67 @@
+"""Why a request failed, in the terms of its outcome."""
+
+import re
+import time
+from collections.abc import Mapping
+from email.utils import mktime_tz, parsedate_tz
+
+from benchd.core.record import Outcome
+
+LONGEST_WAIT = 86_400.0
+# Several servers report a full queue as a 500, a 422 or inside a 200.
+_OVERLOAD_WORDS = re.compile(
+    r"overloaded|maximum queue size|queue is full|server busy|too many requests"
+    r"|request timeout expired",
+    re.IGNORECASE,
+)
+
+
+class Failure(Exception):
+    def __init__(
+        self, outcome: Outcome, message: str, status: int | None = None, wait: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+        self.message = message
+        self.status = status
+        self.wait = wait  # the seconds that the server asked to be left alone for
+
+
+class OutOfResources(Exception):
+    """This machine could not open a connection. That is not the server's fault."""
+
+
+def unforeseen(error: Exception) -> Failure:
+    """Whatever one server provokes must show, and must not stop the load on the others."""
+    return Failure(Outcome.BAD_STREAM, f"benchd could not read the reply: {error!r}")
+
+
+def refusal(status: int, message: str, wait: float | None = None) -> Failure:
+    """The failure for a reply with an error status."""
+    if status in (429, 503) or _OVERLOAD_WORDS.search(message):
+        return Failure(Outcome.OVERLOADED, message, status, wait)
+    return Failure(Outcome.REJECTED if status < 500 else Outcome.SERVER_ERROR, message, status)
+
+
+def error_in_stream(message: str, code: object = None) -> Failure:
+    """The failure for an error that the server reports after it has accepted the request."""
+    if str(code) in ("429", "503") or _OVERLOAD_WORDS.search(message):
+        return Failure(Outcome.OVERLOADED, message)
+    return Failure(Outcome.SERVER_ERROR, message)
+
+
+def retry_after(headers: Mapping[bytes, bytes]) -> float | None:
+    """The seconds that the header of that name asks for. A date counts by the server's clock."""
+    asked = headers.get(b"retry-after", b"").strip()
+    if re.fullmatch(rb"\d+(\.\d+)?", asked):
+        return min(float(asked), LONGEST_WAIT)
+    then, now = _date(asked), _date(headers.get(b"date", b""))
+    return None if then is None else min(max(0.0, then - (now or time.time())), LONGEST_WAIT)
+
+
+def _date(text: bytes) -> float | None:
+    try:
+        parts = parsedate_tz(text[:64].decode())
+        return None if parts is None else float(mktime_tz(parts))
+    except (ValueError, OverflowError):
+        return None

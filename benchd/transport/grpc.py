@@ -1,0 +1,158 @@
+"""Timed gRPC calls on serialized messages. grpc owns the socket, so times are monotonic."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Mapping
+from time import monotonic
+
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # or it logs a line for each failed connection
+
+import grpc
+
+from benchd import __version__
+from benchd.core.record import Outcome
+from benchd.transport.endpoint import Endpoint
+from benchd.transport.exchange import MAX_REPLY_BYTES
+from benchd.transport.failure import Failure, OutOfResources, refusal, retry_after
+from benchd.transport.timing import Timing
+
+# Proxies allow about 100 calls on a connection, and grpc would queue the rest unseen.
+CALLS_PER_CHANNEL = 100
+_OPTIONS = (
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
+    ("grpc.primary_user_agent", f"benchd/{__version__}"),
+)
+_HTTP_STATUS = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.FAILED_PRECONDITION: 400,
+    grpc.StatusCode.OUT_OF_RANGE: 400,
+    grpc.StatusCode.UNAUTHENTICATED: 401,
+    grpc.StatusCode.PERMISSION_DENIED: 403,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.UNIMPLEMENTED: 405,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
+    grpc.StatusCode.UNAVAILABLE: 503,
+}
+_SETTLED = (grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.TRANSIENT_FAILURE)
+
+
+def _too_large() -> Failure:
+    message = f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB"
+    return Failure(Outcome.BAD_STREAM, message)
+
+
+class _Channel:
+    def __init__(self, endpoint: Endpoint) -> None:
+        target, tls = f"dns:///{endpoint.address.authority}", endpoint.security
+        if tls is None:
+            self.aio = grpc.aio.insecure_channel(target, _OPTIONS)
+        else:
+            credentials = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.certificate)
+            options = _OPTIONS
+            if tls.server_name != endpoint.address.host:
+                options += (("grpc.ssl_target_name_override", tls.server_name),)  # type: ignore[assignment]
+            self.aio = grpc.aio.secure_channel(target, credentials, options)
+        self.calls = 0
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.aio.get_state() is grpc.ChannelConnectivity.READY)
+
+    async def connect(self) -> bool:
+        while (state := self.aio.get_state(try_to_connect=True)) not in _SETTLED:
+            await self.aio.wait_for_state_change(state)
+        return self.ready
+
+
+class GrpcClient:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint  # may be replaced by one with newer credentials
+        self._channels: list[_Channel] = []
+
+    async def call(self, method: str, request: bytes) -> bytes:
+        async with self._channel() as channel:
+            reply: bytes = await channel.unary_unary(method)(request, metadata=self._metadata({}))
+            return reply
+
+    async def stream(
+        self,
+        method: str,
+        request: bytes,
+        headers: Mapping[str, str],
+        receive: Callable[[float, bytes], None],
+        timing: Timing,
+    ) -> None:
+        """One call a request, so that a timeout cancels that request alone."""
+        async with self._channel() as channel:
+            timing.connected = timing.sent = monotonic()
+            call = channel.unary_stream(method)(request, metadata=self._metadata(headers))
+            timing.handed = monotonic()
+            room = MAX_REPLY_BYTES
+            try:
+                while (message := await call.read()) is not grpc.aio.EOF:
+                    timing.received = at = monotonic()
+                    if (room := room - len(message)) < 0:
+                        raise _too_large()
+                    receive(at, message)
+            finally:
+                call.cancel()
+
+    async def close(self) -> None:
+        while self._channels:
+            await self._channels.pop().aio.close()
+
+    def _metadata(self, headers: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+        merged = {k.lower(): v for k, v in (*self.endpoint.headers.items(), *headers.items())}
+        return tuple(merged.items())
+
+    @contextlib.asynccontextmanager
+    async def _channel(self) -> AsyncIterator[grpc.aio.Channel]:
+        channel = next((c for c in self._channels if c.calls < CALLS_PER_CHANNEL), None)
+        if channel is None:
+            self._channels.append(channel := _Channel(self.endpoint))
+        channel.calls += 1
+        connected = worked = False
+        try:
+            connected = await channel.connect()
+            yield channel.aio
+            worked = True
+        except grpc.aio.AioRpcError as error:
+            worked = channel.ready
+            raise self._failure(error, connected, still_connected=worked) from error
+        finally:
+            channel.calls -= 1
+            # A new channel connects and resolves at once; this one would back off for minutes.
+            if not worked and channel in self._channels:
+                self._channels.remove(channel)
+            if not channel.calls and channel not in self._channels:
+                await channel.aio.close()
+
+    def _failure(
+        self, error: grpc.aio.AioRpcError, connected: bool, still_connected: bool
+    ) -> Exception:
+        details = error.details() or error.code().name
+        if not connected:
+            if "Too many open files" in details:
+                return OutOfResources("too many open files")
+            message = (
+                f"cannot reach gRPC at {self.endpoint.address.authority} "
+                f"({details.rpartition('last error: ')[2]}); "
+                "check the host, the port (Triton's is 8001) and the TLS settings"
+            )
+            return Failure(Outcome.UNREACHABLE, message)
+        if error.code() is grpc.StatusCode.UNAVAILABLE and not still_connected:
+            return Failure(Outcome.BAD_STREAM, "the connection was lost during the reply")
+        # grpc's own refusal has the status of a server that is full.
+        if (
+            "received message larger than max" in details.lower()
+            and str(MAX_REPLY_BYTES) in details
+        ):
+            return _too_large()
+        trailers = {
+            name.encode(): str(value).encode() for name, value in error.trailing_metadata() or ()
+        }
+        return refusal(_HTTP_STATUS.get(error.code(), 500), details, retry_after(trailers))

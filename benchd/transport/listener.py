@@ -1,0 +1,40 @@
+"""Puts a web application on a port."""
+
+import contextlib
+import logging
+import os
+import ssl
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from benchd.config.url import Address
+from benchd.core.errors import UserError
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    app: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[Address]:
+    """Yields where it listens, which tells the port if 0 was asked for."""
+    # Whoever can reach the port could otherwise fill the log with malformed requests.
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2, handler_cancellation=True)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
+        except (OSError, UnicodeError) as error:
+            number = getattr(error, "errno", None) or 0
+            reason = os.strerror(number) if number > 0 else "no such host"
+            raise UserError(
+                f"cannot listen on {host}:{port} ({reason.lower()}); choose another with --listen"
+            ) from None
+        yield Address("https" if tls else "http", host, runner.addresses[0][1])
+    finally:
+        await runner.cleanup()
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

@@ -1,1 +1,0 @@
-"""Timed HTTP and gRPC streams."""
