@@ -32,6 +32,7 @@ with atheris.instrument_imports(include=["benchd"]) if _GUIDED else contextlib.n
 
     from benchd.backends import detect, llamacpp, openai, tgi, triton, triton_grpc
     from benchd.backends.dialect import Server
+    from benchd.backends.reply import ReplyOptions
     from benchd.backends.table import dialect_for
     from benchd.backends.triton_model import ModelConfig
     from benchd.cli.main import benchd
@@ -185,8 +186,7 @@ def json_limits(data):
 
 
 def played(new_reply, pieces, status=200, streamed=True):
-    reply, failure = new_reply(), None
-    reply.streamed, reply.texts, reply.asked_tokens = streamed, [], REQUEST.output_tokens
+    reply, failure = new_reply(ReplyOptions(REQUEST.output_tokens, streamed, keep_text=True)), None
     try:
         if reply.is_json:
             reply.head(status, {})
@@ -226,7 +226,7 @@ _TGI_END = {"finish_reason": "length", "generated_tokens": 2, "tokens": [{"id": 
 _OTHER = {"choices": [{"index": 1, "delta": {"reasoning": "a"}, "finish_reason": "stop"}]}
 reply_harness(
     "openai",
-    [openai.OpenAiReply, partial(openai.OpenAiReply, 2)],
+    [openai.OpenAiReply, partial(openai.OpenAiReply, choices=2)],
     lambda: [
         *captures("vllm/c*", "*/error_mid_stream", "*/too_long_chat"),
         sse(chat("a"), _OTHER, chat("b", "stop"), usage(3, 2, 1), "[DONE]"),

@@ -11,11 +11,12 @@ import yaml
 from benchd.config.yaml_reader import load_config
 from benchd.core.files import file_stamp, replace_file
 from benchd.daemon import daemon as daemon_module
-from benchd.daemon import fleet, reload, saver
+from benchd.daemon import reload, saver
 from benchd.daemon.daemon import Options, run_daemon
 from benchd.daemon.state import StateFolder
-from benchd.load import target
-from benchd.scrape import scraper
+from benchd.daemon.tuning import DaemonTuning
+from benchd.load.target import TargetTuning
+from benchd.transport.tuning import TransportTuning
 from tests.helpers import cli, eventually, free_port, get, read_lines, total
 
 
@@ -83,19 +84,18 @@ class Live:
 @pytest.fixture
 def daemon(monkeypatch, tmp_path):
     for module, name, seconds in (
-        (fleet, "DEFAULT_INTERVAL", 0),
         (daemon_module, "DRAIN_TIMEOUT", 0.05),
         (daemon_module, "FOLLOW_PAUSES_EVERY", 0.02),
-        (target, "DETECT_AGAIN_AFTER", 0.02),
-        (target, "DETECT_EVERY", 0.05),
         (reload, "LOOK_EVERY", 0.03),
         (saver, "SAVE_EVERY", 0.1),
     ):
         monkeypatch.setattr(module, name, seconds)
 
     @contextlib.asynccontextmanager
-    async def run(options=None, prepare=lambda live: None, **config):
-        monkeypatch.setattr(scraper, "POLL_EVERY", 0.05)
+    async def run(options=None, prepare=lambda live: None, tuning=None, **config):
+        """`tuning` holds changes to the targets' tuning."""
+        target = TargetTuning(0.05, 0.02, transport=TransportTuning(dns_cache_life=0))
+        quick = DaemonTuning(stagger=0, scrape_every=0.05, target=target._replace(**tuning or {}))
         live, stop = Live(tmp_path), asyncio.Event()
         if config:
             live.write(**config)
@@ -103,6 +103,7 @@ def daemon(monkeypatch, tmp_path):
         stamp, folder = file_stamp(live.file), StateFolder(live.state)
         origin = reload.ConfigSource(load_config(live.file), live.file, stamp)
         usual = {"listen": ("127.0.0.1", live.port), "folder": folder, "records": live.records}
+        usual["tuning"] = quick
         with folder.claimed():
             task = asyncio.create_task(run_daemon(origin, Options(**usual | (options or {})), stop))
 

@@ -4,6 +4,7 @@ import json
 import selectors
 import socket
 import sys
+import typing
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,20 +12,32 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchd.config.probe import ProbeConfig
 from benchd.config.run_length import RunLength
 from benchd.config.target import TargetConfig
+from benchd.core.clock import Clock
+from benchd.core.events import AnyEvent
 from benchd.core.record import Outcome, Record
 from benchd.experiment.bench import Bench
 from benchd.export.outputs import Outputs
-from benchd.load.target import Target
+from benchd.load.target import Target, TargetTuning
+from benchd.transport.tuning import TransportTuning
 
 
 def record(**fields):
     return Record(**{"time": 1e9, "target": "t", "probe": "p", "outcome": Outcome.OK} | fields)
 
 
-async def bench(url, requests=1, warmup=0.0, target=None, **probe):
+def event(name, **fields):
+    """The event that has this name in a records file."""
+    [kind] = (kind for kind in typing.get_args(AnyEvent) if kind.__struct_config__.tag == name)
+    return kind(**{"time": 0, "target": "t"} | fields)
+
+
+async def bench(url, requests=1, warmup=0.0, target=None, transport=None, **probe):
     """Runs the real engine. Returns the result and the records."""
     config = ProbeConfig(**probe if "rate" in probe else {"concurrency": 1, **probe})
-    live = Target(TargetConfig(url=url, probes=(config,), **target or {}))
+    live = Target(
+        TargetConfig(url=url, probes=(config,), **target or {}),
+        tuning=TargetTuning(transport=TransportTuning(**transport or {})),
+    )
     outputs, entries = Outputs(None, append=False), []
     export = outputs.emit
     outputs.emit = lambda entry: (entries.append(entry), export(entry))
@@ -127,6 +140,18 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self):
         return self.now
+
+
+class LoopClock(Clock):
+    """Both clocks are the running loop's."""
+
+    def monotonic(self):
+        return asyncio.get_running_loop().time()
+
+    wall = monotonic
+
+    def wall_offset(self):
+        return 0.0
 
 
 def in_virtual_time(coroutine):

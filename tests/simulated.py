@@ -4,14 +4,12 @@ import asyncio
 import contextlib
 import json
 import random
-import time
-from unittest import mock
 
 from benchd.alarm.replay import replay
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import EnergyConfig, TargetConfig
-from benchd.load import attempt
+from benchd.core.record import Outcome
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
 from benchd.load.stalls import StallMonitor
@@ -20,44 +18,52 @@ from benchd.scrape import gpu_metrics, page, server_metrics, sources
 from benchd.scrape.scraper import Scraper
 from benchd.simulator.engine import Settings, SimulatedEngine
 from benchd.simulator.pages import gpu_page, server_page
-from benchd.transport import timing as wire_timing
-from tests.helpers import in_virtual_time
+from benchd.transport.failure import Failure
+from tests.helpers import LoopClock, in_virtual_time
 from tests.scripted import chat, sse, usage
 
 
 class SimulatedTarget(Target):
     def __init__(self, seed=0, config=None, **settings):
-        super().__init__(config or TargetConfig(url="127.0.0.1:1", name="t"))
+        super().__init__(config or TargetConfig(url="127.0.0.1:1", name="t"), LoopClock())
         self.engine = SimulatedEngine(Settings(**settings), random.Random(seed))
 
     async def detect(self, timeout=0):
         self.server = self.server or Server("vllm", "simulated", self.engine.settings.version)
 
-    async def send(self, dialect, body, headers, reply, timing):
+    async def transmit(self, path, body, headers, reply, timing):
         request = json.loads(body)
         prompt, tokens = request["messages"][0]["content"].split(), request["max_tokens"]
-        timing.connected = timing.sent = timing.handed = time.monotonic()
+        timing.connected = timing.sent = timing.handed = self.clock.monotonic()
         reply.head(200, {})
         if tokens > 1 and self.engine.next_fault() == "hang":
             await asyncio.Future()
         async with contextlib.aclosing(self.engine.generate(prompt, tokens)) as generated:
             async for cached in generated:  # noqa: B007
-                timing.received = time.monotonic()
+                timing.received = self.clock.monotonic()
                 reply.feed(timing.received, sse(chat("a")))
         reply.feed(timing.received, sse(chat("", "length"), usage(len(prompt), tokens, cached)))
-        reply.end(timing.received)
 
 
-@contextlib.contextmanager
-def virtual_clocks():
-    loop = asyncio.get_running_loop()
-    with (
-        mock.patch.multiple(time, monotonic=loop.time, time=loop.time),
-        mock.patch.object(wire_timing, "wall_offset", float),
-        mock.patch.object(attempt, "wall_offset", float),
-        mock.patch.object(StallMonitor, "watching", contextlib.nullcontext),
-    ):
-        yield
+def no_stalls():
+    """Virtual time has no stalls, and looking for them every few milliseconds would be slow."""
+    return StallMonitor(check_every=3600, busy_check_every=3600)
+
+
+class TextSource:
+    """A metrics page whose text is given by a function. None is a page that is down."""
+
+    printable = str
+
+    def __init__(self, endpoint, text):
+        self.name, self._text = str(endpoint.address), text
+
+    async def poll(self):
+        if (text := self._text()) is None:
+            raise Failure(Outcome.UNREACHABLE, "down")
+        reader = page.PageReader(page.wanted([*server_metrics.NAMES, *gpu_metrics.NAMES]))
+        reader.feed(0, text.encode())
+        return sources.Polled(gpu_metrics.readings_of(found := reader.finish()), found)
 
 
 # For each cause: the probe, the healthy simulator, and what is done to it.
@@ -74,34 +80,29 @@ STAGED = {
 
 
 def staged(cause, seed=0, healthy=900, slow=240, changes=None, **settings):
-    """The alarms from the real load and monitor against the simulator, in virtual time."""
+    """The alarms from the real load and scraper against the simulator, in virtual time."""
     probe, before, trouble = STAGED[cause]
-    wanted, entries = page.wanted([*server_metrics.NAMES, *gpu_metrics.NAMES]), []
+    entries = []
     config = TargetConfig(url="server", name="t", energy=EnergyConfig(source="http://gpu"))
 
     async def scenario():
         target = SimulatedTarget(seed, config, **{"noise": 0.2} | before | settings)
 
-        async def poll(source):
-            reader = page.PageReader(wanted)
-            reader.feed(
-                0, (gpu_page if "gpu" in source.name else server_page)(target.engine).encode()
-            )
-            return sources.Polled(gpu_metrics.readings_of(found := reader.finish()), found)
+        def open_source(endpoint):
+            render = gpu_page if endpoint.address.host == "gpu" else server_page
+            return TextSource(endpoint, lambda: render(target.engine))
 
-        with virtual_clocks(), mock.patch.object(sources.PageSource, "poll", poll):
-            await target.detect()
-            load = Probe(target, ProbeConfig(**probe), StallMonitor())
-            runner = Runner(load, entries.append, random.Random(seed))
-            tasks = [
-                asyncio.create_task(w.run()) for w in (runner, Scraper([target], entries.append))
-            ]
-            await asyncio.sleep(healthy)
-            target.engine.change(**trouble | (changes or {}))
-            await asyncio.sleep(slow)
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+        await target.detect()
+        load = Probe(target, ProbeConfig(**probe), no_stalls())
+        runner = Runner(load, lambda: entries.append, random.Random(seed))
+        scraper = Scraper([target], entries.append, target.clock, open_source=open_source)
+        tasks = [asyncio.create_task(each.run()) for each in (runner, scraper)]
+        await asyncio.sleep(healthy)
+        target.engine.change(**trouble | (changes or {}))
+        await asyncio.sleep(slow)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
 
     in_virtual_time(scenario())
     return replay(entries)

@@ -15,9 +15,10 @@ from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import replay
 from benchd.alarm.status import signal_statuses
 from benchd.config.probe import ProbeConfig
-from benchd.core.events import AlarmSettings, Event
+from benchd.core.events import AlarmSettings
 from benchd.core.record import Outcome
 from benchd.results.records_file import RecordsReader
+from tests import helpers
 from tests.histories import HOUR, START, history, slow_fifth, step
 from tests.scripted import DATA
 from tests.simulated import STAGED, staged
@@ -32,7 +33,7 @@ def merged(*streams):
 
 
 def at(second, event, **fields):
-    return [Event(time=START + second, target="t", event=event, **fields)]
+    return [helpers.event(event, time=START + second, **fields)]
 
 
 def test_it_learns_for_ten_minutes_and_then_tightens():
@@ -113,7 +114,7 @@ def test_a_new_replica_is_judged_by_its_groups_baseline():
 
 def pod_life(name, version, factor, since, until):
     def event(at, what, **more):
-        return Event(time=START + at, target=name, event=what, **more)
+        return helpers.event(what, time=START + at, target=name, **more)
 
     yield event(since, "detected", backend="vllm", model="m", version=version)
     for each in history(until - since, since, step(factor, 0), target=name, group="g"):

@@ -4,7 +4,6 @@ import asyncio
 import random
 from collections import Counter
 from itertools import pairwise
-from unittest import mock
 
 import pytest
 from pytest import approx
@@ -13,37 +12,37 @@ from benchd.config.probe import ProbeConfig
 from benchd.load.backoff import Backoff
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
-from benchd.load.stalls import StallMonitor
 from benchd.results.summary import Summary
 from benchd.transport.failure import retry_after
 from tests.daemons import probed
 from tests.helpers import bench, in_virtual_time
 from tests.scripted import Answer
-from tests.simulated import SimulatedTarget, virtual_clocks
+from tests.simulated import SimulatedTarget, no_stalls
 
 
 def overloaded(seconds, since, until, headers=None, **probe):
     """When requests reached a server that refused them for a while, and their summary."""
     arrived, summary = [], Summary()
 
-    async def scenario():
-        loop, target = asyncio.get_running_loop(), SimulatedTarget(slots=1000, noise=0)
-        serve = target.send
-
-        async def send(dialect, body, sent_headers, reply, timing):
-            arrived.append(loop.time())
-            if not since <= loop.time() < until:
-                return await serve(dialect, body, sent_headers, reply, timing)
+    class Refusing(SimulatedTarget):
+        async def transmit(self, path, body, sent_headers, reply, timing):
+            arrived.append(now := self.clock.monotonic())
+            if not since <= now < until:
+                return await super().transmit(path, body, sent_headers, reply, timing)
             await asyncio.sleep(0.001)
-            reply.head(429, headers or {})
-            return reply.end(loop.time())
+            return reply.head(429, headers or {})
 
-        with virtual_clocks(), mock.patch.object(target, "send", send):
-            await target.detect()
-            load = Probe(target, ProbeConfig(**probe), StallMonitor(), unattended=True)
-            runner = Runner(load, lambda entry: summary.add(entry, loop.time()), random.Random(1))
-            loop.call_later(seconds, runner.stop)
-            await runner.run()
+    async def scenario():
+        loop, target = asyncio.get_running_loop(), Refusing(slots=1000, noise=0)
+
+        def emit(entry):
+            summary.add(entry, loop.time())
+
+        await target.detect()
+        load = Probe(target, ProbeConfig(**probe), no_stalls(), unattended=True)
+        runner = Runner(load, lambda: emit, random.Random(1))
+        loop.call_later(seconds, runner.stop)
+        await runner.run()
 
     in_virtual_time(scenario())
     return [at for at in arrived if at >= since], summary
@@ -103,12 +102,12 @@ def test_retry_after(headers, seconds):
     assert retry_after(headers) == seconds
 
 
-async def test_the_header_holds_back_every_probe_of_that_target_alone(daemon, server, monkeypatch):
+async def test_the_header_holds_back_every_probe_of_that_target_alone(daemon, server):
     target = probed("t", server.url)
     target["probes"].append({"name": "b", "rate": 50})
-    monkeypatch.setattr("benchd.load.backoff.MAX_WAIT", 3600)
     async with daemon(
-        targets=[target, probed("u", server.url) | {"headers": {"X-U": "1"}}]
+        tuning={"longest_backoff": 3600},
+        targets=[target, probed("u", server.url) | {"headers": {"X-U": "1"}}],
     ) as live:
         await live.sees("ok", target="t")
         serve, refusal = server.answer, Answer(b"{}", 429, headers={"Retry-After": "3000"})

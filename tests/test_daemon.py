@@ -5,7 +5,7 @@ import pytest
 
 from benchd.core.record import Outcome
 from benchd.daemon.transitions import Health
-from benchd.load import target
+from tests.daemons import probed
 from tests.helpers import (
     cli,
     ended,
@@ -98,18 +98,15 @@ async def test_a_strict_server_that_was_down_at_first_is_still_understood(runnin
         await counted(port, "ok")
 
 
-async def test_a_detection_that_hangs_does_not_hide_the_servers_return(
-    running, server, monkeypatch
-):
-    monkeypatch.setattr(target, "QUICK_DETECTION_TIMEOUT", 0.05)
-    monkeypatch.setattr(target, "DETECTION_TIMEOUT", 3600)
+async def test_a_detection_that_hangs_does_not_hide_the_servers_return(daemon, server):
+    tuning = {"quick_detection_timeout": 0.05, "slow_detection_timeout": 3600}
     answers = [page({}, 503), Answer(then="hang")]
     listing, server.pages["/v1/models"] = (
         server.pages["/v1/models"],
         lambda _: answers.pop(0) if answers else listing,
     )
-    async with running(t=server.url) as port:
-        await counted(port, "ok")
+    async with daemon(targets=[probed("t", server.url)], tuning=tuning) as live:
+        await live.sees("ok")
 
 
 async def test_sigterm_ends_it_cleanly_with_every_request_recorded(server, tmp_path, monkeypatch):

@@ -133,7 +133,7 @@ def test_unusable_rows_are_counted_once_with_their_reason(tmp_path):
         ("f", '[\n{"prompt": "a"},\n{"prompt" "b"}]', r"line 3 \(row 2\)"),
         ("f", '[{"prompt": "a"}, {"prom', "not valid JSON"),
         ("f", '{"data": [{"message_generator": "touch x"}]}', "never runs one"),
-        ("f", gzip.compress(b"a\n" * 99)[:-9], "cannot read"),
+        ("f", gzip.compress(b"a\n" * 99, mtime=0)[:-9], "cannot read"),
         ("f.csv", "when,in,out\n1,2,3\n", "has no header"),
         ("f.jsonl", "prompt: a\n", "at line 1, it is not valid JSON"),
     ],

@@ -1,25 +1,25 @@
 """From pages to joules a token, on a made-up clock."""
 
 import asyncio
-import time
 
 import pytest
 from pytest import approx
 
 from benchd.backends.dialect import Server
 from benchd.config.target import Auth, EnergyConfig, TargetConfig
+from benchd.config.url import Address
 from benchd.core.events import Event
-from benchd.core.record import Outcome
 from benchd.core.samples import Sample
 from benchd.export import prometheus
 from benchd.export.metrics import Metrics
 from benchd.load.target import Target
 from benchd.results.energy import RunEnergy
-from benchd.scrape import gpu_metrics, scraper, sources
+from benchd.scrape import scraper, sources
+from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure
-from tests.helpers import bench, in_virtual_time, record, total
+from tests.helpers import LoopClock, bench, in_virtual_time, record, total
 from tests.scripted import Answer, ScriptedServer
-from tests.test_server_metrics import parsed
+from tests.simulated import TextSource
 
 ENERGY = "benchd_gpu_energy_joules_total"
 
@@ -39,30 +39,26 @@ def target(name="t", host="server", source="http://gpus", **energy):
 class Watched:
     """What the daemon's monitor emits and exports, given each host's page at each second."""
 
-    def __init__(self, monkeypatch, seconds, targets=None, busy=lambda t: True, **pages):
+    def __init__(self, seconds, targets=None, busy=lambda t: True, **pages):
         self.metrics, self.entries, self.totals = Metrics(), [], []
 
-        async def poll(source):
-            text = pages.get(source.name.split("//")[1].split(":")[0], lambda t: None)(
-                int(self.now())
-            )
-            if text is None:
-                raise Failure(Outcome.UNREACHABLE, "down")
-            return sources.Polled(gpu_metrics.readings_of(found := parsed(text)), found)
+        def open_source(endpoint):
+            text_at = pages.get(endpoint.address.host, lambda t: None)
+            return TextSource(endpoint, lambda: text_at(int(self.now())))
+
+        class Loaded(Target):
+            active_at = property(lambda target: target.clock.monotonic() if busy(self.now()) else 0)
 
         async def scenario():
             loop = asyncio.get_running_loop()
             loop.now, self.now = 1000.0, lambda: loop.time() - 1000
-            monkeypatch.setattr(time, "monotonic", loop.time)
-            monkeypatch.setattr(time, "time", loop.time)
-            monkeypatch.setattr(sources.PageSource, "poll", poll)
-            active = property(lambda _: loop.time() if busy(self.now()) else 0)
-            monkeypatch.setattr(Target, "active_at", active)
-            live = [Target(config) for config in targets or [target()]]
+            live = [Loaded(config, LoopClock()) for config in targets or [target()]]
             for each in live:
                 each.server = Server("vllm", "m")
                 self.metrics.add_probe(each.config, "p", int)
-            running = asyncio.create_task(scraper.Scraper(live, self.emit).run())
+            running = asyncio.create_task(
+                scraper.Scraper(live, self.emit, LoopClock(), open_source=open_source).run()
+            )
             await asyncio.sleep(0.9)
             for _ in range(seconds + 1):
                 self.page = b"".join(prometheus.render(self.metrics.families(), "")[1]).decode()
@@ -100,8 +96,8 @@ class Watched:
 
 
 @pytest.fixture
-def watch(monkeypatch):
-    return lambda *arguments, **options: Watched(monkeypatch, *arguments, **options)
+def watch():
+    return Watched
 
 
 def test_a_counter_that_steps_every_30_s_reads_as_steady_power(watch):
@@ -241,7 +237,7 @@ def test_a_restart_is_an_event_and_a_page_that_is_down_exports_nothing(watch):
     seen = watch(
         20, gpus=lambda t: dcgm(t), server=lambda t: None if t > 17 else tokens(10)(t % 10)
     )
-    assert [e.event for e in seen.entries if isinstance(e, Event)] == ["restart"]
+    assert [e.name for e in seen.entries if isinstance(e, Event)] == ["restart"]
     assert seen.value("benchd_target_events_total", event="restart") == 1
     assert seen.value("benchd_gpu_output_tokens_total") is seen.metrics.costs.estimate("t") is None
     assert seen.value("benchd_server_output_tokens_total") is None
@@ -256,14 +252,13 @@ async def test_a_bad_page_costs_an_error_and_credentials_stay_with_their_target(
     server, monkeypatch
 ):
     monkeypatch.setenv("KEY", "sesame")
-    monkeypatch.setattr(sources, "TIMEOUT", 0.1)
     async with ScriptedServer() as exporter:
-        exporter.pages["/metrics"] = Answer(then="hang")
+        exporter.pages["/metrics"] = Answer(status=500)
         server.pages["/metrics"] = Answer(b"vllm:num_requests_running oops\n")
         config = {"auth": Auth(token_env="KEY"), "energy": EnergyConfig(source=exporter.url)}
         run, _ = await bench(server.url, 3, target=config)
     assert run.requests["ok"] == 3 and run.energy_joules is None
-    assert "no whole answer within" in run.energy.problem
+    assert "HTTP 500" in run.energy.problem
     assert all(request.headers["authorization"] for request in server.received)
     assert not any("authorization" in request.headers for request in exporter.received)
 
@@ -281,3 +276,10 @@ def test_a_servers_count_is_not_trusted_across_an_outage_or_below_benchds_own(wa
     assert estimates[0] is None and estimates[1].joules_per_token == approx(1)
     run = watch(25, gpus=gpus, server=tokens(15)).run(5, 25, tokens=3000)
     assert (run.joules, run.joules_per_output_token) == (approx(2000), None)
+
+
+async def test_a_page_that_hangs_is_given_up_on(server):
+    server.pages["/metrics"] = Answer(then="hang")
+    page = Endpoint(Address("http", "127.0.0.1", server.port, "/metrics"))
+    with pytest.raises(Failure, match=r"within 0\.1 s"):
+        await sources.open_source(page, timeout=0.1).poll()

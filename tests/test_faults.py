@@ -18,7 +18,6 @@ from aiohttp import web
 
 from benchd.core.record import Outcome
 from benchd.daemon.state import StateFolder
-from benchd.transport import dial
 from benchd.transport.listener import serving
 from tests.daemons import Live, probed
 from tests.helpers import eventually, free_port
@@ -127,7 +126,6 @@ async def test_a_name_that_stops_resolving(survives, server, monkeypatch, hangs)
 
     working.set()
     monkeypatch.setattr(socket, "getaddrinfo", resolver)
-    monkeypatch.setattr(dial, "LOOKUP_LIFE", 0)
     outcome, error = ("timeout", "no connection") if hangs else ("unreachable", "does not resolve")
     named = {"url": f"model.test:{server.port}"}
     counts = await survives(server, fault(), outcome, error, named, timeout=0.5 if hangs else 60)
@@ -199,8 +197,8 @@ async def test_a_collector_that_dies(daemon, server, monkeypatch):
 async def eager_daemon(live, *flags):
     """A process of its own that writes all the time."""
     hurry = (
-        "from benchd.daemon import keeper, fleet; from benchd.export import jsonl;"
-        "keeper.SAVE_EVERY = jsonl.FLUSH_EVERY = 0.002; fleet.DEFAULT_INTERVAL = 0;"
+        "from benchd.daemon import saver, fleet; from benchd.export import jsonl;"
+        "saver.SAVE_EVERY = jsonl.FLUSH_EVERY = 0.002; fleet.DEFAULT_INTERVAL = 0;"
         "from benchd.cli.main import main; main()"
     )
     run = (

@@ -8,10 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from benchd.core.errors import UserError
+from benchd.core.runs import Energy, PlanRow
 from benchd.results import confidence, thresholds
 from benchd.results.comparison import compare
 from benchd.results.result_files import read_reference, read_results
-from benchd.results.schema import Energy, FailedRow, PlanRow, Results
+from benchd.results.schema import FailedRow, Results
 from tests.helpers import cli
 from tests.runs import run, saved
 

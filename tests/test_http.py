@@ -10,7 +10,8 @@ import pytest
 
 from benchd.config.probe import Slo
 from benchd.config.url import Address
-from benchd.transport import dial, exchange, http, poller
+from benchd.transport import dial, poller
+from benchd.transport.tuning import TransportTuning
 from tests.helpers import bench, eventually, free_port, one
 from tests.scripted import Answer, ScriptedServer, chat, fine, page, sse
 
@@ -41,15 +42,24 @@ async def test_failures_count_against_the_good_fraction_and_are_never_retried(se
 @pytest.mark.parametrize("reuse", [False, True])
 async def test_a_server_that_closes_though_it_offered_keep_alive(server, reuse):
     server.answer = server.calibration = Answer(WHOLE, then="close")
-    run, _ = await bench(server.url, requests=40, target={"reuse_connections": reuse})
+    run, _ = await bench(
+        server.url,
+        requests=40,
+        target={"reuse_connections": reuse},
+        transport={"keep_alive_proof": 0},
+    )
     assert run.requests["ok"] == len({r.prompt for r in server.measured}) == 40
     assert len(server.measured) == 40
 
 
 @pytest.mark.parametrize(("reuse", "connections"), [(False, 23), (True, 2)])
-async def test_connections_are_fresh_unless_asked(server, monkeypatch, reuse, connections):
-    monkeypatch.setattr(http, "CLOSE_WATCH", 0)
-    await bench(server.url, requests=20, target={"reuse_connections": reuse})
+async def test_connections_are_fresh_unless_asked(server, reuse, connections):
+    await bench(
+        server.url,
+        requests=20,
+        target={"reuse_connections": reuse},
+        transport={"keep_alive_proof": 0},
+    )
     assert server.connections == connections  # with detection and calibration
 
 
@@ -76,10 +86,12 @@ async def test_odd_replies(server, answer, outcome, words):
     assert len(record.error or "") <= 400
 
 
-async def test_an_endless_stream_is_refused(server, monkeypatch):
-    monkeypatch.setattr(exchange, "MAX_REPLY_BYTES", 1 << 20)
+async def test_an_endless_stream_is_refused(server):
     server.answer = Answer([sse(chat("a" * 1000))] * 2000, then="hang")
-    assert "over the limit of 1 MiB" in (await one(server.url)).error
+    assert (
+        "over the limit of 1 MiB"
+        in (await one(server.url, transport={"max_reply_bytes": 1 << 20})).error
+    )
 
 
 async def test_long_prompts_and_long_streams(server):
@@ -104,11 +116,11 @@ async def test_a_closed_port_is_unreachable():
 
 
 async def test_too_few_file_descriptors_are_not_the_servers_fault(server, monkeypatch):
-    def exhausted(info):
+    def exhausted(dialer, info):
         raise OSError(errno.EMFILE, "Too many open files")
 
     def exhaust(request):
-        monkeypatch.setattr(dial, "_new_socket", exhausted)
+        monkeypatch.setattr(dial.Dialer, "_new_socket", exhausted)
         return fine(request)
 
     server.answer = exhaust
@@ -137,26 +149,25 @@ async def test_connecting_starts_afresh_when_a_host_does_not_answer(server, monk
     async def silent_at_first(*arguments, **options):
         return await (real(*arguments, **options) if next(calls) else asyncio.Future())
 
-    monkeypatch.setattr(dial, "REDIAL_AFTER", 0.05)
     monkeypatch.setattr(dial.aiohappyeyeballs, "start_connection", silent_at_first)
-    with await dial.Dialer(Address("http", "127.0.0.1", server.port)).connect() as sock:
+    with await dial.Dialer(
+        Address("http", "127.0.0.1", server.port), TransportTuning(redial_after=0.05)
+    ).connect() as sock:
         assert sock.getpeername()[1] == server.port
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux stamps TCP packets")
-async def test_the_result_names_its_clock(server, monkeypatch):
+async def test_the_result_names_its_clock(server):
     await one(server.url)  # the kernel starts stamping a moment after it is first asked
     assert (await bench(server.url))[0].clock == "kernel"
-    monkeypatch.setattr(dial, "ask_for_kernel_stamps", lambda sock: None)
-    run, _ = await bench(server.url)
+    run, _ = await bench(server.url, transport={"kernel_timestamps": False})
     assert (run.clock, run.requests["ok"]) == ("monotonic", 1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux stamps TCP packets")
 @pytest.mark.parametrize("ends_early", [False, True])
-async def test_streams_that_nap_lose_no_token_and_give_no_gaps(server, monkeypatch, ends_early):
-    monkeypatch.setattr(exchange, "SWEEP_FROM", 0)
-    monkeypatch.setattr(poller, "NAP_FROM", 0)
+async def test_deferred_streams_lose_no_token_and_give_no_gaps(server, monkeypatch, ends_early):
+    eager = {"batch_from_requests": 0, "defer_from_streams": 0}
     streaming, tokens = [], 50 if ends_early else 1000
 
     async def rest():
@@ -170,6 +181,6 @@ async def test_streams_that_nap_lose_no_token_and_give_no_gaps(server, monkeypat
     await one(server.url)  # the kernel starts stamping a moment after it is first asked
     streaming.clear()
     server.answer = Answer([sse(chat("a")), rest])
-    _, records = await bench(server.url, 16, concurrency=16, output_tokens=1000)
+    _, records = await bench(server.url, 16, concurrency=16, output_tokens=1000, transport=eager)
     assert {(record.outcome, record.output_tokens) for record in records} == {("ok", tokens)}
     assert streaming.count(True) == 14 <= sum(not record.detail.chunk_gaps for record in records)

@@ -19,6 +19,7 @@ from tritonclient.grpc import service_pb2
 
 from benchd.backends import reply, triton_inputs
 from benchd.backends.openai import OpenAiReply
+from benchd.backends.reply import ReplyOptions
 from benchd.backends.tgi import TgiReply
 from benchd.config.distributions import parse_lengths, parse_stages
 from benchd.config.url import Address, parse_url, without_credentials
@@ -130,8 +131,8 @@ async def test_an_endless_error_is_reported_by_its_start(server):
     assert status == 1 and "overloaded: HTTP 503: full full" in output, output
 
 
-def fed(decoder, asked, *events):
-    decoder.asked_tokens, decoder.texts = asked, []
+def fed(kind, asked, *events):
+    decoder = kind(ReplyOptions(asked, keep_text=True))
     decoder.head(200, {})
     for event in events:
         decoder.feed(1, event)
@@ -140,7 +141,7 @@ def fed(decoder, asked, *events):
 
 @pytest.mark.parametrize(("asked", "count", "most"), [(16, 1, 10_128), (1000, 3, 34_000)])
 def test_the_limit_on_chunks_follows_the_tokens_and_sequences(asked, count, most):
-    decoder = fed(OpenAiReply(), asked, sequences(count), *[sse(chat("a"))] * (most - count))
+    decoder = fed(OpenAiReply, asked, sequences(count), *[sse(chat("a"))] * (most - count))
     assert decoder.chunks == most
     with pytest.raises(Failure, match=f"limit of {most:,} chunks"):
         decoder.feed(1, sse(chat("a")))
@@ -148,11 +149,11 @@ def test_the_limit_on_chunks_follows_the_tokens_and_sequences(asked, count, most
 
 def test_kept_text_and_token_ids_are_limited():
     most = reply.SPARE_CHARS + 64 * 16
-    decoder = fed(OpenAiReply(), 16, sse(chat("a" * most), usage(1, 1)))
+    decoder = fed(OpenAiReply, 16, sse(chat("a" * most), usage(1, 1)))
     with pytest.raises(Failure, match=f"limit of {most:,} characters"):
         decoder.feed(1, sse(chat("a")))
     with pytest.raises(Failure, match=f"limit of {most:,} characters"):
-        fed(TgiReply(), 16, sse({"token": {"text": "a" * most}}))
+        fed(TgiReply, 16, sse({"token": {"text": "a" * most}}))
 
 
 async def test_too_large_a_grpc_message_is_not_taken_for_overload():

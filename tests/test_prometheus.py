@@ -7,12 +7,13 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from pytest import approx
 
 from benchd.config.target import TargetConfig
-from benchd.core.events import Event
+from benchd.core.events import Detected, Skipped
 from benchd.core.record import Detail, Outcome, SkipReason
 from benchd.core.request import Request
+from benchd.core.signals import TTFT
 from benchd.export import prometheus
 from benchd.export.families import Buckets
-from benchd.export.metrics import GAP_BOUNDS, TTFT_BOUNDS, Metrics
+from benchd.export.metrics import GAP_BOUNDS, Metrics
 from tests.helpers import record, total
 
 DETAIL = Detail(
@@ -50,15 +51,17 @@ def histogram_quantile(quantile, buckets):
 @example([0.01], 50)
 @example([60], 95)
 def test_quantiles_of_ttft_are_within_5_percent(values, percent):
-    buckets = Buckets(TTFT_BOUNDS)
+    buckets = Buckets(TTFT.buckets)
     buckets.add_all(values)
     exact = sorted(values)[-(-percent * len(values) // 100) - 1]
     assert histogram_quantile(percent / 100, buckets) == approx(exact, rel=0.05)
 
 
 def test_no_ttft_bucket_in_range_is_wider_than_5_percent():
-    inside = [i for i, bound in enumerate(TTFT_BOUNDS) if bound >= 0.01 and TTFT_BOUNDS[i - 1] < 60]
-    assert max(TTFT_BOUNDS[i] / TTFT_BOUNDS[i - 1] for i in inside) <= 1.05 + 1e-12
+    inside = [
+        i for i, bound in enumerate(TTFT.buckets) if bound >= 0.01 and TTFT.buckets[i - 1] < 60
+    ]
+    assert max(TTFT.buckets[i] / TTFT.buckets[i - 1] for i in inside) <= 1.05 + 1e-12
 
 
 @given(st.lists(st.floats(0, 10) | st.sampled_from(GAP_BOUNDS)))
@@ -83,7 +86,7 @@ def test_values_and_the_series_budget():
         *[ok] * 1000,
         record(outcome=Outcome.TIMEOUT, ttft_seconds=60, late=True, detail=DETAIL),
         record(outcome=Outcome.BAD_STREAM, ttft_seconds=0.001, detail=DETAIL),
-        Event(time=0, target="t", probe="p", event="skipped", reason=SkipReason.LATE, count=4),
+        Skipped(time=0, target="t", probe="p", reason=SkipReason.LATE, count=4),
     )
     expected = {
         "requests_total": 1002,
@@ -104,7 +107,7 @@ def test_openmetrics_keeps_text_as_text_and_links_to_traces():
     nasty = 'a"}\n# EOF\n\\'
     text = page(
         record(ttft_seconds=0.2, trace_id="a" * 32, detail=DETAIL),
-        Event(time=0, target="t", event="detected", backend="vllm", model=nasty),
+        Detected(time=0, target="t", backend="vllm", model=nasty),
         accept="application/openmetrics-text; version=1.0.0",
         labels={"team": nasty},
     )

@@ -6,6 +6,7 @@ import pytest
 from benchd.core.events import AlarmSettings, Event
 from benchd.export.jsonl import RecordFile, encode_line
 from benchd.results.records_file import RecordsReader
+from tests import helpers
 from tests.helpers import cli, read_lines, record
 from tests.histories import HOUR, history, step
 from tests.test_prometheus import DETAIL
@@ -59,7 +60,7 @@ def times(folder):
 
 def test_files_rotate_within_the_limit_and_each_stands_alone(tmp_path):
     def event(target, what, **more):
-        return Event(time=0, target=target, event=what, **more)
+        return helpers.event(what, target=target, **more)
 
     opening = [
         event("t", "started", settings=AlarmSettings(1)),

@@ -11,8 +11,7 @@ from benchd.config.target import TargetConfig
 from benchd.core.files import replace_file
 from benchd.daemon import reload, saver
 from benchd.daemon.state import StateFolder
-from benchd.load import target as target_module
-from benchd.load.target import Target
+from benchd.load.target import Target, TargetTuning
 from tests.daemons import Live, probed
 from tests.helpers import ended, eventually, get, read_lines, started
 from tests.scripted import Answer, ScriptedServer, fine, page
@@ -229,11 +228,9 @@ async def test_an_unforeseen_error_only_refuses_the_reload(daemon, server, monke
 
 
 @pytest.mark.parametrize("turns", range(5))
-async def test_detection_can_be_cancelled_just_as_it_is_woken(server, monkeypatch, turns):
-    monkeypatch.setattr(target_module, "DETECT_AGAIN_AFTER", 0)
-    detecting = asyncio.create_task(
-        (target := Target(TargetConfig(url=server.url))).keep_detected(print)
-    )
+async def test_detection_can_be_cancelled_just_as_it_is_woken(server, turns):
+    target = Target(TargetConfig(url=server.url), tuning=TargetTuning(retry_detection_after=0))
+    detecting = asyncio.create_task(target.keep_detected(print))
     for _ in range(5):
         await asyncio.sleep(0)
     target.suspect_change()

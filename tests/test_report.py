@@ -1,9 +1,9 @@
 import csv
 from html.parser import HTMLParser
 
+from benchd.core.runs import Energy, PlanRow
 from benchd.export.jsonl import encode_line
 from benchd.results.scaling import with_scaling
-from benchd.results.schema import Energy, PlanRow
 from tests.helpers import cli
 from tests.histories import history
 from tests.runs import run, saved

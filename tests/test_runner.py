@@ -10,7 +10,7 @@ import pytest
 from pytest import approx
 
 from benchd.config.probe import ProbeConfig
-from benchd.load.probe import Ending
+from benchd.load.probe import AttemptEnd
 from benchd.load.runner import Runner
 from benchd.workload.source import RequestSource
 from tests.helpers import in_virtual_time
@@ -45,7 +45,7 @@ class FakeProbe:
         self.most_open = max(self.open, self.most_open)
         await asyncio.sleep(self.takes)
         self.open -= 1
-        return Ending(self.ok(loop.time()), loop.time())
+        return AttemptEnd(self.ok(loop.time()), loop.time())
 
     @property
     def gaps(self):
@@ -54,8 +54,12 @@ class FakeProbe:
 
 def run(probe, seconds=1e6, requests=None, at=None):
     async def scenario():
-        loop, runner = asyncio.get_running_loop(), Runner(probe, lambda _: None, random.Random(1))
-        runner.requests_left = requests or runner.requests_left
+        loop, runner = (
+            asyncio.get_running_loop(),
+            Runner(probe, lambda: lambda _: None, random.Random(1)),
+        )
+        if requests:
+            runner.stop_after(requests)
         loop.call_later(seconds, runner.stop)
         for moment, act in (at or {}).items():
             loop.call_later(moment, act, loop)
@@ -131,7 +135,9 @@ def test_calibrating_again_is_neither_lag_nor_a_burst():
 @pytest.mark.parametrize("turns", range(6))
 def test_it_can_be_cancelled_just_as_a_user_starts_a_request(turns):
     async def scenario():
-        running = asyncio.create_task(Runner(FakeProbe(takes=0, concurrency=3), print).run())
+        running = asyncio.create_task(
+            Runner(FakeProbe(takes=0, concurrency=3), lambda: print).run()
+        )
         for _ in range(20 + turns):
             await asyncio.sleep(0)
         running.cancel()

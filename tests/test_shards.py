@@ -16,11 +16,11 @@ from benchd.config.probe import ProbeConfig
 from benchd.config.shard import Shard
 from benchd.core.errors import UserError
 from benchd.core.record import Outcome
+from benchd.core.runs import Split
 from benchd.load.runner import Runner
 from benchd.load.schedule import arrivals, own_requests
 from benchd.results.merge import merged
 from benchd.results.report.notes import notes_on
-from benchd.results.schema import Split
 from benchd.results.summary import Summary
 from tests.helpers import bench, cli, ended, in_virtual_time, read_lines, record, started
 from tests.test_runner import FakeProbe
@@ -83,8 +83,8 @@ def test_a_count_is_shared_so_that_all_end_together():
 
 def test_a_steady_run_ends_one_gap_after_the_last_of_any_shard():
     async def ends(shard):
-        runner = Runner(FakeProbe(rate=10, arrival="steady"), print, shard=shard)
-        runner.requests_left = 10
+        runner = Runner(FakeProbe(rate=10, arrival="steady"), lambda: print, shard=shard)
+        runner.stop_after(10)
         await runner.run()
         return runner.next_due
 

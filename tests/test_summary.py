@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from benchd.core.events import Event
+from benchd.core.events import Skipped
 from benchd.core.record import Outcome, SkipReason
 from benchd.results.histogram import Histogram
 from benchd.results.summary import Summary
@@ -45,7 +45,7 @@ def test_timeouts_enter_percentiles_and_quick_failures_do_not():
 
 
 def test_the_good_fraction_blames_the_server_only_for_what_it_caused():
-    skips = [Event(time=0, target="t", event="skipped", reason=r, count=2) for r in SkipReason]
+    skips = [Skipped(time=0, target="t", probe="p", reason=r, count=2) for r in SkipReason]
     charged = 2 * sum(reason not in ("late", "resources", "paused") for reason in SkipReason)
     requests = [record(good=True), record(good=False), record(outcome=Outcome.CANCELLED)]
     assert measured(skips + requests)["good_fraction"] == 1 / (2 + charged)
@@ -68,5 +68,5 @@ def test_windows_scale_with_the_run_and_the_result_stays_small():
 
 def test_a_run_that_sent_nothing_offered_no_rate():
     summary = Summary()
-    summary.add(Event(time=0, target="t", event="skipped", reason=SkipReason.RESOURCES, count=5), 1)
+    summary.add(Skipped(time=0, target="t", probe="p", reason=SkipReason.RESOURCES, count=5), 1)
     assert summary.offered is None

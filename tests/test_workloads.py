@@ -19,7 +19,7 @@ from benchd.config.probe import Cancel, Expect, Media
 from benchd.config.yaml_reader import load
 from tests.helpers import bench, cli, one, read_lines
 from tests.scripted import Answer, chat, page, sse, usage
-from tests.test_behaviour import simulator
+from tests.test_conformance import simulator
 from tests.test_datasets import AZURE, saved, talk
 from tests.test_runner import FakeProbe, run
 

@@ -18,7 +18,20 @@ from benchd.alarm.signal_detector import (
     Alarm,
     SignalDetector,
 )
-from benchd.core.events import AlarmSettings, Entry, Event
+from benchd.core.events import (
+    AlarmCleared,
+    AlarmEvent,
+    AlarmRaised,
+    AlarmSettings,
+    BaselineAccepted,
+    Entry,
+    Event,
+    Removed,
+    Restart,
+    Resumed,
+    ServerEvent,
+    Started,
+)
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample, ServerState
 from benchd.core.signals import SIGNALS, SignalName
@@ -28,6 +41,8 @@ CHANGE_WITHIN_BLOCKS = 4
 # For what is not probed any more. A replica's baseline lives on in its group.
 FORGET_AFTER, FORGET_REPLICA_AFTER = 30 * 86_400.0, 3600.0
 RESTART = "the restart"
+
+ALARM_SIGNALS = [name for name, signal in SIGNALS.items() if signal.has_alarm]
 
 Identity = tuple[str, str]  # the model and the version
 
@@ -47,7 +62,7 @@ class WorkloadBaselines(Struct):
 class ProbeDetectors(Struct):
     normal: str  # its key
     tracks: dict[SignalName, SignalDetector] = field(
-        default_factory=lambda: {s: SignalDetector() for s in SIGNALS}
+        default_factory=lambda: {s: SignalDetector() for s in ALARM_SIGNALS}
     )
     evidence: Evidence = field(default_factory=Evidence)
     counted_at: float = 0.0
@@ -68,7 +83,7 @@ class RegressionDetector(Struct):
     targets: dict[str, TargetContext] = {}
     normals: dict[str, WorkloadBaselines] = {}
 
-    def add(self, entry: Entry) -> list[Event]:
+    def add(self, entry: Entry) -> list[AlarmEvent]:
         if isinstance(entry, Record):
             return self._add_request(entry)
         if isinstance(entry, Sample):
@@ -115,10 +130,10 @@ class RegressionDetector(Struct):
         self.targets[name].seen_at = now
         return self.targets[name]
 
-    def _add_request(self, record: Record) -> list[Event]:
+    def _add_request(self, record: Record) -> list[AlarmEvent]:
         now = record.time + (record.duration_seconds or record.ttft_seconds or 0)
         target = self._target(record.target, now)
-        news: list[Event] = []
+        news: list[AlarmEvent] = []
         owner = f"group {record.group}" if record.group else f"target {record.target}"
         key = f"{owner}\n{record.probe}\n{record.workload}\n{target.settings.block}"
         probe = target.probes.get(record.probe)
@@ -245,25 +260,25 @@ class RegressionDetector(Struct):
                 for probe in self._target(name, sample.time).probes.values():
                     probe.evidence.note(evidence.of_gpu(gpu))
 
-    def _add_event(self, event: Event) -> Iterator[Event]:
+    def _add_event(self, event: Event) -> Iterator[AlarmEvent]:
         target, change = self._target(event.target, event.time), None
-        if event.event == "started":
+        if isinstance(event, Started):
             target.settings, target.server = event.settings or AlarmSettings(), None
-        elif event.event == "restart":
+        elif isinstance(event, Restart):
             change = RESTART
-        elif event.model:
+        elif isinstance(event, ServerEvent) and event.model:
             before, target.identity = target.identity, (event.model, event.version or "")
             change = _change(before, target.identity)
-        elif event.event == "resumed" and (probe := target.probes.get(event.probe or "")):
+        elif isinstance(event, Resumed) and (probe := target.probes.get(event.probe)):
             probe.counted_at, target.server = event.time, None
-        elif event.event == "removed":
+        elif isinstance(event, Removed):
             yield from self._remove(event, target)
-        elif event.event == "baseline_accepted" and (probe := target.probes.get(event.probe or "")):
+        elif isinstance(event, BaselineAccepted) and (probe := target.probes.get(event.probe)):
             yield from self._accept(event, probe)
         if change:
             target.changes = [*target.changes[-7:], (event.time, change)]
 
-    def _remove(self, event: Event, target: TargetContext) -> Iterator[Event]:
+    def _remove(self, event: Removed, target: TargetContext) -> Iterator[AlarmEvent]:
         """A baseline of its own is kept for a while, in case that it was removed by mistake."""
         if probe := target.probes.get(name := event.probe or ""):
             yield from _clear_all(event.target, name, probe, event.time)
@@ -276,7 +291,7 @@ class RegressionDetector(Struct):
         if not (event.probe or target.probes):
             del self.targets[event.target]
 
-    def _accept(self, event: Event, probe: ProbeDetectors) -> list[Event]:
+    def _accept(self, event: BaselineAccepted, probe: ProbeDetectors) -> list[AlarmEvent]:
         normal = self.normals[probe.normal]
         for signal, baseline in normal.baselines.items():
             track = probe.tracks[signal]
@@ -287,7 +302,7 @@ class RegressionDetector(Struct):
             if blocks and (track.alarm or not any(each.alarm for each in probe.tracks.values())):
                 baseline.move_to(blocks)
         normal.usual, normal.identity = Usual(), self.targets[event.target].identity
-        return _clear_all(event.target, event.probe or "", probe, event.time)
+        return _clear_all(event.target, event.probe, probe, event.time)
 
 
 def _change(before: Identity | None, now: Identity | None) -> str | None:
@@ -309,7 +324,7 @@ def _latencies(record: Record) -> Iterator[tuple[SignalName, float]]:
         yield "tpot", tpot
 
 
-def _clear_all(target: str, name: str, probe: ProbeDetectors, now: float) -> list[Event]:
+def _clear_all(target: str, name: str, probe: ProbeDetectors, now: float) -> list[AlarmEvent]:
     alarms = {signal: track.alarm for signal, track in probe.tracks.items()}
     for track in probe.tracks.values():
         track.start_over()
@@ -320,11 +335,11 @@ def _clear_all(target: str, name: str, probe: ProbeDetectors, now: float) -> lis
 
 def _event(
     target: str, probe: str, signal: SignalName, alarm: Alarm, now: float, raised: bool
-) -> Event:
-    return Event(
+) -> AlarmEvent:
+    kind = AlarmRaised if raised else AlarmCleared
+    return kind(
         time=now,
         target=target,
-        event="alarm_raised" if raised else "alarm_cleared",
         probe=probe,
         signal=signal,
         onset=alarm.onset,

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from benchd.alarm.detector import RegressionDetector
-from benchd.core.events import Entry
+from benchd.core.events import (
+    AlarmRaised,
+    Entry,
+)
 from benchd.core.signals import SignalName
 
 
@@ -27,9 +30,8 @@ def replay(entries: Iterable[Entry], watch: RegressionDetector | None = None) ->
     watch, raised, cleared = watch or RegressionDetector(), [], {}
     for entry in entries:
         for event in watch.add(entry):
-            assert event.probe is not None and event.signal
             key = event.target, event.probe, event.signal
-            if event.event == "alarm_raised":
+            if isinstance(event, AlarmRaised):
                 alarm = watch.view(*key)[0].alarm
                 assert alarm is not None
                 raised.append((key, alarm))

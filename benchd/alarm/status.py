@@ -8,7 +8,7 @@ from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.signal_detector import Alarm
 from benchd.config.probe import ProbeConfig
 from benchd.core.events import AlarmSettings
-from benchd.core.signals import SIGNALS, SignalName
+from benchd.core.signals import SignalName, judged_signals
 
 
 class SignalStatus(Struct, frozen=True, kw_only=True):
@@ -29,7 +29,7 @@ def signal_statuses(
     paused: bool = False,
 ) -> dict[SignalName, SignalStatus]:
     """An alarm stays up through a pause, since nothing has shown that its cause is gone."""
-    signals = SIGNALS[: probe.stream + (probe.stream and probe.output_tokens != 1)]
+    signals = [s.name for s in judged_signals(probe.stream, probe.output_tokens) if s.has_alarm]
     return {s: _standing(watch, target, probe.name, s, settings, paused) for s in signals}
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from benchd.backends.reply import Reply
+from benchd.backends.reply import Reply, ReplyOptions
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import Backend
@@ -29,7 +29,7 @@ class Dialect(Struct, frozen=True):
     path: str  # of the URL, or the gRPC method
     operation: Literal["chat", "text_completion"]
     encode: Callable[[Request], bytes]  # raises UserError for what the server cannot be sent
-    new_reply: Callable[[Request], Reply]
+    new_reply: Callable[[Request, ReplyOptions], Reply]
     headers: Mapping[str, str] = {}
     counts_input: bool = True  # False where the server is known not to
 

@@ -22,7 +22,9 @@ def dialect(server: Server, probe: ProbeConfig) -> Dialect:
         }
         return msgspec.json.encode(with_extra(fields, request, probe))
 
-    return Dialect("/completion", "text_completion", encode, lambda _: NativeReply())
+    return Dialect(
+        "/completion", "text_completion", encode, lambda _, options: NativeReply(options)
+    )
 
 
 class _Timings(Struct, gc=False):

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from benchd.backends.dialect import Dialect, Server, data_url, plain_prompt, with_extra
-from benchd.backends.reply import Count, Reply, stream_error
+from benchd.backends.reply import DEFAULT_REPLY_OPTIONS, Count, Reply, ReplyOptions, stream_error
 from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
 from benchd.core.request import Attachment, Request
@@ -38,9 +38,9 @@ def dialect(server: Server, probe: ProbeConfig) -> Dialect:
             fields["stop"] = [fields["stop"]]
         return msgspec.json.encode(fields)
 
-    def new_reply(request: Request) -> Reply:
+    def new_reply(request: Request, options: ReplyOptions) -> Reply:
         asked = {**request.extra, **probe.extra}.get("n")
-        return OpenAiReply(asked if isinstance(asked, int) else 1)
+        return OpenAiReply(options, asked if isinstance(asked, int) else 1)
 
     if chat:
         return Dialect("/v1/chat/completions", "chat", encode, new_reply)
@@ -110,8 +110,8 @@ _decode_identity = msgspec.json.Decoder(_Identity).decode
 
 
 class OpenAiReply(Reply):
-    def __init__(self, choices: int = 1) -> None:
-        super().__init__()
+    def __init__(self, options: ReplyOptions = DEFAULT_REPLY_OPTIONS, choices: int = 1) -> None:
+        super().__init__(options)
         self._several = choices > 1
         self._unfinished: set[int] = set()
 

@@ -1,14 +1,16 @@
 """What a stream said and when, in terms that all dialects share. No I/O."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from benchd.core.json_limits import DECODE_ERRORS, SURELY_WITHIN, OverLimit, check_json
 from benchd.core.record import Outcome, TokenSource
+from benchd.core.request import Request
 from benchd.transport.failure import Failure, error_in_stream, refusal, retry_after
 from benchd.transport.http import check_not_redirected
 from benchd.transport.sse import MAX_EVENT_BYTES, EventParser
+from benchd.workload.tokenizer import Tokenizer
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1_000_000_000)]
 MAX_ERROR_BODY = 64 << 10
@@ -25,18 +27,27 @@ _HINTS = {
 }
 
 
+class ReplyOptions(NamedTuple):
+    """What a reply's decoder must know about the request."""
+
+    asked_tokens: int = 0
+    streamed: bool = True
+    cancel_at_tokens: int = 0  # 0 is never
+    keep_text: bool = False
+
+
+DEFAULT_REPLY_OPTIONS = ReplyOptions()
+
+
 class Reply:
     """A dialect supplies `event`, which reports what it finds through `output` and the fields."""
 
     always_events = False  # whether even a reply that is not streamed comes as an event
     is_json = True
 
-    def __init__(self) -> None:
-        # Set by whoever sends the request
-        self.asked_tokens = 0
-        self.streamed = True
-        self.cancel_at_tokens = 0
-        self.texts: list[str] | None = None  # a list, to have the first sequence's answer kept
+    def __init__(self, options: ReplyOptions = DEFAULT_REPLY_OPTIONS) -> None:
+        self.asked_tokens, self.streamed, self.cancel_at_tokens, keep_text = options
+        self.texts: list[str] | None = [] if keep_text else None  # the first sequence's answer
         # Found in the reply
         self.status: int | None = None
         self.headers: dict[bytes, bytes] = {}
@@ -195,6 +206,21 @@ class Reply:
         status = self.status or 0
         words = f"HTTP {status}: {error_text(bytes(self.before_events))}".rstrip(":. ")
         return refusal(status, words + _HINTS.get(status, ""), retry_after(self.headers))
+
+    def count_with(self, tokenizer: Tokenizer, request: Request) -> None:
+        """Fills in the token counts, and the text, that the server left out of a complete reply."""
+        text = "".join(self.texts or ())
+        if self.token_ids and not text:
+            self.texts = [text := tokenizer.decode(self.token_ids)]
+        if not self.output_tokens:
+            parts = text, "".join(self.other_texts)
+            self.output_tokens = sum(len(tokenizer.encode(part)) for part in parts)
+            self.token_source = "tokenizer"
+        if self.input_tokens is None:
+            prompts = (request.text, *request.more_prompts)
+            self.input_tokens = len(request.token_ids) or sum(
+                len(tokenizer.encode(prompt, special=True)) for prompt in prompts
+            )
 
     def tokens(self) -> tuple[int | None, TokenSource | None]:
         if self.output_tokens:

@@ -31,7 +31,7 @@ def dialect(server: Server, probe: ProbeConfig) -> Dialect:
         return msgspec.json.encode({"inputs": images + request.text, "parameters": parameters})
 
     path = "/generate_stream" if probe.stream else "/generate"
-    return Dialect(path, "text_completion", encode, lambda _: TgiReply())
+    return Dialect(path, "text_completion", encode, lambda _, options: TgiReply(options))
 
 
 class _Token(Struct, gc=False):

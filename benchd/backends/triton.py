@@ -8,7 +8,14 @@ import msgspec
 from msgspec import Struct
 
 from benchd.backends.dialect import Dialect, Server
-from benchd.backends.reply import Count, Reply, error_text, stream_error
+from benchd.backends.reply import (
+    DEFAULT_REPLY_OPTIONS,
+    Count,
+    Reply,
+    ReplyOptions,
+    error_text,
+    stream_error,
+)
 from benchd.backends.triton_inputs import flat_list, inputs_for, token_ids
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig
@@ -101,8 +108,14 @@ class TritonReply(Reply):
 
     always_events = True
 
-    def __init__(self, model: ModelConfig, probe: ProbeConfig, request: Request) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        model: ModelConfig,
+        probe: ProbeConfig,
+        request: Request,
+        options: ReplyOptions = DEFAULT_REPLY_OPTIONS,
+    ) -> None:
+        super().__init__(options)
         self._accumulates = model.accumulates
         self._prompts = request.text, *request.more_prompts
         self._texts: dict[tuple[int, int, int], tuple[int, _Text]] = {}

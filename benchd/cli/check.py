@@ -55,7 +55,7 @@ def check(config: str | None, target: str | None, offline: bool, deep: bool, **f
         name = checked.config.name
         if checked.problem:
             click.echo(f"{name}: {checked.endpoint.printable(checked.problem.message)}", err=True)
-        elif seen := checked.detected():
+        elif seen := checked.server_event():
             server = f"{seen.backend} {seen.version}".strip()
             click.echo(f"{name}: {server}, serving {seen.model}")
         for record in records:

@@ -1,56 +1,156 @@
-"""x"""
+"""Events: what happened besides requests. With records and samples they form the record stream.
+
+Each kind of event is a struct, tagged with the name that it has in the `event` field of a records
+file. Readers of the stream tell the kinds apart with `isinstance` or `match`.
+"""
 
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from benchd.core.record import Record, SkipReason
+from benchd.core.runs import RunEnding, RunSetup
 from benchd.core.samples import Sample
 from benchd.core.signals import SignalName
 
+RECORDS_VERSION = 1
+
 
 class AlarmSettings(Struct, frozen=True):
-    block: Annotated[float, Meta(gt=0)] = 15.0
+    """The alarm's settings. They are in the records so that `replay` judges as the daemon did."""
+
+    block: Annotated[float, Meta(gt=0)] = 15.0  # seconds
     learning_blocks: Annotated[int, Meta(gt=0)] = 40
     min_slowdown: Annotated[float, Meta(gt=1)] = 1.15
 
 
-class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind", tag="event"):
-    """Something other than a request that a reader of the records needs to know."""
+class Event(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="event"):
+    """The base of all events."""
 
     time: float
     target: str
-    event: Literal[
-        "started",
-        "detected",
-        "new_version",
-        "new_model",
-        "restart",
-        "skipped",
-        "alarm_raised",
-        "alarm_cleared",
-        "baseline_accepted",
-        "paused",
-        "resumed",
-        "removed",
-    ]
-    probe: str | None = None
-    reason: SkipReason | None = None
-    count: int | None = None
-    until: float | None = None  # of a pause that was ordered
+
+    @property
+    def name(self) -> str:
+        """The value of the `event` field in a records file."""
+        return str(self.__struct_config__.tag)
+
+
+class Started(Event, frozen=True, kw_only=True, tag="started"):
+    """The daemon began to probe the target, or the alarm's settings changed."""
+
+    settings: AlarmSettings | None = None
+
+
+class ServerEvent(Event, frozen=True, kw_only=True):
+    """The base of the events that say what the server is."""
+
     backend: str | None = None
     model: str | None = None
     version: str | None = None
-    settings: AlarmSettings | None = None
-    signal: SignalName | None = None
-    onset: float | None = None
-    ratio: float | None = None
-    cause: str | None = None
+
+
+class Detected(ServerEvent, frozen=True, tag="detected"):
+    """The server was identified for the first time."""
+
+
+class NewVersion(ServerEvent, frozen=True, tag="new_version"):
+    """The server reports another version than before."""
+
+
+class NewModel(ServerEvent, frozen=True, tag="new_model"):
+    """The server serves another model than before."""
+
+
+class Restart(Event, frozen=True, tag="restart"):
+    """The server's own metrics show that it has restarted."""
+
+
+class Removed(Event, frozen=True, kw_only=True, tag="removed"):
+    """A probe is no longer configured. Without `probe`, the whole target is gone."""
+
+    probe: str | None = None
+
+
+class ProbeEvent(Event, frozen=True, kw_only=True):
+    """The base of the events that are about one probe."""
+
+    probe: str
+
+
+class Skipped(ProbeEvent, frozen=True, kw_only=True, tag="skipped"):
+    """Requests were due, but were not sent."""
+
+    reason: SkipReason
+    count: int
+
+
+class Paused(ProbeEvent, frozen=True, kw_only=True, tag="paused"):
+    """The probe stopped sending. Without `until`, it is outside its active hours."""
+
+    until: float | None = None
+
+
+class Resumed(ProbeEvent, frozen=True, tag="resumed"):
+    """The probe sends again after a pause."""
+
+
+class AlarmEvent(ProbeEvent, frozen=True, kw_only=True):
+    """The base of the events that describe an alarm."""
+
+    signal: SignalName
+    onset: float
+    ratio: float
+    cause: str
     since: str | None = None
-    evidence: tuple[str, ...] | None = None
+    evidence: tuple[str, ...]
 
 
+class AlarmRaised(AlarmEvent, frozen=True, tag="alarm_raised"):
+    """A signal has regressed."""
+
+
+class AlarmCleared(AlarmEvent, frozen=True, tag="alarm_cleared"):
+    """A regression has ended, was accepted, or its probe is gone."""
+
+
+class BaselineAccepted(ProbeEvent, frozen=True, tag="baseline_accepted"):
+    """An operator accepted the probe's current latency as its baseline."""
+
+
+class RunStarted(ProbeEvent, frozen=True, kw_only=True, tag="run_started"):
+    """`bench` or one level of `sweep` began to measure."""
+
+    setup: RunSetup
+
+
+class WindowStarted(ProbeEvent, frozen=True, tag="window_started"):
+    """A run with `--stable` was not stable yet, and began its next measurement window."""
+
+
+class RunEnded(ProbeEvent, frozen=True, kw_only=True, tag="run_ended"):
+    """The last request of the run has ended."""
+
+    ending: RunEnding
+
+
+AnyEvent = (
+    Started
+    | Detected
+    | NewVersion
+    | NewModel
+    | Restart
+    | Removed
+    | Skipped
+    | Paused
+    | Resumed
+    | AlarmRaised
+    | AlarmCleared
+    | BaselineAccepted
+    | RunStarted
+    | WindowStarted
+    | RunEnded
+)
 Entry = Record | Event | Sample
-
 Emit = Callable[[Entry], None]

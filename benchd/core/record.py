@@ -52,9 +52,6 @@ class Detail(Struct, frozen=True, kw_only=True):
     operation: str
     request: Request
     chunk_gaps: list[float]
-    text: str | None = None  # kept only where it is judged
-    chunks: int = 0
-    echoed: bool = False
     first_chunk_seconds: float | None
     response_id: str | None
     span_id: str | None

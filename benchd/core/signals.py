@@ -1,7 +1,90 @@
-"""x"""
+"""The signal table: one row for each latency figure that can regress.
 
-from typing import Literal
+The alarm, the deploy gate, the saturation check, reports, the status page and the exports all loop
+over this table, so none of them spells out TTFT or TPOT. Every signal is measured in seconds.
+"""
 
-SignalName = Literal["ttft", "tpot"]
+import math
+from typing import Literal, NamedTuple
 
-SIGNALS: tuple[SignalName, ...] = ("ttft", "tpot")
+from benchd.core.record import Record
+
+SignalName = Literal["ttft", "tpot", "duration"]
+
+
+class Signal(NamedTuple):
+    """A latency figure that each request gives."""
+
+    name: SignalName  # in labels, SLOs, thresholds and events
+    label: str  # in tables and sentences
+    field: str  # the field of a record, and of a run, that holds it
+    metric: str  # the name of its Prometheus histogram
+    help: str
+    buckets: tuple[float, ...]  # the histogram's upper bounds, in seconds
+    needs_stream: bool
+    least_output_tokens: int = 1
+    includes_queueing: bool = True  # whether time in the server's queue is a part of it
+    has_alarm: bool = True
+
+    def read(self, record: Record) -> float | None:
+        """The request's value in seconds, or None if it has none that counts as a latency."""
+        return getattr(record, self.field) if record.outcome.timed else None
+
+
+def geometric(first: float, last: float, ratio: float, digits: int = 2) -> tuple[float, ...]:
+    """Round bucket bounds from `first` to `last`, each at most `ratio` times the one before."""
+    bounds = [first]
+    while bounds[-1] < last:
+        exact = bounds[-1] * ratio
+        places = digits - 1 - math.floor(math.log10(exact))
+        bounds.append(min(math.floor(exact * 10**places + 1e-9) / 10**places, last))
+    return tuple(bounds)
+
+
+TTFT = Signal(
+    name="ttft",
+    label="TTFT",
+    field="ttft_seconds",
+    metric="benchd_ttft_seconds",
+    help="Time to first token (TTFT): seconds from sending a request to its first output.",
+    # Prometheus interpolates a quantile inside one bucket, so 5% buckets make it right to 5%.
+    buckets=(0.0025, 0.005, *geometric(0.0098, 61.0, 1.05, digits=4), 120.0, 300.0),
+    needs_stream=True,
+)
+TPOT = Signal(
+    name="tpot",
+    label="TPOT",
+    field="tpot_seconds",
+    metric="benchd_tpot_seconds",
+    help="Time per output token (TPOT): a request's mean seconds per token after the first.",
+    buckets=(0.0005, *geometric(0.001, 1.0, 1.19), 2.5),
+    needs_stream=True,
+    least_output_tokens=2,
+    includes_queueing=False,
+)
+DURATION = Signal(
+    name="duration",
+    label="Duration",
+    field="duration_seconds",
+    metric="benchd_request_duration_seconds",
+    help="Seconds from sending a request to the end of its reply.",
+    buckets=(0.01, 0.025, *geometric(0.05, 120.0, 1.45), 300.0, 600.0),
+    needs_stream=False,
+    has_alarm=False,
+)
+
+SIGNALS: dict[SignalName, Signal] = {signal.name: signal for signal in (TTFT, TPOT, DURATION)}
+
+
+def judged_signals(stream: bool, output_tokens: int | str | None = None) -> list[Signal]:
+    """The signals by which a workload is judged. The first one includes any time in the queue.
+
+    A streamed request's duration is made of its TTFT and TPOT, so judging it too would add only
+    another chance of a false alarm.
+    """
+    longest = output_tokens if isinstance(output_tokens, int) else math.inf
+    return [
+        signal
+        for signal in SIGNALS.values()
+        if signal.needs_stream == stream and signal.least_output_tokens <= longest
+    ]

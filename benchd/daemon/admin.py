@@ -7,7 +7,10 @@ from benchd.alarm.status import signal_statuses
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.core.errors import UserError
-from benchd.core.events import Emit, Event
+from benchd.core.events import (
+    BaselineAccepted,
+    Emit,
+)
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.pauses import DEFAULT_PAUSE, LONGEST_PAUSE, Pause, Scope, without
 from benchd.daemon.reconciler import Reconciler
@@ -34,7 +37,7 @@ class AdminApi:
         # Replicas share a baseline, which the last one sets: that must be a slow one.
         for target, probe, _ in sorted(accepted, key=lambda each: each[2]):
             name, now = probe.name, time.time()
-            self._emit(Event(time=now, target=target.name, event="baseline_accepted", probe=name))
+            self._emit(BaselineAccepted(time=now, target=target.name, probe=name))
         return await self._stored(accepted=[f"{t.name}/{p.name}" for t, p, _ in accepted])
 
     async def pause(self, order: PauseRequest) -> dict[str, Any]:

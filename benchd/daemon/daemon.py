@@ -24,6 +24,7 @@ from benchd.daemon.self_metrics import SelfMetrics
 from benchd.daemon.state import ListenAddress, StateFolder
 from benchd.daemon.status import Status
 from benchd.daemon.transitions import TransitionLogger
+from benchd.daemon.tuning import DaemonTuning
 from benchd.daemon.web import application
 from benchd.export.alarm_metrics import regression_families
 from benchd.export.families import Family
@@ -44,6 +45,7 @@ class Options(NamedTuple):
     records: Path | None = None
     records_limit: int | None = None
     shard: Shard = WHOLE
+    tuning: DaemonTuning = DaemonTuning()
 
 
 async def run_daemon(origin: ConfigSource, options: Options, stop: asyncio.Event) -> None:
@@ -70,7 +72,7 @@ class _Daemon:
     ) -> None:
         self._tasks, self._options, self._keeper, self._outputs = tasks, options, keeper, outputs
         self._guard, self._news = options.guard or WebAuth(), TransitionLogger()
-        self._fleet = Fleet(tasks, outputs, self._emit, keeper.state)
+        self._fleet = Fleet(tasks, outputs, self._emit, keeper.state, options.tuning)
         self._roster = Reconciler(tasks, self._fleet, options.shard)
         self._reloader = Reloader(origin, self._roster, self._guard)
         self._upkeep = SelfMetrics(self._reloader, self._roster, keeper, outputs, self._fleet)

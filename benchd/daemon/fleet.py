@@ -4,17 +4,26 @@ import asyncio
 import logging
 import time
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from benchd.config.probe import DEFAULT_INTERVAL, ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
-from benchd.core.events import AlarmSettings, Emit, Event
+from benchd.core.events import (
+    AlarmSettings,
+    Emit,
+    Event,
+    Paused,
+    Removed,
+    Resumed,
+    Started,
+)
 from benchd.core.files import file_stamp
 from benchd.daemon.pauses import Rest, rest_of
 from benchd.daemon.state import State
+from benchd.daemon.tuning import DaemonTuning
 from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
@@ -54,11 +63,17 @@ class _Member(NamedTuple):
 
 class Fleet:
     def __init__(
-        self, tasks: asyncio.TaskGroup, outputs: Outputs, emit: Emit, state: State
+        self,
+        tasks: asyncio.TaskGroup,
+        outputs: Outputs,
+        emit: Emit,
+        state: State,
+        tuning: DaemonTuning,
     ) -> None:
+        self._tuning = tuning
         self.settings = AlarmSettings()
         self.rests: dict[tuple[str, str], Rest] = {}
-        self.monitor = Scraper([], emit)
+        self.monitor = Scraper([], emit, poll_every=tuning.scrape_every)
         self._tasks, self._outputs, self._emit, self._state = tasks, outputs, emit, state
         self._stalls = StallMonitor()
         self._members: dict[str, _Member] = {}
@@ -86,7 +101,7 @@ class Fleet:
                 if not dataset or file_stamp(dataset) == probe.source.stamp:
                     kept[probe.config.name] = probe
         else:
-            target = Target(config)
+            target = Target(config, tuning=self._tuning.target)
         probes = [
             (kept.get(p.name) or self._new_probe(target, p), header_values(p.headers))
             for p in config.probes
@@ -98,7 +113,14 @@ class Fleet:
         """A group's replicas draw from one pool of rows, which can take many megabytes."""
         group, dataset = target.config.group, config.dataset
         key = group and dataset and (group, repr(config), file_stamp(dataset))
-        probe = Probe(target, config, self._stalls, True, self._sources.get(key))
+        probe = Probe(
+            target,
+            config,
+            self._stalls,
+            unattended=True,
+            source=self._sources.get(key),
+            sampler=self._outputs.new_sampler(),
+        )
         if key and not probe.config.speed:  # each gets all of a trace
             self._sources[key] = probe.source
         return probe
@@ -118,35 +140,35 @@ class Fleet:
         await self._stop(members, staying)
         # Spread out, so that targets neither start nor stay in step.
         for place, each in enumerate(prepared):
-            self._start(each, DEFAULT_INTERVAL * place / len(prepared))
+            self._start(each, self._tuning.stagger * place / len(prepared))
         for name in removed:
             self._remove_probes(name, list(self._members[name].probes))
             self.monitor.drop(name)
             del self._members[name]
-            self._announce(name, "removed")
+            self._announce(name, Removed)
         self.follow_pauses()
 
     def judge_by(self, settings: AlarmSettings) -> None:
         if settings != self.settings:
             self.settings = settings
             for name in self._members:
-                self._announce(name, "started", settings=settings)
+                self._announce(name, Started, settings=settings)
 
     def follow_pauses(self) -> None:
         now = time.time()
         for name, member in self._members.items():
             for key, (probe, *_) in member.probes.items():
                 rest = rest_of(member.target.config, probe.config, self._state.pauses, now)
-                probe.paused = rest is not None
+                probe.set_paused(rest is not None)
                 if rest is None and (name, key) in self.rests:
                     del self.rests[name, key]
-                    self._announce(name, "resumed", probe=key)
+                    self._announce(name, Resumed, probe=key)
                 elif rest and rest != self.rests.get((name, key)):
                     self.rests[name, key] = rest
-                    self._announce(name, "paused", probe=key, until=rest.until)
+                    self._announce(name, Paused, probe=key, until=rest.until)
             resting = all(running.probe.paused for running in member.probes.values())
-            if resting != member.target.resting:
-                member.target.rest(resting)
+            if resting != member.target.paused:
+                member.target.set_paused(resting)
                 self._outputs.metrics.forget_readings(name)
 
     async def drain(self, timeout: float) -> None:
@@ -172,11 +194,10 @@ class Fleet:
     def _start(self, prepared: Prepared, delay: float) -> None:
         config, target, name = prepared.config, prepared.target, prepared.config.name
         member = self._members.get(name)
-        target.config = config
-        target.use(prepared.endpoint)
+        target.reconfigure(config, prepared.endpoint)
         self.monitor.watch(target, prepared.places)
         if member is None or member.target is not target:
-            target.stale = True
+            target.require_detection()
             detecting = self._tasks.create_task(self._detect(target, delay))
             member = self._members[name] = _Member(
                 target, detecting, member.probes if member else {}
@@ -184,21 +205,20 @@ class Fleet:
             self._outputs.metrics.detected.pop(name, None)
             self._outputs.metrics.forget_readings(name)
             # This puts the settings into the records, so that a replay uses the same.
-            self._announce(name, "started", settings=self.settings)
+            self._announce(name, Started, settings=self.settings)
         self._remove_probes(name, member.probes.keys() - {probe.name for probe in config.probes})
         for place, (probe, headers) in enumerate(prepared.probes):
-            probe.headers, running = headers, member.probes.get(probe.config.name)
+            probe.use_headers(headers)
+            running = member.probes.get(probe.config.name)
             if running is None or running.probe is not probe:
-                later = DEFAULT_INTERVAL * place / len(prepared.probes)
+                later = self._tuning.stagger * place / len(prepared.probes)
                 member.probes[probe.config.name] = self._run(probe, delay, later)
 
     def _run(self, probe: Probe, delay: float, first_request_after: float) -> _Running:
-        probe.sample = self._outputs.add_probe(
-            probe.target.config, probe.config, lambda: probe.in_flight
-        )
+        self._outputs.add_probe(probe.target.config, probe.config, lambda: probe.in_flight)
         for note in probe.source.notes:
             log.warning("%s/%s: %s", probe.target.config.name, probe.config.name, note)
-        runner = Runner(probe, self._emit)
+        runner = Runner(probe, lambda: self._emit)
 
         async def run() -> None:
             await asyncio.sleep(delay)
@@ -215,7 +235,7 @@ class Fleet:
         for name in names:
             del self._members[target].probes[name]
             self.rests.pop((target, name), None)
-            self._announce(target, "removed", probe=name)
+            self._announce(target, Removed, probe=name)
 
-    def _announce(self, target: str, event: Any, **more: Any) -> None:
-        self._emit(Event(time=time.time(), target=target, event=event, **more))
+    def _announce(self, target: str, kind: Callable[..., Event], **more: Any) -> None:
+        self._emit(kind(time=time.time(), target=target, **more))

@@ -8,14 +8,21 @@ import msgspec
 
 from benchd import __version__
 from benchd.alarm.description import describe
-from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.detector import ALARM_SIGNALS, RegressionDetector
 from benchd.alarm.status import SignalStatus, recent_blocks, signal_statuses
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
-from benchd.core.events import Entry, Event
+from benchd.core.events import (
+    AlarmCleared,
+    Entry,
+    Event,
+    Removed,
+    Resumed,
+    Skipped,
+)
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.samples import Sample
-from benchd.core.signals import SIGNALS, SignalName
+from benchd.core.signals import SignalName
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.self_metrics import SelfMetrics
 from benchd.export.metrics import Metrics
@@ -40,7 +47,7 @@ class Status:
         self._fleet, self._watch, self._metrics, self._upkeep = fleet, watch, metrics, upkeep
         self._probes: dict[tuple[str, str | None], _Heard] = defaultdict(_Heard)
         self._failures: deque[dict[str, Any]] = deque(maxlen=KEPT_LINES)
-        self._past_alarms: deque[Event] = deque(maxlen=KEPT_LINES)
+        self._past_alarms: deque[AlarmCleared] = deque(maxlen=KEPT_LINES)
         self._energy_problems: dict[str, str | None] = {}
 
     def add(self, entry: Entry) -> None:
@@ -57,17 +64,18 @@ class Status:
                 self._add_failure(entry)
 
     def _add_event(self, event: Event) -> None:
-        key = event.target, event.probe
-        if event.reason is SkipReason.BACKOFF:
-            self._probes[key].at, self._probes[key].backing_off = time.monotonic(), True
-        elif event.event == "alarm_cleared":
-            self._past_alarms.appendleft(event)
-        elif event.event == "resumed":
-            self._probes[key] = _Heard()
-            self._probes[key].at = time.monotonic()
-        elif event.event == "removed":
-            self._probes.pop(key, None)
-            self._energy_problems.pop(event.target, None)
+        match event:
+            case Skipped(reason=SkipReason.BACKOFF):
+                heard = self._probes[event.target, event.probe]
+                heard.at, heard.backing_off = time.monotonic(), True
+            case AlarmCleared():
+                self._past_alarms.appendleft(event)
+            case Resumed():
+                heard = self._probes[event.target, event.probe] = _Heard()
+                heard.at = time.monotonic()
+            case Removed():
+                self._probes.pop((event.target, event.probe), None)
+                self._energy_problems.pop(event.target, None)
 
     def _add_failure(self, record: Record) -> None:
         """Repeats are counted on one line, so that an outage does not push out all else."""
@@ -104,7 +112,7 @@ class Status:
         rest, heard = self._fleet.rests.get(key), self._probes[key]
         heard.at = max(heard.at, self._fleet.running_since(*key))
         signals = signal_statuses(self._watch, target.name, probe, self._fleet.settings, bool(rest))
-        blocks = {signal: recent_blocks(self._watch, *key, signal) for signal in SIGNALS}
+        blocks = {signal: recent_blocks(self._watch, *key, signal) for signal in ALARM_SIGNALS}
         return {
             "target": target.name,
             "group": target.group,
@@ -163,9 +171,7 @@ def _signal(
     return fields
 
 
-def _past(event: Event) -> dict[str, Any]:
-    summary = describe(
-        event.signal or "", event.ratio or 1, event.cause or "unknown", event.since, past=True
-    )
+def _past(event: AlarmCleared) -> dict[str, Any]:
+    summary = describe(event.signal, event.ratio, event.cause, event.since, past=True)
     facts = {name: getattr(event, name) for name in ("target", "probe", "signal", "onset", "cause")}
     return facts | {"cleared_at": event.time, "summary": summary}

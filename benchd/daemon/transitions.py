@@ -5,7 +5,19 @@ from collections.abc import Iterator
 from logging import INFO, WARNING
 
 from benchd.alarm.description import describe
-from benchd.core.events import Entry, Event
+from benchd.core.events import (
+    AlarmCleared,
+    AlarmRaised,
+    BaselineAccepted,
+    Detected,
+    Entry,
+    Event,
+    Paused,
+    Removed,
+    Restart,
+    Resumed,
+    ServerEvent,
+)
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
 from benchd.daemon.pauses import pause_words
@@ -48,7 +60,7 @@ class TransitionLogger:
         elif isinstance(entry, Sample):
             yield from self._of_sample(entry, now)
         else:
-            if entry.event == "removed":
+            if isinstance(entry, Removed):
                 self._probes.pop((entry.target, entry.probe or ""), None)
                 for source in () if entry.probe else ("server", "energy"):
                     self._sources.pop((entry.target, source), None)
@@ -75,25 +87,25 @@ class TransitionLogger:
 
 
 def _of_event(event: Event) -> Iterator[tuple[int, str]]:
-    if event.backend:
+    if isinstance(event, ServerEvent):
         server = f"{event.backend} {event.version}".strip()
-        verb = "is" if event.event == "detected" else "is now"
+        verb = "is" if isinstance(event, Detected) else "is now"
         yield INFO, f"{event.target} {verb} {server}, serving {event.model}"
-    elif event.event == "restart":
+    elif isinstance(event, Restart):
         yield INFO, f"{event.target} has restarted"
-    elif event.event == "removed" and not event.probe:
+    elif isinstance(event, Removed) and not event.probe:
         yield INFO, f"{event.target} is no longer a target"
-    elif event.event == "paused":
+    elif isinstance(event, Paused):
         yield INFO, f"{event.target}/{event.probe} is paused {pause_words(event.until)}"
-    elif event.event == "resumed":
+    elif isinstance(event, Resumed):
         yield INFO, f"{event.target}/{event.probe} is resumed"
-    elif event.event == "baseline_accepted":
+    elif isinstance(event, BaselineAccepted):
         yield INFO, f"{event.target}/{event.probe}: its latency now is accepted as its baseline"
-    elif event.event == "alarm_cleared":
+    elif isinstance(event, AlarmCleared):
         yield (
             INFO,
             f"{event.target}/{event.probe}: the {str(event.signal).upper()} alarm has cleared",
         )
-    elif event.signal and event.ratio and event.cause:
-        what = describe(event.signal, event.ratio, event.cause, event.since, event.evidence or ())
+    elif isinstance(event, AlarmRaised):
+        what = describe(event.signal, event.ratio, event.cause, event.since, event.evidence)
         yield WARNING, f"{event.target}/{event.probe}: {what}"

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import itertools
-import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from benchd.config.probe import ProbeConfig
 from benchd.config.run_length import ALONE, Part, RunLength
 from benchd.core.events import Entry
 from benchd.core.record import Outcome, Record
+from benchd.core.runs import Split
 from benchd.core.samples import Sample
 from benchd.core.tasks import run_until
 from benchd.experiment.tally import Tally
@@ -27,7 +27,7 @@ from benchd.load.schedule import own_requests
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
 from benchd.results.energy import RunEnergy
-from benchd.results.schema import Run, Split
+from benchd.results.schema import Run
 from benchd.results.stability import AGREEING_WINDOWS, Stability
 from benchd.results.summary import Summary
 from benchd.scrape.scraper import Scraper
@@ -54,9 +54,16 @@ class Bench:
         extent: RunLength,
         outputs: Outputs,
         part: Part = ALONE,
+        stalls: StallMonitor | None = None,
     ) -> None:
         self._target, self._extent, self._outputs = target, extent, outputs
-        self._probe = probe = Probe(target, config, StallMonitor())
+        sampler, self._window = outputs.new_sampler(), WARM_UP
+        self._probe = probe = Probe(
+            target,
+            config,
+            stalls or StallMonitor(),
+            sampler=lambda: sampler() if sampler and self._tallies else None,
+        )
         self._part, config = part, probe.config
         self._requests = extent.requests and own_requests(config, extent.requests, part.shard)
         self._users = part.shard.share(config.users)
@@ -65,8 +72,8 @@ class Bench:
         ends_by_itself = config.speed or config.stages
         if extent.stable is not None or not ends_by_itself:
             self._extent = extent.bounded()
-        self._sample = outputs.add_probe(target.config, config, lambda: probe.in_flight)
-        self._runner = Runner(probe, functools.partial(self._emit, WARM_UP), shard=part.shard)
+        outputs.add_probe(target.config, config, lambda: probe.in_flight)
+        self._runner = Runner(probe, self._sink, shard=part.shard)
         self._monitor = Scraper([target], self._on_telemetry)
         self._energy_before = RunEnergy()
         self._stability = Stability(extent.stable or 0, judge_throughput=not config.open_loop)
@@ -95,7 +102,7 @@ class Bench:
 
     async def _measure(self) -> None:
         await self._target.detect()
-        if event := self._target.detected():
+        if event := self._target.server_event():
             self._outputs.emit(event)
             await self._watch_idle()
         self._stage = "calibrating"
@@ -103,7 +110,7 @@ class Bench:
         if self._probe.problem:
             self.misdirected = True
             self._open_tally(0)
-            await self._probe.attempt(self._tallies[0].began, self._runner.emit)
+            await self._probe.attempt(self._tallies[0].began, self._sink())
             return
         if self._part.start_at:
             self._stage = "waiting for its start"
@@ -120,7 +127,7 @@ class Bench:
             await self._runner.run()
             if self.misdirected:
                 return
-            self._runner = Runner(self._probe, self._runner.emit, shard=self._part.shard)
+            self._runner = Runner(self._probe, self._sink, shard=self._part.shard)
         if self._target.config.energy:
             await self._monitor.poll()  # so that the server's count starts after calibration
         self._begin()
@@ -141,8 +148,9 @@ class Bench:
     def _begin(self) -> None:
         if not self._runner.requests_left:
             return
-        self._stage, self._probe.sample = "measuring", self._sample
-        self._runner.requests_left = self._requests or math.inf
+        self._stage = "measuring"
+        if self._requests:
+            self._runner.stop_after(self._requests)
         self._open_tally(0)
         if self._extent.stable is not None:
             self._beside.append(self._group.create_task(self._stop_once_stable()))
@@ -155,7 +163,10 @@ class Bench:
             Tally(window, self._probe.config, self._users, self._energy_before, amid_load)
         )
         del self._tallies[1:-AGREEING_WINDOWS]
-        self._runner.emit = functools.partial(self._emit, window)
+        self._window = window
+
+    def _sink(self) -> Callable[[Entry], None]:
+        return functools.partial(self._emit, self._window)
 
     async def _stop_once_stable(self) -> None:
         first, length, most = self._tallies[0], self._extent.window or 0, self._extent.duration or 0

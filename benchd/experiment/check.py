@@ -43,7 +43,7 @@ async def _check_target(target: Target, watch: StallMonitor, deep: bool) -> Chec
             await probe.attempt(time.monotonic(), entries.append)
             caveats[config.name] = [*filter(None, [probe.calibration.caveat]), *probe.source.notes]
         if deep and target.server:
-            findings = await check_conformance(target, watch)
+            findings = await check_conformance(target, target.server, watch)
     finally:
         await target.close()
     records = [entry for entry in entries if isinstance(entry, Record)]

@@ -59,13 +59,3 @@ class Family(NamedTuple):
     help: str
     points: Iterable[Point]
     unit: str = ""  # for OTLP, where the name does not say it
-
-
-def geometric(first: float, last: float, ratio: float, digits: int = 2) -> tuple[float, ...]:
-    """Round bounds from `first` to `last`, each at most `ratio` times the one before."""
-    bounds = [first]
-    while bounds[-1] < last:
-        exact = bounds[-1] * ratio
-        places = digits - 1 - math.floor(math.log10(exact))
-        bounds.append(min(math.floor(exact * 10**places + 1e-9) / 10**places, last))
-    return tuple(bounds)

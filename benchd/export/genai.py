@@ -9,8 +9,9 @@ from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.config.url import parse_url
 from benchd.core.record import Outcome, Record
+from benchd.core.signals import DURATION, TTFT
 from benchd.export.families import Buckets, Family
-from benchd.export.metrics import DURATION_BOUNDS, GAP_BOUNDS, TTFT_BOUNDS
+from benchd.export.metrics import GAP_BOUNDS
 
 SCHEMA_URL = "https://opentelemetry.io/schemas/1.41.1"
 
@@ -19,8 +20,8 @@ _FIRST_CHUNK = "gen_ai.client.operation.time_to_first_chunk"
 _CHUNK_GAP = "gen_ai.client.operation.time_per_output_chunk"
 _TOKENS = "gen_ai.client.token.usage"
 _HISTOGRAMS = {
-    _DURATION: ("GenAI operation duration.", "s", DURATION_BOUNDS),
-    _FIRST_CHUNK: ("Time to the first chunk of any kind.", "s", TTFT_BOUNDS),
+    _DURATION: ("GenAI operation duration.", "s", DURATION.buckets),
+    _FIRST_CHUNK: ("Time to the first chunk of any kind.", "s", TTFT.buckets),
     _CHUNK_GAP: ("Time between chunks of output.", "s", GAP_BOUNDS),
     _TOKENS: ("Input and output tokens used.", "{token}", tuple(4.0**n for n in range(14))),
 }

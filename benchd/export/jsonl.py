@@ -9,11 +9,17 @@ from pathlib import Path
 import msgspec
 
 from benchd.core.errors import UserError
-from benchd.core.events import Entry, Event
+from benchd.core.events import (
+    RECORDS_VERSION,
+    Entry,
+    Event,
+    Removed,
+    ServerEvent,
+    Started,
+)
 from benchd.core.record import Record
 from benchd.export.rotation import LineFile
 
-VERSION = 1
 FLUSH_EVERY = 0.2
 MAX_WAITING_LINES = 50_000
 
@@ -23,7 +29,8 @@ log = logging.getLogger(__name__)
 def encode_line(entry: Entry) -> bytes:
     if isinstance(entry, Record):
         entry = msgspec.structs.replace(entry, detail=None)
-    return b'{"v":%d,%s\n' % (VERSION, msgspec.json.encode(entry)[1:])
+    kind = b'"kind":"event",' if isinstance(entry, Event) else b""
+    return b'{"v":%d,%s%s\n' % (RECORDS_VERSION, kind, msgspec.json.encode(entry)[1:])
 
 
 class RecordFile:
@@ -44,9 +51,9 @@ class RecordFile:
 
     def add(self, entry: Entry) -> None:
         line = encode_line(entry)
-        if isinstance(entry, Event) and (entry.settings or entry.backend):
-            self._context[entry.target, bool(entry.backend)] = line
-        elif isinstance(entry, Event) and entry.event == "removed" and not entry.probe:
+        if isinstance(entry, Started | ServerEvent):
+            self._context[entry.target, isinstance(entry, ServerEvent)] = line
+        elif isinstance(entry, Removed) and not entry.probe:
             for of_server in (False, True):
                 self._context.pop((entry.target, of_server), None)
         if len(self._waiting) < MAX_WAITING_LINES:

@@ -8,17 +8,25 @@ from typing import Any, Literal
 
 from benchd import __version__
 from benchd.config.target import TargetConfig
-from benchd.core.events import Entry, Event
+from benchd.core.events import (
+    Entry,
+    Event,
+    NewModel,
+    NewVersion,
+    Paused,
+    Removed,
+    Restart,
+    Resumed,
+    ServerEvent,
+    Skipped,
+)
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.samples import Sample
-from benchd.export.families import Buckets, Family, Point, geometric
+from benchd.core.signals import SIGNALS
+from benchd.export.families import Buckets, Family, Point
 from benchd.export.scrape_metrics import ScrapeMetrics
 from benchd.scrape.cost import EnergyCosts
 
-# A quantile is read inside one bucket, so buckets 5% wide make it right to 5%.
-TTFT_BOUNDS = (0.0025, 0.005, *geometric(0.0098, 61.0, 1.05, digits=4), 120.0, 300.0)
-TPOT_BOUNDS = (0.0005, *geometric(0.001, 1.0, 1.19), 2.5)
-DURATION_BOUNDS = (0.01, 0.025, *geometric(0.05, 120.0, 1.45), 300.0, 600.0)
 GAP_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 5.0)
 OVERHEAD_BOUNDS = (0.001, 0.0025, 0.01, 0.05, 0.25, 1.0)
 
@@ -32,13 +40,14 @@ class ProbeMetrics:
         self.last_success: float | None = None
         self.paused = 0
         self.paused_until: float | None = None
-        self.ttft, self.tpot = Buckets(TTFT_BOUNDS), Buckets(TPOT_BOUNDS)
-        self.duration, self.chunk_gap = Buckets(DURATION_BOUNDS), Buckets(GAP_BOUNDS)
+        self.signals = {name: Buckets(signal.buckets) for name, signal in SIGNALS.items()}
+        self.chunk_gap = Buckets(GAP_BOUNDS)
         self.connect, self.lag = Buckets(OVERHEAD_BOUNDS), Buckets(OVERHEAD_BOUNDS)
         self.count_in_flight: Callable[[], int] = int
 
     def snapshot(self) -> dict[str, Any]:
         values = {name: copy.copy(value) for name, value in vars(self).items()}
+        values |= {name: copy.copy(buckets) for name, buckets in self.signals.items()}
         return values | {"in_flight": self.count_in_flight()}
 
     def add(self, record: Record) -> None:
@@ -55,9 +64,8 @@ class ProbeMetrics:
         ended = record.time + detail.ended_after
         trace_id, span_id = record.trace_id, detail.span_id
         exemplar = (ended, trace_id, span_id) if trace_id and span_id else None
-        self.ttft.add(record.ttft_seconds, exemplar)
-        self.tpot.add(record.tpot_seconds, exemplar)
-        self.duration.add(record.duration_seconds, exemplar)
+        for name, signal in SIGNALS.items():
+            self.signals[name].add(signal.read(record), exemplar)
         self.chunk_gap.add_all(detail.chunk_gaps)
         if record.outcome is Outcome.OK:
             self.last_success = ended
@@ -81,10 +89,8 @@ _GAUGES = (
     ("pause_expiry_timestamp_seconds", "paused_until", "When a pause that was ordered ends."),
 )
 _HISTOGRAMS = (
-    ("ttft_seconds", "ttft", "Time from sending a request to its first generated output."),
-    ("tpot_seconds", "tpot", "A request's mean time for each output token after the first."),
+    *((s.metric.removeprefix("benchd_"), s.name, s.help) for s in SIGNALS.values()),
     ("chunk_gap_seconds", "chunk_gap", "Time between chunks of output."),
-    ("request_duration_seconds", "duration", "Time from sending a request to its end."),
     ("connect_seconds", "connect", "Time to resolve, connect and set up TLS."),
     ("schedule_lag_seconds", "lag", "How long after its planned time benchd began a request."),
 )
@@ -102,7 +108,7 @@ class Metrics:
     def __init__(self) -> None:
         self.dropped: dict[str, Callable[[], int]] = {}
         self.more: Callable[[], list[Family]] = list
-        self.detected: dict[str, Event] = {}
+        self.detected: dict[str, ServerEvent] = {}
         self.costs = EnergyCosts()
         self._probes: dict[tuple[str, str | None], ProbeMetrics] = {}
         self._labels: dict[str, dict[str, str]] = {}
@@ -130,21 +136,24 @@ class Metrics:
             self._add_event(entry)
 
     def _add_event(self, event: Event) -> None:
-        key = event.target, event.probe
-        if event.reason:
-            self._probes[key].skipped[event.reason] += event.count or 0
-        elif event.event in ("paused", "resumed"):
-            own = self._probes[key]
-            own.paused, own.paused_until = int(event.event == "paused"), event.until
-        elif event.event == "removed" and event.probe:
-            del self._probes[key]
-        elif event.event == "removed":
-            del self._labels[event.target], self._changes[event.target]
-            self.detected.pop(event.target, None)
-            self.forget_readings(event.target)
-        elif event.event in _CHANGES:
-            self._changes[event.target][event.event] += 1
-        if event.backend:
+        match event:
+            case Skipped():
+                self._probes[event.target, event.probe].skipped[event.reason] += event.count
+            case Paused():
+                own = self._probes[event.target, event.probe]
+                own.paused, own.paused_until = 1, event.until
+            case Resumed():
+                own = self._probes[event.target, event.probe]
+                own.paused, own.paused_until = 0, None
+            case Removed(probe=None):
+                del self._labels[event.target], self._changes[event.target]
+                self.detected.pop(event.target, None)
+                self.forget_readings(event.target)
+            case Removed():
+                del self._probes[event.target, event.probe]
+            case Restart() | NewVersion() | NewModel():
+                self._changes[event.target][event.name] += 1
+        if isinstance(event, ServerEvent):
             self.detected[event.target] = event
 
     def families(self) -> Iterator[Family]:

@@ -18,7 +18,10 @@ from benchd import __version__
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.core.errors import UserError
-from benchd.core.events import Entry, Event
+from benchd.core.events import (
+    Entry,
+    Removed,
+)
 from benchd.core.record import Record
 from benchd.core.request import Trace
 from benchd.core.tasks import in_thread
@@ -57,13 +60,14 @@ class Otlp:
             self._exporting = asyncio.create_task(self._keep_exporting(interval))
             metrics.dropped["metrics"] = lambda: self._failed_exports
 
-    def add_probe(self, target: TargetConfig, probe: ProbeConfig) -> Callable[[], Trace | None]:
-        """Returns what decides which of the probe's requests are traced."""
+    def add_probe(self, target: TargetConfig, probe: ProbeConfig) -> None:
         self._probes[target.name, probe.name] = GenAi(target, probe)
-        return sampler() if self._traces else lambda: None
+
+    def new_sampler(self) -> Callable[[], Trace | None] | None:
+        return sampler() if self._traces else None
 
     def add(self, entry: Entry) -> None:
-        if isinstance(entry, Event) and entry.event == "removed" and entry.probe:
+        if isinstance(entry, Removed) and entry.probe:
             del self._probes[entry.target, entry.probe]
         elif isinstance(entry, Record):
             probe = self._probes[entry.target, entry.probe]

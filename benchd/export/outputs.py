@@ -42,10 +42,15 @@ class Outputs:
 
     def add_probe(
         self, target: TargetConfig, probe: ProbeConfig, in_flight: Callable[[], int]
-    ) -> Callable[[], Trace | None]:
-        """Starts the probe's series. Returns what decides which of its requests are traced."""
+    ) -> None:
+        """Starts the probe's series."""
         self.metrics.add_probe(target, probe.name, in_flight)
-        return self._otlp.add_probe(target, probe) if self._otlp else lambda: None
+        if self._otlp:
+            self._otlp.add_probe(target, probe)
+
+    def new_sampler(self) -> Callable[[], Trace | None] | None:
+        """For one probe: decides which of its requests are traced. None if tracing is off."""
+        return self._otlp.new_sampler() if self._otlp else None
 
     def emit(self, entry: Entry) -> None:
         for read in self._readers:

@@ -1,29 +1,38 @@
-"""Sizes a probe's prompts, with one-token requests that are not recorded."""
+"""Calibration: finds how many words make a prompt of the configured number of tokens.
+
+It sends a few one-token requests that are not recorded, and fits a line through the server's own
+token counts. The same requests show whether the server accepts the field that forces the length
+of the output.
+"""
 
 import asyncio
-import time
+import logging
 from collections.abc import Mapping
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from benchd.backends.dialect import Server
-from benchd.backends.table import dialect_for
 from benchd.config.probe import ProbeConfig
 from benchd.core.record import Outcome
 from benchd.core.request import Request
+from benchd.load.client import Call, Client
+from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
 from benchd.transport.failure import Failure, OutOfResources, unforeseen
-from benchd.transport.timing import Timing
 from benchd.workload.calibration import Fit, fit, next_trial
 from benchd.workload.synthetic import prompt
 from benchd.workload.tokenizer import tokenizer_of
 
-REFUSED_FIELD = (400, 422)
-_LEAST_LENGTH_FIELDS = ("min_tokens", "min_length")  # they clash with asking for one token
+REFUSED_FIELD = (400, 422)  # the statuses with which servers refuse a field that they do not know
+_LEAST_LENGTH_FIELDS = ("min_tokens", "min_length")  # these clash with asking for one token
+
+log = logging.getLogger(__name__)
 
 
 class Calibration(Struct, frozen=True):
+    """How to size a probe's prompts for one server, and whether its output can be forced."""
+
     fit: Fit
     force_length: bool = True
     failure: Failure | None = None
@@ -35,37 +44,29 @@ class Calibration(Struct, frozen=True):
         return None if self.force_length else "the server refuses to force the output length"
 
 
-def uncalibrated(probe: ProbeConfig) -> Calibration:
-    return Calibration(fit(round(probe.input_lengths.mean), {}))
-
-
 async def calibrate(
-    target: Target, server: Server, probe: ProbeConfig, headers: Mapping[str, str]
+    target: Target,
+    server: Server,
+    probe: ProbeConfig,
+    headers: Mapping[str, str],
+    stalls: StallMonitor,
 ) -> Calibration:
-    """Never raises: with no count from the server, a word is taken for a token."""
-    extra = {k: v for k, v in probe.extra.items() if k not in _LEAST_LENGTH_FIELDS}
-    plain = msgspec.structs.replace(probe, extra=extra, batch_size=1)
+    """Never raises. If the server gives no token count, one word is taken to be one token."""
+    extra = {name: value for name, value in probe.extra.items() if name not in _LEAST_LENGTH_FIELDS}
     tokenizer, wanted = tokenizer_of(probe.tokenizer), round(probe.input_lengths.mean)
-    counts: dict[int, int] = {}
+    counts: dict[int, int] = {}  # tokens, by the number of words in the prompt
     force_length, failure = True, None
 
     async def count(words: int, force_length: bool) -> int | None:
         request = Request(prompt(words, probe.prefix_tokens, probe.name), 1, force_length)
-        reply, timing = dialect.new_reply(request), Timing(time.monotonic())
-        reply.streamed = probe.stream
-        marked = {**headers, "X-Benchd": "calibration"}
-        try:
-            async with asyncio.timeout(probe.timeout):
-                await target.send(dialect, dialect.encode(request), marked, reply, timing)
-        except (TimeoutError, OutOfResources) as error:
-            raise Failure(Outcome.TIMEOUT, "no reply to calibration") from error
-        except Failure:
-            if reply.input_tokens is None:  # a lone token may have no text; its count still holds
-                raise
-        return reply.input_tokens
+        response = await client.send(Call(request, headers, purpose="calibration"))
+        # A single token may have no text, which is a failure, but the prompt's count still holds.
+        if response.failure and response.reply.input_tokens is None:
+            raise response.failure
+        return response.reply.input_tokens
 
     async def first_count(words: int) -> tuple[int | None, bool]:
-        """Some servers refuse fields they do not know. One refusal alone may be chance."""
+        """Tries twice with a forced length, since one refusal may have another cause."""
         for _ in range(2):
             try:
                 return await count(words, True), True
@@ -75,8 +76,8 @@ async def calibrate(
         return await count(words, False), False
 
     try:
-        dialect = dialect_for(server, plain)
-        while dialect.counts_input and (words := next_trial(wanted, counts)):
+        client = Client(target, server, replace(probe, extra=extra, batch_size=1), stalls)
+        while client.dialect.counts_input and (words := next_trial(wanted, counts)):
             if counts:
                 tokens = await count(words, force_length)
             else:
@@ -84,9 +85,58 @@ async def calibrate(
             if tokens is None:
                 break
             counts[words] = tokens
+    except OutOfResources as error:
+        failure = Failure(Outcome.UNREACHABLE, f"benchd cannot open a connection: {error}")
     except Exception as error:
         failure = error if isinstance(error, Failure) else unforeseen(error)
     if tokenizer and not counts:
         while words := next_trial(wanted, counts):
             counts[words] = len(tokenizer.encode(prompt(words), special=True))
     return Calibration(fit(wanted, counts), force_length, failure)
+
+
+class Calibrator:
+    """Keeps one probe's calibration current, in a task that runs beside the probe's load."""
+
+    def __init__(
+        self, target: Target, probe: ProbeConfig, stalls: StallMonitor, logs: bool
+    ) -> None:
+        self.calibration = Calibration(fit(round(probe.input_lengths.mean), {}))
+        self._target, self._probe, self._stalls, self._logs = target, probe, stalls, logs
+        self._task: asyncio.Task[None] | None = None
+        self._model: tuple[str, str] | None = None  # the backend and model last calibrated for
+        self._answers_since_failure = 0
+
+    async def follow(
+        self, server: Server, headers: Mapping[str, str], patience: float | None
+    ) -> None:
+        """Calibrates if the model is new. Waits only for the first, for `patience` seconds."""
+        before, self._model = self._model, (server.backend, server.model)
+        if before != self._model:
+            task = self._start(server, headers)
+            if before is None:
+                await asyncio.wait([task], timeout=patience)
+
+    def retry_if_failed(self, server: Server, headers: Mapping[str, str]) -> None:
+        """Call it for each answer. It retries after the 1st, 2nd, 4th, 8th and so on."""
+        if self.calibration.failure and not (self._task and not self._task.done()):
+            self._answers_since_failure += 1
+            if self._answers_since_failure.bit_count() == 1:
+                self._start(server, headers)
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def _start(self, server: Server, headers: Mapping[str, str]) -> asyncio.Task[None]:
+        self.close()
+        self._task = asyncio.create_task(self._calibrate(server, headers))
+        return self._task
+
+    async def _calibrate(self, server: Server, headers: Mapping[str, str]) -> None:
+        target, probe = self._target, self._probe
+        before, started = self.calibration.caveat, target.clock.monotonic()
+        self.calibration = await calibrate(target, server, probe, headers, self._stalls)
+        target.update_backoff(self.calibration.failure, started)
+        if self._logs and self.calibration.caveat not in (None, before):
+            log.warning("%s/%s: %s", target.config.name, probe.name, self.calibration.caveat)

@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from benchd.config.shard import WHOLE, Shard
 from benchd.core.events import Emit
 from benchd.core.record import SkipReason
-from benchd.load.probe import Ending, Probe
+from benchd.load.probe import AttemptEnd, Probe
 from benchd.load.schedule import arrivals, next_arrival, next_turn, own_share, withheld_until
 from benchd.workload.source import PlannedRow
 
@@ -17,18 +17,28 @@ USERS_STARTED_AT_ONCE = 4  # more would hold up the reading of replies
 
 
 class Runner:
+    """Starts a probe's requests when they are due, in an open or a closed loop."""
+
     def __init__(
-        self, probe: Probe, emit: Emit, rng: random.Random | None = None, shard: Shard = WHOLE
+        self,
+        probe: Probe,
+        sink: Callable[[], Emit],
+        rng: random.Random | None = None,
+        shard: Shard = WHOLE,
     ) -> None:
-        self.emit = emit  # each request keeps the one that was set when it started
+        """`sink` is asked as each request starts where its record is to go.
+
+        That lets a benchmark tell warm-up requests from measured ones, whenever they end.
+        """
         self.requests_left = math.inf
         self.next_due = 0.0  # when one more request would have started, in any shard
+        self._sink = sink
         self._probe, self._shard = probe, shard
         self._rows = own_share(probe.source.planned, shard)
         self._rng = rng or random.Random()
         self._loop = asyncio.get_running_loop()
         self._schedule: asyncio.Task[None] | None = None
-        self._requests: set[asyncio.Task[Ending]] = set()
+        self._requests: set[asyncio.Task[AttemptEnd]] = set()
 
     async def run(self, delay: float = 0.0) -> None:
         """Returns once stopped, when every request has ended. Cancelling it cancels them."""
@@ -44,6 +54,10 @@ class Runner:
                     await asyncio.wait([self._schedule])
                 finally:  # users hear of a cancellation later than the group that they launch in
                     self.stop()
+
+    def stop_after(self, requests: int) -> None:
+        """Starts only so many more requests."""
+        self.requests_left = min(self.requests_left, requests)
 
     def stop(self) -> None:
         """Starts no more requests."""
@@ -62,17 +76,17 @@ class Runner:
             if await self._prepare():
                 start = self._loop.time() - offset  # the schedule has stood still meanwhile
             if reason := probe.withheld:
-                self.emit(probe.skipped(reason))
+                self._skip(reason)
             elif len(self._requests) < cap:
                 self._launch(start + offset, row)
             else:
-                self.emit(probe.skipped(SkipReason.IN_FLIGHT_CAP))
+                self._skip(SkipReason.IN_FLIGHT_CAP)
             arrival, missed = next_arrival(due, offset, self._loop.time() - start)
             self.next_due = (
                 start + offset + (arrival[0] - offset if arrival else 0) / self._shard.of
             )
             if missed:
-                self.emit(probe.skipped(probe.withheld or SkipReason.LATE, missed))
+                self._skip(probe.withheld or SkipReason.LATE, missed)
         self.requests_left = 0
 
     def _arrivals(self) -> Iterator[tuple[float, PlannedRow]]:
@@ -102,7 +116,7 @@ class Runner:
                 return
             started = self._loop.time()
             if reason := probe.withheld:
-                self.emit(probe.skipped(reason))
+                self._skip(reason)
                 ends = None if reason is SkipReason.PAUSED else probe.target.backoff.until
                 planned = next_turn(
                     started, withheld_until(started, took, ends), pace, 0, self._rng
@@ -119,8 +133,12 @@ class Runner:
             await self._probe.prepare()
         return needed
 
-    def _launch(self, planned: float, row: PlannedRow) -> asyncio.Task[Ending]:
-        request = self._group.create_task(self._probe.attempt(planned, self.emit, row))
+    def _skip(self, reason: SkipReason, count: int = 1) -> None:
+        emit = self._sink()
+        emit(self._probe.skipped(reason, count))
+
+    def _launch(self, planned: float, row: PlannedRow) -> asyncio.Task[AttemptEnd]:
+        request = self._group.create_task(self._probe.attempt(planned, self._sink(), row))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
         self.requests_left -= 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 # Being held up for longer than this counts as late.
 LATE_AFTER = 0.01
 # How often the watch looks. Looking closely costs little once the loop is busy anyway.
-LOOK_EVERY, LOOK_CLOSELY_EVERY, BUSY_FROM = 0.01, 0.002, 8
+CHECK_EVERY, BUSY_CHECK_EVERY, BUSY_FROM = 0.01, 0.002, 8
 HICCUP_AFTER = 0.002
 
 
@@ -49,11 +49,14 @@ class LoopStalls(NamedTuple):
 class StallMonitor:
     """A timer that runs while any request is open. When it fires late, benchd was held up."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, check_every: float = CHECK_EVERY, busy_check_every: float = BUSY_CHECK_EVERY
+    ) -> None:
+        self._periods = check_every, busy_check_every
         self._loop = asyncio.get_running_loop()
         self._loop_stalls = LoopStalls(Stalls(), Stalls())
         self._open = 0
-        self._period = LOOK_EVERY
+        self._period = check_every
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.contextmanager
@@ -78,5 +81,6 @@ class StallMonitor:
 
     def _tick(self) -> None:
         self.loop_stalls()
-        self._period = LOOK_CLOSELY_EVERY if self._open >= BUSY_FROM else LOOK_EVERY
+        quiet, busy = self._periods
+        self._period = busy if self._open >= BUSY_FROM else quiet
         self._timer = self._loop.call_later(self._period, self._tick) if self._open else None

@@ -1,18 +1,18 @@
-"""A server under load: how to reach it, and what is known of it now."""
+"""A target: a server under load, its connection, and what detection last found out about it."""
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from benchd.backends.detect import Mismatch, detect_http, detect_triton
 from benchd.backends.dialect import Dialect, Server
 from benchd.backends.reply import Reply
 from benchd.config.target import TargetConfig
-from benchd.core.events import Emit, Event
+from benchd.core.clock import SYSTEM_CLOCK, Clock
+from benchd.core.events import Detected, Emit, NewModel, NewVersion, ServerEvent
 from benchd.core.record import Outcome
 from benchd.load.backoff import MAX_WAIT, Backoff
 from benchd.transport.credentials import endpoint_of
@@ -20,60 +20,94 @@ from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure, OutOfResources, unforeseen
 from benchd.transport.http import HttpClient
 from benchd.transport.timing import Timing
+from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
 if TYPE_CHECKING:
     from benchd.transport.grpc import GrpcClient
 
-QUICK_DETECTION_TIMEOUT, DETECTION_TIMEOUT = 2.0, 10.0
-DETECT_AGAIN_AFTER, DETECT_EVERY = 1.0, 30.0
+
+class TargetTuning(NamedTuple):
+    """How often a target is detected, and how long it is waited for. All times are seconds."""
+
+    detect_every: float = 30.0  # while detection works
+    retry_detection_after: float = 1.0
+    quick_detection_timeout: float = 2.0
+    slow_detection_timeout: float = 10.0
+    longest_backoff: float = MAX_WAIT
+    transport: TransportTuning = DEFAULT_TRANSPORT
+
+
+DEFAULT_TARGET_TUNING = TargetTuning()
 
 
 class Target:
-    def __init__(self, config: TargetConfig) -> None:
-        self.config = config
+    """One server. All of its probes share its connections, its detection and its back-off."""
+
+    def __init__(
+        self,
+        config: TargetConfig,
+        clock: Clock = SYSTEM_CLOCK,
+        tuning: TargetTuning = DEFAULT_TARGET_TUNING,
+    ) -> None:
+        """Reads the target's secrets and certificates, and raises UserError."""
+        self.config, self.clock = config, clock
         self.endpoint = endpoint_of(config)
         self.server: Server | None = None
         self.problem: Failure | None = None  # why the last detection failed
-        self.in_flight = 0
-        self.backoff = Backoff()
-        self.resting = False  # all its probes are paused, so it is sent nothing at all
+        self.in_flight = 0  # benchd's open requests to the model, calibration included
+        self.backoff = Backoff(longest=tuning.longest_backoff)
+        self.paused = False  # all of its probes are paused, so it is sent nothing at all
         self.stale = False  # it must be detected before the next request
-        self._freshening = asyncio.Lock()
-        self._own_secrets = self.endpoint.secrets
-        self._sending, self._last_ended = 0, 0.0
-        self._suspect = asyncio.Event()
-        self._client: HttpClient | GrpcClient
+        self._tuning = tuning
+        self._detecting = asyncio.Lock()
+        self._current_secrets = self.endpoint.secrets
+        self._last_ended = 0.0
+        self._change_suspected = asyncio.Event()
+        self._transport: HttpClient | GrpcClient
         if self.endpoint.address.grpc:
             from benchd.backends import triton_grpc
             from benchd.transport import grpc
 
-            self._client = grpc.GrpcClient(self.endpoint)
-            self._repository = triton_grpc.GrpcRepository(self._client)
+            self._transport = grpc.GrpcClient(self.endpoint)
+            self._repository = triton_grpc.GrpcRepository(self._transport)
         else:
-            self._client = HttpClient(self.endpoint, config.reuse_connections)
+            self._transport = HttpClient(self.endpoint, config.reuse_connections, tuning.transport)
 
     @property
     def active_at(self) -> float:
-        """When it last had work from benchd, calibration included."""
-        return time.monotonic() if self._sending else self._last_ended
+        """The monotonic time at which the server last had work from benchd."""
+        return self.clock.monotonic() if self.in_flight else self._last_ended
 
-    def use(self, endpoint: Endpoint) -> None:
-        """Takes rotated credentials. The former ones stay hidden, as a reply may yet echo them."""
-        if endpoint != msgspec.structs.replace(self.endpoint, secrets=self._own_secrets):
-            secrets, self._own_secrets = endpoint.secrets | self._own_secrets, endpoint.secrets
-            self.endpoint = msgspec.structs.replace(endpoint, secrets=secrets)
-            self._client.endpoint = self.endpoint
+    def reconfigure(self, config: TargetConfig, endpoint: Endpoint) -> None:
+        """Takes a configuration that differs in its probes only, and rotated credentials."""
+        self.config = config
+        if endpoint != replace(self.endpoint, secrets=self._current_secrets):
+            # The previous secrets stay hidden too, since an open request may yet echo them.
+            hidden = endpoint.secrets | self._current_secrets
+            self._current_secrets = endpoint.secrets
+            self.endpoint = replace(endpoint, secrets=hidden)
+            self._transport.use_credentials(self.endpoint)
             self.suspect_change()
 
-    def rest(self, resting: bool) -> None:
-        self.resting, self.stale = resting, True
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self.require_detection()
         self.suspect_change()
 
-    async def freshen(self) -> None:
-        async with self._freshening:
-            if self.stale:
-                await self.detect()
-                self.stale = False
+    def require_detection(self) -> None:
+        """Makes the probes wait for a detection before their next request."""
+        self.stale = True
+
+    def suspect_change(self) -> None:
+        """Brings the next periodic detection forward."""
+        self._change_suspected.set()
+
+    def update_backoff(self, failure: Failure | None, started: float) -> None:
+        """Takes the outcome of a request that began at the monotonic time `started`."""
+        if failure and failure.outcome is Outcome.OVERLOADED:
+            self.backoff.refused(started, self.clock.monotonic(), failure.wait)
+        elif failure is None or failure.outcome is Outcome.WRONG_OUTPUT:
+            self.backoff.served(started)
 
     async def send(
         self,
@@ -83,23 +117,38 @@ class Target:
         reply: Reply,
         timing: Timing,
     ) -> None:
-        headers = {**dialect.headers, **headers}
-        self._sending += 1
+        """Carries an encoded request over the transport. Only the client calls this."""
+        self.in_flight += 1
         try:
-            if isinstance(self._client, HttpClient):
-                await self._client.stream(dialect.path, body, headers, reply, timing)
-            else:
-                await self._client.stream(dialect.path, body, headers, reply.message, timing)
+            await self.transmit(dialect.path, body, {**dialect.headers, **headers}, reply, timing)
         finally:
-            self._sending -= 1
-            self._last_ended = time.monotonic()
+            self.in_flight -= 1
+            self._last_ended = self.clock.monotonic()
         reply.end(timing.received or timing.started)
 
-    async def detect(self, timeout: float = QUICK_DETECTION_TIMEOUT) -> None:
-        """A server that is merely down keeps its last description: the requests will tell."""
+    async def transmit(
+        self, path: str, body: bytes, headers: Mapping[str, str], reply: Reply, timing: Timing
+    ) -> None:
+        if isinstance(self._transport, HttpClient):
+            await self._transport.stream(path, body, headers, reply, timing)
+        else:
+            await self._transport.stream(path, body, headers, reply.message, timing)
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def detect_if_stale(self) -> None:
+        async with self._detecting:
+            if self.stale:
+                await self.detect()
+                self.stale = False
+
+    async def detect(self, timeout: float | None = None) -> None:
+        """Never raises. A server that is down keeps its description, and its requests fail."""
+        timeout = timeout or self._tuning.quick_detection_timeout
         try:
             async with asyncio.timeout(timeout):
-                self._adopt(await self._ask())
+                self._adopt(await self._identify())
         except Mismatch as mismatch:
             self.server, self.problem = None, mismatch
         except Failure as failure:
@@ -116,71 +165,69 @@ class Target:
             self.problem = unforeseen(error)
 
     async def keep_detected(self, emit: Emit) -> None:
-        """Follows the server through restarts, new versions and new models."""
-        announced = None
+        """Detects the server again and again, and emits each new version or model."""
+        announced, tuning = None, self._tuning
         async with asyncio.TaskGroup() as group:
-            patient: asyncio.Task[None] | None = None
+            slow_attempt: asyncio.Task[None] | None = None
             while True:
-                if not self.resting:
-                    await self.freshen()
+                if not self.paused:
+                    await self.detect_if_stale()
                 if self.server and self.server is not announced:
-                    if event := self.detected(announced):
+                    if event := self.server_event(announced):
                         emit(event)
                     announced = self.server
-                asked = (self.problem and self.problem.wait) or 0.0
-                await asyncio.sleep(max(DETECT_AGAIN_AFTER, min(asked, MAX_WAIT)))
-                if self.problem is None:
-                    with contextlib.suppress(TimeoutError):
-                        async with asyncio.timeout(DETECT_EVERY):
-                            await self._suspect.wait()
-                self._suspect.clear()
-                if self.resting or self.stale or time.monotonic() < self.backoff.until:
+                await self._wait_for_next_detection()
+                if self.paused or self.stale or self.clock.monotonic() < self.backoff.until:
                     continue
-                # One attempt waits for a slow server; quick ones beside it find one that is back.
-                if patient is None or patient.done():
-                    patient = group.create_task(self.detect(DETECTION_TIMEOUT))
-                    await asyncio.wait([patient], timeout=QUICK_DETECTION_TIMEOUT)
+                # One attempt waits for a slow server. Quick ones beside it find one that is back.
+                if slow_attempt is None or slow_attempt.done():
+                    slow_attempt = group.create_task(self.detect(tuning.slow_detection_timeout))
+                    await asyncio.wait([slow_attempt], timeout=tuning.quick_detection_timeout)
                 else:
                     await self.detect()
 
-    def suspect_change(self) -> None:
-        self._suspect.set()
+    async def _wait_for_next_detection(self) -> None:
+        tuning, retry_after = self._tuning, (self.problem and self.problem.wait) or 0.0
+        await asyncio.sleep(
+            max(tuning.retry_detection_after, min(retry_after, tuning.longest_backoff))
+        )
+        if self.problem is None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(tuning.detect_every):
+                    await self._change_suspected.wait()
+        self._change_suspected.clear()
 
-    def detected(self, before: Server | None = None) -> Event | None:
-        """The news since `before`, if there is any."""
+    def server_event(self, before: Server | None = None) -> ServerEvent | None:
+        """The event that describes the server, unless it is undetected or the same as `before`."""
         server = self.server
         if server is None or (before and _identity(before) == _identity(server)):
             return None
-        changed: Literal["new_model", "new_version"] = "new_version"
-        if before and before.model != server.model:
-            changed = "new_model"
-        return Event(
-            time=time.time(),
+        kind: type[ServerEvent] = Detected
+        if before:
+            kind = NewVersion if before.model == server.model else NewModel
+        return kind(
+            time=self.clock.wall(),
             target=self.config.name,
-            event=changed if before else "detected",
             backend=server.backend,
             model=self.endpoint.printable(server.model),
             version=self.endpoint.printable(server.version),
         )
 
-    async def close(self) -> None:
-        await self._client.close()
-
-    async def _ask(self) -> Server:
+    async def _identify(self) -> Server:
         if self.server and not self.config.model:
             # A second model on the server is no reason to leave the first.
             with contextlib.suppress(Mismatch):
-                return await self._ask_for(self.server.model)
-        return await self._ask_for(self.config.model)
+                return await self._identify_with(self.server.model)
+        return await self._identify_with(self.config.model)
 
-    async def _ask_for(self, model: str | None) -> Server:
-        if isinstance(self._client, HttpClient):
-            return await detect_http(self._client, self.config.backend, model)
+    async def _identify_with(self, model: str | None) -> Server:
+        if isinstance(self._transport, HttpClient):
+            return await detect_http(self._transport, self.config.backend, model)
         return await detect_triton(self._repository, model, grpc=True)
 
     def _adopt(self, found: Server) -> None:
         if self.server and not found.version and found.backend == self.server.backend:
-            found = msgspec.structs.replace(found, version=self.server.version)
+            found = replace(found, version=self.server.version)  # only its version page failed
         if found != self.server:
             self.server = found
         self.problem = None

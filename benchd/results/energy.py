@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
+from benchd.core.runs import Energy
 from benchd.core.samples import Sample, TokenBasis, counter_increase
 from benchd.results.confidence import ratio_error
-from benchd.results.schema import Energy
 
 # Polls are a second apart, so each update's time is known no better than that.
 LEAST_SECONDS_FAST, LEAST_SECONDS_SLOW, FAST_UPDATE = 2.0, 8.0, 1.5

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from benchd.core.errors import UserError
 from benchd.core.record import Outcome
+from benchd.core.runs import Split
 from benchd.core.text import printable
-from benchd.results.schema import Run, Split
+from benchd.results.schema import Run
 from benchd.results.summary import Summary
 
 

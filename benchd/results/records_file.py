@@ -10,12 +10,18 @@ import msgspec
 from msgspec import Struct
 
 from benchd.core.errors import UserError
-from benchd.core.events import Entry, Event
+from benchd.core.events import (
+    RECORDS_VERSION,
+    AnyEvent,
+    Entry,
+    Event,
+    RunStarted,
+    Skipped,
+)
 from benchd.core.files import open_file, unreadable
 from benchd.core.json_limits import DECODE_ERRORS, SURELY_WITHIN, OverLimit, check_json
 from benchd.core.record import Record
 from benchd.core.samples import Sample
-from benchd.export.jsonl import VERSION
 from benchd.results.plausibility import check_plausible
 
 MAX_LINE_CHARS = 1 << 20
@@ -24,14 +30,14 @@ MAX_NAMES, MAX_NAME_CHARS = 50_000, 2048  # what reads the entries keeps a state
 
 
 class _Kind(Struct):
-    v: int = VERSION
+    v: int = RECORDS_VERSION
     kind: str | None = None
 
 
 _read_kind = msgspec.json.Decoder(_Kind, strict=False).decode
 _READERS = {
     None: msgspec.json.Decoder(Record, strict=False).decode,
-    "event": msgspec.json.Decoder(Event, strict=False).decode,
+    "event": msgspec.json.Decoder(AnyEvent, strict=False).decode,
     "sample": msgspec.json.Decoder(Sample, strict=False).decode,
 }
 
@@ -75,11 +81,11 @@ class RecordsReader:
         if len(line) > SURELY_WITHIN:
             check_json(line)
         head = _read_kind(line)
-        if head.v > VERSION:
+        if head.v > RECORDS_VERSION:
             raise UserError(f"{self._path}:{number} is from a newer benchd; upgrade this one")
         if head.kind not in _READERS:
             return None
-        entry: Entry = _READERS[head.kind](line)  # type: ignore[assignment]
+        entry: Entry = _READERS[head.kind](line)
         check_plausible(entry)
         for name in _names_in(entry):
             if name not in self._names:
@@ -113,6 +119,6 @@ def _names_in(entry: Entry) -> list[tuple[str | None, ...]]:
     if isinstance(entry, Record):
         return [(entry.target, entry.probe, entry.group, entry.workload)]
     if isinstance(entry, Event):
-        return [(entry.target, entry.probe if entry.reason else None)]
+        return [(entry.target, entry.probe if isinstance(entry, Skipped | RunStarted) else None)]
     targets = (*entry.targets, *(target for gpu in entry.gpus for target in gpu.targets))
     return [(target, None) for target in targets]

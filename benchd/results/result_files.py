@@ -11,7 +11,11 @@ from msgspec import Struct
 
 from benchd import __version__
 from benchd.core.errors import UserError
-from benchd.core.events import Event
+from benchd.core.events import (
+    Event,
+    ServerEvent,
+    Skipped,
+)
 from benchd.core.files import open_file, read_file, unreadable
 from benchd.core.json_limits import DECODE_ERRORS, MAX_FILE_VALUES, OverLimit, check_json
 from benchd.core.record import Outcome, Record, SkipReason
@@ -80,9 +84,9 @@ def runs_of_records(history: RecordsReader) -> Results:
     spans: dict[tuple[str, str], list[float]] = {}
     servers: dict[str, Event] = {}
     for entry in history:
-        if isinstance(entry, Event) and entry.backend:
+        if isinstance(entry, ServerEvent):
             servers[entry.target] = entry
-        elif isinstance(entry, Record) or (isinstance(entry, Event) and entry.reason):
+        elif isinstance(entry, Record | Skipped):
             key, lasted = (
                 (entry.target, entry.probe or ""),
                 getattr(entry, "duration_seconds", None) or 0,

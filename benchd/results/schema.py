@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from benchd.core.record import ClockSource, Outcome, SkipReason, TokenSource
-from benchd.core.samples import TokenBasis
+from benchd.core.runs import Energy, PlanRow, Split
 from benchd.results.histogram import StoredHistogram
 
 VERSION = 1
@@ -40,46 +40,11 @@ class Saturation(Struct, frozen=True):
     queue_seconds: float | None  # of the mean TTFT
 
 
-class Energy(Struct, frozen=True, kw_only=True):
-    """Either its figures, or the problem that leaves them unknown."""
-
-    gpus: list[str]
-    problem: str | None = None
-    joules: float | None = None
-    mean_watts: float | None = None
-    watts_error: float | None = None  # its standard error, as a share of it
-    idle_watts: float | None = None
-    basis: TokenBasis | None = None
-    basis_tokens: int | None = None
-    joules_per_output_token: float | None = None
-    joules_per_request: float | None = None
-    joules_per_output_token_above_idle: float | None = None
-    joules_per_request_above_idle: float | None = None
-
-
 class Scaling(Struct, frozen=True, kw_only=True):
     ideal_output_tokens_per_second: float
     measured_over_ideal: float
     knee: bool
     saturated: bool
-
-
-class PlanRow(Struct, frozen=True):
-    image: str
-    settings: dict[str, str]
-    power_limit_watts: float | None
-    curve: str  # the same for rows that are levels of one sweep
-    label: str
-    image_id: str | None = None
-
-
-class Split(Struct, frozen=True):
-    """Of a run that several processes share. Its settings are those of the whole."""
-
-    shards: int
-    shard: int | None  # none, once they are merged
-    start_at: float | None
-    together: float | None = None  # once merged: the share of its time in which all were running
 
 
 class Run(Struct, frozen=True, kw_only=True):

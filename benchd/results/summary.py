@@ -6,7 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from benchd.core.events import Entry, Event
+from benchd.core.events import (
+    Entry,
+    Skipped,
+)
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.results.histogram import Histogram
 from benchd.results.saturation import saturation
@@ -116,8 +119,8 @@ class Summary:
         """`at` is when the entry came, in seconds since the run began."""
         if isinstance(entry, Record):
             self._add_record(entry, at)
-        elif isinstance(entry, Event) and entry.reason:
-            self.skipped[entry.reason] += entry.count or 0
+        elif isinstance(entry, Skipped):
+            self.skipped[entry.reason] += entry.count
             self._last_start = max(self._last_start, at)
 
     def _add_record(self, record: Record, at: float) -> None:

@@ -1,19 +1,20 @@
 """Polls each source once a second, however many targets share it, and emits what it says."""
 
 import asyncio
-import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from benchd.backends.dialect import Server
 from benchd.config.target import TargetConfig
-from benchd.core.events import Emit, Event
+from benchd.core.clock import SYSTEM_CLOCK, Clock
+from benchd.core.events import Emit, Restart
 from benchd.core.samples import Sample, ServerState
+from benchd.scrape import sources
 from benchd.scrape.endpoints import ScrapeEndpoints, scrape_endpoints
 from benchd.scrape.gpus import GpuSelection, GpuTracker, GpuUse
 from benchd.scrape.server_metrics import RestartDetector, server_state
-from benchd.scrape.sources import NvmlSource, PageSource, Polled
+from benchd.scrape.sources import Polled, Source
 from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure
 
@@ -25,7 +26,7 @@ class ScrapedTarget(Protocol):
     config: TargetConfig
     endpoint: Endpoint
     server: Server | None
-    resting: bool
+    paused: bool
 
     @property
     def active_at(self) -> float: ...
@@ -45,9 +46,9 @@ class _TargetScrape:
         self.busy_at = 0.0
         self.look_at = 0.0
 
-    def metrics_page(self) -> Endpoint | None:
+    def metrics_page(self, now: float) -> Endpoint | None:
         server = self.target.server
-        if server is None or time.monotonic() < self.look_at:
+        if server is None or now < self.look_at:
             return None
         return self.places.triton_metrics if server.backend == "triton" else self.places.metrics
 
@@ -62,14 +63,22 @@ class _Job:
 
 
 class Scraper:
-    def __init__(self, targets: Iterable[ScrapedTarget], emit: Emit) -> None:
+    def __init__(
+        self,
+        targets: Iterable[ScrapedTarget],
+        emit: Emit,
+        clock: Clock = SYSTEM_CLOCK,
+        poll_every: float = POLL_EVERY,
+        open_source: Callable[[Endpoint | None], Source] = sources.open_source,
+    ) -> None:
+        self._clock, self._poll_every, self._open_source = clock, poll_every, open_source
         self._watches = {
             each.config.name: _TargetScrape(each, scrape_endpoints(each.config, each.endpoint))
             for each in targets
         }
         self._emit = emit
         self._gpus = GpuTracker()
-        self._sources: dict[object, PageSource | NvmlSource] = {}
+        self._sources: dict[object, Source] = {}
         self._polling: dict[object, asyncio.Task[None]] = {}
 
     def watch(self, target: ScrapedTarget, places: ScrapeEndpoints) -> None:
@@ -92,8 +101,8 @@ class Scraper:
                 # Spread over the second, or many pages at once would hold up the replies.
                 for place, (key, job) in enumerate(jobs.items(), 1):
                     self._start(key, job)
-                    await asyncio.sleep(began + POLL_EVERY * place / len(jobs) - loop.time())
-                await asyncio.sleep(began + POLL_EVERY - loop.time())
+                    await asyncio.sleep(began + self._poll_every * place / len(jobs) - loop.time())
+                await asyncio.sleep(began + self._poll_every - loop.time())
         finally:
             for task in self._polling.values():
                 task.cancel()
@@ -108,10 +117,10 @@ class Scraper:
             del self._sources[key]
             self._polling.pop(key).cancel()
         if released := self._gpus.release(self._uses()):
-            self._emit(Sample(time=time.time(), source="energy", targets=(), gpus=released))
+            self._emit(Sample(time=self._clock.wall(), source="energy", targets=(), gpus=released))
 
     def _awake(self, watches: Iterable[_TargetScrape]) -> list[_TargetScrape]:
-        return [w for w in watches if self._watches.get(w.name) is w and not w.target.resting]
+        return [w for w in watches if self._watches.get(w.name) is w and not w.target.paused]
 
     def _jobs(self) -> dict[object, _Job]:
         jobs: dict[object, _Job] = {}
@@ -125,13 +134,13 @@ class Scraper:
             if watch.target.config.energy:
                 job(watch.places.energy).for_energy.append(watch)
         for watch in watches:
-            if page := watch.metrics_page():
+            if page := watch.metrics_page(self._clock.monotonic()):
                 job(page).for_server.append(watch)
         return jobs
 
     def _start(self, key: object, job: _Job) -> asyncio.Task[None]:
         if key not in self._sources:
-            self._sources[key] = PageSource(job.page) if job.page else NvmlSource()
+            self._sources[key] = self._open_source(job.page)
         task = self._polling.get(key)
         if task is None or task.done():
             if task and not task.cancelled():
@@ -139,7 +148,7 @@ class Scraper:
             task = self._polling[key] = asyncio.create_task(self._poll(self._sources[key], job))
         return task
 
-    async def _poll(self, source: PageSource | NvmlSource, job: _Job) -> None:
+    async def _poll(self, source: Source, job: _Job) -> None:
         # A target may go or pause before its turn in the round, and again while it is read.
         if not self._awake([*job.for_server, *job.for_energy]):
             return
@@ -158,12 +167,12 @@ class Scraper:
 
     def _read_server(
         self,
-        source: PageSource | NvmlSource,
+        source: Source,
         watches: list[_TargetScrape],
         polled: Polled,
         failure: Failure | None,
     ) -> None:
-        server, now = watches[0].target.server, time.monotonic()
+        server, now = watches[0].target.server, self._clock.monotonic()
         assert server is not None
         state = server_state(polled.series, server)
         problem = failure.message if failure else None if state else "it has no known series"
@@ -176,7 +185,13 @@ class Scraper:
             error = problem and source.printable(f"{source.name}: {problem}")
             state = None if error else state
             self._emit(
-                Sample(time=time.time(), source="server", targets=names, server=state, error=error)
+                Sample(
+                    time=self._clock.wall(),
+                    source="server",
+                    targets=names,
+                    server=state,
+                    error=error,
+                )
             )
 
     def _follow(self, watch: _TargetScrape, state: ServerState, now: float) -> str | None:
@@ -188,12 +203,12 @@ class Scraper:
             return "several replicas answer in turn; set metrics to the page of one"
         if restarted:
             watch.target.suspect_change()
-            self._emit(Event(time=time.time(), target=watch.name, event="restart"))
+            self._emit(Restart(time=self._clock.wall(), target=watch.name))
         return None
 
     def _read_energy(
         self,
-        source: PageSource | NvmlSource,
+        source: Source,
         watches: list[_TargetScrape],
         polled: Polled,
         failure: Failure | None,
@@ -202,7 +217,7 @@ class Scraper:
             watch: failure.message if failure else watch.selection.update(polled.gpus)
             for watch in watches
         }
-        states = self._gpus.states(source.name, polled.gpus, self._uses(), time.monotonic())
+        states = self._gpus.states(source.name, polled.gpus, self._uses(), self._clock.monotonic())
         ailing = {gpu.uuid: f"{gpu.uuid}: {gpu.problem}" for gpu in states if gpu.problem}
         by_problem = defaultdict(list)
         for watch, problem in problems.items():
@@ -212,7 +227,7 @@ class Scraper:
             error = problem and source.printable(f"{source.name}: {problem}")
             self._emit(
                 Sample(
-                    time=time.time(),
+                    time=self._clock.wall(),
                     source="energy",
                     targets=tuple(names),
                     gpus=states,

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from benchd.core.record import Outcome
 from benchd.core.tasks import in_thread
@@ -23,15 +23,31 @@ class Polled(NamedTuple):
     series: page.ScrapedSeries = {}
 
 
+class Source(Protocol):
+    """Somewhere that metrics are read from."""
+
+    @property
+    def name(self) -> str: ...
+
+    def printable(self, text: str) -> str:
+        """The text without the source's secrets, for a message."""
+
+    async def poll(self) -> Polled:
+        """Raises a Failure."""
+
+
 class PageSource:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float = TIMEOUT) -> None:
+        self._timeout = timeout
         self.name = str(endpoint.address)
-        self.printable = endpoint.printable
         self._client = HttpClient(endpoint)
+
+    def printable(self, text: str) -> str:
+        return self._client.endpoint.printable(text)
 
     async def poll(self) -> Polled:
         reader = page.PageReader(_WANTED)
-        await _bounded(self._client.get("", reader))
+        await _bounded(self._client.get("", reader), self._timeout)
         found = dict(reader.finish())
         started = reader.headers.get(b"process-start-time-unix", b"")[:18]  # llama.cpp's way
         if started.isdigit():
@@ -41,26 +57,34 @@ class PageSource:
 
 class NvmlSource:
     name = "NVML"
-    printable = str
 
-    def __init__(self) -> None:
+    def __init__(self, timeout: float = TIMEOUT) -> None:
         from benchd.scrape.nvml import Nvml
 
+        self._timeout = timeout
         self._nvml = Nvml()
         self._reading: asyncio.Future[list[Reading]] | None = None
+
+    def printable(self, text: str) -> str:
+        return text
 
     async def poll(self) -> Polled:
         if self._reading is None or self._reading.done():  # a sick GPU can hang a call for good
             self._reading = in_thread(self._nvml.read)
-        return Polled(await _bounded(asyncio.shield(self._reading)))
+        return Polled(await _bounded(asyncio.shield(self._reading), self._timeout))
 
 
-async def _bounded(work: Awaitable[T]) -> T:
+def open_source(page: Endpoint | None, timeout: float = TIMEOUT) -> Source:
+    """The source for a metrics page or, with none, for this host's NVML."""
+    return PageSource(page, timeout) if page else NvmlSource(timeout)
+
+
+async def _bounded(work: Awaitable[T], timeout: float) -> T:
     try:
-        async with asyncio.timeout(TIMEOUT):
+        async with asyncio.timeout(timeout):
             return await work
     except TimeoutError:
-        raise Failure(Outcome.TIMEOUT, f"no whole answer within {TIMEOUT:g} s") from None
+        raise Failure(Outcome.TIMEOUT, f"no whole answer within {timeout:g} s") from None
     except OutOfResources as error:
         raise Failure(Outcome.UNREACHABLE, f"benchd cannot open a connection: {error}") from None
     except Failure:

@@ -16,16 +16,14 @@ from benchd.core.record import Outcome
 from benchd.core.tasks import in_thread
 from benchd.transport.failure import Failure, OutOfResources
 from benchd.transport.timing import ask_for_kernel_stamps
+from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
-LOOKUP_LIFE = 1.0
-# The kernel doubles its wait between SYNs, and would find a host a minute after its return.
-REDIAL_AFTER = 3.0
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 class Dialer:
-    def __init__(self, address: Address) -> None:
-        self._address = address
+    def __init__(self, address: Address, tuning: TransportTuning = DEFAULT_TRANSPORT) -> None:
+        self._address, self._tuning = address, tuning
         self._turns = itertools.count()
         self._lookup: asyncio.Future[list[AddrInfoType]] | None = None
         self._looked_up_at = 0.0
@@ -38,9 +36,9 @@ class Dialer:
             while True:
                 candidates = self._literal or self._rotated(await self._resolve())
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(REDIAL_AFTER):
+                    async with asyncio.timeout(self._tuning.redial_after):
                         return await aiohappyeyeballs.start_connection(
-                            candidates, happy_eyeballs_delay=0.25, socket_factory=_new_socket
+                            candidates, happy_eyeballs_delay=0.25, socket_factory=self._new_socket
                         )
         except socket.gaierror as error:
             message = f"the name {self._address.host} does not resolve; check the host in the URL"
@@ -57,7 +55,7 @@ class Dialer:
 
     async def _resolve(self) -> list[AddrInfoType]:
         """Requests share one look-up, so a dead resolver holds one thread however many wait."""
-        stale = monotonic() - self._looked_up_at > LOOKUP_LIFE
+        stale = monotonic() - self._looked_up_at > self._tuning.dns_cache_life
         if self._lookup is None or (stale and self._lookup.done()):
             self._lookup, self._looked_up_at = in_thread(self._look_up), monotonic()
         return await asyncio.shield(self._lookup)
@@ -73,9 +71,9 @@ class Dialer:
         others = [info for info in found if info[0] != found[0][0]]
         return preferred[turn:] + preferred[:turn] + others
 
-
-def _new_socket(info: AddrInfoType) -> socket.socket:
-    sock = socket.socket(info[0], info[1], info[2])
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    ask_for_kernel_stamps(sock)
-    return sock
+    def _new_socket(self, info: AddrInfoType) -> socket.socket:
+        sock = socket.socket(info[0], info[1], info[2])
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._tuning.kernel_timestamps:
+            ask_for_kernel_stamps(sock)
+        return sock

@@ -11,16 +11,15 @@ import httptools
 
 from benchd.core.record import Outcome
 from benchd.transport.failure import Failure
-from benchd.transport.poller import BatchPoller, sweep_of
+from benchd.transport.poller import poller_of
 from benchd.transport.timing import STAMP_ROOM, TIMESPEC, Timing
 from benchd.transport.tls import TlsSession, tls_failure
+from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
 READ_BYTES = 16384
-MAX_REPLY_BYTES = 64 << 20
 MAX_HEAD_BYTES, MAX_HEADERS = 256 << 10, 1000  # trailers count too
 # How long a reply that has said its last word may take to end at the HTTP level too.
 LINGER = 0.1
-SWEEP_FROM = 32  # open requests
 
 
 class Receiver(Protocol):
@@ -37,10 +36,13 @@ class Receiver(Protocol):
 
 
 class Exchange:
-    _open = 0
-
     def __init__(
-        self, sock: socket.socket, tls: TlsSession | None, receiver: Receiver, timing: Timing
+        self,
+        sock: socket.socket,
+        tls: TlsSession | None,
+        receiver: Receiver,
+        timing: Timing,
+        tuning: TransportTuning = DEFAULT_TRANSPORT,
     ) -> None:
         self._sock, self._tls, self._receiver, self._timing = sock, tls, receiver, timing
         self._loop = asyncio.get_running_loop()
@@ -48,18 +50,20 @@ class Exchange:
         self._parser = httptools.HttpResponseParser(self)
         self._headers: dict[bytes, bytes] = {}
         self._in_body = False
-        self._room = MAX_REPLY_BYTES
+        self._tuning = tuning
+        self._room = tuning.max_reply_bytes
         self._head_room, self._headers_left = MAX_HEAD_BYTES, MAX_HEADERS
         self._at = 0.0
         self._linger: asyncio.TimerHandle | None = None
-        self._sweep: BatchPoller | None = None
+        self._poller = poller_of(self._loop)
+        self._batched = False
         self.reusable = False
 
     async def run(self, request: bytes) -> None:
         unsent = memoryview(self._tls.encrypt(request) if self._tls else request)
         fd, timing = self._sock.fileno(), self._timing
         self._loop.add_reader(fd, self._read_until_streaming)
-        Exchange._open += 1
+        self._poller.request_opened()
         try:
             timing.kernel = True
             timing.sent = self._at = monotonic()
@@ -69,8 +73,8 @@ class Exchange:
                 self._loop.add_writer(fd, self._send_rest, unsent)
             await self._ended
         finally:
-            Exchange._open -= 1
-            (self._sweep.remove if self._sweep else self._loop.remove_reader)(fd)
+            self._poller.request_closed()
+            (self._poller.remove if self._batched else self._loop.remove_reader)(fd)
             if unsent and self._loop.remove_writer(fd):
                 self.reusable = False
             if self._linger:
@@ -93,12 +97,13 @@ class Exchange:
 
     def _read_until_streaming(self) -> None:
         self.read()
-        if Exchange._open >= SWEEP_FROM and self._timing.kernel and self.seconds_left() is not None:
+        busy = self._poller.open_requests >= self._tuning.batch_from_requests
+        if busy and self._timing.kernel and self.seconds_left() is not None:
             with contextlib.suppress(OSError):  # out of descriptors: carry on as before
-                sweep = sweep_of(self._loop)
-                self._timing.deferred = sweep.add(self._sock.fileno(), self)
-                self._loop.remove_reader(self._sock.fileno())
-                self._sweep = sweep
+                fd, defer_from = self._sock.fileno(), self._tuning.defer_from_streams
+                self._timing.deferred = self._poller.add(fd, self, defer_from)
+                self._loop.remove_reader(fd)
+                self._batched = True
 
     def seconds_left(self) -> float | None:
         return None if self._ended.done() or self._linger else self._receiver.seconds_left()
@@ -167,7 +172,7 @@ class Exchange:
 
     def _too_large(self) -> str:
         if self._room < 0:
-            return f"the reply is over the limit of {MAX_REPLY_BYTES >> 20} MiB"
+            return f"the reply is over the limit of {self._tuning.max_reply_bytes >> 20} MiB"
         return f"the reply's headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB"
 
     def _closed(self, cleanly: bool) -> None:

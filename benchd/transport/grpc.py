@@ -12,9 +12,9 @@ import grpc
 from benchd import __version__
 from benchd.core.record import Outcome
 from benchd.transport.endpoint import Endpoint
-from benchd.transport.exchange import MAX_REPLY_BYTES
 from benchd.transport.failure import Failure, OutOfResources, refusal, retry_after
 from benchd.transport.timing import Timing
+from benchd.transport.tuning import MAX_REPLY_BYTES
 
 # Proxies allow about 100 calls on a connection, and grpc would queue the rest unseen.
 CALLS_PER_CHANNEL = 100
@@ -70,8 +70,12 @@ class _Channel:
 
 class GrpcClient:
     def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint  # may be replaced by one with newer credentials
+        self.endpoint = endpoint
         self._channels: list[_Channel] = []
+
+    def use_credentials(self, endpoint: Endpoint) -> None:
+        """Takes the same address with rotated secrets or certificates."""
+        self.endpoint = endpoint
 
     async def call(self, method: str, request: bytes) -> bytes:
         async with self._channel() as channel:

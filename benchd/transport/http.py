@@ -14,11 +14,8 @@ from benchd.transport.exchange import Exchange, Receiver
 from benchd.transport.failure import Failure, refusal
 from benchd.transport.timing import Timing
 from benchd.transport.tls import TlsSession
+from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
-# llama.cpp and vLLM drop an idle connection after 5 s. A request must not race with that.
-MAX_IDLE = 4.0
-# llama.cpp also closes right after each stream, though it offers keep-alive.
-CLOSE_WATCH = 0.1
 MAX_PAGE_BYTES = 8 << 20
 
 
@@ -58,12 +55,19 @@ def check_not_redirected(status: int, headers: Mapping[bytes, bytes]) -> None:
 
 
 class HttpClient:
-    def __init__(self, endpoint: Endpoint, reuse: bool = False) -> None:
-        self.endpoint = endpoint  # may be replaced by one with newer credentials
-        self._dialer = Dialer(endpoint.address)
+    def __init__(
+        self, endpoint: Endpoint, reuse: bool = False, tuning: TransportTuning = DEFAULT_TRANSPORT
+    ) -> None:
+        self.endpoint = endpoint
+        self._tuning = tuning
+        self._dialer = Dialer(endpoint.address, tuning)
         self._reuse = reuse
         self._seen_to_keep_alive = False
         self._idle: list[tuple[float, Connection]] = []
+
+    def use_credentials(self, endpoint: Endpoint) -> None:
+        """Takes the same address with rotated secrets or certificates."""
+        self.endpoint = endpoint
 
     async def fetch(
         self, path: str, body: bytes | None = None, limit: int = MAX_PAGE_BYTES
@@ -75,7 +79,7 @@ class HttpClient:
         """A request that is not measured, on a connection of its own."""
         connection = await self._connect()
         with connection.sock:
-            exchange = Exchange(*connection, receiver, Timing(monotonic()))
+            exchange = Exchange(*connection, receiver, Timing(monotonic()), self._tuning)
             await exchange.run(self._encode(path, body, {}))
 
     async def stream(
@@ -85,7 +89,7 @@ class HttpClient:
         timing.connected = monotonic()
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(connection.sock)
-            exchange = Exchange(*connection, receiver, timing)
+            exchange = Exchange(*connection, receiver, timing, self._tuning)
             await exchange.run(self._encode(path, body, headers))
             if self._reuse and exchange.reusable:
                 cleanup.pop_all()
@@ -109,7 +113,7 @@ class HttpClient:
 
     def _keep(self, connection: Connection) -> None:
         now = monotonic()
-        while self._idle and now - self._idle[0][0] > MAX_IDLE:
+        while self._idle and now - self._idle[0][0] > self._tuning.longest_idle:
             self._idle.pop(0)[1].sock.close()
         self._idle.append((now, connection))
 
@@ -119,10 +123,11 @@ class HttpClient:
             place = -1 if self._seen_to_keep_alive else 0
             since, connection = self._idle[place]
             idle_for, still_open = monotonic() - since, _is_quiet(connection.sock)
-            if still_open and idle_for < CLOSE_WATCH and not self._seen_to_keep_alive:
+            too_soon = idle_for < self._tuning.keep_alive_proof
+            if still_open and too_soon and not self._seen_to_keep_alive:
                 return None
             del self._idle[place]
-            if idle_for <= MAX_IDLE:
+            if idle_for <= self._tuning.longest_idle:
                 self._seen_to_keep_alive = still_open
                 if still_open:
                     return connection

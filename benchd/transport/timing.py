@@ -4,7 +4,8 @@ import functools
 import socket
 import struct
 import sys
-from time import monotonic, time
+
+from benchd.core.clock import SYSTEM_CLOCK, Clock
 
 SO_TIMESTAMPNS = 35  # Linux's number; the socket module has no name for it
 TIMESPEC = struct.Struct("@ll")
@@ -25,9 +26,9 @@ class Timing:
         "wall_offset",
     )
 
-    def __init__(self, started: float) -> None:
+    def __init__(self, started: float, clock: Clock = SYSTEM_CLOCK) -> None:
         self.started = started
-        self.wall_offset = wall_offset()
+        self.wall_offset = clock.wall_offset()
         self.connected: float | None = None
         # The request left between these two. They differ only if the process was held up.
         self.sent: float | None = None
@@ -35,15 +36,6 @@ class Timing:
         self.received: float | None = None
         self.kernel = False  # whether every arrival time so far is the kernel's own
         self.deferred = False  # whether chunks in mid-stream were read several at a time
-
-
-def wall_offset() -> float:
-    """The wall clock less the monotonic one: constant until the time is set or the host sleeps."""
-    for _ in range(5):
-        before, wall, after = monotonic(), time(), monotonic()
-        if after - before < 10e-6:
-            break
-    return wall - (before + after) / 2
 
 
 def ask_for_kernel_stamps(sock: socket.socket) -> None:

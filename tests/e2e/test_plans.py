@@ -126,7 +126,8 @@ async def test_an_interrupted_plan_restores_the_limits_and_resumes(
     (nvml.folder / "sitecustomize.py").write_text(
         "from benchd.experiment.plans.docker_engine import Engine\n"
         "start = DockerEngine.start\n"
-        "DockerEngine.start = lambda self, spec, *more: start(self, spec._replace(gpus=[]), *more)\n"
+        "DockerEngine.start = lambda self, spec, *more: (\n"
+        "    start(self, spec._replace(gpus=[]), *more))\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(nvml.folder), prepend=os.pathsep)
     energy = {"source": "nvml", "gpus": [1], "idle_watts": 50}

@@ -11,6 +11,7 @@ from benchd.config.plan import Plan, RowConfig
 from benchd.config.target import EnergyConfig, TargetConfig
 from benchd.core.errors import UserError
 from benchd.core.record import Outcome
+from benchd.core.runs import PlanRow
 from benchd.core.tasks import in_thread, run_until
 from benchd.experiment.plans import power
 from benchd.experiment.plans.docker_engine import DockerEngine, ServerFailed
@@ -19,7 +20,7 @@ from benchd.experiment.plans.server import ManagedServer, variables_of
 from benchd.experiment.plans.state import PlanState, digest
 from benchd.experiment.sweep import Series
 from benchd.results.scaling import with_scaling
-from benchd.results.schema import FailedRow, PlanRow, Results, Run
+from benchd.results.schema import FailedRow, Results, Run
 
 SHOWN_PORT = 8000
 

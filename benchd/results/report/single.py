@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from benchd.config.probe import describe_load
+from benchd.core.runs import Energy
 from benchd.core.units import duration, number, percent
 from benchd.results.report.formats import Table, as_text
 from benchd.results.report.notes import notes_on
-from benchd.results.schema import Energy, Latency, Run
+from benchd.results.schema import Latency, Run
 
 
 def describe(run: Run) -> str:

@@ -5,8 +5,9 @@ import contextlib
 import pytest
 
 from benchd.config.target import TargetConfig
-from benchd.experiment import conformance
-from benchd.experiment.check import check
+from benchd.experiment.conformance import check_conformance
+from benchd.load.stalls import StallMonitor
+from benchd.load.target import Target
 from benchd.simulator.engine import Settings, SimulatedEngine
 from benchd.simulator.server import application
 from benchd.transport.listener import serving
@@ -35,11 +36,12 @@ async def simulator(**settings):
 
 
 @pytest.mark.parametrize("flaw", FLAWS)
-async def test_each_flaw_fails_its_own_check(flaw, monkeypatch):
-    monkeypatch.setattr(conformance, "LOOK_EVERY", 0.05)
+async def test_each_flaw_fails_its_own_check(flaw):
     async with simulator(flaw=flaw) as url:
-        [checked] = await check([TargetConfig(url=url)], deep=True)
-    results = {finding.behaviour: finding.result for finding in checked.findings}
+        target = Target(TargetConfig(url=url))
+        await target.detect()
+        findings = await check_conformance(target, target.server, StallMonitor(), read_every=0.05)
+    results = {finding.behaviour: finding.result for finding in findings}
     expected = dict.fromkeys(filter(None, FLAWS.values()), "pass")
     failing = [FLAWS[flaw], FLAWS["frozen_counters"] if flaw == "miscount" else None]
     assert results == expected | dict.fromkeys(filter(None, failing), "FAIL")
@@ -49,4 +51,4 @@ async def test_the_table_and_what_cannot_be_told():
     async with simulator(flaw="echo") as url:
         status, output = await cli("check", "--target", url, "--deep", "--metrics=off")
     assert status == 1 and output.count(" pass") == 5 and output.count("not supported") == 2
-    assert "FAIL           the answer holds the prompt" in output
+    assert "FAIL           the answer contains the prompt" in output

@@ -1,0 +1,70 @@
+"""What a measured run was, beyond its requests. Both records files and results carry this."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from benchd.core.samples import TokenBasis
+
+
+class Energy(Struct, frozen=True, kw_only=True):
+    """The GPU energy of a run: either its figures, or the problem that leaves them unknown."""
+
+    gpus: list[str]
+    problem: str | None = None
+    joules: float | None = None
+    mean_watts: float | None = None
+    watts_error: float | None = None  # the standard error of `mean_watts`, as a share of it
+    idle_watts: float | None = None
+    basis: TokenBasis | None = None
+    basis_tokens: int | None = None
+    joules_per_output_token: float | None = None
+    joules_per_request: float | None = None
+    joules_per_output_token_above_idle: float | None = None
+    joules_per_request_above_idle: float | None = None
+
+
+class PlanRow(Struct, frozen=True):
+    """The server settings and power limit with which a plan measured a run."""
+
+    image: str
+    settings: dict[str, str]
+    power_limit_watts: float | None
+    curve: str  # the same for rows that are levels of one sweep
+    label: str
+    image_id: str | None = None
+
+
+class Split(Struct, frozen=True):
+    """How a run was divided among processes. The run's settings are those of the whole."""
+
+    shards: int
+    shard: int | None  # None once the shards are merged
+    start_at: float | None
+    together: float | None = None  # once merged: the share of the time in which all were running
+
+
+class RunSetup(Struct, frozen=True, kw_only=True):
+    """What ran against what. The fields are those of a run in a result."""
+
+    benchd_version: str
+    url: str
+    backend: str | None = None
+    model: str | None = None
+    server_version: str | None = None
+    workload: str = ""
+    rate: float | None = None
+    concurrency: int | None = None
+    settings: dict[str, Any] = {}
+    split: Split | None = None
+    row: PlanRow | None = None
+
+
+class RunEnding(Struct, frozen=True, kw_only=True):
+    """What is known only when a run ends, and cannot be derived from its requests' records."""
+
+    elapsed_seconds: float  # the time that throughput is divided by
+    interrupted: bool = False
+    stable: bool | None = None
+    dataset_notes: list[str] = []
+    energy: Energy | None = None

@@ -1,0 +1,261 @@
+"""The client: sends one request to a target, and returns its record and its reply.
+
+Every request that benchd sends to a model goes through `Client.send`: those of probes, of
+calibration and of `check`. The client times the request, enforces its timeout, checks the output
+and classifies a failure. It has no policy: it never retries, backs off or decides what to send.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import NamedTuple
+
+from benchd.backends.dialect import Server
+from benchd.backends.reply import Reply, ReplyOptions
+from benchd.backends.table import dialect_for
+from benchd.config.probe import Cancel, Expect, ProbeConfig
+from benchd.core.record import Detail, Outcome, Record
+from benchd.core.request import Request, Trace
+from benchd.load.figures import figures_of
+from benchd.load.stalls import LATE_AFTER, StallMonitor
+from benchd.load.target import Target
+from benchd.transport.failure import Failure, OutOfResources, unforeseen
+from benchd.transport.timing import Timing
+from benchd.workload.expectations import Answer, excerpt, fault_in
+from benchd.workload.tokenizer import Tokenizer
+
+NO_EXPECTATION = Expect()
+MOST_TIME_TO_CATCH_UP = 10 * LATE_AFTER  # seconds of extra time for a timeout inside a stall
+
+
+class Call(NamedTuple):
+    """One request, and how the client is to treat it."""
+
+    request: Request
+    headers: Mapping[str, str] = {}
+    purpose: str = "probe"  # sent as the X-Benchd header
+    expect: Expect = NO_EXPECTATION
+    tokenizer: Tokenizer | None = None  # counts the tokens that the server does not
+    cancel: Cancel | None = None
+    keep_text: bool = False
+    trace: Trace | None = None
+    planned: float | None = None  # the monotonic time at which it was due
+
+
+class Response(NamedTuple):
+    """What came of a call. `started` and `ended` are monotonic times."""
+
+    record: Record
+    reply: Reply
+    failure: Failure | None
+    started: float
+    ended: float
+
+
+class Client:
+    """Sends requests in the API, and with the timeout and SLO, that one probe configures."""
+
+    def __init__(
+        self,
+        target: Target,
+        server: Server,
+        probe: ProbeConfig,
+        stalls: StallMonitor,
+        workload: str | None = None,
+    ) -> None:
+        """Raises UserError if the server does not have what the probe asks for."""
+        self.dialect = dialect_for(server, probe)
+        self._target, self._server, self._probe = target, server, probe
+        self._stalls, self._clock, self._workload = stalls, target.clock, workload
+
+    async def send(self, call: Call, on_cancel: Callable[[Record], None] | None = None) -> Response:
+        """A server's failure is returned, not raised.
+
+        It raises UserError if the API cannot carry the request, and OutOfResources if this
+        machine cannot open a connection. If the calling task is cancelled, `on_cancel` gets the
+        record first.
+        """
+        body, reply = self.dialect.encode(call.request), self._new_reply(call)
+        headers = {**call.headers, "X-Benchd": call.purpose}
+        if call.trace:
+            headers["traceparent"] = f"00-{call.trace.trace_id}-{call.trace.span_id}-01"
+        others, timing = self._target.in_flight, Timing(self._clock.monotonic(), self._clock)
+        failure: Failure | None = None
+        try:
+            async with self._within_timeout(timing):
+                sending = self._target.send(self.dialect, body, headers, reply, timing)
+                if call.cancel and call.cancel.after:
+                    await _cancel_after(call.cancel.after, sending)
+                else:
+                    await sending
+            self._check_output(call, reply)
+        except OutOfResources:
+            raise
+        except asyncio.CancelledError:
+            if on_cancel:
+                failure, now = Failure(Outcome.CANCELLED, ""), self._clock.monotonic()
+                on_cancel(self._record(call, reply, timing, others, failure, now))
+            raise
+        except Exception as error:
+            failure = self._classify(error, reply, timing)
+        now, stalls = self._clock.monotonic(), self._stalls.loop_stalls().stalls
+        ended = now
+        if failure is None or failure.outcome is Outcome.WRONG_OUTPUT:
+            ended = timing.received or now
+        elif failure.outcome is Outcome.TIMEOUT and stalls.around(now):
+            ended = timing.started + self._probe.timeout
+        record = self._record(call, reply, timing, others, failure, max(ended, timing.sent or 0))
+        # After a stall the caller was due again when the reply arrived, so its next lag shows it.
+        return Response(
+            record, reply, failure, timing.started, ended if stalls.around(ended) else now
+        )
+
+    def _new_reply(self, call: Call) -> Reply:
+        options = ReplyOptions(
+            asked_tokens=call.request.output_tokens,
+            streamed=self._probe.stream,
+            cancel_at_tokens=(call.cancel and call.cancel.tokens) or 0,
+            keep_text=bool(call.keep_text or call.tokenizer or call.expect != NO_EXPECTATION),
+        )
+        return self.dialect.new_reply(call.request, options)
+
+    @contextlib.asynccontextmanager
+    async def _within_timeout(self, timing: Timing) -> AsyncIterator[None]:
+        """Raises TimeoutError at the probe's timeout, extended by benchd's own stalls."""
+        loop = asyncio.get_running_loop()
+
+        def expire() -> None:
+            stalls, now = self._stalls.loop_stalls().stalls, loop.time()
+            before_sending = stalls.within(timing.started, timing.sent or now)
+            limit.reschedule(now + before_sending + min(stalls.around(now), MOST_TIME_TO_CATCH_UP))
+
+        timer = loop.call_at(timing.started + self._probe.timeout, expire)
+        try:
+            with self._stalls.watching():
+                async with asyncio.timeout(None) as limit:
+                    yield
+        finally:
+            timer.cancel()
+
+    def _check_output(self, call: Call, reply: Reply) -> None:
+        """For a complete reply. Raises a Failure if the output is not what was expected."""
+        if reply.texts is None:
+            return
+        request, expect, tokenizer = call.request, call.expect, call.tokenizer
+        if tokenizer:
+            reply.count_with(tokenizer, request)
+        text, ids = "".join(reply.texts), reply.token_ids or None
+        if tokenizer and expect.token_ids and not ids:
+            ids = tokenizer.encode(text)
+        asked = request.output_tokens * reply.sequences
+        fault = fault_in(Answer(text, ids, reply.tokens()[0], asked, reply.finish_reason), expect)
+        if fault is None:
+            return
+        problem, start = fault
+        if start is not None:
+            # Secrets are removed first, because the excerpt could cut one in half.
+            shown = self._target.endpoint.without_secrets(text).strip()
+            problem += f", but got {excerpt(shown, start)}"
+            if expect.of_content and reply.finish_reason == "length":
+                problem += f", cut off at the limit of {request.output_tokens} tokens"
+        raise Failure(Outcome.WRONG_OUTPUT, problem)
+
+    def _classify(self, error: Exception, reply: Reply, timing: Timing) -> Failure:
+        if reply.status not in (None, 200) and not 300 <= (reply.status or 0) < 400:
+            return reply.refused()  # the status counts, however the body ended
+        if isinstance(error, Failure):
+            return error
+        if not isinstance(error, TimeoutError):
+            return unforeseen(error)
+        if timing.sent is None:
+            missing = "no connection"
+        elif reply.output_times:
+            missing = "no end of the reply"
+        else:
+            missing = "no output"
+        timeout = self._probe.timeout
+        return Failure(Outcome.TIMEOUT, f"{missing} within the timeout of {timeout:g} s")
+
+    def _record(
+        self,
+        call: Call,
+        reply: Reply,
+        timing: Timing,
+        others: int,
+        failure: Failure | None,
+        ended: float,
+    ) -> Record:
+        """`others` is the number of requests that were already open on the target."""
+        probe, target, trace = self._probe, self._target.config, call.trace
+        printable = self._target.endpoint.printable
+        outcome = failure.outcome if failure else Outcome.OK
+        figures = figures_of(
+            outcome,
+            timing,
+            reply,
+            ended,
+            loop_stalls=self._stalls.loop_stalls(),
+            clock_jump=self._clock.wall_offset() - timing.wall_offset,
+            slo=probe.slo,
+        )
+        lag = 0.0 if call.planned is None else max(0.0, timing.started - call.planned)
+        output_tokens, token_source = reply.tokens()
+        first_event = reply.first_event_at if figures.ttft is not None else None
+        detail = Detail(
+            backend=self._server.backend,
+            model=call.request.model or self._server.model,
+            operation=self.dialect.operation,
+            request=call.request,
+            chunk_gaps=figures.chunk_gaps,
+            first_chunk_seconds=_since(timing.sent, first_event),
+            response_id=printable(reply.response_id or "") if trace else None,
+            span_id=trace.span_id if trace else None,
+            sent_after=_since(timing.started, timing.sent),
+            output_after=_since(timing.started, next(iter(reply.output_times), None)),
+            ended_after=ended - timing.started,
+        )
+        return Record(
+            time=round(timing.started + timing.wall_offset, 6),
+            target=target.name,
+            probe=probe.name,
+            outcome=outcome,
+            ttft_seconds=_rounded(figures.ttft),
+            tpot_seconds=_rounded(figures.tpot),
+            duration_seconds=_rounded(figures.duration),
+            input_tokens=reply.input_tokens,
+            output_tokens=output_tokens,
+            cached_tokens=reply.cached_tokens,
+            token_source=token_source,
+            lag_seconds=_rounded(lag),
+            connect_seconds=_rounded(figures.connect),
+            in_flight=others,
+            good=figures.good,
+            late=figures.late or lag > LATE_AFTER,
+            clock=("kernel" if timing.kernel else "monotonic") if timing.received else None,
+            workload=self._workload,
+            prefix_tokens=probe.prefix_tokens or None,
+            group=target.group,
+            model=call.request.model,
+            stream=probe.stream,
+            finish_reason=printable(reply.finish_reason) if reply.finish_reason else None,
+            status=failure.status if failure else None,
+            error=printable(failure.message) or None if failure else None,
+            trace_id=trace.trace_id if trace else None,
+            detail=detail,
+        )
+
+
+async def _cancel_after(seconds: float, sending: Awaitable[None]) -> None:
+    try:
+        async with asyncio.timeout(seconds):
+            await sending
+    except TimeoutError:
+        raise Failure(Outcome.CANCELLED, "") from None
+
+
+def _since(start: float | None, moment: float | None) -> float | None:
+    return None if start is None or moment is None else moment - start
+
+
+def _rounded(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds, 9)
