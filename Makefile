@@ -4,7 +4,7 @@ READY := .venv/ready
 RIG := llamacpp triton collector prometheus chromium docker grafana_schema \
 	kubernetes linters operator_schema systemd base_image
 
-.PHONY: demo test lint e2e benchmark dashboards
+.PHONY: demo test lint e2e benchmark dashboards keywords
 
 demo: $(BIN)/benchd
 	$(BIN)/benchd demo
@@ -16,7 +16,8 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy dashboards
+	$(BIN)/mypy dashboards scripts
+	$(BIN)/lint-imports
 
 e2e: $(READY)
 	for part in $(RIG); do tests/e2e/rig/serve $$part || exit; done
@@ -24,6 +25,9 @@ e2e: $(READY)
 
 dashboards: $(READY)
 	$(BIN)/python -m dashboards
+
+keywords: $(READY)
+	$(BIN)/python -m scripts.keywords
 
 benchmark: $(READY)
 	for part in llamacpp triton collector; do tests/e2e/rig/serve $$part || exit; done

@@ -49,6 +49,7 @@ with atheris.instrument_imports(include=["benchd"]) if _GUIDED else contextlib.n
     from benchd.core.request import Request
     from benchd.discovery import file_sd, kubernetes
     from benchd.results import result_files, schema
+    from benchd.results.builder import runs_from_records
     from benchd.results.records_file import RecordsReader
     from benchd.results.thresholds import FIGURES, parse_threshold
     from benchd.scrape import gpu_metrics, page, server_metrics
@@ -438,7 +439,7 @@ def quantities(data):
         lambda: [units.parse_fraction(text)],
         lambda: [units.parse_size(text)],
         lambda: parse_shard(text),
-        lambda: [hours.parse_hours(text).hold(1e9)],
+        lambda: [hours.parse_hours(text).include(1e9)],
         lambda: [(found := distributions.parse_lengths(text)).mean, found.draw(random.Random(0))],
         lambda: itertools.chain(*distributions.parse_stages(text)),
         lambda: [min(map(abs, parse_threshold(text)[1:]))],
@@ -579,7 +580,7 @@ def records(data):
         command("replay", path, "--json", alarms := path.with_suffix(".alarms"))
         for alarm in json.loads(alarms.read_bytes())["alarms"]:
             sound(alarm["ratio"] + alarm["onset"] + alarm["raised_at"])  # JSON has NaN as null
-        reported(path, result_files.runs_of_records(RecordsReader(path)))
+        reported(path, schema.Results(runs=runs_from_records(RecordsReader(path))))
 
 
 @cache

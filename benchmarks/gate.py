@@ -2,7 +2,7 @@
 
 import itertools
 
-from benchd.results.comparison import compare
+from benchd.results.comparison import compare_runs
 from benchmarks.harness import table
 from tests.runs import run
 
@@ -14,7 +14,7 @@ def failures(requests: int, noise: tuple[float, float], ttft: float = 1, tpot: f
     def fails() -> bool:
         base = run(requests, next(seeds), sigma=noise[0], correlation=noise[1])
         new = run(requests, next(seeds), ttft, tpot, sigma=noise[0], correlation=noise[1])
-        return any(verdict.result == "FAIL" for verdict in compare(base, new, 0.1))
+        return any(verdict.result == "FAIL" for verdict in compare_runs(base, new, 0.1))
 
     return f"{sum(fails() for _ in range(TRIALS)) / TRIALS:.1%}"
 

@@ -16,6 +16,7 @@ from benchd.core.clock import Clock
 from benchd.core.events import AnyEvent
 from benchd.core.record import Outcome, Record
 from benchd.experiment.bench import Bench
+from benchd.experiment.sweep import open_source
 from benchd.export.outputs import Outputs
 from benchd.load.target import Target, TargetTuning
 from benchd.transport.tuning import TransportTuning
@@ -41,9 +42,9 @@ async def bench(url, requests=1, warmup=0.0, target=None, transport=None, **prob
     outputs, entries = Outputs(None, append=False), []
     export = outputs.emit
     outputs.emit = lambda entry: (entries.append(entry), export(entry))
-    extent = RunLength(requests=requests, warmup=warmup)
+    length = RunLength(requests=requests, warmup=warmup)
     try:
-        run = await Bench(live, config, extent, outputs).run(asyncio.Event(), lambda _: None)
+        run = await Bench(live, await open_source(config), length, outputs).run(asyncio.Event())
     finally:
         await outputs.close()
         await live.close()

@@ -10,6 +10,7 @@ from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import EnergyConfig, TargetConfig
 from benchd.core.record import Outcome
+from benchd.experiment.sweep import Environment, run_sequence
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
 from benchd.load.stalls import StallMonitor
@@ -106,3 +107,19 @@ def staged(cause, seed=0, healthy=900, slow=240, changes=None, **settings):
 
     in_virtual_time(scenario())
     return replay(entries)
+
+
+def simulated_runs(how, *arguments, probe, during=lambda engine: None, **server):
+    """Runs `how`, such as sweep_levels, against the simulator's engine in virtual time."""
+
+    def new_target(config):
+        target = SimulatedTarget(0, config, **{"prefill_ms": 0, "noise": 0} | server)
+        during(target.engine)
+        return target
+
+    async def scenario():
+        environment = Environment(new_target, no_stalls, lambda: random.Random(1))
+        async with run_sequence(None, None, environment=environment) as sequence:
+            return await how(sequence, TargetConfig(url="t", probes=(probe,)), *arguments)
+
+    return in_virtual_time(scenario())

@@ -1,67 +1,46 @@
 """A run's length, on a made-up clock."""
 
-import asyncio
-import random
-import time
-from types import SimpleNamespace
-
 import pytest
 from pytest import approx
 
 from benchd.config.probe import ProbeConfig
 from benchd.config.run_length import RunLength
-from benchd.experiment.bench import Bench
-from benchd.export.outputs import Outputs
-from benchd.load import runner
-from benchd.load.stalls import StallMonitor
+from benchd.experiment.sweep import RunSequence
 from benchd.results.report.notes import notes_on
-from tests.helpers import in_virtual_time
-from tests.simulated import SimulatedTarget
+from tests.simulated import simulated_runs
 
 
-def measured(monkeypatch, extent, slots=100, base_ms=1000, decode_ms=100, server=None, **probe):
-    """Against a server that takes 2 s a request."""
-
-    async def scenario():
-        monkeypatch.setattr(time, "monotonic", asyncio.get_running_loop().time)
-        monkeypatch.setattr(runner, "random", SimpleNamespace(Random=lambda: random.Random(1)))
-        monkeypatch.setattr(StallMonitor, "_tick", lambda _: None)
-        config = ProbeConfig(output_tokens=11, timeout=3600, **probe)
-        target = SimulatedTarget(
-            slots=slots, base_ms=base_ms, prefill_ms=0, decode_ms=decode_ms, noise=0, **server or {}
-        )
-        bench = Bench(target, config, extent, Outputs(None, append=False))
-        return await bench.run(asyncio.Event(), lambda _: None)
-
-    return in_virtual_time(scenario())
+def measured(length, slots=100, base_ms=1000, decode_ms=100, server=None, **probe):
+    """Against a server that takes 2 s per request."""
+    config = ProbeConfig(output_tokens=11, timeout=3600, **probe)
+    settings = {"slots": slots, "base_ms": base_ms, "decode_ms": decode_ms, **(server or {})}
+    return simulated_runs(RunSequence.measure, config, length, probe=config, **settings)
 
 
 @pytest.mark.parametrize("warmup", [0, 0.2, 3.9])
-def test_warm_up_does_not_lower_the_throughput_of_users(monkeypatch, warmup):
-    run = measured(monkeypatch, RunLength(duration=5, warmup=warmup), concurrency=4)
+def test_warm_up_does_not_lower_the_throughput_of_users(warmup):
+    run = measured(RunLength(duration=5, warmup=warmup), concurrency=4)
     assert (run.requests_per_second, run.ttft_seconds.p99) == approx((2, 1))
 
 
-def test_nor_does_its_queue_lower_that_of_a_saturated_server(monkeypatch):
-    run = measured(monkeypatch, RunLength(duration=10, warmup=10), slots=1, rate=7)
+def test_nor_does_its_queue_lower_that_of_a_saturated_server():
+    run = measured(RunLength(duration=10, warmup=10), slots=1, rate=7)
     assert run.requests_per_second == approx(0.5)
 
 
 @pytest.mark.parametrize("load", [{"rate": 0.1, "arrival": "steady"}, {"interval": 10}])
-def test_a_counted_run_serves_no_more_than_was_offered(monkeypatch, load):
-    assert measured(monkeypatch, RunLength(requests=3), **load).requests_per_second == approx(
-        0.1, rel=0.07
-    )
+def test_a_counted_run_serves_no_more_than_was_offered(load):
+    assert measured(RunLength(requests=3), **load).requests_per_second == approx(0.1, rel=0.07)
 
 
-def overloaded(monkeypatch, extent, **probe):
+def overloaded(length, **probe):
     """Three slots and 3.75 s a request: 0.8 requests a second."""
-    return measured(monkeypatch, extent, slots=3, base_ms=150, decode_ms=360, **probe)
+    return measured(length, slots=3, base_ms=150, decode_ms=360, **probe)
 
 
-@pytest.mark.parametrize("extent", [RunLength(requests=100), RunLength(duration=5)])
-def test_a_saturated_server_is_called_so_with_the_rate_that_it_can_sustain(monkeypatch, extent):
-    run = overloaded(monkeypatch, extent, rate=7)
+@pytest.mark.parametrize("length", [RunLength(requests=100), RunLength(duration=5)])
+def test_a_saturated_server_is_called_so_with_the_rate_that_it_can_sustain(length):
+    run = overloaded(length, rate=7)
     assert (run.saturation.cause, run.tpot_seconds.p99) == ("queueing", approx(0.36))
     assert run.saturation.sustained_per_second == approx(0.8, rel=0.1)
     assert run.saturation.queue_seconds == approx(run.ttft_seconds.mean - 0.15)
@@ -71,12 +50,12 @@ def test_a_saturated_server_is_called_so_with_the_rate_that_it_can_sustain(monke
 @pytest.mark.parametrize(
     "load", [{"rate": 0.4}, {"rate": 0.7, "arrival": "steady"}, {"concurrency": 3}]
 )
-def test_one_that_keeps_up_is_not(monkeypatch, load):
-    assert overloaded(monkeypatch, RunLength(requests=100), **load).saturation is None
+def test_one_that_keeps_up_is_not(load):
+    assert overloaded(RunLength(requests=100), **load).saturation is None
 
 
-def test_a_few_hung_requests_are_neither_low_throughput_nor_saturation(monkeypatch):
+def test_a_few_hung_requests_are_neither_low_throughput_nor_saturation():
     hanging = {"fault": "hang", "fault_rate": 0.05}
-    run = measured(monkeypatch, RunLength(duration=30), server=hanging, rate=5, arrival="steady")
+    run = measured(RunLength(duration=30), server=hanging, rate=5, arrival="steady")
     assert run.requests["timeout"] and run.saturation is None
     assert run.requests_per_second == approx(4.5, rel=0.07)

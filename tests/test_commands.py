@@ -69,12 +69,12 @@ async def test_check_sends_one_request_a_probe(server, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["run"], "either a configuration file or --target"),
-        (["run", "http://localhost:1"], "put --target before a URL"),
-        (["run", "c.yaml", "--rate=1"], "--rate works only with --target"),
+        (["run"], "or with --target, or a configuration file"),
+        (["run", "http://localhost:1", "--target=localhost:2"], "give either"),
+        (["run", "c.yaml", "--rate=1"], "--rate works only with a URL"),
         (["check", "missing.yaml"], "cannot read missing.yaml"),
         (["bench", "localhost:1", "--timeout=soon"], "such as 500ms"),
-        (["bench", "localhost:1", "--input-tokens=0"], "'--input-tokens': must be more than 0"),
+        (["bench", "localhost:1", "--input-tokens=0"], "--input-tokens must be more than 0"),
         (["bench", "localhost:1", "--json=no/such/folder.json"], "cannot write"),
         (["simulate", "--slots=0"], "--slots"),
     ],

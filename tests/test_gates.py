@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from benchd.core.errors import UserError
 from benchd.core.runs import Energy, PlanRow
+from benchd.core.signals import TTFT
 from benchd.results import confidence, thresholds
-from benchd.results.comparison import compare
+from benchd.results.comparison import compare_runs
 from benchd.results.result_files import read_reference, read_results
 from benchd.results.schema import FailedRow, Results
 from tests.helpers import cli
@@ -18,7 +19,7 @@ from tests.runs import run, saved
 
 
 def judged(base, new, result="FAIL"):
-    return [verdict.measure for verdict in compare(base, new, 0.1) if verdict.result == result]
+    return [verdict.measure for verdict in compare_runs(base, new, 0.1) if verdict.result == result]
 
 
 def test_a_run_against_its_own_kind_fails_at_most_once_in_50():
@@ -35,8 +36,7 @@ def test_a_slowdown_of_30_percent_is_caught_and_an_improvement_passes():
 
 def test_intervals_allow_for_correlation():
     found = [
-        confidence.percentile(run(400, seed, correlation=0.8), "ttft_seconds", 50)
-        for seed in range(100)
+        confidence.percentile(run(400, seed, correlation=0.8), TTFT, 50) for seed in range(100)
     ]
     assert sum(interval.low <= 0.2 <= interval.high for interval in found) >= 88
 
@@ -58,12 +58,12 @@ def test_energy_is_judged_only_on_one_basis():
             ),
         )
 
-    assert judged(costing(1), costing(1.3)) == ["Joules a token"] and not judged(
+    assert judged(costing(1), costing(1.3)) == ["Joules per token"] and not judged(
         costing(1), costing(1.1)
     )
     for other in (costing(9, "probes"), run(1000)):
-        assert judged(costing(1), other) == ["Joules a token"]
-    assert judged(run(1000), costing(1), "not judged") == ["Joules a token"]
+        assert judged(costing(1), other) == ["Joules per token"]
+    assert judged(run(1000), costing(1), "not judged") == ["Joules per token"]
 
 
 def test_a_run_that_counts_differently_is_still_judged():

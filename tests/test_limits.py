@@ -211,7 +211,7 @@ async def test_pages_just_within_their_limits(server):
     metrics = Answer([series(4999), series(1, 16_000), b"other 1\n" * (15 * MIB // 8)])
     server.pages |= {"/v1/models": models(20_000), "/metrics": metrics}
     status, output = await check_pages(server)
-    assert status == 0 and "its own metrics: running" in output, output
+    assert status == 0 and "server metrics: running" in output, output
 
 
 def bomb(part, mebibytes, start=b""):

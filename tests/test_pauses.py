@@ -27,7 +27,7 @@ def at(text):
     ],
 )
 def test_hours(hours, inside, outside):
-    assert parse_hours(hours).hold(at(inside)) and not parse_hours(hours).hold(at(outside))
+    assert parse_hours(hours).include(at(inside)) and not parse_hours(hours).include(at(outside))
 
 
 @pytest.mark.parametrize(

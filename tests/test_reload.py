@@ -79,7 +79,7 @@ async def test_a_baseline_lasts_until_its_workload_changes(daemon, server):
         ("", "is empty"),
         ("targets: [{url: x, metrics: 'http://{host}:1'}]", "only under discovery"),
         ("targets: [{url: x, energy: 'http://{node}:1'}]", "only under discovery"),
-        ('discovery: [{group: g, file_sd: "a\\0b/*.json"}]', "no file's name"),
+        ('discovery: [{group: g, file_sd: "a\\0b/*.json"}]', "not a valid file name"),
         ("targets: [{url: x, auth: {token_file: none}}]", "cannot read"),
         ("targets: [{url: x, probes: [{dataset: none.json}]}]", "none.json"),
         ("discovery: [{group: g, file_sd: a.json, auth: {token_env: NONE}}]", "NONE"),

@@ -19,7 +19,7 @@ from benchd.core.record import Outcome
 from benchd.core.runs import Split
 from benchd.load.runner import Runner
 from benchd.load.schedule import arrivals, own_requests
-from benchd.results.merge import merged
+from benchd.results.builder import merge_shards
 from benchd.results.report.notes import notes_on
 from benchd.results.summary import Summary
 from tests.helpers import bench, cli, ended, in_virtual_time, read_lines, record, started
@@ -116,17 +116,17 @@ async def split(server):
 
 def test_shards_merge_exactly(split):
     shards, whole = split
-    [run] = merged(reversed(shards))
+    [run] = merge_shards(reversed(shards))
     for name in ("requests", "good_fraction", "output_tokens_per_second", "ttft_seconds"):
         assert getattr(run, name) == getattr(whole, name)
     assert run.histograms["ttft_seconds"].counts == whole.histograms["ttft_seconds"].counts
     assert sum(w.requests for w in run.windows) == 2800 and 20 <= len(run.windows) <= 40
-    assert run.split == Split(3, None, None, 1.0) and merged([run]) == [run]
+    assert run.split == Split(3, None, None, 1.0) and merge_shards([run]) == [run]
 
 
 def test_shards_that_ran_apart_do_not_add_up_their_rates(split):
     shards, whole = split
-    [run] = merged(replace(each, time=each.time + 25 * n) for n, each in enumerate(shards))
+    [run] = merge_shards(replace(each, time=each.time + 25 * n) for n, each in enumerate(shards))
     assert run.requests_per_second == approx(whole.requests_per_second * 100 / 150)
     assert any("together for only 33%" in note for note in notes_on(run))
 
@@ -143,7 +143,7 @@ def test_a_missing_or_doubled_shard_is_refused(split):
         ),
     ):
         with pytest.raises(UserError, match=problem):
-            merged(runs)
+            merge_shards(runs)
 
 
 @pytest.mark.parametrize("load", ["--concurrency=3", "--rate=100"])

@@ -2,62 +2,32 @@
 
 import asyncio
 import json
-import random
-import time
-from types import SimpleNamespace
 
 import pytest
 from pytest import approx
 
 from benchd.config.probe import ProbeConfig, Slo
 from benchd.config.run_length import RunLength
-from benchd.config.target import TargetConfig
 from benchd.experiment import sweep
-from benchd.load import runner
-from benchd.load.stalls import StallMonitor
 from benchd.results.scaling import with_scaling
-from tests.helpers import cli, free_port, in_virtual_time
+from tests.helpers import cli, free_port
 from tests.runs import run as made_up_run
-from tests.simulated import SimulatedTarget
-
-QUIET = SimpleNamespace(start=str, show=str, finish=str)
+from tests.simulated import simulated_runs
 
 
-@pytest.fixture
-def swept(monkeypatch):
-    """Against four slots and a second a request, a tenth of it before the first token."""
-
-    def run(how, *arguments, probe=None, during=lambda engine: None):
-        async def scenario():
-            monkeypatch.setattr(time, "monotonic", asyncio.get_running_loop().time)
-            monkeypatch.setattr(runner, "random", SimpleNamespace(Random=lambda: random.Random(1)))
-            monkeypatch.setattr(StallMonitor, "_tick", lambda _: None)
-            monkeypatch.setattr("benchd.experiment.bench.PROGRESS_EVERY", 3600)
-
-            def simulated(config):
-                target = SimulatedTarget(
-                    0, config, base_ms=100, prefill_ms=0, decode_ms=60, noise=0
-                )
-                during(target.engine)
-                return target
-
-            monkeypatch.setattr(sweep, "Target", simulated)
-            async with sweep.series(None, asyncio.Event(), QUIET) as levels:
-                return await how(
-                    levels, TargetConfig(url="t", probes=(probe or ProbeConfig(),)), *arguments
-                )
-
-        return in_virtual_time(scenario())
-
-    return run
+def swept(how, *arguments, probe=None, **more):
+    """Against four slots and a second per request, a tenth of it before the first token."""
+    return simulated_runs(
+        how, *arguments, probe=probe or ProbeConfig(), base_ms=100, decode_ms=60, **more
+    )
 
 
 def users(*levels):
     return [ProbeConfig().at(None, level) for level in levels]
 
 
-def test_the_ideal_the_knee_and_saturation(swept):
-    runs = swept(sweep.sweep, users(1, 2, 4, 8, 16), RunLength(requests=64)).runs
+def test_the_ideal_the_knee_and_saturation():
+    runs = swept(sweep.sweep_levels, users(1, 2, 4, 8, 16), RunLength(requests=64)).runs
     assert [run.output_tokens_per_second for run in runs] == approx([16, 32, 64, 64, 64])
     assert [run.scaling.ideal_output_tokens_per_second for run in runs] == approx(
         [16, 32, 64, 128, 256]
@@ -66,38 +36,39 @@ def test_the_ideal_the_knee_and_saturation(swept):
     assert [run.concurrency for run in runs if run.scaling.knee] == [4]
     assert [run.concurrency for run in runs if run.scaling.saturated] == [8, 16]
     assert not any(
-        run.scaling.knee for run in swept(sweep.sweep, users(1, 2), RunLength(requests=8)).runs
+        run.scaling.knee
+        for run in swept(sweep.sweep_levels, users(1, 2), RunLength(requests=8)).runs
     )
 
 
-def test_a_level_runs_until_stable_and_reports_its_stable_part(swept):
+def test_a_level_runs_until_stable_and_reports_its_stable_part():
     def slow_at_first(engine):
         engine.change(decode_ms=200)
         asyncio.get_running_loop().call_later(25, lambda: engine.change(decode_ms=60))
 
     [run] = swept(
-        sweep.sweep, users(2), RunLength(stable=0.1, window=20), during=slow_at_first
+        sweep.sweep_levels, users(2), RunLength(stable=0.1, window=20), during=slow_at_first
     ).runs
     assert run.stable and run.elapsed_seconds == approx(60, abs=1.5)
     assert (run.tpot_seconds.max, run.requests_per_second) == approx((0.06, 2), rel=0.001)
 
 
-def test_a_level_that_never_settles_is_marked(swept):
+def test_a_level_that_never_settles_is_marked():
     [run] = swept(
-        sweep.sweep, [ProbeConfig(timeout=999).at(8, None)], RunLength(stable=0.1, window=5)
+        sweep.sweep_levels, [ProbeConfig(timeout=999).at(8, None)], RunLength(stable=0.1, window=5)
     ).runs
     assert run.stable is False and run.scaling.saturated
     assert run.saturation.sustained_per_second == approx(4, rel=0.02)
 
 
 @pytest.mark.parametrize("first", [0.5, 30])
-def test_the_search_finds_the_highest_rate_that_meets_the_slo(swept, first):
+def test_the_search_finds_the_highest_rate_that_meets_the_slo(first):
     probe = ProbeConfig(rate=first, arrival="steady", slo=Slo(ttft=0.2))
     found = swept(sweep.search_rate, RunLength(requests=200), 0.95, probe=probe).search
     assert 3.8 <= found.surely_met == found.rate <= 4.01 < found.surely_missed <= 4.22
 
 
-def test_a_search_says_when_it_is_unsure_or_finds_nothing(swept):
+def test_a_search_says_when_it_is_unsure_or_finds_nothing():
     found = swept(
         sweep.search_rate,
         RunLength(requests=20),
@@ -133,7 +104,7 @@ async def test_the_command(server, tmp_path):
     ("flags", "message"),
     [
         ([], "give the levels"),
-        (["--concurrency=1,two"], "a list such as"),
+        (["--concurrency=1,two"], "an item of --concurrency must be a whole number"),
         (["--concurrency=1,0"], "--concurrency must be more than 0"),
         (["--search"], "--search needs --slo"),
         (["--rate=1", "--stable=5%", "--duration=20"], "--duration must be three windows"),

@@ -1,98 +1,98 @@
 """`benchd check`."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Any
 
 import click
 import msgspec
 
-from benchd.cli.exit_status import FINE, SERVER_FAILED
-from benchd.cli.options import config_of, target_flags
-from benchd.core.errors import UserError
+from benchd import aio
+from benchd.cli import exit_status, output
+from benchd.cli.options import key_flags, output_flag, server_argument, subject_of
+from benchd.config.options import TARGET_SECTIONS
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
+from benchd.core.signals import judged_signals
 from benchd.core.units import format_duration
-from benchd.discovery.group import Group
-from benchd.experiment import check as checking
-from benchd.scrape.endpoints import scrape_endpoints
-from benchd.transport.credentials import endpoint_of
-from benchd.workload.source import RequestSource, with_trace_timing
+from benchd.experiment.check import CheckResult, GroupCheck, ProbeCheck, TargetCheck
 
 
-@click.command()
-@click.argument("config", required=False)
-@click.option("--target", metavar="URL", help="One server, in place of a configuration file.")
-@click.option("--offline", is_flag=True, help="Only validate; send nothing.")
-@click.option("--deep", is_flag=True, help="Also try how each server behaves.")
-@target_flags
-def check(config: str | None, target: str | None, offline: bool, deep: bool, **flags: Any) -> int:
-    """Validate a configuration and send one request a probe."""
-    if offline and deep:
-        raise UserError("--deep cannot be set together with --offline")
-    loaded = config_of(config, target, flags)
-    if offline:
-        examples = {f"the group {each.group}": each.example() for each in loaded.discovery}
-        for name, each in ({each.name: each for each in loaded.targets} | examples).items():
-            scrape_endpoints(each, endpoint_of(each))
-            for note in (
-                note
-                for probe in each.probes
-                for note in RequestSource(with_trace_timing(probe)).notes
-            ):
-                click.echo(f"{name}: {note}")
-            click.echo(f"{name}: valid, with {', '.join(p.name for p in each.probes)}")
-        return FINE
-    status, targets = FINE, list(loaded.targets)
-    for group in map(Group, loaded.discovery):
-        asyncio.run(group.look())
-        targets += (found := group.targets())
-        trouble = f"; {group.problem}" if group.problem else ""
-        click.echo(
-            f"{group.config.group}: {len(found) or 'no'} target{'s' * (len(found) != 1)}{trouble}"
-        )
-        status = status if found and not trouble else SERVER_FAILED
-    for checked, records, caveats, samples, findings in asyncio.run(checking.check(targets, deep)):
-        name = checked.config.name
-        if checked.problem:
-            click.echo(f"{name}: {checked.endpoint.printable(checked.problem.message)}", err=True)
-        elif seen := checked.server_event():
-            server = f"{seen.backend} {seen.version}".strip()
-            click.echo(f"{name}: {server}, serving {seen.model}")
-        for record in records:
-            more = caveats[record.probe] if record.outcome is Outcome.OK else []
-            click.echo("; ".join([f"  {record.probe}: {_describe(record)}", *more]))
-        for sample in samples:
-            click.echo(f"  {_describe_sample(sample)}")
-            status = SERVER_FAILED if sample.error else status
-        for finding in findings:
-            click.echo(f"  {finding.behaviour:<36} {finding.result:<14} {finding.note}".rstrip())
-            status = SERVER_FAILED if finding.result == "FAIL" else status
-        if sum(record.outcome is Outcome.OK for record in records) < len(checked.config.probes):
-            status = SERVER_FAILED
-    return status
+@click.command(short_help="Check that a server or a configuration works.")
+@server_argument("URL|CONFIG")
+@click.option("--offline", is_flag=True, help="Only validate the configuration; send nothing.")
+@click.option("--deep", is_flag=True, help="Also check that each server behaves as its API says.")
+@output_flag("--json", "the findings as JSON")
+@key_flags(*TARGET_SECTIONS)
+def check(argument: str | None, target: str | None, **flags: Any) -> int:
+    """Detect the server at URL, or every target in the file CONFIG, and send one request per probe.
+
+    It says what it found, or what to fix. The flags that describe a probe work only with a URL.
+    """
+    subject = subject_of(argument, target, or_file="a configuration file")
+    echo = output.echo_beside(flags.values())
+
+    def show(result: CheckResult) -> None:
+        for group in result.groups:
+            echo(_describe_group(group))
+        for each in result.targets:
+            if each.error:
+                click.echo(f"{each.name}: {each.error}", err=True)
+            else:
+                echo("\n".join(_describe_offline(each) if result.offline else _describe(each)))
+
+    with output.showing_on_error(show):
+        result = asyncio.run(aio.check(subject, **flags))
+    show(result)
+    return exit_status.OK if result.passed else exit_status.SERVER_FAILED
 
 
-def _describe(record: Record) -> str:
-    if record.outcome is not Outcome.OK:
-        return f"{record.outcome}: {record.error}"
-    times = {"TTFT": record.ttft_seconds, "TPOT": record.tpot_seconds}
-    times = times if record.stream else {"duration": record.duration_seconds}
+def _describe_group(group: GroupCheck) -> str:
+    found = "1 target" if group.targets == 1 else f"{group.targets or 'no'} targets"
+    return f"{group.name}: {found}" + (f"; {group.error}" if group.error else "")
+
+
+def _describe_offline(target: TargetCheck) -> Iterator[str]:
+    yield from (f"{target.name}: {note}" for probe in target.probes for note in probe.notes)
+    yield f"{target.name}: valid, with {', '.join(probe.name for probe in target.probes)}"
+
+
+def _describe(target: TargetCheck) -> Iterator[str]:
+    server = " ".join(filter(None, (target.backend, target.version)))
+    yield f"{target.name}: {server}, serving {target.model}"
+    yield from (f"  {probe.name}: {_describe_probe(probe)}" for probe in target.probes)
+    yield from (f"  {_describe_sample(sample)}" for sample in target.samples)
+    for finding in target.conformance:
+        yield f"  {finding.behaviour:<36} {finding.result:<14} {finding.note}".rstrip()
+
+
+def _describe_probe(probe: ProbeCheck) -> str:
+    if probe.record is None:
+        return "; ".join(probe.notes)
+    if probe.record.outcome is not Outcome.OK:
+        return f"{probe.record.outcome}: {probe.record.error}"
+    return "; ".join([_describe_success(probe.record), *probe.notes])
+
+
+def _describe_success(record: Record) -> str:
     parts = ["ok" if record.good else "ok, but outside its SLO"]
-    parts += [f"{name} {format_duration(t)}" for name, t in times.items() if t is not None]
+    for signal in judged_signals(record.stream):
+        if (seconds := signal.read(record)) is not None:
+            parts.append(f"{signal.noun} {format_duration(seconds)}")
     if record.input_tokens is not None:
         parts.append(f"{record.input_tokens} tokens in")
-    unit = "chunks" if record.token_source == "chunks" else "tokens"
-    return ", ".join(
-        parts + ([f"{record.output_tokens} {unit} out"] if record.output_tokens else [])
-    )
+    if record.output_tokens:
+        unit = "chunks" if record.token_source == "chunks" else "tokens"
+        parts.append(f"{record.output_tokens} {unit} out")
+    return ", ".join(parts)
 
 
 def _describe_sample(sample: Sample) -> str:
-    what = "energy" if sample.source == "energy" else "its own metrics"
+    source = "energy" if sample.source == "energy" else "server metrics"
     if sample.error:
-        return f"{what}: cannot be read from {sample.error}"
+        return f"{source}: cannot be read from {sample.error}"
     if sample.server:
         figures = msgspec.to_builtins(sample.server).keys() - {"started_at", "first_tokens"}
-        return f"{what}: {', '.join(sorted(figures))}"
-    drawn = ((gpu.uuid, gpu.power_watts) for gpu in sample.gpus)
-    return f"{what}: " + ", ".join(uuid + (f" at {w:.0f} W" if w else "") for uuid, w in drawn)
+        return f"{source}: {', '.join(sorted(figures))}"
+    gpus = [g.uuid + (f" at {g.power_watts:.0f} W" if g.power_watts else "") for g in sample.gpus]
+    return f"{source}: {', '.join(gpus)}"

@@ -59,7 +59,7 @@ def resume(target: str | None, probe: str | None, state_dir: Path, listen: Liste
     _show_pauses(answer)
     if any(rest and rest["until"] for rest in answer["paused"].values()):
         raise UserError("a wider pause still holds; end that one, or all with `benchd resume`")
-    return exit_status.FINE
+    return exit_status.OK
 
 
 def _show_pauses(answer: dict[str, Any]) -> int:
@@ -68,7 +68,7 @@ def _show_pauses(answer: dict[str, Any]) -> int:
         click.echo(printable(f"{name}: {state}"))
     if not answer["paused"]:
         click.echo("It has no such target just now; this holds for those that it finds.")
-    return exit_status.FINE
+    return exit_status.OK
 
 
 @click.command()
@@ -77,7 +77,7 @@ def reload(state_dir: Path, listen: Listen) -> int:
     """Have a daemon read its configuration and secrets again now."""
     _ask(state_dir, listen, "/-/reload", {})
     click.echo("Reloaded.")
-    return exit_status.FINE
+    return exit_status.OK
 
 
 @click.group()
@@ -99,7 +99,7 @@ def show(state_dir: Path, listen: Listen) -> int:
         click.echo(printable(f"{probe['target']}/{probe['probe']}: {probe['state']}"))
         for signal, own in probe["signals"].items():
             click.echo(f"  {printable(_describe(signal, own))}")
-    return exit_status.FINE
+    return exit_status.OK
 
 
 @baseline.command()
@@ -111,7 +111,7 @@ def accept(target: str | None, probe: str | None, state_dir: Path, listen: Liste
         click.echo(printable(f"{name}: its latency now is its baseline"))
     if not answer["accepted"]:
         click.echo("Nothing to accept: " + ("it is still learning" if target else "no alarm is up"))
-    return exit_status.FINE
+    return exit_status.OK
 
 
 def _describe(signal: str, own: dict[str, Any]) -> str:

@@ -11,12 +11,13 @@ from benchd.cli.options import (
     ADDRESS,
     FILE,
     Parsed,
-    config_of,
-    shard_flag,
+    key_flags,
+    server_argument,
     state_dir_flag,
-    target_flags,
+    subject_of,
 )
-from benchd.config.shard import Shard
+from benchd.config.options import TARGET_SECTIONS, config_from, config_path, given
+from benchd.config.shard import Shard, parse_shard
 from benchd.core.errors import UserError
 from benchd.core.files import file_stamp
 from benchd.core.units import parse_size
@@ -28,28 +29,46 @@ _listen = click.option(
     type=ADDRESS,
     default="127.0.0.1:9788",
     show_default=True,
-    help="For the status page and /metrics.",
+    help="The address on which to serve the status page and /metrics.",
 )
 
 
-@click.command()
-@click.argument("config", required=False)
-@click.option("--target", metavar="URL", help="One server, in place of a configuration file.")
+@click.command(short_help="Run the canary: keep load on servers and export what it shows.")
+@server_argument("URL|CONFIG")
 @_listen
 @state_dir_flag
-@click.option("--records", type=FILE, help="Append a JSON line for each request.")
+@click.option(
+    "--records",
+    type=FILE,
+    help="Append one JSON line per request to this file; - is standard output.",
+)
 @click.option(
     "--records-limit",
     type=Parsed(parse_size, "size"),
-    help="For the records and their older files together. Default: 1GiB.",
+    help="The most disk space for the records and their rotated files together. Default: 1GiB.",
 )
-@shard_flag("Take only this share of the targets, such as 0/3.")
-@click.option("--web-cert-file", type=FILE, help="Serve over TLS, with this certificate.")
-@click.option("--web-key-file", type=FILE, help="Its key, unless that is in the same file.")
-@click.option("--web-password-file", type=FILE, help="Ask every reader for this password.")
-@target_flags
+@click.option(
+    "--shard",
+    type=Parsed(parse_shard, "index/count"),
+    default="0/1",
+    help="Probe only this share of the targets, such as 0/3.",
+)
+@click.option(
+    "--web-cert-file", type=FILE, help="Serve the web port over TLS, with this certificate."
+)
+@click.option(
+    "--web-key-file",
+    type=FILE,
+    help="The certificate's private key, unless it is in the same file.",
+)
+@click.option(
+    "--web-password-file",
+    type=FILE,
+    help="Require the password in this file for the status page and /metrics.",
+)
+@key_flags(*TARGET_SECTIONS)
 def run(
-    config: str | None,
+    argument: str | None,
     target: str | None,
     listen: tuple[str, int],
     state_dir: Path,
@@ -61,8 +80,12 @@ def run(
     web_password_file: Path | None,
     **flags: Any,
 ) -> None:
-    """Keep load on servers and export what it shows."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until it can reload, that must not end it
+    """Keep a light load on the server at URL, or on every target in the file CONFIG.
+
+    The daemon learns each probe's normal latency, raises an alarm when it regresses, and serves
+    a status page and Prometheus metrics. The flags that describe a probe work only with a URL.
+    """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # SIGHUP must not end it before it can reload
     from benchd.daemon.auth import WebAuth
     from benchd.daemon.daemon import Options, run_daemon
     from benchd.daemon.reload import ConfigSource
@@ -71,9 +94,10 @@ def run(
         raise UserError("--web-key-file needs --web-cert-file")
     if records_limit is not None and not (records and records_limit >= LEAST_LIMIT):
         raise UserError("--records-limit needs --records, and must be 100kB or more")
-    path = Path(config) if config else None
+    subject = subject_of(argument, target, or_file="a configuration file")
+    path = config_path(subject)
     stamp = file_stamp(path) if path else None
-    origin = ConfigSource(config_of(config, target, flags), path, stamp)
+    origin = ConfigSource(config_from(subject, given(flags, *TARGET_SECTIONS)), path, stamp)
     guard, folder = WebAuth(web_cert_file, web_key_file, web_password_file), StateFolder(state_dir)
     options = Options(listen, guard, folder, records, records_limit or DEFAULT_LIMIT, shard)
     with folder.claimed():

@@ -1,6 +1,6 @@
-"""Exit statuses."""
+"""The exit statuses of the commands."""
 
-FINE = 0
+OK = 0
 SERVER_FAILED = 1
 USAGE = 2
 TOO_LITTLE_DATA = 3

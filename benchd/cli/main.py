@@ -1,4 +1,4 @@
-"""The `benchd` command. Each subcommand imports what it needs, so that all start quickly."""
+"""The `benchd` command. Subcommands import slow libraries only when they need them."""
 
 import io
 import logging
@@ -15,6 +15,7 @@ from benchd.cli.daemon import demo, run
 from benchd.cli.exit_status import INTERRUPTED, USAGE
 from benchd.cli.replay import replay
 from benchd.cli.report import report
+from benchd.cli.schema import schema
 from benchd.cli.simulate import simulate
 from benchd.cli.sweep import sweep
 from benchd.config.url import without_credentials
@@ -34,6 +35,7 @@ from benchd.core.errors import UserError
         pause,
         resume,
         reload,
+        schema,
         demo,
         simulate,
     ],
@@ -56,8 +58,6 @@ def main() -> None:
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
     except click.ClickException as error:
-        if isinstance(error, click.NoSuchOption) and error.option_name == "--target":
-            error = click.UsageError("--target is for run and check; give the URL by itself")
         click.echo(f"Error: {without_credentials(error.format_message())}", err=True)
     except UserError as error:
         click.echo(f"Error: {without_credentials(str(error))}", err=True)

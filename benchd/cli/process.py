@@ -1,4 +1,4 @@
-"""Sets the process up for measuring, and runs a coroutine until it ends or is told to."""
+"""Sets the process up for measuring. The commands do this; the Python API does not."""
 
 import asyncio
 import contextlib

@@ -6,14 +6,17 @@ import sys
 import time
 
 from benchd.core.record import Outcome
-from benchd.core.units import duration, number, percent
-from benchd.experiment.bench import Progress
+from benchd.core.signals import SIGNALS, judged_signals
+from benchd.core.units import format_number, format_percent, format_seconds, format_span
+from benchd.experiment.progress import Progress
 from benchd.results.schema import Run
 
-LOG_EVERY = 5.0  # where there is no terminal to redraw
+LOG_EVERY = 5.0  # seconds, where there is no terminal to redraw
 
 
 class ProgressLine:
+    """The commands' observer. It redraws one line on a terminal, and else logs now and then."""
+
     def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
         self._logged = time.monotonic()
@@ -24,6 +27,10 @@ class ProgressLine:
 
     def __exit__(self, *_: object) -> None:
         self._draw("")
+
+    def announce(self, text: str) -> None:
+        self._draw("")
+        print(text, file=sys.stderr, flush=True)
 
     def start(self, label: str) -> None:
         self._label = f"{label}: "
@@ -38,14 +45,13 @@ class ProgressLine:
         self._draw("")
         if isinstance(outcome, str):
             self._log(outcome)
-        elif outcome.requests[Outcome.OK]:
-            speed, ttft = (
-                outcome.output_tokens_per_second,
-                getattr(outcome.ttft_seconds, "p95", None),
-            )
+        elif outcome.ok_requests:
+            signal = judged_signals(outcome.streamed)[0]
+            p95 = getattr(outcome.latency(signal), "p95", None)
             self._log(
-                f"{number(speed)} tokens/s, TTFT p95 {duration(ttft)}, "
-                f"{percent(outcome.good_fraction)} good"
+                f"{format_number(outcome.output_tokens_per_second)} tokens/s, "
+                f"{signal.noun} p95 {format_seconds(p95)}, "
+                f"{format_percent(outcome.good_fraction)} good"
             )
 
     def _draw(self, text: str) -> None:
@@ -63,15 +69,17 @@ class ProgressLine:
 
 
 def _text(progress: Progress) -> str:
-    stage, extent, elapsed, in_flight, summary = progress
+    stage, length, elapsed, in_flight, summary = progress
     if summary is None:
         return f"{stage}..."
     ended, ok = sum(summary.requests.values()), summary.requests[Outcome.OK]
     failed = sum(count for outcome, count in summary.requests.items() if outcome.failed)
-    done = max(elapsed / (extent.duration or math.inf), ended / (extent.requests or math.inf))
-    share = f" {min(1.0, done):4.0%}" if extent.duration or extent.requests else ""
-    text = f"{stage}{share}  {elapsed:.0f} s  {ok:,} ok, {failed:,} failed"
+    done = max(elapsed / (length.duration or math.inf), ended / (length.requests or math.inf))
+    share = f" {min(1.0, done):4.0%}" if length.duration or length.requests else ""
+    limit = f" of {format_span(length.duration)}" if length.duration else ""
+    text = f"{stage}{share}  {elapsed:.0f} s{limit}  {ok:,} ok, {failed:,} failed"
     text += f", {in_flight:,} open"
-    if (ttft := summary.histograms["ttft_seconds"]).count:
-        text += f"  mean TTFT {duration(ttft.sum / ttft.count)}"
+    for signal in SIGNALS.values():
+        if (seen := summary.histograms[signal.field]).count:
+            return f"{text}  mean {signal.noun} {format_seconds(seen.sum / seen.count)}"
     return text

@@ -50,7 +50,7 @@ def replay(records: tuple[Path, ...], json_file: Path | None) -> int:
     click.echo(
         f"{len(alarms) or 'No'} alarm{'' if len(alarms) == 1 else 's'} in {requests:,} requests"
     )
-    return exit_status.SERVER_FAILED if alarms else exit_status.FINE
+    return exit_status.SERVER_FAILED if alarms else exit_status.OK
 
 
 def _first_request(path: Path) -> float:

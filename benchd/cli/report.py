@@ -5,63 +5,74 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from benchd.cli import exit_status, measuring
-from benchd.cli.options import FILE
-from benchd.core import files
+from benchd.cli import exit_status, output
+from benchd.cli.options import FILE, output_flag
+from benchd.core.files import check_writable, write_output
 from benchd.core.text import printable
-from benchd.results import result_files
-from benchd.results.merge import merged
+from benchd.results.builder import merge_shards, runs_from_records
 from benchd.results.records_file import RecordsReader
 from benchd.results.report import formats
 from benchd.results.report.levels import cheapest, csv_row, levels_table
 from benchd.results.report.page import page
+from benchd.results.result_files import holds_results, read_results, write_json
 from benchd.results.schema import Results
 
 
-@click.command()
+@click.command(short_help="Make tables and plots from results or records.")
 @click.argument("paths", metavar="FILE...", type=FILE, nargs=-1, required=True)
-@click.option("--csv", type=FILE, help="Write every figure as CSV.")
-@click.option("--markdown", type=FILE, help="Write the table as Markdown.")
-@click.option("--html", type=FILE, help="Write a page with the table and plots.")
-@click.option("--json", "json_file", type=FILE, help="Write the runs as one result, shards merged.")
+@output_flag("--csv", "every figure as CSV")
+@output_flag("--markdown", "the table as Markdown")
+@output_flag("--html", "an HTML page with the table and plots")
+@output_flag("--json", "all runs as one JSON result")
 def report(
     paths: tuple[Path, ...],
     csv: Path | None,
     markdown: Path | None,
     html: Path | None,
-    json_file: Path | None,
+    json: Path | None,
 ) -> int:
-    """Tables and plots from results or records. The shards of a run are merged."""
-    files.check_writable([csv, markdown, html, json_file], read=paths)
-    stems_differ = len({path.stem for path in paths}) == len(paths)
-    each = {path.stem if stems_differ else str(path): _read(path) for path in paths}
-    results = next(iter(each.values()))
-    if len(each) > 1:
-        runs = [replace(run, source=name) for name, own in each.items() for run in own.runs]
-        results = Results(
-            runs=runs, failed_rows=[row for own in each.values() for row in own.failed_rows]
-        )
-    results = replace(results, runs=merged(results.runs))
-    measuring.write_results(json_file, results)
+    """Show the runs in each FILE, which is a result (--json) or a records file (--records).
+
+    The shards of a run are merged into one run.
+    """
+    outputs = [csv, markdown, html, json]
+    check_writable(outputs, read=paths)
+    results = _read_all(paths)
+    write_json(json, results)
     if not (results.runs or results.failed_rows):
-        click.echo("There is no request in that to report on.", err=True)
+        click.echo("The files hold no request to report on.", err=True)
         return exit_status.TOO_LITTLE_DATA
-    table = levels_table(results)
-    click.echo(formats.as_text(table))
+    table, echo = levels_table(results), output.echo_beside(outputs)
+    echo(formats.as_text(table))
     if csv:
         best = cheapest(results.runs)
-        files.write_output(csv, formats.as_csv([csv_row(run, best) for run in results.runs]))
+        write_output(csv, formats.as_csv([csv_row(run, best) for run in results.runs]))
     if markdown:
-        files.write_output(markdown, formats.as_markdown(table).encode())
+        write_output(markdown, formats.as_markdown(table).encode())
     if html:
-        files.write_output(html, page(results).encode())
-    return exit_status.FINE
+        write_output(html, page(results).encode())
+    return exit_status.OK
+
+
+def _read_all(paths: tuple[Path, ...]) -> Results:
+    stems_differ = len({path.stem for path in paths}) == len(paths)
+    files = {path.stem if stems_differ else str(path): _read(path) for path in paths}
+    results = next(iter(files.values()))
+    if len(files) > 1:
+        results = Results(
+            runs=[replace(run, source=name) for name, each in files.items() for run in each.runs],
+            failed_rows=[row for each in files.values() for row in each.failed_rows],
+        )
+    # One shard's records may be looked at alone. Its note says that it is only a part.
+    only_records = not any(map(holds_results, paths))
+    return replace(results, runs=merge_shards(results.runs, allow_partial=only_records))
 
 
 def _read(path: Path) -> Results:
-    if result_files.holds_results(path):
-        return result_files.read_results(path)
-    results = result_files.runs_of_records(history := RecordsReader(path))
-    if history.warning:
-        click.echo(f"Warning: {printable(history.warning)}", err=True)
-    return results
+    if holds_results(path):
+        return read_results(path)
+    reader = RecordsReader(path)
+    runs = runs_from_records(reader)
+    if reader.warning:
+        click.echo(f"Warning: {printable(reader.warning)}", err=True)
+    return Results(runs=runs)

@@ -1,146 +1,89 @@
 """`benchd sweep`."""
 
 import asyncio
-import contextlib
 from pathlib import Path
 from typing import Any
 
 import click
 
-from benchd.cli import exit_status, measuring, process
-from benchd.cli.options import FRACTION, given, level_flags, state_dir_flag, target_of
+from benchd import aio
+from benchd.cli import exit_status, output, process
+from benchd.cli.options import key_flags, output_flag, server_argument, state_dir_flag, subject_of
 from benchd.cli.progress import ProgressLine
+from benchd.config.options import RUN_SECTIONS, flag_of, options_of
 from benchd.config.plan import Plan
-from benchd.config.probe import Slo
+from benchd.config.url import names_a_file
 from benchd.config.yaml_reader import load
-from benchd.core import files
 from benchd.core.errors import UserError
 from benchd.experiment.plans.state import PlanState
-from benchd.experiment.sweep import search_rate, series
-from benchd.experiment.sweep import sweep as sweep_levels
 from benchd.results.report.formats import as_text
 from benchd.results.report.levels import levels_table
 from benchd.results.schema import Results
 
 
-@click.command()
-@click.argument("subject", metavar="URL|PLAN")
-@measuring.run_flags
-@click.option(
-    "--search", is_flag=True, help="Find the highest rate that meets --slo, from --rate on."
+@click.command(short_help="Measure a server at several loads, or run a plan.")
+@server_argument("URL|PLAN")
+@output_flag("--json", "the result as JSON")
+@output_flag("--records", "one JSON line per request")
+@key_flags(
+    *RUN_SECTIONS,
+    rate="Open loop: the requests per second of each level, such as 1,2,5.",
+    concurrency="Closed loop: the number of users of each level, such as 1,2,4,8.",
 )
-@click.option("--good", type=FRACTION, help="The share that must meet it. Default: 95%.")
-@click.option("--dry-run", is_flag=True, help="For a plan: print what would run.")
-@click.option("--fresh", is_flag=True, help="For a plan: do not resume.")
+@click.option(
+    "--search", is_flag=True, help="Find the highest rate that meets --slo, starting from --rate."
+)
+@click.option(
+    "--good",
+    metavar="SHARE",
+    help="For --search: the share of the requests that must meet --slo. Default: 95%.",
+)
+@click.option("--dry-run", is_flag=True, help="For a plan: print what would run, and run nothing.")
+@click.option("--fresh", is_flag=True, help="For a plan: run every row, also those that finished.")
 @state_dir_flag
-@level_flags
-def sweep(
-    subject: str,
-    json_file: Path | None,
-    records: Path | None,
-    dry_run: bool,
-    fresh: bool,
-    state_dir: Path,
-    **flags: Any,
-) -> int:
-    """Measure many runs: over load levels, or over a plan's server settings and power limits."""
-    workshop, path = PlanState(state_dir), Path(subject)
-    is_plan = "://" not in subject and (
-        path.suffix.lower() in (".yaml", ".yml", ".json") or path.is_file()
-    )
-    files.check_writable([json_file, records], read=[path if is_plan else None])
-    if is_plan:
-        if stray := [key for key, value in given(flags).items() if value is not False]:
-            raise UserError(
-                f"--{stray[0].replace('_', '-')} works only with a URL; set it in the plan instead"
-            )
-        return _plan(path, workshop, json_file, records, dry_run, fresh)
-    if dry_run or fresh:
-        raise UserError("--dry-run and --fresh are for a plan")
-    if workshop.power_note.exists():
-        with workshop.claimed():  # which restores the limits, before they spoil this sweep
-            pass
-    return _levels(subject, json_file, records, flags)
+def sweep(argument: str | None, target: str | None, dry_run: bool, **flags: Any) -> int:
+    """Measure one run for each load level against the server at URL, or for each row of PLAN.
 
-
-def _levels(url: str, json_file: Path | None, records: Path | None, flags: dict[str, Any]) -> int:
-    extent, search, good = measuring.take_extent(flags), flags.pop("search"), flags.pop("good")
-    key = "rate" if flags["rate"] or search else "concurrency"
-    levels = flags[key] or ((1,) if search else ())
-    if not levels:
-        raise UserError("give the levels, such as --concurrency 1,2,4,8 or --rate 1,2,5")
-    if key == "rate" and flags["concurrency"]:
-        raise UserError("--concurrency cannot be set together with --rate or --search")
-    target, *others = (target_of(url, flags | {key: level}) for level in sorted(set(levels)))
-    probes = [
-        each.probes[0].at(each.probes[0].rate, each.probes[0].concurrency)
-        for each in (target, *others)
-    ]
-    if search and (others or probes[0].slo == Slo()):
-        raise UserError(
-            "--search needs --slo, such as --slo ttft=500ms, and at most one --rate to start from"
-        )
-    if good is not None and not (search and good > 0):
-        raise UserError("--good needs --search, and must be more than 0")
-
-    async def measure(stop: asyncio.Event) -> Results:
-        with ProgressLine() as progress:
-            async with series(records, stop, progress) as runs:
-                if search:
-                    return await search_rate(runs, target, extent, good or 0.95)
-                return await sweep_levels(runs, target, probes, extent)
-
-    results = process.run(measure)
-    _report(results, json_file)
-    unmet = results.search and results.search.rate is None
-    return measuring.status_of(results.runs) or (
-        exit_status.SERVER_FAILED if unmet else exit_status.FINE
-    )
-
-
-def _plan(
-    path: Path,
-    workshop: PlanState,
-    json_file: Path | None,
-    records: Path | None,
-    dry_run: bool,
-    fresh: bool,
-) -> int:
-    from benchd.experiment.plans import runner
-
+    A plan is a YAML file that starts a server in Docker and varies its settings and the GPUs'
+    power limits. --duration and --requests apply to each level.
+    """
+    subject = subject_of(argument, target, or_file="a plan file")
+    is_plan, echo = names_a_file(subject), output.echo_beside(flags.values())
     if dry_run:
-        click.echo(
-            "\n".join(runner.dry_run(load(path, Plan), {} if fresh else workshop.finished(path)))
-        )
-        return exit_status.FINE
-    with workshop.claimed(), contextlib.ExitStack() as finally_:
-        plan = load(path, Plan)
-        if fresh:
-            workshop.forget(path)
-        run = runner.PlanRun(plan, path, workshop)
-        finally_.callback(lambda: _report(run.results(), json_file))
+        if not is_plan:
+            raise UserError("--dry-run works only with a plan")
+        click.echo(_dry_run(Path(subject), flags))
+        return exit_status.OK
 
-        async def measure(stop: asyncio.Event) -> bool:
-            with ProgressLine() as progress:
-                async with series(records, stop, progress, append=run.resumes) as levels:
-                    await run.run(levels)
-            return stop.is_set()
-
-        interrupted = process.run(measure, on_hangup=True)
-    if interrupted or run.results().failed_rows:
-        click.echo(
-            "Run the same command again to go on with the rows that did not finish.", err=True
-        )
-        return exit_status.INTERRUPTED if interrupted else exit_status.SERVER_FAILED
-    workshop.forget(path)
-    return exit_status.FINE
-
-
-def _report(results: Results, json_file: Path | None) -> None:
-    try:
-        measuring.write_results(json_file, results)
-    finally:
-        if len(results.runs) == 1 and (error := measuring.lone_error(results.runs[0])):
+    def show(results: Results) -> None:
+        if len(results.runs) == 1 and (error := output.only_error(results.runs[0])):
             click.echo(error, err=True)
         elif results.runs or results.failed_rows:
-            click.echo(as_text(levels_table(results)))
+            echo(as_text(levels_table(results)))
+
+    async def measure(stop: asyncio.Event) -> tuple[Results, bool]:
+        return await aio.sweep(subject, observer=progress, stop=stop, **flags), stop.is_set()
+
+    with output.showing_on_error(show), ProgressLine() as progress:
+        results, stopped = process.run(measure, on_hangup=is_plan)
+    show(results)
+    if is_plan and (stopped or results.failed_rows):
+        click.echo("Run the same command again to go on with the unfinished rows.", err=True)
+    if stopped:
+        return exit_status.INTERRUPTED
+    if results.failed_rows:
+        return exit_status.SERVER_FAILED
+    found_none = results.search is not None and results.search.rate is None
+    return output.status_of(results.runs) or (
+        exit_status.SERVER_FAILED if found_none else exit_status.OK
+    )
+
+
+def _dry_run(plan: Path, flags: dict[str, Any]) -> str:
+    from benchd.experiment.plans.runner import dry_run  # the Docker SDK is slow to import
+
+    for keyword in options_of(*RUN_SECTIONS):
+        if flags[keyword] not in (None, ()):
+            raise UserError(f"{flag_of(keyword)} works only with a URL; set it in the plan instead")
+    finished = {} if flags["fresh"] else PlanState(flags["state_dir"]).finished(plan)
+    return "\n".join(dry_run(load(plan, Plan), finished))

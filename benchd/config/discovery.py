@@ -3,11 +3,12 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from msgspec.structs import replace
 
-from benchd.config.section import Invalid, Seconds, Section, check_name
+from benchd.config.keys import Key, ListForm, Seconds
+from benchd.config.section import Invalid, Section, check_name
 from benchd.config.target import PLACEHOLDER, Auth, TargetConfig, Template, TlsConfig
 from benchd.config.url import parse_url
 
@@ -16,6 +17,8 @@ _ADDRESS = re.compile(r"([A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\])(:[0-9]{1
 
 
 class DiscoveredTarget(NamedTuple):
+    """One server that a discovery source lists."""
+
     name: str
     address: str
     node: str | None = None  # the host that a pod runs on
@@ -23,17 +26,30 @@ class DiscoveredTarget(NamedTuple):
 
 
 class Listing(NamedTuple):
+    """All that a discovery source lists at one moment."""
+
     found: list[DiscoveredTarget]
     problem: str | None  # with a part of the source
 
 
 class Kubernetes(Section, frozen=True):
-    selector: str
-    namespace: str | None = None
-    port: str | None = None  # a number or a name
-    api: str | None = None
-    auth: Auth = Auth()
-    tls: TlsConfig = TlsConfig()
+    """Discovery of the ready pods that match a label selector."""
+
+    selector: Annotated[str, Key("A label selector, such as app=vllm.")]
+    namespace: Annotated[
+        str | None, Key("The pods' namespace. Default: the one that benchd runs in.")
+    ] = None
+    port: Annotated[
+        str | None,
+        Key(
+            "The number or name of the pods' port. Default: the port named http, or else the first."
+        ),
+    ] = None
+    api: Annotated[
+        str | None, Key("The URL of the Kubernetes API, when benchd runs outside the cluster.")
+    ] = None
+    auth: Annotated[Auth, Key("The credentials for `api`.")] = Auth()
+    tls: Annotated[TlsConfig, Key("The certificates for `api`.")] = TlsConfig()
 
     def __post_init__(self) -> None:
         self.require(self.selector.strip(), "selector", "must name a label, such as app=vllm")
@@ -65,8 +81,18 @@ class Kubernetes(Section, frozen=True):
 
 
 class FileSd(Section, frozen=True):
-    files: tuple[Path, ...]
-    match: dict[str, str] = {}
+    """Discovery from files in the format of Prometheus's `file_sd_configs`."""
+
+    files: Annotated[
+        tuple[Path, ...],
+        ListForm.ONE_OR_MANY,
+        Key("The JSON or YAML files. The last part of each path may be a pattern."),
+    ]
+    match: Annotated[dict[str, str], Key("Take only the entries that have these labels.")] = {}
+
+    @staticmethod
+    def short_key(text: str) -> str:
+        return "files"
 
     def __post_init__(self) -> None:
         self.require(self.files, "files", "cannot be empty")
@@ -79,12 +105,18 @@ class FileSd(Section, frozen=True):
 
 
 class GroupConfig(Template, frozen=True, kw_only=True):
-    group: str
-    kubernetes: Kubernetes | None = None
-    file_sd: FileSd | None = None
-    url: str = "http://{address}"
-    refresh: Seconds = Seconds(10.0)
-    max_targets: int = 250
+    """A group of replicas: where they are discovered, and the template for each one's target."""
+
+    group: Annotated[str, Key("The group's name, which is the `group` label.")]
+    kubernetes: Annotated[Kubernetes | None, Key("Discover Kubernetes pods.")] = None
+    file_sd: Annotated[FileSd | None, Key("Discover the targets in Prometheus file_sd files.")] = (
+        None
+    )
+    url: Annotated[str, Key("Each target's URL, with {address} or {host} as its host.")] = (
+        "http://{address}"
+    )
+    refresh: Annotated[Seconds, Key("How often the source is read.")] = Seconds(10.0)
+    max_targets: Annotated[int, Key("A source that lists more targets than this is refused.")] = 250
 
     def __post_init__(self) -> None:
         check_name(self, self.group, "group")

@@ -1,4 +1,4 @@
-"""Lengths and rates that vary, as they are written. Pure."""
+"""Reads distributions of lengths, and stages of a rate, from their text. No I/O."""
 
 import math
 import random
@@ -15,6 +15,8 @@ _LENGTH_FORMS = (
 
 
 class Lengths(NamedTuple):
+    """A distribution of lengths in tokens. A fixed length is one too."""
+
     kind: str
     mean: float
     deviation: float = 0.0
@@ -70,13 +72,15 @@ def _of_buckets(buckets: list[tuple[int, int, float]]) -> Lengths:
 
 
 def length_of(text: str) -> int | str:
-    """As it is kept in a configuration."""
+    """The canonical form of a length, which is what a configuration keeps."""
     lengths = parse_lengths(text)
     return int(lengths.mean) if lengths.kind == "fixed" else _compact(text).lower()
 
 
 class Stage(NamedTuple):
-    first: float  # requests a second
+    """A time in which the rate moves evenly from `first` to `last`."""
+
+    first: float  # requests per second
     last: float
     seconds: float
 

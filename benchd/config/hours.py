@@ -16,12 +16,14 @@ _EXAMPLE = "must be such as Mon-Fri 08:00-18:00 Europe/Berlin"
 
 
 class Hours(NamedTuple):
+    """The same span of time on some days of the week, in one time zone."""
+
     days: frozenset[int]
     start: int  # in minutes since midnight
-    length: int  # it may run on into the next day
+    length: int  # in minutes; it may run on into the next day
     zone: tzinfo
 
-    def hold(self, at: float) -> bool:
+    def include(self, at: float) -> bool:
         local = datetime.fromtimestamp(at, self.zone)
         days_back, minutes_in = divmod(local.hour * 60 + local.minute - self.start, _DAY_MINUTES)
         return minutes_in < self.length and (local.weekday() + days_back) % 7 in self.days

@@ -4,13 +4,14 @@ import itertools
 import math
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from msgspec.structs import replace
 
+from benchd.config.keys import Key, ListForm, Seconds
 from benchd.config.probe import ProbeConfig
 from benchd.config.run_length import RunLength
-from benchd.config.section import Seconds, Secret, Section
+from benchd.config.section import Secret, Section
 from benchd.config.target import EnergyConfig, TargetConfig
 
 Preset = Literal["vllm", "tgi", "llamacpp", "triton"]
@@ -19,28 +20,49 @@ _NAME = re.compile(r"-{0,2}[A-Za-z][\w.-]*")
 
 
 class Mount(Section, frozen=True):
-    source: Path
-    target: str
-    writable: bool = False
+    """A file or folder of this host that the server's container can see."""
+
+    source: Annotated[Path, Key("The path on this host.")]
+    target: Annotated[str, Key("The absolute path in the container.")]
+    writable: Annotated[bool, Key("Whether the container may write to it.")] = False
 
     def __post_init__(self) -> None:
         self.require(self.target.startswith("/"), "target", "must be an absolute path")
 
 
 class ServerConfig(Section, frozen=True):
-    preset: Preset
-    image: str
-    model: str | None = None  # a name on Hugging Face
-    model_path: Path | None = None  # or a file or folder of this host
-    revision: str | None = None
-    gpus: tuple[str, ...] = ()
-    args: tuple[str, ...] = ()
-    env: dict[str, str | Secret] = {}
-    mounts: tuple[Mount, ...] = ()
-    cache: Path | None = None
-    shm_size: str | None = None
-    host_network: bool = False
-    ready_timeout: Seconds = Seconds(1200.0)
+    """The server that a plan starts in Docker."""
+
+    preset: Annotated[Preset, Key("The kind of server, which decides its command line.")]
+    image: Annotated[str, Key("The Docker image.")]
+    model: Annotated[str | None, Key("The model's name on Hugging Face.")] = None
+    model_path: Annotated[
+        Path | None, Key("The model's file or folder on this host, or Triton's model repository.")
+    ] = None
+    revision: Annotated[
+        str | None, Key("The model's revision on Hugging Face, for vllm and tgi.")
+    ] = None
+    gpus: Annotated[
+        tuple[str, ...], ListForm.WORDS, Key("The GPUs for the server: indices, UUIDs or all.")
+    ] = ()
+    args: Annotated[tuple[str, ...], Key("More arguments for the server.")] = ()
+    env: Annotated[
+        dict[str, str | Secret],
+        Key("Environment variables for the server. A secret is {env: NAME} or {file: PATH}."),
+    ] = {}
+    mounts: Annotated[tuple[Mount, ...], Key("More files or folders for the container.")] = ()
+    cache: Annotated[
+        Path | None, Key("The folder for downloaded models. Default: the server's usual cache.")
+    ] = None
+    shm_size: Annotated[
+        str | None, Key("The container's shared memory, such as 2g. Default: the preset's.")
+    ] = None
+    host_network: Annotated[bool, Key("Use the host's network in place of published ports.")] = (
+        False
+    )
+    ready_timeout: Annotated[Seconds, Key("How long the server may take to become ready.")] = (
+        Seconds(1200.0)
+    )
 
     def __post_init__(self) -> None:
         self.require_at_most_one("model", "model_path")
@@ -67,32 +89,51 @@ class ServerConfig(Section, frozen=True):
 
 
 class RowConfig(Section, frozen=True):
-    settings: dict[str, str] = {}
-    concurrency: int | None = None
-    rate: float | None = None
-    power_limit: float | None = None
+    """One row of a plan. Whatever it leaves open is crossed with the plan's lists."""
+
+    settings: Annotated[dict[str, str], Key("The server's flags for this row.")] = {}
+    concurrency: Annotated[int | None, Key("The number of users.")] = None
+    rate: Annotated[float | None, Key("Requests per second.")] = None
+    power_limit: Annotated[float | None, Key("The GPUs' power limit, in watts.")] = None
 
     def __post_init__(self) -> None:
         ProbeConfig(rate=self.rate, concurrency=self.concurrency)
         self.require_positive("power_limit")
         for name in self.settings:
             self.require(
-                _NAME.fullmatch(name), "settings", f"has a name that is no flag's: {name!r}"
+                _NAME.fullmatch(name), "settings", f"has a name that cannot be a flag: {name!r}"
             )
 
 
 class Plan(Section, frozen=True):
-    server: ServerConfig
-    settings: dict[str, tuple[str, ...]] = {}
-    concurrency: tuple[int, ...] = ()
-    rate: tuple[float, ...] = ()
-    power_limit: tuple[float, ...] = ()
-    rows: tuple[RowConfig, ...] = ()
-    model: str | None = None  # the name to ask for, where the server has several
-    probe: ProbeConfig = ProbeConfig()
-    level: RunLength = RunLength()
-    energy: EnergyConfig | None = None
-    row_timeout: Seconds = Seconds(3600.0)
+    """A plan file."""
+
+    server: Annotated[ServerConfig, Key("The server to start.")]
+    settings: Annotated[
+        dict[str, Annotated[tuple[str, ...], ListForm.ONE_OR_MANY]],
+        Key("The server's flags to vary, each with its values."),
+    ] = {}
+    concurrency: Annotated[
+        tuple[int, ...], ListForm.WORDS, Key("The numbers of users to measure.")
+    ] = ()
+    rate: Annotated[
+        tuple[float, ...], ListForm.WORDS, Key("The rates to measure, in requests per second.")
+    ] = ()
+    power_limit: Annotated[
+        tuple[float, ...], ListForm.WORDS, Key("The GPU power limits to measure, in watts.")
+    ] = ()
+    rows: Annotated[tuple[RowConfig, ...], Key("Combinations that are listed one by one.")] = ()
+    model: Annotated[str | None, Key("The model to ask for, if the server has several.")] = None
+    probe: Annotated[ProbeConfig, Key("The requests to send. The plan sets the load.")] = (
+        ProbeConfig()
+    )
+    level: Annotated[RunLength, Key("When each row's run stops.")] = RunLength()
+    energy: Annotated[
+        EnergyConfig | None, Key("Where to read GPU energy. Default: NVML, if the server has GPUs.")
+    ] = None
+    row_timeout: Annotated[Seconds, Key("The longest that one row's run may take.")] = Seconds(
+        3600.0
+    )
 
     def __post_init__(self) -> None:
         self.require(
@@ -101,7 +142,7 @@ class Plan(Section, frozen=True):
         self.require(
             not (self.probe.rate or self.probe.concurrency), "probe", "takes its load from the plan"
         )
-        self.require(all(self.settings.values()), "settings", "has one with no values")
+        self.require(all(self.settings.values()), "settings", "has a setting with no values")
         self.require_positive("row_timeout")
         TargetConfig(url="server", energy=self.energy)
         axes = (*self.settings.values(), self.rate or self.concurrency, self.power_limit, self.rows)
@@ -137,7 +178,7 @@ class Plan(Section, frozen=True):
         return self.probe.at(row.rate, row.concurrency)
 
     def curve_of(self, row: RowConfig) -> str:
-        """Rows with the same answer differ in load alone, or in settings that move with it."""
+        """The name of the row's curve, whose rows differ only in load and settings tied to it."""
         moving = {name for own in self.rows if own.rate or own.concurrency for name in own.settings}
         fixed = [f"{name}={value}" for name, value in row.settings.items() if name not in moving]
         return " ".join([*fixed, *([f"{row.power_limit:g} W"] if row.power_limit else [])])

@@ -3,27 +3,22 @@
 import hashlib
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
+from benchd.config import flag_syntax
 from benchd.config.distributions import Lengths, length_of, parse_lengths, parse_stages
 from benchd.config.hours import parse_hours
-from benchd.config.section import (
-    Fraction,
-    Headers,
-    Invalid,
-    Seconds,
-    Section,
-    check_headers,
-    check_name,
-)
-from benchd.core.units import parse_duration
+from benchd.config.keys import Fraction, Key, ListForm, ParsedBy, PathOrName, Seconds, workload_keys
+from benchd.config.section import Headers, Invalid, Section, check_headers, check_name
+from benchd.core.units import describe_load, parse_duration
 
 Api = Literal["chat", "completions", "native"]
 Arrival = Literal["poisson", "steady", "gamma"]
-Length = Annotated[int | str, length_of]
+Length = Annotated[int | str, ParsedBy(length_of)]
 
 DEFAULT_INTERVAL = Seconds(2.0)
 DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS = 64, 16
@@ -35,35 +30,41 @@ _OWN_FIELDS = {
     *("stream", "streaming", "stream_options", "exclude_input_in_output"),
     *("max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict"),
 }
-# What else makes one workload differ from another, where it is set.
-_SHAPING = (
-    *("burstiness", "stages", "speed", "dataset", "prompt", "repeat", "seed", "images", "audio"),
-    *("models", "cancel", "stream", "batch_size"),
-)
-
-
-def describe_load(rate: float | None, users: int | None) -> str:
-    return f"{rate:g} req/s" if rate else f"{users} user{'s' * (users != 1)}" if users else ""
 
 
 class Slo(Section, frozen=True):
-    ttft: Seconds | None = None
-    tpot: Seconds | None = None
-    duration: Seconds | None = None
+    """A probe's service level objective (SLO): the bounds within which a request is good."""
+
+    ttft: Annotated[
+        Seconds | None,
+        Key("The longest time to first token (TTFT), including the time to connect."),
+    ] = None
+    tpot: Annotated[Seconds | None, Key("The longest time per output token (TPOT).")] = None
+    duration: Annotated[Seconds | None, Key("The longest duration of a whole request.")] = None
 
     def __post_init__(self) -> None:
         self.require_positive("ttft", "tpot", "duration")
 
 
 class Expect(Section, frozen=True):
-    text: str | None = None
-    token_ids: tuple[int, ...] = ()
-    contains: str | None = None
-    pattern: str | None = None
-    json: bool = False
-    length: bool = False
-    finish_reason: str | None = None
-    no_repetition: bool = False
+    """What an answer must be. Any other answer has the outcome `wrong_output`."""
+
+    text: Annotated[str | None, Key("The exact answer, apart from white space at its ends.")] = None
+    token_ids: Annotated[
+        tuple[int, ...], ListForm.WORDS, Key("The exact token IDs of the answer.")
+    ] = ()
+    contains: Annotated[str | None, Key("Text that the answer must contain.")] = None
+    pattern: Annotated[
+        str | None, Key("A regular expression that must match somewhere in the answer.")
+    ] = None
+    json: Annotated[bool, Key("The answer must be valid JSON.")] = False
+    length: Annotated[bool, Key("The answer must have exactly the number of tokens asked for.")] = (
+        False
+    )
+    finish_reason: Annotated[
+        str | None, Key("The finish reason that the server must give, such as stop.")
+    ] = None
+    no_repetition: Annotated[bool, Key("The answer must not end in a repeating loop.")] = False
 
     def __post_init__(self) -> None:
         try:
@@ -80,21 +81,27 @@ class Expect(Section, frozen=True):
 
     @property
     def ends_by_itself(self) -> bool:
-        """Then the output's length is not forced."""
+        """Whether the answer must be left to end naturally, so its length is not forced."""
         return self.of_content or not (self.length or self.finish_reason in (None, "length"))
 
     @property
     def of_content(self) -> bool:
-        """Then the prompt goes unchanged."""
+        """Whether the answer's content is judged, so the prompt is sent unchanged."""
         return bool(
             self.text is not None or self.token_ids or self.contains or self.pattern or self.json
         )
 
 
 class Cancel(Section, frozen=True):
-    share: Fraction = Fraction(1.0)
-    after: Seconds | None = None
-    tokens: int | None = None
+    """Which requests benchd cancels on purpose, and when."""
+
+    share: Annotated[Fraction, Key("The share of the requests to cancel, such as 10%.")] = Fraction(
+        1.0
+    )
+    after: Annotated[Seconds | None, Key("Cancel a request this long after it began.")] = None
+    tokens: Annotated[int | None, Key("Cancel a request once it has this many output tokens.")] = (
+        None
+    )
 
     def __post_init__(self) -> None:
         self.require(self.after or self.tokens, "after", "or tokens is needed, above 0")
@@ -103,16 +110,26 @@ class Cancel(Section, frozen=True):
 
 
 class Media(Section, frozen=True):
-    """Files, or what to make in their place."""
+    """The images or audio to attach to each request: from files, or generated."""
 
-    path: Path | None = None
-    size: str | None = None  # of a made image, such as 512x512, or of made sound, such as 5s
-    count: int = 1
+    path: Annotated[Path | None, Key("A file, or a folder to choose files from at random.")] = None
+    size: Annotated[
+        str | None,
+        Key(
+            "The size of a generated image, such as 512x512, or the length of generated audio, "
+            "such as 5s."
+        ),
+    ] = None
+    count: Annotated[int, Key("How many to attach to each request.")] = 1
 
     def __post_init__(self) -> None:
         self.require(self.path or self.size, "path", "or size is needed")
         self.require_at_most_one("path", "size")
         self.require_positive("count", at_most=64)
+
+    @staticmethod
+    def short_key(text: str) -> str:
+        return "size" if re.fullmatch(r"[\d. ]+([x×] ?\d+|m?s|m)?", text.lower()) else "path"
 
     @property
     def pixels(self) -> tuple[int, int]:
@@ -129,40 +146,275 @@ class Media(Section, frozen=True):
 
 
 class ProbeConfig(Section, frozen=True):
-    name: str = "default"
-    # When
-    rate: float | None = None
-    stages: str | None = None
-    speed: float | None = None  # of a trace's own times
-    arrival: Arrival | None = None
-    burstiness: float | None = None
-    max_in_flight: int | None = None
-    concurrency: int | None = None
-    interval: Seconds | None = None
-    active_hours: tuple[str, ...] = ()
-    # What
-    api: Api | None = None
-    stream: bool = True
-    input_tokens: Length | None = None
-    prefix_tokens: int = 0
-    output_tokens: Length | None = None
-    prompt: str | None = None
-    dataset: Path | None = None
-    image_folder: Path | None = None
-    repeat: bool = False
-    seed: int = 0
-    tokenizer: str | None = None
-    images: Media | None = None
-    audio: Media | None = None
-    models: dict[str, float] = {}
-    batch_size: int = 1
-    cancel: Cancel | None = None
-    extra: dict[str, Any] = {}
-    headers: Headers = {}
-    # How it is judged
-    timeout: Seconds = Seconds(60.0)
-    slo: Slo = Slo()
-    expect: Expect = Expect()
+    """One stream of requests to a target. keys.py says how to declare a key."""
+
+    name: Annotated[str, Key("The probe's name, which is its `probe` label.", workload=False)] = (
+        "default"
+    )
+
+    # When requests are sent
+    rate: Annotated[
+        float | None,
+        Key(
+            "Open loop: requests per second, however slowly the server answers.",
+            flag="--rate",
+            workload=True,
+        ),
+    ] = None
+    stages: Annotated[
+        str | None,
+        Key(
+            "Open loop: ramps and steps of the rate, such as 1..10:1m,5:30s.",
+            flag="--stages",
+            workload=True,
+        ),
+    ] = None
+    speed: Annotated[
+        float | None,
+        Key(
+            "How many times faster than its own timestamps to replay a trace.",
+            flag="--speed",
+            workload=True,
+        ),
+    ] = None
+    arrival: Annotated[
+        Arrival | None,
+        Key(
+            "How an open loop spaces its requests. Default: poisson.",
+            flag="--arrival",
+            workload=True,
+        ),
+    ] = None
+    burstiness: Annotated[
+        float | None,
+        Key(
+            "The shape of gamma arrivals: 1 is Poisson, and less is burstier.",
+            flag="--burstiness",
+            workload=True,
+        ),
+    ] = None
+    max_in_flight: Annotated[
+        int | None,
+        Key(
+            "Open loop: requests are skipped while this many are open. Default: rate × timeout.",
+            flag="--max-in-flight",
+            workload=False,
+        ),
+    ] = None
+    concurrency: Annotated[
+        int | None,
+        Key(
+            "Closed loop: the number of users, who each wait for their reply.",
+            flag="--concurrency",
+            workload=True,
+        ),
+    ] = None
+    interval: Annotated[
+        Seconds | None,
+        Key(
+            "Closed loop: the time between the starts of one user's requests.",
+            flag="--interval",
+            workload=True,
+        ),
+    ] = None
+    active_hours: Annotated[
+        tuple[str, ...],
+        ListForm.ONE_OR_MANY,
+        Key(
+            "When the daemon runs the probe, such as Mon-Fri 08:00-18:00 Europe/Berlin. Default: "
+            "always.",
+            workload=False,
+        ),
+    ] = ()
+
+    # What is sent
+    api: Annotated[
+        Api | None,
+        Key(
+            "The server's API to use. Default: chat, or native for Triton.",
+            flag="--api",
+            workload=True,
+        ),
+    ] = None
+    stream: Annotated[
+        bool,
+        Key(
+            "Whether replies are streamed. Without streaming there is a duration, but no time to "
+            "first token (TTFT) or time per output token (TPOT).",
+            flag="--stream",
+            workload=True,
+        ),
+    ] = True
+    input_tokens: Annotated[
+        Length | None,
+        Key(
+            "Tokens in each prompt, including the chat template: a number, or a distribution "
+            "such as normal(128,20). Default: 64.",
+            flag="--input-tokens",
+            workload=True,
+        ),
+    ] = None
+    prefix_tokens: Annotated[
+        int,
+        Key(
+            "How many of the input tokens are the same in every prompt, to exercise the prefix "
+            "cache. Default: 0.",
+            flag="--prefix-tokens",
+            workload=True,
+        ),
+    ] = 0
+    output_tokens: Annotated[
+        Length | None,
+        Key(
+            "Tokens to generate for each request: a number or a distribution. Default: the "
+            "dataset's own lengths, or 16.",
+            flag="--output-tokens",
+            workload=True,
+        ),
+    ] = None
+    prompt: Annotated[
+        str | None,
+        Key(
+            "One prompt to use for every request, in place of random words.",
+            flag="--prompt",
+            workload=True,
+        ),
+    ] = None
+    dataset: Annotated[
+        Path | None,
+        Key(
+            "A file of prompts, or a trace. Its format is recognised from its content.",
+            flag="--dataset",
+            workload=True,
+        ),
+    ] = None
+    image_folder: Annotated[
+        Path | None,
+        Key(
+            "The folder of the images that the dataset names. Default: the dataset's folder.",
+            flag="--image-folder",
+            workload=False,
+        ),
+    ] = None
+    repeat: Annotated[
+        bool,
+        Key(
+            "Send prompts exactly as they are, without the unique first words that keep them out "
+            "of the server's cache.",
+            flag="--repeat",
+            workload=True,
+        ),
+    ] = False
+    seed: Annotated[
+        int,
+        Key(
+            "Seeds the order of dataset rows and the drawn lengths. Default: 0.",
+            flag="--seed",
+            workload=True,
+        ),
+    ] = 0
+    tokenizer: Annotated[
+        PathOrName | None,
+        Key(
+            "A tokenizer's folder or Hugging Face name, for a server that reports no token counts.",
+            flag="--tokenizer",
+            workload=False,
+        ),
+    ] = None
+    images: Annotated[
+        Media | None,
+        Key(
+            "Images to attach: a size to generate, such as 512x512, a file or a folder.",
+            flag="--images",
+            workload=True,
+            metavar="SIZE|PATH",
+        ),
+    ] = None
+    audio: Annotated[
+        Media | None,
+        Key(
+            "Audio to attach: a length to generate, such as 5s, a file or a folder.",
+            flag="--audio",
+            workload=True,
+            metavar="LENGTH|PATH",
+        ),
+    ] = None
+    models: Annotated[
+        dict[str, float],
+        Key(
+            "A mix of models or adapters, each with its weight, such as base=3,lora=1.",
+            flag="--models",
+            workload=True,
+            parse_flag=flag_syntax.model_weights,
+            metavar="NAME=WEIGHT,...",
+        ),
+    ] = {}
+    batch_size: Annotated[
+        int,
+        Key(
+            "Prompts in each request, for a Triton ensemble over gRPC. Default: 1.",
+            flag="--batch-size",
+            workload=True,
+        ),
+    ] = 1
+    cancel: Annotated[
+        Cancel | None,
+        Key(
+            "Cancel a share of the requests after a time or a number of tokens, such as "
+            "10%@500ms or 10%@5tokens.",
+            flag="--cancel",
+            workload=True,
+            parse_flag=flag_syntax.cancellation,
+            metavar="SHARE@WHEN",
+        ),
+    ] = None
+    extra: Annotated[
+        dict[str, Any],
+        Key(
+            "More fields for each request, such as temperature=0. A null removes a field.",
+            flag="--extra",
+            workload=True,
+            parse_flag=flag_syntax.request_field,
+            repeatable=True,
+            metavar="KEY=VALUE",
+        ),
+    ] = {}
+    headers: Annotated[
+        Headers, Key("HTTP headers for this probe, in addition to the target's.", workload=False)
+    ] = {}
+
+    # How a request is judged
+    timeout: Annotated[
+        Seconds,
+        Key(
+            "The longest that a whole request may take, including connecting. Default: 60s.",
+            flag="--timeout",
+            workload=False,
+        ),
+    ] = Seconds(60.0)
+    slo: Annotated[
+        Slo,
+        Key(
+            "The service level objective: bounds on ttft, tpot or duration within which a "
+            "request is good, such as ttft=500ms.",
+            flag="--slo",
+            workload=False,
+            parse_flag=flag_syntax.slo_bound,
+            repeatable=True,
+            metavar="SIGNAL=BOUND",
+        ),
+    ] = Slo()
+    expect: Annotated[
+        Expect,
+        Key(
+            "What each answer must be, such as contains=Paris, pattern=REGEX, json or length.",
+            flag="--expect",
+            workload=False,
+            parse_flag=flag_syntax.expectation,
+            repeatable=True,
+            metavar="CHECK[=VALUE]",
+        ),
+    ] = Expect()
 
     def __post_init__(self) -> None:
         check_name(self, self.name)
@@ -172,7 +424,7 @@ class ProbeConfig(Section, frozen=True):
         self._check_content()
 
     def _check_forms(self) -> None:
-        forms = {
+        forms: dict[str, Callable[[], object]] = {
             "input_tokens": lambda: self.input_lengths,
             "output_tokens": lambda: self.output_lengths,
             "stages": lambda: self.top_rate,
@@ -182,14 +434,14 @@ class ProbeConfig(Section, frozen=True):
         }
         for key, read in forms.items():
             try:
-                read()  # type: ignore[no-untyped-call]
+                read()
             except ValueError as error:
                 raise Invalid(key, str(error)) from None
 
     def _check_load(self) -> None:
         self.require_positive("rate", "concurrency", "max_in_flight", at_most=MAX_LOAD)
         self.require(
-            self.top_rate <= MAX_LOAD, "stages", f"must stay at {MAX_LOAD:,} a second or less"
+            self.top_rate <= MAX_LOAD, "stages", f"must stay at {MAX_LOAD:,} per second or less"
         )
         self.require_positive("timeout", "speed")
         self.require_positive("burstiness", at_most=1000)
@@ -279,7 +531,7 @@ class ProbeConfig(Section, frozen=True):
 
     @property
     def pace(self) -> float:
-        """The time between one user's starts. A probe that names no load at all is gentle."""
+        """Seconds between one user's starts. A probe that names no load at all is a light one."""
         if self.interval is not None:
             return self.interval
         return 0.0 if self.concurrency or self.open_loop else DEFAULT_INTERVAL
@@ -289,8 +541,8 @@ class ProbeConfig(Section, frozen=True):
         return self.max_in_flight or math.ceil(self.top_rate * self.timeout) or MAX_LOAD
 
     def is_active(self, at: float) -> bool:
-        held = [parse_hours(text).hold(at) for text in self.active_hours]
-        return any(held) or not held
+        within = [parse_hours(text).include(at) for text in self.active_hours]
+        return any(within) or not within
 
     def at(self, rate: float | None, concurrency: int | None) -> "ProbeConfig":
         """The same probe as one level of a sweep, and named for it."""
@@ -299,30 +551,40 @@ class ProbeConfig(Section, frozen=True):
         return ProbeConfig(**msgspec.structs.asdict(self) | load)
 
     def workload(self, rows: str | None = None) -> dict[str, Any]:
-        """The settings that shape latency: figures compare only where these are the same."""
-        settings: dict[str, Any] = {"concurrency": self.users, "interval": self.pace}
+        """The settings that shape latency: figures compare only where these are the same.
+
+        Baselines and results are stored with this, so its value for a given configuration must
+        never change. That is why a workload key counts only where it is not at its default.
+        `rows` is the digest of the dataset, whose folder may then differ.
+        """
+        settings = self._resolved_settings()
+        for declared in workload_keys(type(self)):
+            value = getattr(self, declared.name)
+            if declared.name not in settings and value != declared.default:
+                settings[declared.name] = value
+        if self.expect.ends_by_itself:
+            settings["natural_length"] = True
+        if rows:
+            settings["dataset_rows"] = rows
+        return dict(msgspec.to_builtins(settings, enc_hook=lambda path: path.name))
+
+    def _resolved_settings(self) -> dict[str, Any]:
+        """The settings that every workload names, with their defaults written out."""
+        load: dict[str, Any] = {"concurrency": self.users, "interval": self.pace}
         if self.open_loop:
-            settings = {"rate": self.rate, "arrival": None if self.speed else self.arrivals}
-        from_file = self.dataset and self.output_tokens is None
-        settings |= {
+            load = {"rate": self.rate, "arrival": None if self.speed else self.arrivals}
+        input_tokens = output_tokens = None
+        if not (self.dataset or self.prompt):
+            input_tokens = self.input_tokens or DEFAULT_INPUT_TOKENS
+        if self.output_tokens or not self.dataset:
+            output_tokens = self.output_tokens or int(self.output_lengths.mean)
+        return load | {
             "api": self.api or "chat",
-            "input_tokens": None
-            if self.dataset or self.prompt
-            else self.input_tokens or DEFAULT_INPUT_TOKENS,
+            "input_tokens": input_tokens,
             "prefix_tokens": self.prefix_tokens,
-            "output_tokens": None
-            if from_file
-            else self.output_tokens or int(self.output_lengths.mean),
+            "output_tokens": output_tokens,
             "extra": self.extra,
         }
-        usual = ProbeConfig()
-        settings |= {
-            key: getattr(self, key) for key in _SHAPING if getattr(self, key) != getattr(usual, key)
-        }
-        settings |= {"natural_length": True} if self.expect.ends_by_itself else {}
-        settings |= {"dataset_rows": rows} if rows else {}
-        # A file counts by its name and a digest of its `rows`, so that its folder may differ.
-        return dict(msgspec.to_builtins(settings, enc_hook=lambda path: path.name))
 
     def fingerprint(self, rows: str | None = None) -> str:
         settings = msgspec.json.encode(self.workload(rows), order="sorted")

@@ -1,17 +1,31 @@
 """The configuration file as a whole."""
 
+from typing import Annotated
+
 from benchd.config.discovery import GroupConfig
-from benchd.config.section import Seconds, Section, check_unique
+from benchd.config.keys import Key, Seconds
+from benchd.config.section import Section, check_unique
 from benchd.config.target import TargetConfig
 from benchd.core.events import AlarmSettings
 
-MAX_PROBES = 5000  # of one daemon; each has up to 350 series
+MAX_PROBES = 5000  # of one daemon; each has about 350 series
 
 
 class AlarmConfig(Section, frozen=True):
-    block: Seconds = Seconds(15.0)
-    learning: Seconds = Seconds(600.0)
-    min_slowdown: float = 1.15
+    """The regression alarm's settings."""
+
+    block: Annotated[
+        Seconds,
+        Key(
+            "Requests are judged in blocks of this length. Every span of the alarm scales with it."
+        ),
+    ] = Seconds(15.0)
+    learning: Annotated[Seconds, Key("How long a new baseline is learned before it is used.")] = (
+        Seconds(600.0)
+    )
+    min_slowdown: Annotated[
+        float, Key("The smallest lasting slowdown that raises an alarm, as a ratio.")
+    ] = 1.15
 
     def __post_init__(self) -> None:
         self.require_positive("block", "learning")
@@ -24,9 +38,13 @@ class AlarmConfig(Section, frozen=True):
 
 
 class Config(Section, frozen=True):
-    targets: tuple[TargetConfig, ...] = ()
-    discovery: tuple[GroupConfig, ...] = ()
-    alarm: AlarmConfig = AlarmConfig()
+    """The daemon's configuration file."""
+
+    targets: Annotated[tuple[TargetConfig, ...], Key("The servers to probe.")] = ()
+    discovery: Annotated[
+        tuple[GroupConfig, ...], Key("Groups of servers that are found while benchd runs.")
+    ] = ()
+    alarm: Annotated[AlarmConfig, Key("The regression alarm's settings.")] = AlarmConfig()
 
     def __post_init__(self) -> None:
         self.require(self.targets or self.discovery, "targets", "or discovery is needed")

@@ -1,34 +1,47 @@
-"""How long a measured run lasts, and how much of it is this process's."""
+"""When a measured run stops."""
 
-from typing import NamedTuple
+from typing import Annotated
 
 from msgspec.structs import replace
 
-from benchd.config.section import Fraction, Seconds, Section
-from benchd.config.shard import WHOLE, Shard
+from benchd.config.keys import Fraction, Key, Seconds
+from benchd.config.probe import ProbeConfig
+from benchd.config.section import Section
 
 DEFAULT_DURATION = DEFAULT_WINDOW = Seconds(10.0)
 LEAST_WINDOWS, DEFAULT_WINDOWS = 3, 10
 
 
-class Part(NamedTuple):
-    """One process's share of a run."""
-
-    shard: Shard = WHOLE
-    start_at: float | None = None
-
-
-ALONE = Part()
-
-
 class RunLength(Section, frozen=True):
-    """It ends at whichever of its limits comes first."""
+    """The limits of one run. It stops sending at whichever comes first."""
 
-    duration: Seconds | None = None
-    requests: int | None = None
-    warmup: Seconds = Seconds(0.0)
-    stable: Fraction | None = None
-    window: Seconds | None = None
+    duration: Annotated[
+        Seconds | None,
+        Key(
+            "How long to send requests, such as 30s or 5m. Default: 10s, or the whole of a trace "
+            "or of the stages, or ten windows with `stable`.",
+            flag="--duration",
+        ),
+    ] = None
+    requests: Annotated[int | None, Key("How many requests to send.", flag="--requests")] = None
+    warmup: Annotated[
+        Seconds,
+        Key("How long to send unrecorded load before measuring.", flag="--warmup"),
+    ] = Seconds(0.0)
+    stable: Annotated[
+        Fraction | None,
+        Key(
+            "Run until three windows in a row agree within this share, such as 5%.",
+            flag="--stable",
+        ),
+    ] = None
+    window: Annotated[
+        Seconds | None,
+        Key(
+            "The length of each window for `stable`. A bare number is seconds. Default: 10s.",
+            flag="--window",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         self.require_positive("duration", "requests", "window")
@@ -40,9 +53,11 @@ class RunLength(Section, frozen=True):
             enough = self.duration >= LEAST_WINDOWS * (self.window or DEFAULT_WINDOW) - 1e-6
             self.require(enough, "duration", "must be three windows or more")
 
-    def bounded(self) -> "RunLength":
-        """With the defaults filled in."""
+    def for_probe(self, probe: ProbeConfig) -> "RunLength":
+        """With the defaults filled in. A trace or a list of stages needs none, since it ends."""
         if self.stable is not None:
             window = self.window or DEFAULT_WINDOW
             return replace(self, window=window, duration=self.duration or DEFAULT_WINDOWS * window)
-        return self if self.duration or self.requests else replace(self, duration=DEFAULT_DURATION)
+        if self.duration or self.requests or probe.speed or probe.stages:
+            return self
+        return replace(self, duration=DEFAULT_DURATION)

@@ -1,15 +1,14 @@
-"""What every part of a configuration is made of."""
+"""The base of every section of a configuration, and the checks that sections share."""
 
 import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NewType
+from typing import Annotated
 
 from msgspec import Struct
 
-Seconds = NewType("Seconds", float)
-Fraction = NewType("Fraction", float)
+from benchd.config.keys import Key
 
 MAX_NAME_CHARS = 512
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -28,6 +27,13 @@ class Invalid(ValueError):
 
 
 class Section(Struct, frozen=True, kw_only=True):
+    """A mapping in the configuration. A subclass checks its values in `__post_init__`."""
+
+    @staticmethod
+    def short_key(text: str) -> str | None:
+        """The key that `text` sets, if the section may be written as that one value."""
+        return None
+
     def require(self, holds: object, key: str, problem: str) -> None:
         if not holds:
             raise Invalid(key, problem)
@@ -69,10 +75,13 @@ def check_unique(section: Section, key: str, names: list[str]) -> None:
 
 
 class Secret(Section, frozen=True):
-    """A value kept out of the configuration."""
+    """A value that is kept out of the configuration file."""
 
-    env: str | None = None
-    file: Path | None = None
+    env: Annotated[str | None, Key("The environment variable that holds the value.")] = None
+    file: Annotated[
+        Path | None,
+        Key("The file that holds the value. The daemon reads it again when it changes."),
+    ] = None
 
     def __post_init__(self) -> None:
         self.require(self.env or self.file, "env", "or file is needed")

@@ -2,17 +2,21 @@
 
 import hashlib
 import re
+import time
+from datetime import datetime
 from typing import NamedTuple
 
 MAX_SHARDS = 1024
 
 
 class Shard(NamedTuple):
+    """Shard `number` out of `of`."""
+
     number: int = 0  # from 0, as Kubernetes counts
     of: int = 1
 
     def owns(self, name: str) -> bool:
-        """By the highest hash, so that one more shard takes only its share from the others."""
+        """By rendezvous hashing, so that one more shard takes only its share from the others."""
 
         def claim(number: int) -> bytes:
             return hashlib.sha256(f"{number} {name}".encode()).digest()
@@ -31,3 +35,19 @@ def parse_shard(text: str) -> Shard:
     if not (found and int(found[1]) < int(found[2]) <= MAX_SHARDS):
         raise ValueError(f"must be INDEX/COUNT, such as 0/3 to 2/3, of {MAX_SHARDS:,} at most")
     return Shard(int(found[1]), int(found[2]))
+
+
+def parse_start_time(text: str) -> float:
+    """The Unix time at which all shards are to start."""
+    try:
+        if text.replace(".", "").isdecimal():
+            at = float(text)
+        elif (parsed := datetime.fromisoformat(text)).tzinfo is None:
+            raise ValueError("machines may differ in their time zone")
+        else:
+            at = parsed.timestamp()
+    except ValueError:
+        raise ValueError("must be Unix seconds, or such as 2027-03-01T09:30:00Z") from None
+    if at > time.time() + 86_400:
+        raise ValueError("must be within a day from now")
+    return at

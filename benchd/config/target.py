@@ -1,11 +1,13 @@
-"""A target's keys: where it is, how to be let in, and what else to read."""
+"""A target's keys: its URL, its credentials, and the metrics to read beside its probes."""
 
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
+from benchd.config import flag_syntax
+from benchd.config.keys import Key, ListForm
 from benchd.config.probe import ProbeConfig
 from benchd.config.section import (
     Headers,
@@ -39,11 +41,24 @@ def _check_page(url: str, key: str, alternative: str) -> None:
 
 
 class Auth(Section, frozen=True):
-    token_file: Path | None = None
-    token_env: str | None = None
-    username: str | None = None
-    password_file: Path | None = None
-    password_env: str | None = None
+    """A target's credentials: a bearer token, or a user name and a password."""
+
+    token_file: Annotated[
+        Path | None, Key("The file that holds a bearer token.", flag="--token-file")
+    ] = None
+    token_env: Annotated[
+        str | None,
+        Key(
+            "The environment variable that holds a bearer token.",
+            flag="--token-env",
+            metavar="NAME",
+        ),
+    ] = None
+    username: Annotated[str | None, Key("The user name for basic authentication.")] = None
+    password_file: Annotated[Path | None, Key("The file that holds the password.")] = None
+    password_env: Annotated[
+        str | None, Key("The environment variable that holds the password.")
+    ] = None
 
     def __post_init__(self) -> None:
         self.require_at_most_one("token_file", "token_env", "username")
@@ -56,19 +71,60 @@ class Auth(Section, frozen=True):
 
 
 class TlsConfig(Section, frozen=True):
-    ca_file: Path | None = None
-    cert_file: Path | None = None
-    key_file: Path | None = None
-    server_name: str | None = None
+    """The certificates for a target's TLS connections."""
+
+    ca_file: Annotated[
+        Path | None, Key("A CA certificate to trust in place of the system's.", flag="--ca-file")
+    ] = None
+    cert_file: Annotated[Path | None, Key("A client certificate.", flag="--cert-file")] = None
+    key_file: Annotated[
+        Path | None,
+        Key(
+            "The client certificate's private key, unless it is in the same file.",
+            flag="--key-file",
+        ),
+    ] = None
+    server_name: Annotated[
+        str | None,
+        Key(
+            "The name to expect on the server's certificate, if it is not the URL's host.",
+            flag="--server-name",
+            metavar="NAME",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         self.require(self.cert_file or not self.key_file, "key_file", "needs cert_file")
 
 
 class EnergyConfig(Section, frozen=True):
-    source: str  # `nvml`, or the URL of a metrics page
-    gpus: tuple[str, ...] = ()
-    idle_watts: float | None = None
+    """Where a target's GPU energy is read."""
+
+    source: Annotated[
+        str,
+        Key(
+            "Where to read GPU energy: nvml for this host's GPUs, or the URL of dcgm-exporter's "
+            "or Triton's metrics.",
+            flag="--energy",
+            metavar="nvml|URL",
+        ),
+    ]
+    gpus: Annotated[
+        tuple[str, ...],
+        ListForm.WORDS,
+        Key(
+            "The GPUs that serve the target, if the source shows several: indices, UUIDs or all.",
+            flag="--gpus",
+        ),
+    ] = ()
+    idle_watts: Annotated[
+        float | None,
+        Key("The idle power of each GPU, in watts. Default: measured.", flag="--idle-watts"),
+    ] = None
+
+    @staticmethod
+    def short_key(text: str) -> str:
+        return "source"
 
     def __post_init__(self) -> None:
         self.require_positive("idle_watts")
@@ -84,25 +140,62 @@ class EnergyConfig(Section, frozen=True):
 class Template(Section, frozen=True):
     """The keys that a target has in common with a group of discovered ones."""
 
-    backend: Backend | None = None
-    model: str | None = None
-    labels: dict[str, str] = {}
-    auth: Auth = Auth()
-    tls: TlsConfig = TlsConfig()
-    headers: Headers = {}
-    reuse_connections: bool = False
-    metrics: str | None = None
-    energy: EnergyConfig | None = None
-    probes: tuple[ProbeConfig, ...] = (ProbeConfig(),)
+    backend: Annotated[
+        Backend | None, Key("The kind of server. Default: detected.", flag="--backend")
+    ] = None
+    model: Annotated[
+        str | None,
+        Key(
+            "The model to ask for. It may be left out if the server has only one.",
+            flag="--model",
+            metavar="NAME",
+        ),
+    ] = None
+    labels: Annotated[dict[str, str], Key("Labels to add to the target's metrics.")] = {}
+    auth: Annotated[Auth, Key("A bearer token, or a user name and a password.")] = Auth()
+    tls: Annotated[TlsConfig, Key("Certificates for https:// and grpcs://.")] = TlsConfig()
+    headers: Annotated[
+        Headers,
+        Key(
+            "HTTP headers for every request, such as 'X-Team: search'.",
+            flag="--header",
+            parse_flag=flag_syntax.header,
+            repeatable=True,
+            metavar="'NAME: VALUE'",
+        ),
+    ] = {}
+    reuse_connections: Annotated[
+        bool, Key("Keep HTTP connections open between requests.", flag="--reuse-connections")
+    ] = False
+    metrics: Annotated[
+        str | None,
+        Key(
+            "The URL of the server's own metrics page, if it is not the usual one, or off.",
+            flag="--metrics",
+            metavar="URL|off",
+        ),
+    ] = None
+    energy: Annotated[EnergyConfig | None, Key("Where to read GPU energy.")] = None
+    probes: Annotated[
+        tuple[ProbeConfig, ...],
+        Key("The streams of requests to send. Default: one probe with every default."),
+    ] = (ProbeConfig(),)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"  # a URL may hold a password
 
 
 class TargetConfig(Template, frozen=True, kw_only=True):
-    url: str
-    name: str = ""
-    group: str | None = None
+    """One server to probe."""
+
+    url: Annotated[
+        str, Key("The server's URL: http://, https://, or grpc:// or grpcs:// for Triton.")
+    ]
+    name: Annotated[str, Key("The `target` label. Default: the URL's host, port and path.")] = ""
+    group: Annotated[
+        str | None,
+        Key("The `group` label. The targets of a group are replicas, and share their baselines."),
+    ] = None
 
     def __post_init__(self) -> None:
         try:
@@ -127,7 +220,9 @@ class TargetConfig(Template, frozen=True, kw_only=True):
             msgspec.structs.force_setattr(self, "metrics", "off")
         elif self.metrics:
             _check_page(self.metrics, "metrics", "off")
-        self.require(len(self.labels) <= MAX_LABELS, "labels", f"are over {MAX_LABELS}")
+        self.require(
+            len(self.labels) <= MAX_LABELS, "labels", f"are over the limit of {MAX_LABELS}"
+        )
         for label, value in self.labels.items():
             self.require(_LABEL_NAME.fullmatch(label), "labels", f"has a bad name: {label[:40]!r}")
             self.require(label not in OWN_LABELS, "labels", f"cannot use the reserved {label!r}")

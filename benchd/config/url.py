@@ -1,13 +1,17 @@
 """URLs as people paste them."""
 
+import os
 import re
 from urllib.parse import quote, unquote, urlsplit
 
 from msgspec import Struct
 
+from benchd.core.errors import UserError
+
 MAX_URL_CHARS, MAX_HOST_CHARS = 8192, 253
 MAX_MESSAGE_CHARS = 4000
 _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
+_FILE_SUFFIXES = (".yaml", ".yml", ".json", ".jsonl", ".csv", ".gz")
 _API_SUFFIX = re.compile(r"/v1(/chat/completions|/completions|/models)?$")
 _LOGIN = re.compile(r"(?<=://)\S*@|[^\s'\"(/:]+:\S*@")
 _QUERY = re.compile(r"\?\S+=[^\s'\")]*")
@@ -75,6 +79,33 @@ def parse_url(url: str, page: bool = False) -> tuple[Address, tuple[str, str] | 
     if parts.username is None:
         return address, None
     return address, (unquote(parts.username), unquote(parts.password or ""))
+
+
+def names_a_file(argument: str | os.PathLike[str]) -> bool:
+    """Whether a command's argument is a file that exists, or is written as files are."""
+    if not isinstance(argument, str):
+        return True
+    if "://" in argument:
+        return False
+    if os.path.exists(argument) and not os.path.isdir(argument):
+        return True
+    return argument.startswith(("/", "./", "../", "~")) or (
+        ":" not in argument and argument.lower().endswith(_FILE_SUFFIXES)
+    )
+
+
+def names_a_server(argument: str) -> bool:
+    """Whether an argument that is not a file can only be a server, and not a mistyped file."""
+    return bool(re.search(r"://|:\d+(/|$)|^(localhost|[\d.]+|\[.*\])$", argument))
+
+
+def server_url(argument: str) -> str:
+    """For an argument that must be a server. A file's name is never looked up as a host."""
+    if names_a_file(argument):
+        raise UserError(
+            f"{argument} names a file, but a server's URL is needed here, as in http://host:8000"
+        )
+    return argument
 
 
 def without_credentials(text: str) -> str:

@@ -1,4 +1,4 @@
-"""YAML's nodes, built only once it is known that they are few and shallow enough."""
+"""Parses YAML into nodes, after a first pass has checked its size and depth against limits."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ import yaml
 
 from benchd.core.errors import UserError
 
-# Each with its aliases written out, since those can make a small file expand without bound.
+# Each limit counts aliases as if they were written out,
+# since aliases can make a small file expand without bound.
 MAX_VALUES, MAX_CHARS, MAX_DEPTH = 500_000, 64 << 20, 100
 
 _TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels"
@@ -40,7 +41,7 @@ def tree_of(data: bytes, path: Path) -> yaml.Node:
 
 
 class _Refused(Exception):
-    """The line, from 0, and why."""
+    """Its arguments are the line, counted from 0, and the reason."""
 
 
 @dataclass(slots=True)
@@ -71,7 +72,7 @@ def _check_size(data: bytes) -> None:
             if problem := _excess(values, chars, len(within) - 1 + own.depth):
                 raise _Refused(event.start_mark.line if event.start_mark else 0, problem)
             if isinstance(event, yaml.CollectionStartEvent):
-                anchors[event.anchor] = _Size(depth=MAX_DEPTH)  # in itself, it has no bottom
+                anchors[event.anchor] = _Size(depth=MAX_DEPTH)  # an alias inside it would never end
                 within.append((event.anchor, own))
                 continue
         else:

@@ -1,111 +1,101 @@
-"""Reads YAML into the schema's structs, and says where a mistake is.
+"""Reads YAML into the configuration's structs, and says where a mistake is.
 
-Scalars are read by the type that the schema expects, not by YAML's guesses, so `model: 3.10`
-and `team: no` stay as they were typed. Errors never quote a value, which could be a secret.
+Scalars are read by the type that the key declares, not by YAML's guesses, so `model: 3.10` and
+`team: no` stay as they were typed. Errors never quote a value, which could be a secret.
+
+Flags and the keywords of the Python API are turned into the same nodes by options.py, so all
+three are read and checked here.
 """
 
 import difflib
 import functools
 import os
 import re
-import types
 import typing
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import yaml
 
-from benchd.config.discovery import FileSd
-from benchd.config.probe import Media
+from benchd.config.flag_syntax import plain_value, split_list
+from benchd.config.keys import (
+    Fraction,
+    ListForm,
+    ParsedBy,
+    PathOrName,
+    Seconds,
+    alternatives,
+    split_annotation,
+)
 from benchd.config.root import Config
-from benchd.config.section import Fraction, Invalid, Seconds, Section
-from benchd.config.target import EnergyConfig
+from benchd.config.section import Invalid, Section
 from benchd.config.yaml_limits import tree_of
 from benchd.core.errors import UserError
 from benchd.core.files import read_file
 from benchd.core.units import parse_duration, parse_fraction
 
 MAX_WORDS = 10_000
+NULL_TAG = "tag:yaml.org,2002:null"
+SWITCH_TAG = "!switch"  # true or false itself, as opposed to text that reads as one
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 T = TypeVar("T")
-_LISTS_OF_WORDS = ("gpus", "rate", "concurrency", "power_limit")  # `1, 2` is as good as `[1, 2]`
-_LISTS_OFTEN_OF_ONE = ("settings", "active_hours", "files")
-_SHORT_FORMS = {EnergyConfig: "source", FileSd: "files", Media: None}
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_WORDS = {int: "a whole number", float: "a number", bool: "true or false"}
+_DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false"}
 
 
 def load_config(path: Path) -> Config:
     return load(path, Config)
 
 
-def load(path: Path, schema: type[T]) -> T:
+def load(path: Path, kind: type[T]) -> T:
+    def error_at(node: yaml.Node, message: str) -> UserError:
+        return UserError(f"{path}:{node.start_mark.line + 1}: {message}")
+
     root = tree_of(read_file(path), path)
-    return typing.cast(T, _Reader(path).read(root, schema, "the file"))
+    return typing.cast(T, NodeReader(path.parent, error_at).read(root, kind, "the file"))
 
 
-def media_key(text: str) -> str:
-    return "size" if re.fullmatch(r"[\d. ]+([x×] ?\d+|m?s|m)?", text.lower()) else "path"
+class NodeReader:
+    """Turns YAML nodes into values of a declared type. Paths are relative to `folder`."""
 
-
-def split_list(text: str) -> tuple[str, ...]:
-    return tuple(text.replace(",", " ").split())
-
-
-def plain_value(text: str) -> Any:
-    """An untyped scalar: a JSON number, true, false or null if it reads as one, else text."""
-    try:
-        return msgspec.json.decode("null" if text == "~" else text.lower(), type=_Scalar)
-    except msgspec.DecodeError:
-        return float(text) if re.fullmatch(r"-?(\.\d+|\d+\.)", text) else text
-
-
-_Scalar: Any = int | float | bool | None
-
-
-class _Reader:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, folder: Path, error_at: Callable[[yaml.Node, str], UserError]) -> None:
+        self._folder, self._error = folder, error_at
 
     def read(self, node: yaml.Node, kind: Any, key: str) -> Any:
-        origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-        if origin is Annotated:  # with the function that reads it
-            return self._single(node, arguments[1], key)
+        """`key` names the node in a message."""
+        kind, marks = split_annotation(kind)
+        for mark in marks:
+            if isinstance(mark, ParsedBy):
+                return self._single(node, mark.parse, key)
+            if isinstance(mark, ListForm) and isinstance(node, yaml.ScalarNode):
+                node = self._as_list(node, mark, key)
         if kind is Any:
             return self._untyped(node, key)
-        if origin in (typing.Union, types.UnionType):
-            options = [option for option in arguments if option is not types.NoneType]
-            # Where there is a short and a long form, the schema lists the short one first.
-            return self.read(node, options[-1 if isinstance(node, yaml.MappingNode) else 0], key)
+        if (forms := alternatives(kind)) != [kind]:
+            # Where there is a short and a long form, the declaration lists the short one first.
+            return self.read(node, forms[-1 if isinstance(node, yaml.MappingNode) else 0], key)
+        origin, arguments = typing.get_origin(kind), typing.get_args(kind)
         if origin is tuple:
-            if isinstance(node, yaml.ScalarNode) and key in _LISTS_OF_WORDS:
-                if len(words := split_list(node.value)) > MAX_WORDS:
-                    raise self._error(node, f"{key} is over the limit of {MAX_WORDS:,} items")
-                items = [yaml.ScalarNode("", word, node.start_mark) for word in words]
-                node = yaml.SequenceNode("", items)
-            elif isinstance(node, yaml.ScalarNode) and key in _LISTS_OFTEN_OF_ONE:
-                node = yaml.SequenceNode("", [node])
             if not isinstance(node, yaml.SequenceNode):
                 raise self._error(node, f"{key} must be a list: start each item with '- '")
             return tuple(self.read(item, arguments[0], f"an item of {key}") for item in node.value)
         if origin is dict:
             pairs = self._pairs(node, key).items()
             return {name: self.read(value, arguments[1], key) for name, (_, value) in pairs}
-        if kind in _SHORT_FORMS and not isinstance(node, yaml.MappingNode):
-            short = _SHORT_FORMS[kind] or media_key(str(node.value))
-            name = yaml.ScalarNode("", short, node.start_mark, node.end_mark)
-            node = yaml.MappingNode("", [(name, node)], node.start_mark)
         if isinstance(kind, type) and issubclass(kind, Section):
             return self._section(node, kind, key)
-        if (
-            key == "tokenizer"
-            and isinstance(node, yaml.ScalarNode)
-            and os.path.exists(self._path.parent / node.value)
-        ):
-            return str((self._path.parent / node.value).resolve())
+        if node.tag == SWITCH_TAG and kind is not bool:
+            raise self._error(node, f"{key} needs a value other than true or false")
         return self._single(node, lambda text: self._scalar(text, kind), key)
+
+    def _as_list(self, node: yaml.ScalarNode, form: ListForm, key: str) -> yaml.SequenceNode:
+        if form is ListForm.ONE_OR_MANY:
+            return yaml.SequenceNode("", [node])
+        if len(words := split_list(node.value)) > MAX_WORDS:
+            raise self._error(node, f"{key} is over the limit of {MAX_WORDS:,} items")
+        return yaml.SequenceNode("", [yaml.ScalarNode("", word, node.start_mark) for word in words])
 
     def _single(self, node: yaml.Node, parse: Callable[[str], Any], key: str) -> Any:
         if not isinstance(node, yaml.ScalarNode):
@@ -122,43 +112,47 @@ class _Reader:
             return parse_duration(text)
         if kind is Fraction:
             return parse_fraction(text)
+        if kind is PathOrName:
+            path = self._folder / text
+            return str(path.resolve()) if os.path.exists(path) else text
         if kind is Path:
             if "\0" in text:
-                raise ValueError("is no file's name")
-            return self._path.parent / os.path.expanduser(text)
+                raise ValueError("is not a valid file name")
+            return self._folder / os.path.expanduser(text)
         if typing.get_origin(kind) is Literal:
             choices = typing.get_args(kind)
             if (choice := re.sub(r"[.\s]", "", text.lower())) not in choices:
                 raise ValueError(f"must be one of {', '.join(choices)}")
             return choice
         try:
-            return _BOOLEANS[text.lower()] if kind is bool else kind(text)
+            return BOOLEANS[text.lower()] if kind is bool else kind(text)
         except (KeyError, ValueError):
-            raise ValueError(f"must be {_WORDS[kind]}") from None
+            raise ValueError(f"must be {_DESCRIPTIONS[kind]}") from None
 
     def _untyped(self, node: yaml.Node, key: str) -> Any:
         if isinstance(node, yaml.MappingNode):
             found = self.read(node, dict[str, Any], key)
-            return (
-                {"npy": str(self._scalar(str(found["npy"]), Path))}
-                if found.keys() == {"npy"}
-                else found
-            )
+            if found.keys() == {"npy"}:  # a tensor's file, which is relative like any other path
+                return {"npy": str(self._scalar(str(found["npy"]), Path))}
+            return found
         if isinstance(node, yaml.SequenceNode):
             return [self.read(item, Any, key) for item in node.value]
         assert isinstance(node, yaml.ScalarNode)
         return node.value if node.style else plain_value(node.value)
 
     def _section(self, node: yaml.Node, kind: type[Section], key: str) -> Section:
+        if not isinstance(node, yaml.MappingNode) and (short := kind.short_key(str(node.value))):
+            name = yaml.ScalarNode("", short, node.start_mark, node.end_mark)
+            node = yaml.MappingNode("", [(name, node)], node.start_mark)
         fields, pairs = _fields(kind), self._pairs(node, key)
         values = {}
-        for name, (name_node, value) in pairs.items():
-            if name.startswith("x-"):  # a place for anchors
+        for field_name, (name_node, value) in pairs.items():
+            if field_name.startswith("x-"):  # a place for anchors
                 continue
-            if name not in fields:
-                raise self._error(name_node, _unknown_key(name, list(fields)))
-            if value.tag != "tag:yaml.org,2002:null":
-                values[name] = self.read(value, fields[name].type, name)
+            if field_name not in fields:
+                raise self._error(name_node, _unknown_key(field_name, list(fields)))
+            if value.tag != NULL_TAG:
+                values[field_name] = self.read(value, fields[field_name].type, field_name)
         for field in fields.values():
             if field.required and field.name not in values:
                 raise self._error(node, f"{key} needs {field.name}")
@@ -169,10 +163,11 @@ class _Reader:
             raise self._error(place, str(error)) from None
 
     def _pairs(self, node: yaml.Node, key: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        """The nodes of each key and value by name, with those that `<<` merges in."""
         if not isinstance(node, yaml.MappingNode):
             raise self._error(node, f"{key} must be written as `key: value` pairs")
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
-        own = {}
+        written = {}
         for name, value in node.value:
             if not isinstance(name, yaml.ScalarNode):
                 raise self._error(name, "a key must be a plain word")
@@ -180,14 +175,11 @@ class _Reader:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     for inherited, pair in self._pairs(source, "<<").items():
                         merged.setdefault(inherited, pair)
-            elif name.value in own:
+            elif name.value in written:
                 raise self._error(name, f"{_shown(name.value)} is given twice")
             else:
-                own[name.value] = (name, value)
-        return merged | own
-
-    def _error(self, node: yaml.Node, message: str) -> UserError:
-        return UserError(f"{self._path}:{node.start_mark.line + 1}: {message}")
+                written[name.value] = (name, value)
+        return merged | written
 
 
 @functools.cache

@@ -2,8 +2,10 @@
 
 import contextlib
 import fcntl
+import gzip
 import os
 import stat
+import sys
 from collections.abc import Iterable
 from io import BufferedReader
 from pathlib import Path
@@ -12,12 +14,13 @@ from typing import TextIO
 from benchd.core.errors import UserError
 
 MAX_FILE_BYTES = 4 << 20
+STANDARD_OUTPUT = Path("-")
 
 
 def open_file(path: Path, again: bool = False) -> BufferedReader:
     """Raises OSError. A pipe will do, unless the file is to be read `again`."""
     try:
-        # Or a named pipe that nothing writes to would be waited on for ever.
+        # Without O_NONBLOCK, opening a named pipe that has no writer would wait for ever.
         file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
     except ValueError:
         raise OSError(0, "no file can have that name") from None
@@ -43,6 +46,11 @@ def read_file(path: Path, limit: int = MAX_FILE_BYTES, again: bool = False) -> b
     return data
 
 
+def decompressed(file: BufferedReader) -> BufferedReader | gzip.GzipFile:
+    """The file's content, whether or not it is gzipped."""
+    return gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+
+
 def unreadable(path: Path, error: Exception) -> UserError:
     return UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
 
@@ -51,7 +59,7 @@ FileStamp = tuple[int, ...] | None
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """A crash or a full disk leaves either the old one or the new."""
+    """Writes atomically: a crash or a full disk leaves either the old file or the new one."""
     draft = path.with_name(f"{path.name}.new")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -76,7 +84,7 @@ def lock_folder(folder: Path) -> TextIO:
 
 
 def file_stamp(path: Path) -> FileStamp:
-    """It follows links, which is how Kubernetes swaps a ConfigMap or a Secret."""
+    """Changes whenever the file does. It follows links, since Kubernetes swaps files that way."""
     try:
         stat = path.stat()
     except (OSError, ValueError):
@@ -87,7 +95,10 @@ def file_stamp(path: Path) -> FileStamp:
 def check_writable(paths: Iterable[Path | None], read: Iterable[Path | None] = ()) -> None:
     """Before a run, so that its result is not lost to a typo. Old files are left as they are."""
     taken = {path.resolve() for path in read if path}
-    for path in filter(None, paths):
+    outputs = list(filter(None, paths))
+    if outputs.count(STANDARD_OUTPUT) > 1:
+        raise UserError("only one output can go to standard output (-)")
+    for path in (each for each in outputs if each != STANDARD_OUTPUT):
         if path.resolve() in taken and not path.is_char_device():
             raise UserError(f"{path} is named twice, and would be overwritten")
         taken.add(path.resolve())
@@ -98,6 +109,14 @@ def check_writable(paths: Iterable[Path | None], read: Iterable[Path | None] = (
 
 def write_output(path: Path, data: bytes) -> None:
     try:
-        path.write_bytes(data)
+        if path == STANDARD_OUTPUT:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+        else:
+            path.write_bytes(data)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}") from None
+
+
+def default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "benchd"

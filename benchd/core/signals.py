@@ -26,6 +26,11 @@ class Signal(NamedTuple):
     includes_queueing: bool = True  # whether time in the server's queue is a part of it
     has_alarm: bool = True
 
+    @property
+    def noun(self) -> str:
+        """The label as it stands inside a sentence."""
+        return self.label if self.label.isupper() else self.label.lower()
+
     def read(self, record: Record) -> float | None:
         """The request's value in seconds, or None if it has none that counts as a latency."""
         return getattr(record, self.field) if record.outcome.timed else None

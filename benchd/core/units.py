@@ -1,7 +1,10 @@
-"""Quantities as they are written: 500ms, 1h30m or a bare number of seconds, 5%, and 2GiB."""
+"""Reading and writing quantities: durations such as 500ms or 1h30m, shares, and sizes."""
 
 import math
 import re
+from typing import Literal
+
+Unit = Literal["seconds", "fraction", "number"]
 
 MAX_DURATION_CHARS = 100
 _UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
@@ -49,22 +52,45 @@ def parse_size(text: str) -> int:
     return int(float(found[1]) * base ** ("kmgt".index(found[2]) + 1))
 
 
-def number(value: float | None) -> str:
+def format_number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def duration(seconds: float | None) -> str:
+def format_seconds(seconds: float | None) -> str:
     return "-" if seconds is None else format_duration(seconds)
 
 
-def percent(fraction: float | None) -> str:
-    """Neither a little nor nearly all is rounded to none or all."""
+def format_percent(fraction: float | None) -> str:
+    """A small share is never rounded to 0%, nor a large one to 100%."""
     if fraction is None:
         return "-"
-    return (
-        f"{fraction:.0%}"
-        if fraction in (0, 1) or fraction > 1
-        else f"{min(max(fraction, 0.001), 0.999):.1%}"
-    )
+    if fraction == 0 or fraction >= 1:
+        return f"{fraction:.0%}"
+    return f"{min(max(fraction, 0.001), 0.999):.1%}"
+
+
+def format_value(value: float | None, unit: Unit) -> str:
+    formats = {"seconds": format_seconds, "fraction": format_percent, "number": format_number}
+    return formats[unit](value)
+
+
+def format_span(seconds: float) -> str:
+    """A length of time to plan by, such as `45 s`, `2 min 30 s` or `41 h 40 min`."""
+    if seconds < 59.95:
+        return format_duration(seconds)
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s" if rest else f"{minutes} min"
+    hours, rest = divmod(round(seconds / 60), 60)
+    return f"{hours:,} h {rest} min" if rest else f"{hours:,} h"
+
+
+def describe_load(rate: float | None, users: int | None) -> str:
+    """The name of a sweep's level, such as `5 req/s` or `4 users`."""
+    if rate:
+        return f"{rate:g} req/s"
+    if users:
+        return "1 user" if users == 1 else f"{users} users"
+    return ""

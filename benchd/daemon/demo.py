@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from benchd.config.keys import Seconds
 from benchd.config.probe import ProbeConfig, Slo
 from benchd.config.root import AlarmConfig, Config
-from benchd.config.section import Seconds
 from benchd.config.target import EnergyConfig, TargetConfig
 from benchd.daemon.daemon import Options, run_daemon
 from benchd.daemon.reload import ConfigSource

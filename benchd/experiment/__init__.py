@@ -1,1 +1,1 @@
-"""Runs that end and report."""
+"""Work that ends with a result: benchmarks, sweeps, plans and checks."""

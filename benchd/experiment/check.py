@@ -1,51 +1,152 @@
-"""One request a probe, to see that a configuration works."""
+"""`check`: validates a configuration, and sends one request per probe to see that it works."""
 
 import asyncio
-import time
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from benchd.config.discovery import GroupConfig
+from benchd.config.probe import ProbeConfig
+from benchd.config.root import Config
 from benchd.config.target import TargetConfig
 from benchd.core.events import Entry
-from benchd.core.record import Record
+from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
+from benchd.discovery.group import Group
 from benchd.experiment.conformance import Finding, check_conformance
+from benchd.experiment.sweep import open_source
 from benchd.load.probe import Probe
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
+from benchd.scrape.endpoints import scrape_endpoints
 from benchd.scrape.scraper import Scraper
+from benchd.transport.credentials import endpoint_of
 
 
-class Checked(NamedTuple):
-    target: Target
-    records: list[Record]
-    caveats: dict[str, list[str]]
-    samples: list[Sample]
-    findings: list[Finding]
+class ProbeCheck(Struct, frozen=True, kw_only=True):
+    """One probe's request. `record` is None if none was sent."""
+
+    name: str
+    record: Record | None = None
+    notes: list[str] = []
 
 
-async def check(configs: list[TargetConfig], deep: bool = False) -> list[Checked]:
-    watch, targets = StallMonitor(), [Target(target) for target in configs]
-    return await asyncio.gather(*(_check_target(target, watch, deep) for target in targets))
+class TargetCheck(Struct, frozen=True, kw_only=True):
+    """What was found out about one target. `error` says why it could not be detected."""
+
+    name: str
+    passed: bool
+    backend: str | None = None
+    model: str | None = None
+    version: str | None = None
+    error: str | None = None
+    probes: list[ProbeCheck] = []
+    samples: list[Sample] = []  # one reading of its metrics page, and one of its energy source
+    conformance: list[Finding] = []
 
 
-async def _check_target(target: Target, watch: StallMonitor, deep: bool) -> Checked:
-    entries: list[Entry] = []
-    caveats, findings = {}, []
+class GroupCheck(Struct, frozen=True, kw_only=True):
+    """The discovery of one group. It passes if it finds a target and has no error."""
+
+    name: str
+    passed: bool
+    targets: int
+    error: str | None = None
+
+
+class CheckResult(Struct, frozen=True, kw_only=True):
+    """The answer of `check`. It passes if every group and every target does."""
+
+    v: int = 1
+    passed: bool
+    offline: bool = False
+    groups: list[GroupCheck] = []
+    targets: list[TargetCheck]
+
+
+async def check_offline(config: Config) -> CheckResult:
+    """Reads every secret, certificate and dataset, and raises UserError. Sends nothing."""
+    named = {target.name: target for target in config.targets}
+    named |= {f"the group {group.group}": group.example() for group in config.discovery}
+    targets = []
+    for name, target in named.items():
+        scrape_endpoints(target, endpoint_of(target))
+        probes = [
+            ProbeCheck(name=probe.name, notes=(await open_source(probe)).notes)
+            for probe in target.probes
+        ]
+        targets.append(TargetCheck(name=name, passed=True, probes=probes))
+    return CheckResult(passed=True, offline=True, targets=targets)
+
+
+async def check_online(config: Config, deep: bool = False) -> CheckResult:
+    """`deep` adds the conformance checks."""
+    groups, configs = [], list(config.targets)
+    for template in config.discovery:
+        group, members = await _check_group(template)
+        groups.append(group)
+        configs += members
+    stalls, opened = StallMonitor(), [Target(each) for each in configs]
+    tasks = [asyncio.create_task(_check_target(target, stalls, deep)) for target in opened]
+    try:
+        targets = await asyncio.gather(*tasks)
+    finally:  # one target's bad dataset must not leave the others' requests running
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    passed = all(group.passed for group in groups) and all(target.passed for target in targets)
+    return CheckResult(passed=passed, groups=groups, targets=targets)
+
+
+async def _check_group(template: GroupConfig) -> tuple[GroupCheck, list[TargetConfig]]:
+    group = Group(template)
+    await group.look()
+    members, error = group.targets(), group.problem
+    passed = bool(members) and not error
+    return GroupCheck(
+        name=template.group, passed=passed, targets=len(members), error=error
+    ), members
+
+
+async def _check_target(target: Target, stalls: StallMonitor, deep: bool) -> TargetCheck:
+    name = target.config.name
     try:
         await target.detect()
-        if target.server:
-            await Scraper([target], entries.append).poll()
-        for config in target.config.probes if target.server else ():
-            probe = Probe(target, replace(config, cancel=None), watch)
-            await probe.prepare()
-            await probe.attempt(time.monotonic(), entries.append)
-            caveats[config.name] = [*filter(None, [probe.calibration.caveat]), *probe.source.notes]
-        if deep and target.server:
-            findings = await check_conformance(target, target.server, watch)
+        server, described = target.server, target.server_event()
+        if server is None or described is None:
+            error = target.problem and target.endpoint.printable(target.problem.message)
+            return TargetCheck(name=name, passed=False, error=error or None)
+        scraped: list[Entry] = []
+        await Scraper([target], scraped.append).poll()
+        probes = [await _check_probe(target, probe, stalls) for probe in target.config.probes]
+        findings = await check_conformance(target, server, stalls) if deep else []
     finally:
         await target.close()
-    records = [entry for entry in entries if isinstance(entry, Record)]
-    samples = [entry for entry in entries if isinstance(entry, Sample)]
-    return Checked(target, records, caveats, samples, findings)
+    samples = [entry for entry in scraped if isinstance(entry, Sample)]
+    return TargetCheck(
+        name=name,
+        passed=all(probe.record and probe.record.outcome is Outcome.OK for probe in probes)
+        and not any(sample.error for sample in samples)
+        and not any(finding.result == "FAIL" for finding in findings),
+        backend=described.backend,
+        model=described.model,
+        version=described.version or None,
+        probes=probes,
+        samples=samples,
+        conformance=findings,
+    )
+
+
+async def _check_probe(target: Target, config: ProbeConfig, stalls: StallMonitor) -> ProbeCheck:
+    source = await open_source(replace(config, cancel=None))
+    probe, entries = Probe(target, source.probe, stalls, source=source), list[Entry]()
+    try:
+        await probe.prepare()
+        await probe.attempt(target.clock.monotonic(), entries.append)
+    finally:
+        probe.close()
+    [entry] = entries
+    if not isinstance(entry, Record):
+        return ProbeCheck(name=config.name, notes=["benchd could not open a connection"])
+    notes = [*filter(None, [probe.calibration.caveat]), *source.notes]
+    return ProbeCheck(name=config.name, record=replace(entry, detail=None), notes=notes)

@@ -1,103 +1,187 @@
-"""Runs one level after another against a server, with the same outputs."""
+"""Runs one load level after another against a server, with the same records file and exports."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable
+import random
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from benchd.config.probe import ProbeConfig
-from benchd.config.run_length import ALONE, Part, RunLength
+from benchd.config.run_length import RunLength
+from benchd.config.shard import WHOLE, Shard
 from benchd.config.target import TargetConfig
-from benchd.experiment.bench import Bench, Progress
+from benchd.core.runs import PlanRow
+from benchd.core.tasks import in_thread
+from benchd.experiment.bench import Bench
+from benchd.experiment.progress import Observer, describe_sending_time
 from benchd.export.outputs import Outputs
+from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
 from benchd.results import search
 from benchd.results.scaling import with_scaling
 from benchd.results.schema import Results, Run
+from benchd.workload.source import RequestSource, with_trace_timing
 
 
-class Display(Protocol):
-    def start(self, label: str) -> None: ...
+class Environment(NamedTuple):
+    """Where runs get their target, with its clock, and their chance. Tests supply their own."""
 
-    def show(self, progress: Progress) -> None: ...
+    new_target: Callable[[TargetConfig], Target] = Target
+    new_stall_monitor: Callable[[], StallMonitor] = StallMonitor
+    new_rng: Callable[[], random.Random] = random.Random
 
-    def finish(self, outcome: Run | str) -> None: ...
+
+REAL_ENVIRONMENT = Environment()
 
 
-class Series:
-    def __init__(self, outputs: Outputs, stop: asyncio.Event, display: Display) -> None:
-        self.stop, self.display = stop, display
-        self.reached_a_server = self.misdirected = False
-        self._outputs = outputs
+class RunSequence:
+    """Measures runs one after another, and carries over what they have in common."""
+
+    def __init__(
+        self,
+        outputs: Outputs,
+        stop: asyncio.Event,
+        observer: Observer | None,
+        announcement: str | None,
+        environment: Environment,
+    ) -> None:
+        self.stop = stop
+        self.reached_a_server = False
+        self._outputs, self._observer, self._environment = outputs, observer, environment
+        self._announcement = announcement
+        self._misconfigured = False
         self._idle_watts: float | None = None
 
     @property
     def over(self) -> bool:
-        return self.stop.is_set() or self.misdirected
+        return self.stop.is_set() or self._misconfigured
+
+    def announce(self) -> None:
+        """Says how long the load may last, unless that has been said."""
+        if self._observer and self._announcement:
+            self._observer.announce(self._announcement)
+        self._announcement = None
+
+    def report_start(self, label: str) -> None:
+        if self._observer:
+            self._observer.start(label)
+
+    def report_finish(self, outcome: Run | str) -> None:
+        if self._observer:
+            self._observer.finish(outcome)
 
     async def measure(
-        self, config: TargetConfig, probe: ProbeConfig, extent: RunLength, part: Part = ALONE
+        self,
+        config: TargetConfig,
+        probe: ProbeConfig,
+        length: RunLength,
+        *,
+        shard: Shard = WHOLE,
+        start_at: float | None = None,
+        row: PlanRow | None = None,
     ) -> Run:
         if config.energy and self._idle_watts:  # a GPU that has just worked is not idle yet
             config = replace(config, energy=replace(config.energy, idle_watts=self._idle_watts))
-        target = Target(config)
+        source = await open_source(probe)
+        target = self._environment.new_target(config)
         try:
-            bench = Bench(target, probe, extent, self._outputs, part)
-            run = await bench.run(self.stop, self.display.show)
+            bench = Bench(
+                target,
+                source,
+                length,
+                self._outputs,
+                shard=shard,
+                start_at=start_at,
+                row=row,
+                observer=self._observer,
+                on_detected=self.announce,  # so that a wrong URL gets only its error
+                stalls=self._environment.new_stall_monitor(),
+                rng=self._environment.new_rng(),
+            )
+            run = await bench.run(self.stop)
         finally:
             await target.close()
         self.reached_a_server |= target.server is not None
-        self.misdirected = bench.misdirected
+        self._misconfigured = bench.misconfigured
         if run.energy and run.energy.idle_watts:
             self._idle_watts = run.energy.idle_watts / len(run.energy.gpus)
         return run
 
 
+async def open_source(probe: ProbeConfig) -> RequestSource:
+    """Files are read in a thread, because the event loop may belong to a program that uses it."""
+
+    def read() -> RequestSource:
+        return RequestSource(with_trace_timing(probe))
+
+    reads_files = probe.dataset or probe.tokenizer or probe.images or probe.audio
+    return await in_thread(read) if reads_files else read()
+
+
 @contextlib.asynccontextmanager
-async def series(
-    records: Path | None, stop: asyncio.Event, display: Display, append: bool = False
-) -> AsyncIterator[Series]:
+async def run_sequence(
+    records: Path | None,
+    stop: asyncio.Event | None,
+    observer: Observer | None = None,
+    announcement: str | None = None,
+    *,
+    append: bool = False,
+    environment: Environment = REAL_ENVIRONMENT,
+) -> AsyncIterator[RunSequence]:
+    """Opens the records file and the exports, and flushes them at the end."""
     outputs = Outputs(records, append)
-    opened = Series(outputs, stop, display)
+    sequence = RunSequence(outputs, stop or asyncio.Event(), observer, announcement, environment)
     try:
-        yield opened
+        yield sequence
     finally:
         # A wrong URL is reported at once, without waiting for a collector.
-        await outputs.close(flush_otlp=opened.reached_a_server)
+        await outputs.close(flush_otlp=sequence.reached_a_server)
 
 
-async def sweep(
-    levels: Series, target: TargetConfig, probes: Iterable[ProbeConfig], extent: RunLength
+async def sweep_levels(
+    sequence: RunSequence, target: TargetConfig, probes: Sequence[ProbeConfig], length: RunLength
 ) -> Results:
     remaining = iter(probes)
-    return Results(runs=await _each(levels, target, lambda _: next(remaining, None), extent))
+    return Results(
+        runs=await _measure_each(sequence, target, lambda _: next(remaining, None), length)
+    )
 
 
 async def search_rate(
-    levels: Series, target: TargetConfig, extent: RunLength, good: float
+    sequence: RunSequence, target: TargetConfig, length: RunLength, good: float
 ) -> Results:
+    """Finds the highest rate at which the share `good` of the requests meets the probe's SLO."""
     first = target.probes[0]
 
     def next_probe(runs: list[Run]) -> ProbeConfig | None:
         rate = search.next_rate(runs, first.rate or 1, good)
         return first.at(rate, None) if rate else None
 
-    runs = sorted(await _each(levels, target, next_probe, extent), key=lambda run: run.rate or 0)
+    runs = await _measure_each(sequence, target, next_probe, length)
+    runs.sort(key=lambda run: run.rate or 0)
     return Results(runs=runs, search=search.conclusion(runs, good))
 
 
-async def _each(
-    levels: Series,
+def describe_search_time(first: ProbeConfig, length: RunLength) -> str:
+    if length.for_probe(first).duration:
+        every = describe_sending_time([first] * search.MAX_LEVELS, length)
+        return f"{every} The search stops sooner once it has its answer."
+    one = describe_sending_time([first], length)
+    return f"{one} That is the first of up to {search.MAX_LEVELS} levels; lower rates take longer."
+
+
+async def _measure_each(
+    sequence: RunSequence,
     target: TargetConfig,
     next_probe: Callable[[list[Run]], ProbeConfig | None],
-    extent: RunLength,
+    length: RunLength,
 ) -> list[Run]:
     runs: list[Run] = []
-    while not levels.over and (probe := next_probe(runs)):
-        levels.display.start(probe.name)
-        runs.append(await levels.measure(target, probe, extent))
-        levels.display.finish(runs[-1])
+    while not sequence.over and (probe := next_probe(runs)):
+        sequence.report_start(probe.name)
+        runs.append(await sequence.measure(target, probe, length))
+        sequence.report_finish(runs[-1])
     return with_scaling(runs)

@@ -1,116 +1,208 @@
-"""Is the new run worse than the base, by more than the tolerance and beyond chance? Pure."""
+"""The deploy gate: is a new run worse than its base, beyond the tolerance and beyond chance?
+
+Each figure is judged by the ratio of new to base, with a 95% confidence interval from
+confidence.py. It fails only if the whole interval is worse than the tolerance. No I/O.
+"""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Literal
 
-from benchd.core.units import duration, number, percent
+from msgspec import Struct
+from msgspec.structs import replace
+
+from benchd.core.errors import UserError
+from benchd.core.signals import judged_signals
+from benchd.core.text import printable
+from benchd.core.units import Unit, format_percent
 from benchd.results import confidence
+from benchd.results.builder import merge_shards
 from benchd.results.confidence import Interval
-from benchd.results.schema import Run
-from benchd.results.verdict import Result, Verdict
+from benchd.results.schema import Results, Run
+from benchd.results.verdict import RatioVerdict, Result, ThresholdVerdict, Verdict
 
 LEAST_REQUESTS = 100
+_PERCENTILES = {"median": 50, "p95": 95}
 # How long a run lasted, and what it was judged by, do not change what a request costs.
-# A dataset is known by its rows.
+# A dataset is identified by its rows, not by its name.
 _NOT_WORKLOAD = {"duration", "requests", "warmup", "window", "stable", "slo", "timeout", "dataset"}
-# Two intervals this wide just touch when the difference is at the edge of its own 95% interval.
+# Two intervals of this many standard errors just touch when their difference is at the edge of
+# its own 95% interval.
 _TOUCHING_WIDTH = 1.5
 
 
-def differences(base: Run, new: Run) -> list[str]:
-    keys = sorted((base.settings.keys() | new.settings.keys()) - _NOT_WORKLOAD)
-    pairs = {key: (base.settings.get(key), new.settings.get(key)) for key in keys}
+class Comparison(Struct, frozen=True, kw_only=True):
+    """The answer of `compare`. It is inconclusive when a run has too few requests."""
+
+    v: int = 1
+    result: Literal["pass", "FAIL", "inconclusive"]
+    tolerance: float
+    verdicts: list[Verdict]
+    notes: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return self.result == "pass"
+
+
+def compare_results(
+    base: Results, new: Results, tolerance: float, names: tuple[str, str]
+) -> Comparison:
+    """Raises UserError if the two cannot be compared. `names` are for its message."""
+    pairs, lost_rows = _paired(base, new, names)
+    fewest = min((_attempts(run) for pair in pairs for run in pair), default=0)
+    if fewest < LEAST_REQUESTS and not lost_rows:
+        too_few = ThresholdVerdict(
+            measure="Requests", result="FAIL", unit="number", value=fewest, at_least=LEAST_REQUESTS
+        )
+        note = f"Too little data to judge: run with --requests {LEAST_REQUESTS} or more."
+        return Comparison(
+            result="inconclusive", tolerance=tolerance, verdicts=[too_few], notes=[note]
+        )
+    verdicts = [
+        replace(each, measure=f"{after.label}: {each.measure}") if len(pairs) > 1 else each
+        for before, after in pairs
+        if before.windows and after.windows
+        for each in compare_runs(before, after, tolerance)
+    ]
+    worse = [verdict.measure for verdict in verdicts if verdict.result == "FAIL"]
+    notes = [f"The row {label} was measured in the base, but failed now." for label in lost_rows]
+    if worse:
+        notes.append(f"Worse by more than {format_percent(tolerance)}: {', '.join(worse)}.")
+    elif not lost_rows:
+        notes.append(f"No figure is worse by more than {format_percent(tolerance)} for certain.")
+    if any(verdict.base is None for verdict in verdicts):
+        notes.append("A figure that the base run lacks is not judged.")
+    if any(verdict.base is not None and verdict.new is None for verdict in verdicts):
+        notes.append("A figure fails if the base run has it and the new run does not.")
+    return Comparison(
+        result="FAIL" if worse or lost_rows else "pass",
+        tolerance=tolerance,
+        verdicts=[*(RatioVerdict(measure=label, result="FAIL") for label in lost_rows), *verdicts],
+        notes=notes,
+    )
+
+
+def _paired(
+    base: Results, new: Results, names: tuple[str, str]
+) -> tuple[list[tuple[Run, Run]], list[str]]:
+    """The runs to compare, and the labels of a plan's rows that ran before but failed now."""
+    for name, results in zip(names, (base, new), strict=True):
+        if any(run.interrupted for run in results.runs):
+            raise UserError(f"the run in {name} was interrupted; measure it again")
+    before, after = merge_shards(base.runs), merge_shards(new.runs)
+    lost_rows = []
+    if before and all(run.row for run in (*before, *after)):
+        by_label = {run.label: run for run in after}
+        failed = {each.row.label for each in new.failed_rows}
+        lost_rows = [run.label for run in before if run.label in failed]
+        before = [run for run in before if run.label not in failed]
+        if missing := [run.label for run in before if run.label not in by_label]:
+            raise UserError(printable(f"the plans differ: {names[1]} has no row {missing[0]}"))
+        after = [by_label[run.label] for run in before]
+    if len(before) != len(after) or not (before or lost_rows):
+        raise UserError(
+            f"{names[0]} has {len(before)} runs and {names[1]} has {len(after)}, "
+            "which cannot be paired"
+        )
+    pairs = list(zip(before, after, strict=True))
+    for pair in pairs:
+        if differences := _workload_differences(*pair):
+            raise UserError(printable(f"the workloads differ: {'; '.join(differences)}"))
+    return pairs, lost_rows
+
+
+def _workload_differences(base: Run, new: Run) -> list[str]:
+    def shown(run: Run, key: str) -> object:
+        return "unset" if run.settings.get(key) is None else run.settings[key]
+
     return [
-        f"{key} is {a} in BASE and {b} in NEW".replace("None", "unset")
-        for key, (a, b) in pairs.items()
-        if a != b
+        f"{key} is {shown(base, key)} in BASE and {shown(new, key)} in NEW"
+        for key in sorted((base.settings.keys() | new.settings.keys()) - _NOT_WORKLOAD)
+        if base.settings.get(key) != new.settings.get(key)
     ]
 
 
-def attempts(run: Run) -> int:
+def _attempts(run: Run) -> int:
     return sum(window.requests for window in run.windows)
 
 
-def compare(base: Run, new: Run, tolerance: float) -> Iterator[Verdict]:
-    for name in ("ttft", "tpot"):
-        for label, rank in (("median", 50), ("p95", 95)):
-            pair = [confidence.percentile(run, f"{name}_seconds", rank) for run in (base, new)]
-            yield _judge(f"{name.upper()} {label}", pair[0], pair[1], 1 + tolerance, duration)
-    if len({base.token_source, new.token_source} - {None}) < 2:
-        speeds = confidence.throughput(base), confidence.throughput(new)
-        yield _judge("Output tokens/s", *speeds, 1 - tolerance, number)
-    else:  # chunks against tokens would compare the counting, not the server
-        yield _judge("Requests/s", _request_rate(base), _request_rate(new), 1 - tolerance, number)
-    yield _failures(base, new, tolerance)
+def compare_runs(base: Run, new: Run, tolerance: float) -> Iterator[RatioVerdict]:
+    """One verdict for each figure. The two runs have the same workload."""
+    for signal in judged_signals(base.streamed):
+        for name, rank in _PERCENTILES.items():
+            before, now = (confidence.percentile(run, signal, rank) for run in (base, new))
+            yield _judge(f"{signal.label} {name}", before, now, 1 + tolerance, "seconds")
+    counts_tokens = base.output_tokens or not base.ok_requests
+    # Chunks against tokens would compare the ways of counting, not the servers.
+    if counts_tokens and len({base.token_source, new.token_source} - {None}) < 2:
+        before, now = confidence.token_rate(base), confidence.token_rate(new)
+        yield _judge("Output tokens/s", before, now, 1 - tolerance)
+    else:
+        before, now = confidence.request_rate(base), confidence.request_rate(new)
+        yield _judge("Requests/s", before, now, 1 - tolerance)
+    yield _judge_failures(base, new, tolerance)
     if base.energy or new.energy:
-        before, now = _cost(base), _cost(new)
-        if before and now and base.energy and new.energy and base.energy.basis != new.energy.basis:
+        before, now = _joules_per_token(base), _joules_per_token(new)
+        if base.energy and new.energy and before and base.energy.basis != new.energy.basis:
             now = None
-        yield _judge("Joules a token", before, now, 1 + tolerance, number)
+        yield _judge("Joules per token", before, now, 1 + tolerance)
 
 
-def lost_row(label: str) -> Verdict:
-    return _verdict(label, ("ran", "failed"), None, "FAIL")
-
-
-def _request_rate(run: Run) -> Interval | None:
-    if not (run.requests_per_second and run.output_tokens_per_second):
-        return None
-    return confidence.around(run.requests_per_second, confidence.throughput_error(run))
-
-
-def _cost(run: Run) -> Interval | None:
+def _joules_per_token(run: Run) -> Interval | None:
     if not (run.energy and run.energy.joules_per_output_token and run.output_tokens_per_second):
         return None
-    error = math.hypot(run.energy.watts_error or 0, confidence.throughput_error(run))
+    error = math.hypot(run.energy.watts_error or 0, confidence.token_rate_error(run))
     return confidence.around(run.energy.joules_per_output_token, error)
 
 
 def _judge(
-    measure: str,
-    base: Interval | None,
-    new: Interval | None,
-    worst: float,
-    show: Callable[[float | None], str],
-) -> Verdict:
+    measure: str, base: Interval | None, new: Interval | None, worst: float, unit: Unit = "number"
+) -> RatioVerdict:
     """`worst` is the ratio that is still tolerated. It is under 1 where more is better."""
-    shown = show(base.value if base else None), show(new.value if new else None)
     if not (base and new and base.low > 0 and new.low > 0):
-        return _verdict(measure, shown, None, "FAIL" if base and not new else "not judged")
+        return _verdict(measure, "FAIL" if base and not new else "not judged", unit, base, new)
     ratio = confidence.quotient(new, base)
-    result: Result = "pass"
-    if ratio.low > worst if worst >= 1 else ratio.high < worst:
-        result = "FAIL"
-    elif ratio.high < 1 / worst if worst >= 1 else ratio.low > 1 / worst:
-        result = "better"
-    return _verdict(measure, shown, ratio, result)
+    if worst >= 1:
+        is_worse, is_better = ratio.low > worst, ratio.high < 1 / worst
+    else:
+        is_worse, is_better = ratio.high < worst, ratio.low > 1 / worst
+    result: Result = "FAIL" if is_worse else "better" if is_better else "pass"
+    return _verdict(measure, result, unit, base, new, ratio)
 
 
-def _failures(base: Run, new: Run, tolerance: float) -> Verdict:
-    def failed(run: Run) -> Interval:
-        withheld = sum(n for why, n in run.skipped.items() if why.counts_against_server)
-        each = withheld / len(run.windows)
-        return confidence.share(
-            [(w.failed + each, w.requests + each) for w in run.windows], _TOUCHING_WIDTH
-        )
+def _judge_failures(base: Run, new: Run, tolerance: float) -> RatioVerdict:
+    def failed_share(run: Run) -> Interval:
+        withheld = run.withheld_requests / len(run.windows)  # spread evenly over the windows
+        counts = [(w.failed + withheld, w.requests + withheld) for w in run.windows]
+        return confidence.share(counts, _TOUCHING_WIDTH)
 
-    before, now = failed(base), failed(new)
+    before, now = failed_share(base), failed_share(new)
+    from_none = math.inf if now.value else 1.0
     ratio = Interval(
-        now.value / before.value if before.value else math.inf if now.value else 1.0,
+        now.value / before.value if before.value else from_none,
         now.low / before.high,
         now.high / before.low if before.low > 1e-12 else math.inf,
     )
     result: Result = "FAIL" if ratio.low > 1 + tolerance else "pass"
-    return _verdict("Failures", (percent(before.value), percent(now.value)), ratio, result)
+    return _verdict("Failures", result, "fraction", before, now, ratio)
 
 
 def _verdict(
-    measure: str, shown: tuple[str, str], ratio: Interval | None, result: Result
-) -> Verdict:
-    cells = {"Base": shown[0], "New": shown[1], "Ratio": "-", "95% interval": "-"}
-    if ratio:
-        cells |= {
-            "Ratio": f"{ratio.value:.2f}",
-            "95% interval": f"{ratio.low:.2f} to {ratio.high:.2f}",
-        }
-    return Verdict(measure, cells, result)
+    measure: str,
+    result: Result,
+    unit: Unit,
+    base: Interval | None,
+    new: Interval | None,
+    ratio: Interval | None = None,
+) -> RatioVerdict:
+    return RatioVerdict(
+        measure=measure,
+        result=result,
+        unit=unit,
+        base=base.value if base else None,
+        new=new.value if new else None,
+        ratio=ratio.value if ratio else None,
+        ratio_low=ratio.low if ratio else None,
+        ratio_high=ratio.high if ratio else None,
+    )

@@ -1,13 +1,17 @@
-"""How far a run's figures could be off by chance, allowing for correlated neighbours. Pure.
+"""Confidence intervals for a run's figures that allow for correlated requests. No I/O.
 
-Requests are pooled into ten batches in the order that they ended. Batches are long enough to be
-nearly independent, so their scatter holds whatever correlation there is within them.
+The method is batch means. A run's windows are pooled into BATCHES batches in the order in which
+their requests ended. The batches are long enough to be nearly independent, so the scatter between
+them includes whatever correlation there is within them. An interval reaches WIDTH standard errors
+to each side. A percentile of fewer than LEAST_VALUES values gets none.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from benchd.core.signals import Signal
 from benchd.results.histogram import Histogram
 from benchd.results.schema import Run
 
@@ -17,6 +21,8 @@ LEAST_VALUES = 20
 
 
 class Interval(NamedTuple):
+    """An estimate and the ends of its confidence interval."""
+
     value: float
     low: float
     high: float
@@ -26,7 +32,7 @@ def ratio_error(pairs: Sequence[tuple[float, float]]) -> float:
     """The standard error of the sum of the first numbers over the sum of the second."""
     count = min(BATCHES, len(pairs))
     edges = [len(pairs) * n // count for n in range(count + 1)] if count else []
-    batches = [_sums(pairs[a:b]) for a, b in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+    batches = [_sums(pairs[a:b]) for a, b in itertools.pairwise(edges)]
     top, bottom = _sums(batches)
     if count < 2 or not bottom:
         return 0.0
@@ -40,18 +46,19 @@ def _sums(pairs: Iterable[tuple[float, float]]) -> tuple[float, float]:
 
 
 def share(pairs: Sequence[tuple[float, float]], width: float = WIDTH) -> Interval:
-    """Wilson's interval, for as many independent requests as the batches are worth."""
+    """Wilson's interval for (hits, count) pairs, with the batches' effective sample size."""
     hits, count = _sums(pairs)
     value, error = hits / count, ratio_error(pairs)
-    worth = min(count, value * (1 - value) / error**2) if error else count
-    pull = width**2 / worth
-    middle = (value + pull / 2) / (1 + pull)
-    reach = width * math.sqrt((value * (1 - value) + pull / 4) / worth) / (1 + pull)
-    return Interval(value, max(0.0, middle - reach), min(1.0, middle + reach))
+    effective = min(count, value * (1 - value) / error**2) if error else count
+    shift = width**2 / effective
+    middle = (value + shift / 2) / (1 + shift)
+    half_width = width * math.sqrt((value * (1 - value) + shift / 4) / effective) / (1 + shift)
+    return Interval(value, max(0.0, middle - half_width), min(1.0, middle + half_width))
 
 
-def percentile(run: Run, figure: str, percent: int) -> Interval | None:
-    """Woodruff's way: the doubt about the share below a value, read back through the histogram."""
+def percentile(run: Run, signal: Signal, percent: int) -> Interval | None:
+    """Woodruff's method: the interval of the share below the value, read off the histogram."""
+    figure = signal.field
     if figure not in run.histograms:
         return None
     whole = Histogram.restored(run.histograms[figure])
@@ -62,33 +69,46 @@ def percentile(run: Run, figure: str, percent: int) -> Interval | None:
         Histogram.restored(w.histograms[figure]) for w in run.windows if figure in w.histograms
     ]
     error = 100 * ratio_error([(part.count_up_to(value), part.count) for part in parts])
-    reach = WIDTH * max(error, math.sqrt(percent * (100 - percent) / whole.count))
-    return Interval(value, whole.percentile(percent - reach), whole.percentile(percent + reach))
+    half_width = WIDTH * max(error, math.sqrt(percent * (100 - percent) / whole.count))
+    return Interval(
+        value, whole.percentile(percent - half_width), whole.percentile(percent + half_width)
+    )
 
 
-def throughput(run: Run) -> Interval | None:
+def token_rate(run: Run) -> Interval | None:
+    """Output tokens per second."""
     if not run.output_tokens_per_second:
         return None
-    return around(run.output_tokens_per_second, throughput_error(run))
+    return around(run.output_tokens_per_second, token_rate_error(run))
 
 
-def throughput_error(run: Run) -> float:
-    """As a share of the throughput."""
+def token_rate_error(run: Run) -> float:
+    """The standard error of the output tokens per second, as a share of them."""
+    tokens = [window.output_tokens for window in run.windows]
+    return _rate_error(run, tokens) / run.output_tokens_per_second
+
+
+def request_rate(run: Run) -> Interval | None:
+    """Successful requests per second."""
+    if not run.requests_per_second:
+        return None
+    served = [window.requests - window.failed for window in run.windows]
+    return around(run.requests_per_second, _rate_error(run, served) / run.requests_per_second)
+
+
+def _rate_error(run: Run, counts: Sequence[int]) -> float:
     ends = [window.end_seconds for window in run.windows]
-    pairs = [
-        (w.output_tokens, w.end_seconds - start)
-        for w, start in zip(run.windows, [0, *ends], strict=False)
-    ]
-    return ratio_error(pairs) / run.output_tokens_per_second
+    lengths = [end - start for start, end in itertools.pairwise([0.0, *ends])]
+    return ratio_error(list(zip(counts, lengths, strict=True)))
 
 
 def around(value: float, relative_error: float) -> Interval:
-    reach = math.exp(min(WIDTH * relative_error, 50))
-    return Interval(value, value / reach, value * reach)
+    half_width = math.exp(min(WIDTH * relative_error, 50))
+    return Interval(value, value / half_width, value * half_width)
 
 
 def quotient(top: Interval, bottom: Interval) -> Interval:
-    """Of two independent figures, each with its own doubt upwards and downwards."""
+    """Of two independent figures, each with its own uncertainty upwards and downwards."""
     value = top.value / bottom.value
     down = math.hypot(math.log(top.value / top.low), math.log(bottom.high / bottom.value))
     up = math.hypot(math.log(top.high / top.value), math.log(bottom.value / bottom.low))

@@ -1,14 +1,26 @@
-"""The energy of one run. Pure."""
+"""The GPU energy of one run. No I/O.
 
+An energy counter updates only now and then, so its readings do not line up with the run's ends.
+Only the updates that lie wholly inside the run are used. They give the mean power, which is
+multiplied by the run's length, so no idle time around the run is mixed in.
+
+They must cover LEAST_SECONDS_FAST seconds, or LEAST_SECONDS_SLOW for a counter that updates less
+often than every FAST_UPDATE seconds, and may miss at most the share MOST_UNSEEN of the run. The
+energy is divided by the server's own token count where there is one, unless that is under
+LEAST_SERVER_SHARE of the tokens that benchd received.
+"""
+
+import copy
 from collections import defaultdict
 
 from benchd.core.runs import Energy
-from benchd.core.samples import Sample, TokenBasis, counter_increase
+from benchd.core.samples import GpuState, Sample, TokenBasis, counter_increase
 from benchd.results.confidence import ratio_error
 
 # Polls are a second apart, so each update's time is known no better than that.
 LEAST_SECONDS_FAST, LEAST_SECONDS_SLOW, FAST_UPDATE = 2.0, 8.0, 1.5
 MOST_UNSEEN = 0.25
+LEAST_SERVER_SHARE = 0.8  # a lower count is stale, or another server's
 
 
 class _Steps:
@@ -19,6 +31,16 @@ class _Steps:
         self.steps: list[tuple[float, float]] = []
         self.pace: float | None = None
         self.idle_watts: float | None = None
+
+    def add(self, gpu: GpuState, at: float | None, over: bool) -> None:
+        if gpu.idle_watts is not None and (at is None or self.idle_watts is None):
+            self.idle_watts = gpu.idle_watts
+        if gpu.step_joules is not None and gpu.step_seconds and not over:
+            self.pace = gpu.step_seconds
+            if at is not None and at >= gpu.step_seconds:
+                self.joules += gpu.step_joules
+                self.seconds += gpu.step_seconds
+                self.steps.append((gpu.step_joules, gpu.step_seconds))
 
     def problem(self, elapsed: float) -> str | None:
         pace = self.seconds / len(self.steps) if len(self.steps) else self.pace
@@ -40,14 +62,22 @@ class _Steps:
 
 
 class RunEnergy:
-    def __init__(self) -> None:
-        self.warmed_up = False  # whether load flows into the run without a break
+    """Collects the samples of one run, and divides the GPUs' energy by its tokens."""
+
+    def __init__(self, amid_load: bool = False) -> None:
+        self._amid_load = amid_load  # whether load flows into the run without a break
         self._gpus: dict[str, _Steps] = defaultdict(_Steps)
         self._problem: str | None = None
         self.readable = False
         self._server_count: tuple[float, float] | None = None
         self._server_tokens: float | None = None
         self._server_is_current = False
+
+    def fork(self, amid_load: bool) -> "RunEnergy":
+        """A copy for a run that begins now, which knows the idle power and the server's count."""
+        fork = copy.deepcopy(self)
+        fork._amid_load = amid_load
+        return fork
 
     def add(self, sample: Sample, at: float | None, over: bool = False) -> None:
         """`at` is the time since the run began, or None before. `over` is set once it has ended."""
@@ -60,15 +90,7 @@ class RunEnergy:
             self._problem = sample.error or self._problem
             self.readable |= sample.error is None
         for gpu in sample.gpus:
-            steps = self._gpus[gpu.uuid]
-            if gpu.idle_watts is not None and (at is None or steps.idle_watts is None):
-                steps.idle_watts = gpu.idle_watts
-            if gpu.step_joules is not None and gpu.step_seconds and not over:
-                steps.pace = gpu.step_seconds
-                if at is not None and at >= gpu.step_seconds:
-                    steps.joules += gpu.step_joules
-                    steps.seconds += gpu.step_seconds
-                    steps.steps.append((gpu.step_joules, gpu.step_seconds))
+            self._gpus[gpu.uuid].add(gpu, at, over)
 
     def _add_server(self, count: float | None, at: float | None, time: float) -> None:
         self._server_is_current = count is not None
@@ -81,16 +103,13 @@ class RunEnergy:
             # The first interval may begin in the warm-up.
             inside = min(1.0, at / (time - before[0])) if time > before[0] and at else 1.0
             self._server_tokens += counter_increase(before[1], count) * (
-                inside if self.warmed_up else 1
+                inside if self._amid_load else 1
             )
 
     def result(
         self, elapsed: float, own_tokens: int, own_requests: int, watched: float = 0.0
     ) -> Energy:
-        """Mean power inside the run, times its length: no idle time around it is mixed in.
-
-        `watched` is longer than `elapsed` by the time that went to the last warm-up requests.
-        """
+        """`watched` exceeds `elapsed` by the seconds that went to the last warm-up requests."""
         gpus = list(self._gpus.values())
         problem = next(filter(None, (gpu.problem(elapsed) for gpu in gpus)), None)
         if problem or not gpus or not self.readable:
@@ -104,7 +123,7 @@ class RunEnergy:
         basis: TokenBasis = "server" if server_tokens else "probes"
         tokens = server_tokens * elapsed / max(watched, elapsed) if server_tokens else own_tokens
 
-        if server_tokens and server_tokens < 0.8 * own_tokens:  # it is stale, or another server's
+        if server_tokens and server_tokens < LEAST_SERVER_SHARE * own_tokens:
             tokens = 0
 
         def per_token(power: float | None) -> float | None:

@@ -40,6 +40,8 @@ class StoredHistogram(Struct, frozen=True):
 
 
 class Histogram:
+    """Counts values in buckets whose bounds grow by `ratio`, and keeps the exact extremes."""
+
     def __init__(self, ratio: float = FINE) -> None:
         self.count = 0
         self.sum = 0.0

@@ -1,4 +1,4 @@
-"""Whether the figures in a file could have been measured, so that sums on them are safe. Pure."""
+"""Whether the figures in a file could have been measured, so that sums on them are safe."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from benchd.results.histogram import StoredHistogram
 from benchd.results.schema import Window
+from benchd.results.verdict import ThresholdVerdict
 
 # Any product or quotient of a few figures between these is finite, and any time is a date.
 LEAST, MOST, MOST_SECONDS = 1e-30, 1e18, 1e11
@@ -27,7 +28,7 @@ def check_plausible(value: Any, name: str = "") -> None:
     else:
         parts = ((name, item) for item in value)
     for key, part in parts:
-        if part is None or isinstance(part, str):
+        if part is None or isinstance(part, str | ThresholdVerdict):  # a verdict is only shown
             continue
         if isinstance(part, (float, int)):
             if part and not LEAST <= part <= MOST_SECONDS:

@@ -1,6 +1,5 @@
 """Reads a file of records."""
 
-import gzip
 import io
 import zlib
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from benchd.core.events import (
     RunStarted,
     Skipped,
 )
-from benchd.core.files import open_file, unreadable
+from benchd.core.files import decompressed, open_file, unreadable
 from benchd.core.json_limits import DECODE_ERRORS, SURELY_WITHIN, OverLimit, check_json
 from benchd.core.record import Record
 from benchd.core.samples import Sample
@@ -43,7 +42,10 @@ _READERS = {
 
 
 class RecordsReader:
-    """A daemon that was killed leaves a torn line, so bad lines are skipped, and counted."""
+    """Iterates over a records file, which may be gzipped.
+
+    A daemon that was killed leaves a torn line, so unreadable lines are skipped and counted.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -105,7 +107,7 @@ class RecordsReader:
     def _lines(self) -> Iterator[str]:
         try:
             with open_file(self._path) as raw:
-                data = gzip.GzipFile(fileobj=raw) if self._path.suffix == ".gz" else raw
+                data = decompressed(raw)
                 file = io.TextIOWrapper(data, encoding="utf-8-sig", errors="replace")
                 while line := file.readline(MAX_LINE_CHARS):
                     if len(line) == MAX_LINE_CHARS:

@@ -1,28 +1,19 @@
-"""Reads what earlier runs left: results, records as runs, and TensorRT-LLM's references."""
+"""Reads and writes result files, and reads TensorRT-LLM's reference files."""
 
 import codecs
 import math
-from collections import defaultdict
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from benchd import __version__
 from benchd.core.errors import UserError
-from benchd.core.events import (
-    Event,
-    ServerEvent,
-    Skipped,
-)
-from benchd.core.files import open_file, read_file, unreadable
+from benchd.core.files import open_file, read_file, unreadable, write_output
 from benchd.core.json_limits import DECODE_ERRORS, MAX_FILE_VALUES, OverLimit, check_json
-from benchd.core.record import Outcome, Record, SkipReason
+from benchd.core.record import Outcome, SkipReason
 from benchd.results.plausibility import check_plausible
-from benchd.results.records_file import RecordsReader
-from benchd.results.schema import VERSION, Results, Run
-from benchd.results.summary import Summary
+from benchd.results.schema import VERSION, Results
 from benchd.results.thresholds import Threshold, from_reference
 
 T = TypeVar("T")
@@ -61,9 +52,11 @@ def read_results(path: Path) -> Results:
         check_plausible(results)
     except msgspec.ValidationError as error:
         raise UserError(f"{path} is not {what}: {error}") from None
-    for run in results.runs:  # a later release may know of more kinds
-        run.requests.update({outcome: 0 for outcome in Outcome if outcome not in run.requests})
-        run.skipped.update({reason: 0 for reason in SkipReason if reason not in run.skipped})
+    for run in results.runs:  # the version that wrote it may have known fewer outcomes
+        for outcome in Outcome:
+            run.requests.setdefault(outcome.value, 0)
+        for reason in SkipReason:
+            run.skipped.setdefault(reason.value, 0)
     return results
 
 
@@ -78,44 +71,9 @@ def holds_results(path: Path) -> bool:
     )
 
 
-def runs_of_records(history: RecordsReader) -> Results:
-    """One run for each probe."""
-    summaries: dict[tuple[str, str], Summary] = defaultdict(Summary)
-    spans: dict[tuple[str, str], list[float]] = {}
-    servers: dict[str, Event] = {}
-    for entry in history:
-        if isinstance(entry, ServerEvent):
-            servers[entry.target] = entry
-        elif isinstance(entry, Record | Skipped):
-            key, lasted = (
-                (entry.target, entry.probe or ""),
-                getattr(entry, "duration_seconds", None) or 0,
-            )
-            span = spans.setdefault(key, [entry.time, entry.time])
-            span[:] = min(span[0], entry.time), max(span[1], entry.time + lasted)
-            summaries[key].add(entry, span[1] - span[0])
-    runs = []
-    for (target, probe), summary in summaries.items():
-        began, ended = spans[target, probe]
-        facts: dict[str, Any] = {
-            name: getattr(servers.get(target), name, None) for name in ("backend", "model")
-        }
-        facts |= {
-            "server_version": getattr(servers.get(target), "version", None),
-            "rate": None,
-            "concurrency": None,
-        }
-        facts |= {"url": f"{target}/{probe}", "workload": "", "settings": {}, "interrupted": False}
-        runs.append(
-            Run(
-                benchd_version=__version__,
-                time=began,
-                target=f"{target}/{probe}",
-                **facts,
-                **summary.measured(ended - began),
-            )
-        )
-    return Results(runs=runs)
+def write_json(path: Path | None, content: object) -> None:
+    if path:
+        write_output(path, msgspec.json.encode(content) + b"\n")
 
 
 def read_reference(path: Path, key: str | None, rtol: float, atol: float) -> list[Threshold]:

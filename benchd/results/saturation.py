@@ -1,11 +1,20 @@
-"""Whether a run at a rate asked for more than the server can give. Pure."""
+"""Whether a run's rate was more than the server could serve. No I/O.
 
-from collections.abc import Sequence
+A server is saturated if it served under SHORTFALL of the requests that were offered, and one of
+three symptoms confirms it: waits grew, tokens slowed down, or requests were turned away. A wait or
+a pace has grown if its median in a later window is GROWTH times that in the first. A queue that
+built up within the first window shows instead as a median of LONG_WAIT times the shortest wait.
+"""
 
-from benchd.results.schema import Latency, Saturation, Window
+from collections.abc import Mapping, Sequence
+
+from benchd.core.signals import Signal
+from benchd.results.histogram import Histogram
+from benchd.results.schema import Saturation, Window
 
 LEAST_REQUESTS = 10
 SHORTFALL = 0.85
+GROWTH, LONG_WAIT = 1.5, 4.0
 
 
 def saturation(
@@ -15,24 +24,21 @@ def saturation(
     served_at_most: float,
     turned_away: float,
     windows: Sequence[Window],
-    least_ttft: float,
-    ttft: Latency | None,
+    signals: Mapping[Signal, Histogram],
 ) -> Saturation | None:
-    """`served_at_most` counts errors too, and leaves out the time of one request."""
-    timed = [window for window in windows if window.ttft_seconds]
-    if (
-        ttft is None
-        or sum(w.requests for w in windows) < LEAST_REQUESTS
-        or served_at_most > SHORTFALL * offered
-    ):
+    """Rates are requests per second, and `turned_away` is a share of the requests.
+
+    `served_at_most` counts errors too, and leaves out the time that one request takes.
+    """
+    if sum(w.requests for w in windows) < LEAST_REQUESTS or served_at_most > SHORTFALL * offered:
         return None
-    first, last = timed[0], timed[-1]
-    assert first.ttft_seconds and last.ttft_seconds
-    paces = [window.tpot_seconds.p50 for window in windows if window.tpot_seconds]
-    # Under saturation the wait, or the pace, keeps growing.
-    queueing = last.ttft_seconds.p50 > 1.5 * first.ttft_seconds.p50 or ttft.p50 > 4 * least_ttft
-    if queueing:
-        return Saturation("queueing", offered, served, ttft.mean - least_ttft)
-    if paces and max(paces) > 1.5 * paces[0]:
-        return Saturation("slower_decode", offered, served, None)
+    for signal, whole in signals.items():
+        medians = [latency.p50 for window in windows if (latency := window.latency(signal))]
+        if not (medians and whole.count):
+            continue
+        if not signal.includes_queueing:
+            if max(medians) > GROWTH * medians[0]:
+                return Saturation("slower_decode", offered, served, None)
+        elif medians[-1] > GROWTH * medians[0] or whole.percentile(50) > LONG_WAIT * whole.min:
+            return Saturation("queueing", offered, served, whole.sum / whole.count - whole.min)
     return Saturation("refusing", offered, served, None) if turned_away > 1 - SHORTFALL else None

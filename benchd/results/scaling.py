@@ -1,4 +1,4 @@
-"""How a server's throughput grows with its load. Pure."""
+"""How a server's throughput grows with its load. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ LEAST_GAIN = 0.2
 
 
 def level(run: Run) -> float:
+    """The run's load: its rate or its number of users, or 0 if it has neither."""
     return run.rate or run.concurrency or 0
 
 
@@ -26,6 +27,7 @@ def curves(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def with_scaling(runs: Sequence[Run]) -> list[Run]:
+    """Gives each level its ideal throughput, and marks the knee and the saturated levels."""
     scalings = {}
     for curve in curves([run for run in runs if level(run)]):
         first = curve[0]
@@ -48,7 +50,7 @@ def _offered(run: Run) -> float:
 
 
 def _power(run: Run) -> float:
-    """Kleinrock's: throughput over delay peaks where more load starts to buy mostly waiting."""
+    """Kleinrock's power: throughput over delay, which peaks where more load mostly adds waiting."""
     if not run.duration_seconds:
         return 0.0
     return run.output_tokens_per_second / run.duration_seconds.mean

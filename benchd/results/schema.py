@@ -1,4 +1,7 @@
-"""The format of result files."""
+"""The format of result files, which is also what the Python API returns.
+
+Stored results must open in every later version: add fields with a default, and rename none.
+"""
 
 from typing import Any, Literal
 
@@ -6,12 +9,17 @@ from msgspec import Struct
 
 from benchd.core.record import ClockSource, Outcome, SkipReason, TokenSource
 from benchd.core.runs import Energy, PlanRow, Split
+from benchd.core.signals import SIGNALS, Signal
+from benchd.core.units import describe_load
 from benchd.results.histogram import StoredHistogram
+from benchd.results.verdict import ThresholdVerdict
 
 VERSION = 1
 
 
 class Latency(Struct, frozen=True):
+    """The distribution of one latency, in seconds."""
+
     mean: float
     p50: float
     p90: float
@@ -21,26 +29,35 @@ class Latency(Struct, frozen=True):
 
 
 class Window(Struct, frozen=True):
-    """Requests that ended one after another. Their spread shows how far a run can be trusted."""
+    """Requests that ended one after another. The spread of the windows gives the intervals."""
 
     end_seconds: float
     requests: int
     good: int
     failed: int
     output_tokens: int
-    ttft_seconds: Latency | None
-    tpot_seconds: Latency | None
     histograms: dict[str, StoredHistogram]
+    ttft_seconds: Latency | None = None
+    tpot_seconds: Latency | None = None
+    duration_seconds: Latency | None = None
+
+    def latency(self, signal: Signal) -> Latency | None:
+        latency: Latency | None = getattr(self, signal.field)
+        return latency
 
 
 class Saturation(Struct, frozen=True):
+    """A run's rate was more than the server could serve."""
+
     cause: Literal["queueing", "slower_decode", "refusing"]
     offered_per_second: float
     sustained_per_second: float
-    queue_seconds: float | None  # of the mean TTFT
+    queue_seconds: float | None  # a part of the mean TTFT or, without streaming, the mean duration
 
 
 class Scaling(Struct, frozen=True, kw_only=True):
+    """How one level of a sweep compares with linear scaling from the lowest level."""
+
     ideal_output_tokens_per_second: float
     measured_over_ideal: float
     knee: bool
@@ -48,7 +65,9 @@ class Scaling(Struct, frozen=True, kw_only=True):
 
 
 class Run(Struct, frozen=True, kw_only=True):
-    # Settings
+    """One measured run. docs/formats.md describes each field."""
+
+    # What ran against what
     benchd_version: str
     time: float
     target: str
@@ -63,10 +82,10 @@ class Run(Struct, frozen=True, kw_only=True):
     interrupted: bool
     split: Split | None = None
     row: PlanRow | None = None
-    source: str | None = None  # the file, in a report of several
+    source: str | None = None  # the file that it is from, in a report of several
     # What was measured
-    requests: dict[Outcome, int]
-    skipped: dict[SkipReason, int]
+    requests: dict[str, int]  # by outcome
+    skipped: dict[str, int]  # by reason
     late_requests: int
     errors: dict[str, int]
     clock: ClockSource | None
@@ -85,6 +104,7 @@ class Run(Struct, frozen=True, kw_only=True):
     saturation: Saturation | None = None
     energy_joules: float | None = None
     energy: Energy | None = None
+    verdicts: list[ThresholdVerdict] = []
     ttft_seconds: Latency | None
     tpot_seconds: Latency | None
     duration_seconds: Latency | None
@@ -93,22 +113,77 @@ class Run(Struct, frozen=True, kw_only=True):
     histograms: dict[str, StoredHistogram]
     windows: list[Window]
 
+    def __repr__(self) -> str:
+        """Short, since pytest shows it for a failed assertion and the histograms are long."""
+        facts = {
+            "url": self.url,
+            "requests": {outcome: count for outcome, count in self.requests.items() if count},
+            "errors": self.errors,
+            "requests_per_second": self.requests_per_second,
+            **{signal.field: self.latency(signal) for signal in SIGNALS.values()},
+            "verdicts": self.verdicts,
+        }
+        shown = ", ".join(f"{name}={value!r}" for name, value in facts.items() if value)
+        return f"Run({shown}, ...)"
+
+    @property
+    def passed(self) -> bool:
+        """Whether the run finished, a request succeeded and no threshold was missed."""
+        missed = any(verdict.result == "FAIL" for verdict in self.verdicts)
+        return self.ok_requests > 0 and not self.interrupted and not missed
+
+    @property
+    def label(self) -> str:
+        """The run's name in a table."""
+        name = self.row.label if self.row else describe_load(self.rate, self.concurrency)
+        return f"{self.source}: {name or self.target}" if self.source else name or self.target
+
+    @property
+    def streamed(self) -> bool:
+        if self.settings:
+            return self.settings.get("stream") is not False
+        # Records that do not describe their run show it only by what they measured.
+        return self.ttft_seconds is not None or self.duration_seconds is None
+
+    @property
+    def ok_requests(self) -> int:
+        return self.requests[Outcome.OK]
+
+    @property
+    def failed_requests(self) -> int:
+        return sum(self.requests[outcome] for outcome in Outcome if outcome.failed)
+
+    @property
+    def withheld_requests(self) -> int:
+        """The requests that were skipped because the server was slow or overloaded."""
+        return sum(self.skipped[reason] for reason in SkipReason if reason.counts_against_server)
+
+    def latency(self, signal: Signal) -> Latency | None:
+        latency: Latency | None = getattr(self, signal.field)
+        return latency
+
 
 class FailedRow(Struct, frozen=True):
+    """A row of a plan that could not be measured, with the end of its server's log."""
+
     row: PlanRow
     error: str
     log: list[str]
 
 
 class Search(Struct, frozen=True):
+    """The answer of a search for the highest rate that meets an SLO."""
+
     good_fraction: float
-    rate: float | None  # the highest that met it
-    # The true limit lies between these two, chance allowed for.
+    rate: float | None  # the highest rate that met it
+    # The true limit lies between these two rates, at 95% confidence.
     surely_met: float | None
     surely_missed: float | None
 
 
 class Results(Struct, frozen=True, kw_only=True):
+    """A whole result file: one run from `bench`, or many from `sweep` or `report`."""
+
     v: int = VERSION
     runs: list[Run]
     search: Search | None = None

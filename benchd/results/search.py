@@ -1,4 +1,8 @@
-"""The highest rate that meets an SLO: which to try next, and what the tries show. Pure."""
+"""The search for the highest rate that meets an SLO: which rate to try next, and the answer.
+
+It doubles the rate until a level fails, or halves it up to MOST_HALVINGS times until one passes.
+It then bisects until the two are within the ratio PRECISION, or MAX_LEVELS have run. No I/O.
+"""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +38,7 @@ def next_rate(runs: Sequence[Run], first: float, good: float) -> float | None:
 
 
 def _could_not_keep_up(run: Run) -> bool:
-    unsent = sum(count for reason, count in run.skipped.items() if not reason.counts_against_server)
+    unsent = sum(run.skipped.values()) - run.withheld_requests
     return unsent > 0.05 * sum(run.requests.values())
 
 

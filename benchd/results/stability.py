@@ -1,6 +1,7 @@
-"""Whether a level has settled: its last three windows of time agree. Pure."""
+"""Whether a level has settled: its last three windows of time agree. No I/O."""
 
 from benchd.core.record import Record
+from benchd.core.signals import DURATION
 
 AGREEING_WINDOWS = 3
 
@@ -10,19 +11,23 @@ class _Window:
         self.requests = self.timed = 0
         self.seconds = 0.0
 
+    def add(self, record: Record) -> None:
+        self.requests += not record.outcome.failed
+        if (seconds := DURATION.read(record)) is not None:
+            self.timed += 1
+            self.seconds += seconds
+
 
 class Stability:
+    """Compares the mean duration, and the throughput, of consecutive windows of time."""
+
     def __init__(self, within: float, judge_throughput: bool) -> None:
-        """At a rate, throughput follows the chance of the arrivals, and only latency can tell."""
+        """In an open loop, throughput only mirrors the random arrivals, so it is not judged."""
         self._within, self._judge_throughput = within, judge_throughput
         self._windows = [_Window()]
 
     def add(self, record: Record) -> None:
-        window = self._windows[-1]
-        window.requests += not record.outcome.failed
-        if record.outcome.timed and record.duration_seconds is not None:
-            window.timed += 1
-            window.seconds += record.duration_seconds
+        self._windows[-1].add(record)
 
     def close_window(self) -> bool:
         """Returns whether it is stable now."""

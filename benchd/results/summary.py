@@ -11,6 +11,7 @@ from benchd.core.events import (
     Skipped,
 )
 from benchd.core.record import Outcome, Record, SkipReason
+from benchd.core.signals import DURATION, SIGNALS, judged_signals
 from benchd.results.histogram import Histogram
 from benchd.results.saturation import saturation
 from benchd.results.schema import Latency, Run, Saturation, Window
@@ -19,35 +20,44 @@ MAX_ERROR_KINDS = 10
 # Windows double in size whenever there are this many, so 100 requests or more make 20 to 40.
 MAX_WINDOWS, FIRST_WINDOW_REQUESTS = 40, 5
 WINDOW_RATIO = 1.005
-_LATENCIES = ("ttft_seconds", "tpot_seconds", "duration_seconds")
+_OVERHEADS = ("connect_seconds", "lag_seconds")  # counted for failed requests too
+
+
+def seconds_open(record: Record) -> float:
+    """From the start of the attempt to its end, as nearly as the record tells."""
+    if record.detail:
+        return record.detail.ended_after
+    return (record.connect_seconds or 0) + (record.duration_seconds or record.ttft_seconds or 0)
 
 
 class _Window:
+    """A `Window` that is still being filled."""
+
     def __init__(self) -> None:
         self.end = 0.0
         self.requests = self.good = self.failed = self.output_tokens = 0
-        self.ttft, self.tpot = Histogram(WINDOW_RATIO), Histogram(WINDOW_RATIO)
+        self.histograms = {signal.field: Histogram(WINDOW_RATIO) for signal in SIGNALS.values()}
 
     @classmethod
-    def restored(cls, window: Window, offset: float) -> "_Window":
-        own = cls()
-        own.end, own.output_tokens = window.end_seconds + offset, window.output_tokens
-        own.requests, own.good, own.failed = window.requests, window.good, window.failed
-        for name, histogram in (("ttft_seconds", own.ttft), ("tpot_seconds", own.tpot)):
-            if name in window.histograms:
-                histogram.merge(Histogram.restored(window.histograms[name]))
-        return own
+    def restored(cls, stored: Window, offset: float) -> "_Window":
+        window = cls()
+        window.end, window.output_tokens = stored.end_seconds + offset, stored.output_tokens
+        window.requests, window.good, window.failed = stored.requests, stored.good, stored.failed
+        for name in window.histograms.keys() & stored.histograms.keys():
+            window.histograms[name].merge(Histogram.restored(stored.histograms[name]))
+        return window
 
-    def add(self, record: Record, at: float) -> None:
+    def add(self, record: Record, latencies: list[tuple[str, float]], at: float) -> None:
         self.end = at
         self.requests += 1
         self.good += _is_good(record)
         self.failed += record.outcome.failed
         self.output_tokens += record.output_tokens or 0
-        if record.outcome.timed and record.ttft_seconds is not None:
-            self.ttft.add(record.ttft_seconds)
-        if record.tpot_seconds is not None:
-            self.tpot.add(record.tpot_seconds)
+        for name, seconds in latencies:
+            self.histograms[name].add(seconds)
+
+    def delay(self, seconds: float) -> None:
+        self.end += seconds
 
     def extended(self, later: "_Window") -> "_Window":
         self.end = later.end
@@ -55,30 +65,38 @@ class _Window:
         self.good += later.good
         self.failed += later.failed
         self.output_tokens += later.output_tokens
-        self.ttft.merge(later.ttft)
-        self.tpot.merge(later.tpot)
+        for name, histogram in self.histograms.items():
+            histogram.merge(later.histograms[name])
         return self
 
     def summary(self) -> Window:
-        ttft, tpot = latency(self.ttft), latency(self.tpot)
-        both = {"ttft_seconds": self.ttft, "tpot_seconds": self.tpot}
-        stored = {name: histogram.stored() for name, histogram in both.items() if histogram.count}
-        counts = self.requests, self.good, self.failed, self.output_tokens
-        return Window(round(self.end, 6), *counts, ttft, tpot, stored)
+        filled = {name: each for name, each in self.histograms.items() if each.count}
+        return Window(
+            end_seconds=round(self.end, 6),
+            requests=self.requests,
+            good=self.good,
+            failed=self.failed,
+            output_tokens=self.output_tokens,
+            histograms={name: histogram.stored() for name, histogram in filled.items()},
+            **{name: latency(histogram) for name, histogram in filled.items()},
+        )
 
 
 class Summary:
+    """The counts and histograms of one run. Times are seconds since the run began."""
+
     def __init__(self) -> None:
         self.requests = dict.fromkeys(Outcome, 0)
         self.skipped = dict.fromkeys(SkipReason, 0)
         self.histograms = {
-            name: Histogram() for name in (*_LATENCIES, "connect_seconds", "lag_seconds")
+            name: Histogram() for name in (*(s.field for s in SIGNALS.values()), *_OVERHEADS)
         }
-        self._good = self._late = self._output_tokens = 0
+        self._good = self._late = self.output_tokens = 0
         self._input_tokens: int | None = None
         self._errors: Counter[str] = Counter()
         self._seen: set[str | None] = set()  # the clocks and token sources of ok requests
-        self._last_start = self._last_answer = 0.0
+        self._last_start = self._last_answer = self._last_end = 0.0
+        self._streamed = True
         self._windows: list[_Window] = []
         self._window_requests = FIRST_WINDOW_REQUESTS
 
@@ -98,15 +116,16 @@ class Summary:
         return whole
 
     def _add_run(self, run: Run, offset: float) -> None:
-        for outcome, count in run.requests.items():
-            self.requests[outcome] += count
-        for reason, count in run.skipped.items():
-            self.skipped[reason] += count
+        for outcome in Outcome:
+            self.requests[outcome] += run.requests[outcome]
+        for reason in SkipReason:
+            self.skipped[reason] += run.skipped[reason]
         for name in self.histograms.keys() & run.histograms.keys():
             self.histograms[name].merge(Histogram.restored(run.histograms[name]))
         self._good += sum(window.good for window in run.windows)
         self._late += run.late_requests
-        self._output_tokens += run.output_tokens
+        self._streamed &= run.streamed
+        self.output_tokens += run.output_tokens
         if run.input_tokens is not None:
             self._input_tokens = (self._input_tokens or 0) + run.input_tokens
         self._errors.update(run.errors)
@@ -116,7 +135,8 @@ class Summary:
             self._last_start = max(self._last_start, offset + gaps / run.offered_per_second)
 
     def add(self, entry: Entry, at: float) -> None:
-        """`at` is when the entry came, in seconds since the run began."""
+        """`at` is when the request ended, or was skipped."""
+        self._last_end = max(self._last_end, at)
         if isinstance(entry, Record):
             self._add_record(entry, at)
         elif isinstance(entry, Skipped):
@@ -126,24 +146,38 @@ class Summary:
     def _add_record(self, record: Record, at: float) -> None:
         self.requests[record.outcome] += 1
         if record.outcome is not Outcome.TIMEOUT:
-            self._last_answer = at
-        if record.detail:
-            self._last_start = max(self._last_start, at - record.detail.ended_after)
+            self._last_answer = max(self._last_answer, at)
+        self._last_start = max(self._last_start, at - seconds_open(record))
+        self._streamed &= record.stream
         self._good += _is_good(record)
         self._late += bool(record.late)
-        self._output_tokens += record.output_tokens or 0
+        self.output_tokens += record.output_tokens or 0
         if record.input_tokens is not None:
             self._input_tokens = (self._input_tokens or 0) + record.input_tokens
         if record.outcome is Outcome.OK:
             self._seen |= {record.clock, record.token_source}
         if record.error and (record.error in self._errors or len(self._errors) < MAX_ERROR_KINDS):
             self._errors[record.error] += 1
-        for name, histogram in self.histograms.items():
-            value = getattr(record, name)
-            if value is not None and (record.outcome.timed or name not in _LATENCIES):
-                histogram.add(value)
+        latencies = [
+            (signal.field, seconds)
+            for signal in SIGNALS.values()
+            if (seconds := signal.read(record)) is not None
+        ]
+        for name, seconds in latencies:
+            self.histograms[name].add(seconds)
+        for name in _OVERHEADS:
+            if (seconds := getattr(record, name)) is not None:
+                self.histograms[name].add(seconds)
         if record.outcome is not Outcome.CANCELLED:
-            self._open_window().add(record, at)
+            self._open_window().add(record, latencies, self._last_end)
+
+    def delay(self, seconds: float) -> None:
+        """The run turns out to have begun so much earlier."""
+        self._last_start += seconds
+        self._last_answer += seconds
+        self._last_end += seconds
+        for window in self._windows:
+            window.delay(seconds)
 
     def _open_window(self) -> _Window:
         if not self._windows or self._windows[-1].requests >= self._window_requests:
@@ -155,9 +189,11 @@ class Summary:
         return self._windows[-1]
 
     @property
-    def busy_until(self) -> float:
-        """Waiting for a few hung requests to time out says nothing of the server's throughput."""
-        return max(self._last_start, self._last_answer) if self.requests[Outcome.OK] else math.inf
+    def busy_seconds(self) -> float:
+        """Until the last start or answer. If no request succeeded, until the last one ended."""
+        if self.requests[Outcome.OK]:
+            return max(self._last_start, self._last_answer)
+        return self._last_end
 
     @property
     def _attempts(self) -> int:
@@ -165,13 +201,13 @@ class Summary:
 
     @property
     def offered(self) -> float | None:
-        """The rate that the arrivals really had, which chance moves away from the one asked."""
+        """The rate that the arrivals really had, which chance moves away from the one asked for."""
         gaps = self._attempts - 1
         return gaps / self._last_start if gaps > 0 and self._last_start > 0 else None
 
     def saturation(self, elapsed: float) -> Saturation | None:
         """For a run at a rate."""
-        ttft, duration = self.histograms["ttft_seconds"], self.histograms["duration_seconds"]
+        duration = self.histograms[DURATION.field]
         attempts, ok = self._attempts, self.requests[Outcome.OK]
         if not (ok and self.offered and duration.count and elapsed > duration.min):
             return None
@@ -183,8 +219,7 @@ class Summary:
             / (elapsed - duration.min),
             turned_away=full / attempts,
             windows=[window.summary() for window in self._windows],
-            least_ttft=ttft.min,
-            ttft=latency(ttft),
+            signals={s: self.histograms[s.field] for s in judged_signals(self._streamed)},
         )
 
     def measured(self, elapsed: float) -> dict[str, Any]:
@@ -193,8 +228,8 @@ class Summary:
         attempts += sum(n for reason, n in self.skipped.items() if reason.counts_against_server)
         per_second = 1 / elapsed if elapsed > 0 else 0.0
         return {
-            "requests": self.requests,
-            "skipped": self.skipped,
+            "requests": {str(outcome): count for outcome, count in self.requests.items()},
+            "skipped": {str(reason): count for reason, count in self.skipped.items()},
             "late_requests": self._late,
             "errors": dict(self._errors.most_common(MAX_ERROR_KINDS)),
             # Where requests differ, the less exact one is named.
@@ -203,11 +238,11 @@ class Summary:
                 (s for s in ("chunks", "tokenizer", "server") if s in self._seen), None
             ),
             "input_tokens": self._input_tokens,
-            "output_tokens": self._output_tokens,
+            "output_tokens": self.output_tokens,
             "elapsed_seconds": elapsed,
             "requests_per_second": self.requests[Outcome.OK] * per_second,
             "input_tokens_per_second": self._input_tokens and self._input_tokens * per_second,
-            "output_tokens_per_second": self._output_tokens * per_second,
+            "output_tokens_per_second": self.output_tokens * per_second,
             "good_fraction": self._good / attempts if attempts else None,
             **{name: latency(histogram) for name, histogram in self.histograms.items()},
             "histograms": {name: h.stored() for name, h in self.histograms.items() if h.count},
@@ -223,5 +258,5 @@ def latency(histogram: Histogram) -> Latency | None:
 
 
 def _is_good(record: Record) -> bool:
-    """A record from elsewhere may not say."""
+    """A record that another program wrote may lack the field."""
     return record.outcome is Outcome.OK if record.good is None else record.good

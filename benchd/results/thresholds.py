@@ -1,4 +1,4 @@
-"""Bounds on a run's figures: given one by one, or by a TensorRT-LLM reference. Pure."""
+"""Bounds on a run's figures: given one by one, or by a TensorRT-LLM reference. No I/O."""
 
 import difflib
 import math
@@ -6,10 +6,15 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from benchd.core.record import Outcome
-from benchd.core.units import duration, number, parse_duration, parse_fraction, percent
+from benchd.core.signals import SIGNALS, Signal
+from benchd.core.units import (
+    Unit,
+    format_value,
+    parse_duration,
+    parse_fraction,
+)
 from benchd.results.schema import Latency, Run
-from benchd.results.verdict import Verdict
+from benchd.results.verdict import ThresholdVerdict
 
 # Latency is that of the requests that worked, so a run that mostly failed could meet any bound.
 MOST_FAILED = 0.01
@@ -18,55 +23,57 @@ LARGEST_FALL = 0.5
 
 
 class Figure(NamedTuple):
+    """A figure of a run that can be bounded, plotted or put in a table."""
+
     read: Callable[[Run], float | None]
-    show: Callable[[float | None], str] = number
+    unit: Unit = "number"
+
+    def show(self, run: Run) -> str:
+        return format_value(self.read(run), self.unit)
 
 
 class Threshold(NamedTuple):
+    """The range that one of FIGURES must be in, its ends included."""
+
     name: str
     low: float = -math.inf
     high: float = math.inf
 
 
-def _latency(name: str, statistic: str) -> Figure:
-    return Figure(lambda run: getattr(getattr(run, f"{name}_seconds"), statistic, None), duration)
+def _latency(signal: Signal, statistic: str) -> Figure:
+    return Figure(lambda run: getattr(run.latency(signal), statistic, None), "seconds")
 
 
 def _per_request(total: float | None, run: Run) -> float | None:
-    return (
-        total / run.requests[Outcome.OK] if total is not None and run.requests[Outcome.OK] else None
-    )
+    return total / run.ok_requests if total is not None and run.ok_requests else None
 
 
 def _failed(run: Run) -> float | None:
-    withheld = sum(count for reason, count in run.skipped.items() if reason.counts_against_server)
-    failed = withheld + sum(count for outcome, count in run.requests.items() if outcome.failed)
-    return (
-        failed / (failed + run.requests[Outcome.OK]) if failed or run.requests[Outcome.OK] else None
-    )
+    failed = run.failed_requests + run.withheld_requests
+    return failed / (failed + run.ok_requests) if failed or run.ok_requests else None
 
 
 FIGURES = {
     **{
-        f"{n}.{s}": _latency(n, s)
-        for n in ("ttft", "tpot", "duration")
-        for s in Latency.__struct_fields__
+        f"{name}.{statistic}": _latency(signal, statistic)
+        for name, signal in SIGNALS.items()
+        for statistic in Latency.__struct_fields__
     },
     "requests_per_second": Figure(lambda run: run.requests_per_second),
     "input_tokens_per_second": Figure(lambda run: run.input_tokens_per_second),
     "output_tokens_per_second": Figure(lambda run: run.output_tokens_per_second),
-    "good_fraction": Figure(lambda run: run.good_fraction, percent),
-    "failed_fraction": Figure(_failed, percent),
+    "good_fraction": Figure(lambda run: run.good_fraction, "fraction"),
+    "failed_fraction": Figure(_failed, "fraction"),
     "joules_per_output_token": Figure(
         lambda run: getattr(run.energy, "joules_per_output_token", None)
     ),
     "joules_per_request": Figure(lambda run: getattr(run.energy, "joules_per_request", None)),
     "input_tokens_per_request": Figure(lambda run: _per_request(run.input_tokens, run)),
     "output_tokens_per_request": Figure(lambda run: _per_request(run.output_tokens, run)),
-    "elapsed": Figure(lambda run: run.elapsed_seconds, duration),
-    "requests": Figure(lambda run: run.requests[Outcome.OK]),
+    "elapsed": Figure(lambda run: run.elapsed_seconds, "seconds"),
+    "requests": Figure(lambda run: run.ok_requests),
 }
-# A reference's key: benchd's figure, and whether it may not fall, and may not rise.
+# For each key of a reference: benchd's figure, whether a fall fails, and whether a rise fails.
 _REFERENCE = {
     "Requests/Sec": ("requests_per_second", True, False),
     "OP tokens/sec": ("output_tokens_per_second", True, False),
@@ -88,11 +95,11 @@ def parse_threshold(text: str) -> Threshold:
     name, sign, bound = parts.groups()
     if name not in FIGURES:
         raise ValueError(f"names no figure; did you mean {_nearest(name, FIGURES)}?")
-    parsers: dict[object, Callable[[str], float]] = {
-        duration: parse_duration,
-        percent: parse_fraction,
+    parsers: dict[Unit, Callable[[str], float]] = {
+        "seconds": parse_duration,
+        "fraction": parse_fraction,
     }
-    value = parsers.get(FIGURES[name].show, float)(bound)
+    value = parsers.get(FIGURES[name].unit, float)(bound)
     if not math.isfinite(value):
         raise ValueError("must have a number as its bound")
     return Threshold(name, high=value) if sign == "<" else Threshold(name, low=value)
@@ -117,20 +124,18 @@ def from_reference(reference: Mapping[str, float], rtol: float, atol: float) -> 
         yield Threshold(name, low / unit, (value + slack) / unit if may_not_rise else math.inf)
 
 
-def judge(run: Run, thresholds: Sequence[Threshold]) -> Iterator[Verdict]:
+def judge(run: Run, thresholds: Sequence[Threshold]) -> Iterator[ThresholdVerdict]:
     """A figure that is missing fails its threshold."""
     names = {threshold.name for threshold in thresholds}
     if names and not names & {"good_fraction", "failed_fraction"}:
         thresholds = [*thresholds, Threshold("failed_fraction", high=MOST_FAILED)]
     for name, low, high in thresholds:
-        read, show = FIGURES[name]
-        value = read(run)
-        bounds = [
-            f"{word} {show(x)}"
-            for word, x in (("at least", low), ("at most", high))
-            if math.isfinite(x)
-        ]
-        met = value is not None and low <= value <= high
-        yield Verdict(
-            name, {"Measured": show(value), "Bound": ", ".join(bounds)}, "pass" if met else "FAIL"
+        value = FIGURES[name].read(run)
+        yield ThresholdVerdict(
+            measure=name,
+            result="pass" if value is not None and low <= value <= high else "FAIL",
+            unit=FIGURES[name].unit,
+            value=value,
+            at_least=low if math.isfinite(low) else None,
+            at_most=high if math.isfinite(high) else None,
         )

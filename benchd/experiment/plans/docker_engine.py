@@ -30,8 +30,10 @@ def _as_failure(doing: str) -> Iterator[None]:
 
 
 class DockerEngine:
+    """The Docker engine, of which a plan uses and removes only its own containers."""
+
     def __init__(self, owner: str) -> None:
-        """`owner` marks the containers that are this state folder's, and so may be removed."""
+        """`owner` marks the containers that are this state directory's, and so may be removed."""
         self._owner = owner
         try:
             self._client = docker.from_env()

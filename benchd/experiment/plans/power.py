@@ -63,11 +63,13 @@ def check_range(uuids: Iterable[str], limits: Iterable[float]) -> None:
 
 
 class PowerLimits:
+    """Sets power limits, after saving the old ones in a file that survives a crash."""
+
     def __init__(self, note: Path) -> None:
         self._note = note
 
     def set(self, uuids: Sequence[str], watts: float | None) -> None:
-        """None is for the limits as they were."""
+        """Without `watts`, it restores the original limits."""
         if watts is None:
             self.restore()
             return

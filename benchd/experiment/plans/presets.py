@@ -1,4 +1,4 @@
-"""What it takes to start each server in a container. Pure."""
+"""What it takes to start each server in a container. No I/O."""
 
 import shlex
 from collections.abc import Mapping
@@ -34,6 +34,8 @@ PRESETS: dict[Preset, _Preset] = {
 
 
 class Container(NamedTuple):
+    """Everything that Docker needs to start one server."""
+
     image: str
     arguments: list[str]
     mounts: list[Mount]
@@ -102,7 +104,7 @@ def _flag(preset: Preset, name: str, value: str) -> list[str]:
 
 
 def as_command(container: Container, variables: list[str], host_network: bool) -> str:
-    """For people to read. Variables show by name only."""
+    """The `docker run` command, for people to read. Variables show by name only."""
     words = [
         "docker",
         "run",

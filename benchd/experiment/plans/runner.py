@@ -10,15 +10,15 @@ from msgspec.structs import replace
 from benchd.config.plan import Plan, RowConfig
 from benchd.config.target import EnergyConfig, TargetConfig
 from benchd.core.errors import UserError
-from benchd.core.record import Outcome
 from benchd.core.runs import PlanRow
 from benchd.core.tasks import in_thread, run_until
 from benchd.experiment.plans import power
 from benchd.experiment.plans.docker_engine import DockerEngine, ServerFailed
 from benchd.experiment.plans.presets import as_command, container_for
 from benchd.experiment.plans.server import ManagedServer, variables_of
-from benchd.experiment.plans.state import PlanState, digest
-from benchd.experiment.sweep import Series
+from benchd.experiment.plans.state import PlanState, row_key
+from benchd.experiment.progress import describe_sending_time
+from benchd.experiment.sweep import RunSequence
 from benchd.results.scaling import with_scaling
 from benchd.results.schema import FailedRow, Results, Run
 
@@ -29,18 +29,6 @@ def label(plan: Plan, row: RowConfig) -> str:
     limit = [f"{row.power_limit:g} W"] if row.power_limit else []
     return " ".join(
         [*(f"{k}={v}" for k, v in row.settings.items()), *limit, plan.probe_for(row).name]
-    )
-
-
-def _key(plan: Plan, row: RowConfig) -> str:
-    path = plan.server.model_path
-    changed = (
-        [file.stat().st_mtime_ns for file in (path, *path.rglob("*")) if file.is_file()]
-        if path
-        else []
-    )
-    return digest(
-        [plan.server, max(changed, default=0), row, plan.model, plan.probe, plan.level, plan.energy]
     )
 
 
@@ -57,11 +45,11 @@ def dry_run(plan: Plan, finished: dict[str, Run]) -> Iterator[str]:
                 row.settings,
             )
             yield as_command(container, list(variables_of(server)), server.host_network)
-        yield f"  {label(plan, row)}" + (" (finished)" if _key(plan, row) in finished else "")
+        yield f"  {label(plan, row)}" + (" (finished)" if row_key(plan, row) in finished else "")
 
 
 def _check(plan: Plan) -> list[str]:
-    """All that can be known to be wrong before anything starts. Returns the GPUs' UUIDs."""
+    """Refuses whatever is known to be wrong before anything starts. Returns the GPUs' UUIDs."""
     gpus = power.gpu_uuids(plan.server.gpus) if plan.server.gpus else []
     if limits := {row.power_limit for row in plan.expanded() if row.power_limit}:
         power.check_range(gpus, sorted(limits))
@@ -78,26 +66,37 @@ def _check(plan: Plan) -> list[str]:
 
 
 class PlanRun:
-    def __init__(self, plan: Plan, path: Path, workshop: PlanState) -> None:
-        self._plan, self._path, self._workshop = plan, path, workshop
+    """One pass over a plan. It skips the rows that an earlier, interrupted pass finished."""
+
+    def __init__(self, plan: Plan, path: Path, state: PlanState) -> None:
+        self._plan, self._path, self._state = plan, path, state
         self._gpus = _check(plan)
-        self._engine = DockerEngine(workshop.owner)
+        self._engine = DockerEngine(state.owner)
         self._server = ManagedServer(plan.server, self._gpus, self._engine)
-        self._limits = power.PowerLimits(workshop.power_note)
+        self._limits = power.PowerLimits(state.power_note)
         # A tag such as :latest may have been built again.
-        image, earlier = self._engine.image_id(plan.server.image), workshop.finished(path)
+        image, earlier = self._engine.image_id(plan.server.image), state.finished(path)
         self._finished = {k: r for k, r in earlier.items() if r.row and r.row.image_id == image}
         self.resumes = bool(self._finished)
         self._failed: list[FailedRow] = []
 
+    def describe_time(self) -> str | None:
+        """A sentence on how long the rows that are left may take."""
+        plan = self._plan
+        rows = [row for row in plan.expanded() if row_key(plan, row) not in self._finished]
+        if not rows:
+            return None
+        sending = describe_sending_time([plan.probe_for(row) for row in rows], plan.level, "rows")
+        return f"{sending} Starting the server takes more time."
+
     def results(self) -> Results:
-        keys = (_key(self._plan, row) for row in self._plan.expanded())
+        keys = (row_key(self._plan, row) for row in self._plan.expanded())
         runs = [self._finished[key] for key in keys if key in self._finished]
         return Results(runs=with_scaling(runs), failed_rows=self._failed)
 
-    async def run(self, levels: Series) -> None:
+    async def run(self, sequence: RunSequence) -> None:
         try:
-            await run_until(levels.stop, self._rows(levels))
+            await run_until(sequence.stop, self._rows(sequence))
         finally:
             try:
                 self._limits.restore()
@@ -107,9 +106,11 @@ class PlanRun:
                 except ServerFailed as error:
                     raise UserError(f"{error}; the next plan removes them") from None
 
-    async def _rows(self, levels: Series) -> None:
+    async def _rows(self, sequence: RunSequence) -> None:
         plan, rows = self._plan, self._plan.expanded()
-        broken: dict[str, FailedRow] = {}  # by the settings that the server would not start with
+        failed_settings: dict[
+            str, FailedRow
+        ] = {}  # by the settings that the server would not start with
         for number, row in enumerate(rows, 1):
             described = PlanRow(
                 plan.server.image,
@@ -118,45 +119,49 @@ class PlanRun:
                 plan.curve_of(row),
                 label(plan, row),
             )
-            levels.display.start(f"{number}/{len(rows)} {described.label}")
-            if _key(plan, row) in self._finished:
-                levels.display.finish("finished earlier")
+            sequence.report_start(f"{number}/{len(rows)} {described.label}")
+            if row_key(plan, row) in self._finished:
+                sequence.report_finish("finished earlier")
                 continue
             self._limits.set(self._gpus, row.power_limit)
-            outcome = broken.get(repr(row.settings)) or await self._row(
-                levels, row, described, broken
+            outcome = failed_settings.get(repr(row.settings)) or await self._row(
+                sequence, row, described, failed_settings
             )
             if isinstance(outcome, FailedRow):
                 self._failed.append(replace(outcome, row=described))
-                levels.display.finish(outcome.error)
+                sequence.report_finish(outcome.error)
             elif not outcome.interrupted:
-                self._finished[_key(plan, row)] = outcome
-                self._workshop.keep(self._path, self._finished)
-                levels.display.finish(outcome)
+                self._finished[row_key(plan, row)] = outcome
+                self._state.save_finished(self._path, self._finished)
+                sequence.report_finish(outcome)
 
     async def _row(
-        self, levels: Series, row: RowConfig, described: PlanRow, broken: dict[str, FailedRow]
+        self,
+        sequence: RunSequence,
+        row: RowConfig,
+        described: PlanRow,
+        failed_settings: dict[str, FailedRow],
     ) -> Run | FailedRow:
         started = False
         try:
             address = await self._server.ready_with(row.settings)
             started = True
             image = await in_thread(lambda: self._engine.image_id(described.image))
-            return replace(
-                await self._measure(levels, row, str(address)),
-                row=replace(described, image_id=image),
-            )
+            described_run = replace(described, image_id=image)
+            return await self._measure(sequence, row, described_run, str(address))
         except ServerFailed as error:
             failed = FailedRow(
                 described, self._server.printable(str(error)), await self._server.log()
             )
         if not started:
-            broken[repr(row.settings)] = failed
+            failed_settings[repr(row.settings)] = failed
         with contextlib.suppress(ServerFailed):
             await self._server.remove()
         return failed
 
-    async def _measure(self, levels: Series, row: RowConfig, url: str) -> Run:
+    async def _measure(
+        self, sequence: RunSequence, row: RowConfig, described: PlanRow, url: str
+    ) -> Run:
         plan = self._plan
         energy = plan.energy or (
             EnergyConfig(source="nvml", gpus=tuple(self._gpus)) if self._gpus else None
@@ -165,7 +170,7 @@ class PlanRun:
         target = TargetConfig(
             url=url, name=plan.server.preset, model=plan.model, energy=energy, probes=(probe,)
         )
-        measuring = asyncio.create_task(levels.measure(target, probe, plan.level))
+        measuring = asyncio.create_task(sequence.measure(target, probe, plan.level, row=described))
         tasks = [measuring, watching := asyncio.create_task(self._server.watch())]
         try:
             done, _ = await asyncio.wait(
@@ -181,6 +186,6 @@ class PlanRun:
             raise ServerFailed(f"the row took longer than its limit of {plan.row_timeout:g} s")
         await self._server.check_alive()
         run = measuring.result()
-        if not (run.requests[Outcome.OK] or run.interrupted):
+        if not (run.ok_requests or run.interrupted):
             raise ServerFailed(f"no request succeeded: {next(iter(run.errors), 'none was sent')}")
         return run

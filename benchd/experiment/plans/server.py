@@ -18,7 +18,7 @@ from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure
 from benchd.transport.http import HttpClient
 
-LOOK_EVERY = 0.5
+POLL_EVERY = 0.5
 
 
 def variables_of(config: ServerConfig) -> dict[str, str | Secret]:
@@ -27,6 +27,8 @@ def variables_of(config: ServerConfig) -> dict[str, str | Secret]:
 
 
 class ManagedServer:
+    """Starts, watches and removes the server's container."""
+
     def __init__(self, config: ServerConfig, gpus: list[str], engine: DockerEngine) -> None:
         self._config, self._gpus, self._engine = config, gpus, engine
         given = variables_of(config)
@@ -58,7 +60,7 @@ class ManagedServer:
             async with asyncio.timeout(self._config.ready_timeout):
                 while not await self._is_healthy(spec.health_path):
                     await self.check_alive()
-                    await asyncio.sleep(LOOK_EVERY)
+                    await asyncio.sleep(POLL_EVERY)
         except TimeoutError:
             raise ServerFailed(
                 f"the server was not ready within {self._config.ready_timeout:g} s"
@@ -74,7 +76,7 @@ class ManagedServer:
 
     async def watch(self) -> NoReturn:
         while True:
-            await asyncio.sleep(4 * LOOK_EVERY)
+            await asyncio.sleep(4 * POLL_EVERY)
             await self.check_alive()
 
     async def log(self) -> list[str]:
@@ -94,7 +96,7 @@ class ManagedServer:
 
 
 def _free_ports(count: int) -> int:
-    """The first of so many in a row."""
+    """The first of `count` consecutive free ports."""
     while True:
         with contextlib.suppress(OverflowError, OSError), contextlib.ExitStack() as stack:
             port = 0

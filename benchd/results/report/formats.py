@@ -5,14 +5,18 @@ import html
 import io
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+from benchd.core.files import write_output
 from benchd.core.text import printable
 from benchd.results.verdict import Verdict
 
 
 class Table(NamedTuple):
+    """Rows of text, with sentences to show below them."""
+
     head: Sequence[str]
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
@@ -91,3 +95,17 @@ def as_junit(suite: str, verdicts: Sequence[Verdict]) -> bytes:
             ElementTree.SubElement(case, tag, message=words)
         ElementTree.SubElement(case, "system-out").text = words
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
+
+
+def write_verdicts(
+    suite: str,
+    verdicts: Sequence[Verdict],
+    notes: Sequence[str],
+    markdown: Path | None,
+    junit: Path | None,
+) -> None:
+    """Writes the files that a CI system shows."""
+    if markdown:
+        write_output(markdown, as_markdown(verdict_table(verdicts, notes)).encode())
+    if junit:
+        write_output(junit, as_junit(suite, verdicts))

@@ -1,34 +1,33 @@
-"""Many runs side by side."""
+"""The table of many runs side by side, and its rows for CSV."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
-from benchd.config.probe import describe_load
 from benchd.core.record import Outcome
-from benchd.core.units import number, percent
+from benchd.core.signals import SIGNALS, Signal, judged_signals
+from benchd.core.units import format_number, format_percent
 from benchd.results.report.formats import Table
 from benchd.results.report.notes import notes_on
 from benchd.results.schema import Results, Run, Search
 from benchd.results.thresholds import FIGURES
 
-_COLUMNS = {
+_THROUGHPUT_COLUMNS = {
     "Req/s": "requests_per_second",
     "In tok/s": "input_tokens_per_second",
     "Out tok/s": "output_tokens_per_second",
-    "TTFT p50": "ttft.p50",
-    "TTFT p95": "ttft.p95",
-    "TPOT p50": "tpot.p50",
-    "TPOT p95": "tpot.p95",
+}
+_OTHER_COLUMNS = {
     "Good": "good_fraction",
     "J/token": "joules_per_output_token",
     "J/request": "joules_per_request",
 }
 
 
-def label(run: Run) -> str:
-    own = run.row.label if run.row else describe_load(run.rate, run.concurrency) or run.target
-    return f"{run.source}: {own}" if run.source else own
+def shown_signals(runs: Sequence[Run]) -> list[Signal]:
+    """The signals by which any of the runs is judged."""
+    judged = {signal for run in runs for signal in judged_signals(run.streamed)}
+    return [signal for signal in SIGNALS.values() if signal in judged]
 
 
 def cheapest(runs: Sequence[Run]) -> Run | None:
@@ -45,7 +44,7 @@ def cheapest(runs: Sequence[Run]) -> Run | None:
 
 
 def marks(run: Run, best: Run | None = None) -> list[str]:
-    failed = sum(count for outcome, count in run.requests.items() if outcome.failed)
+    failed = run.failed_requests
     flags = {
         "knee": run.scaling and run.scaling.knee,
         "saturated": run.saturation or (run.scaling and run.scaling.saturated),
@@ -60,20 +59,21 @@ def marks(run: Run, best: Run | None = None) -> list[str]:
 
 def levels_table(results: Results) -> Table:
     runs, best = results.runs, cheapest(results.runs)
-    columns: dict[str, Callable[[Run], str]] = {
-        name: lambda run, f=FIGURES[figure]: f.show(f.read(run))  # type: ignore[misc]
-        for name, figure in _COLUMNS.items()
+    latency_columns = {
+        f"{signal.label} {statistic}": f"{signal.name}.{statistic}"
+        for signal in shown_signals(runs)
+        for statistic in ("p50", "p95")
     }
-    columns["Ideal"] = lambda run: number(
-        getattr(run.scaling, "ideal_output_tokens_per_second", None)
-    )
-    columns["Of ideal"] = lambda run: (
-        f"{run.scaling.measured_over_ideal:.0%}" if run.scaling else "-"
-    )
-    cells = {name: [show(run) for run in runs] for name, show in columns.items()}
+    columns = _THROUGHPUT_COLUMNS | latency_columns | _OTHER_COLUMNS
+    cells = {name: [FIGURES[figure].show(run) for run in runs] for name, figure in columns.items()}
+    scalings = [run.scaling for run in runs]
+    cells["Ideal"] = [
+        format_number(s.ideal_output_tokens_per_second) if s else "-" for s in scalings
+    ]
+    cells["Of ideal"] = [f"{s.measured_over_ideal:.0%}" if s else "-" for s in scalings]
     cells = {name: column for name, column in cells.items() if set(column) - {"-"}}
     rows = [
-        [label(run), *(column[n] for column in cells.values()), ", ".join(marks(run, best))]
+        [run.label, *(column[n] for column in cells.values()), ", ".join(marks(run, best))]
         for n, run in enumerate(runs)
     ]
     return Table(["Run", *cells, "Notes"], rows, _notes(results))
@@ -83,7 +83,7 @@ def _notes(results: Results) -> list[str]:
     runs, by_note = results.runs, dict[str, list[str]]()
     for run in runs:
         for note in notes_on(run, brief=True):
-            by_note.setdefault(note, []).append(label(run))
+            by_note.setdefault(note, []).append(run.label)
     notes = [
         note if len(names) == len(runs) else f"{', '.join(names)}: {note}"
         for note, names in by_note.items()
@@ -93,30 +93,31 @@ def _notes(results: Results) -> list[str]:
         and any(run.scaling for run in runs)
         and not any(run.scaling and run.scaling.knee for run in runs)
     ):
-        notes.append("No knee: throughput was still outgrowing latency at the highest level.")
+        notes.append(
+            "No knee: at the highest level, throughput was still growing faster than latency."
+        )
     for failed in results.failed_rows:
         notes += [
             f"{failed.row.label} failed: {failed.error}",
             *(f"> {line}" for line in failed.log),
         ]
-    return notes + ([_found(results.search)] if results.search else [])
+    return notes + ([_describe_search(results.search)] if results.search else [])
 
 
-def _found(search: Search) -> str:
-    goal = f"{percent(search.good_fraction)} of requests within the SLO"
+def _describe_search(search: Search) -> str:
+    goal = f"{format_percent(search.good_fraction)} of requests within the SLO"
     if search.rate is None:
         return f"No rate that was tried kept {goal}."
-    low = (
-        f"{search.surely_met:g} surely does"
-        if search.surely_met
-        else "the levels were too short to be sure of any"
+    passes = "the levels were too short to be sure that any rate passes"
+    if search.surely_met:
+        passes = f"{search.surely_met:g} per second passes"
+    fails = "no rate that was tried is sure to fail"
+    if search.surely_missed:
+        fails = f"{search.surely_missed:g} per second fails"
+    return (
+        f"The highest rate with {goal} is {search.rate:g} requests per second. "
+        f"At 95% confidence, {passes}, and {fails}."
     )
-    high = (
-        f"{search.surely_missed:g} surely does not"
-        if search.surely_missed
-        else "none surely failed"
-    )
-    return f"The highest rate with {goal} is {search.rate:g} requests a second: {low}, and {high}."
 
 
 def csv_row(run: Run, best: Run | None) -> dict[str, object]:
@@ -134,7 +135,7 @@ def csv_row(run: Run, best: Run | None) -> dict[str, object]:
     scaling = msgspec.structs.asdict(run.scaling) if run.scaling else {}
     basis = {"energy_basis": run.energy.basis} if run.energy else {}
     return {
-        "run": label(run),
+        "run": run.label,
         **facts,
         **figures,
         **basis,

@@ -1,6 +1,7 @@
-"""What a reader of a run's figures must be told in words. Pure."""
+"""The notes below a table: what a reader of a run's figures must be told in words. No I/O."""
 
-from benchd.core.record import Outcome, SkipReason
+from benchd.core.record import SkipReason
+from benchd.core.signals import judged_signals
 from benchd.core.units import format_duration
 from benchd.results.schema import Run
 
@@ -34,7 +35,7 @@ def _split(run: Run) -> list[str]:
         return [f"This is only shard {split.shard}/{split.shards}; `benchd report` merges them."]
     if split.together is not None and split.together < LEAST_TOGETHER:
         return [
-            f"Its {split.shards} shards ran together for only {split.together:.0%} of the time. "
+            f"The {split.shards} shards ran together for only {split.together:.0%} of the time. "
             "For the rest, the server got less load than you asked for. "
             + ("Start them later, or run for longer." if split.start_at else "Use --start-at.")
         ]
@@ -47,7 +48,7 @@ def _own_lateness(run: Run, brief: bool) -> list[str]:
         lag = f" (lag up to {format_duration(run.lag_seconds.max)})" if run.lag_seconds else ""
         notes.append(
             f"benchd itself was late for {run.late_requests:,} of {sum(run.requests.values()):,} "
-            f"requests{lag}. Times that this could have changed are left out."
+            f"requests{lag}. Timings that this could have changed are left out."
         )
     if skipped := run.skipped[SkipReason.LATE]:
         notes.append(
@@ -63,7 +64,7 @@ def _own_lateness(run: Run, brief: bool) -> list[str]:
 
 
 def _lengths(run: Run) -> list[str]:
-    ok = run.requests[Outcome.OK]
+    ok = run.ok_requests
     if not ok:
         return []
     notes = []
@@ -80,7 +81,7 @@ def _lengths(run: Run) -> list[str]:
                 and abs(total / ok - asked) > LENGTH_TOLERANCE * asked
             ):
                 notes.append(
-                    f"Requests had {total / ok:,.0f} {kind} tokens, not the {asked:,} asked."
+                    f"Requests had {total / ok:,.0f} {kind} tokens, not the {asked:,} asked for."
                 )
     return notes
 
@@ -91,7 +92,9 @@ def _energy(run: Run) -> list[str]:
     if energy.problem:
         return [f"No energy figure: {energy.problem}."]
     if energy.basis == "server" and not energy.basis_tokens:
-        return ["No joules a token: the server's page counts fewer tokens than benchd received."]
+        return [
+            "No joules per token: the server's metrics count far fewer tokens than benchd received."
+        ]
     if energy.basis == "server":
         notes = ["Energy is divided by the server's own count of tokens, for all its users."]
     else:
@@ -107,17 +110,19 @@ def _energy(run: Run) -> list[str]:
 def _saturation(run: Run) -> list[str]:
     if (found := run.saturation) is None:
         return []
-    where = {
-        "slower_decode": "Its tokens slow down as requests pile up.",
-        "refusing": "The rest is turned away.",
-    }.get(found.cause)
-    if where is None and run.ttft_seconds:
-        waited, mean = found.queue_seconds or 0, run.ttft_seconds.mean
-        where = (
-            f"The time is spent queueing: about {format_duration(waited)} of the mean TTFT of "
-            f"{format_duration(mean)}, which grows with the length of the run."
+    signal = judged_signals(run.streamed)[0]
+    symptom = "Its tokens slow down as requests pile up."
+    if found.cause == "refusing":
+        symptom = "The other requests are turned away."
+    elif found.cause == "queueing" and (latency := run.latency(signal)):
+        # Without streaming, a wait in the queue cannot be told from slower tokens.
+        spent = "queueing" if signal.needs_stream else "queueing, or sharing the server"
+        symptom = (
+            f"The time is spent {spent}: about {format_duration(found.queue_seconds or 0)} of "
+            f"the mean {signal.noun} of {format_duration(latency.mean)}, which grows with the "
+            "length of the run."
         )
     return [
-        f"The server is saturated: it was offered {found.offered_per_second:.3g} requests a second "
-        f"and can sustain about {found.sustained_per_second:.2g}. {where}"
+        f"The server is saturated: it was offered {found.offered_per_second:.3g} requests per "
+        f"second and can sustain about {found.sustained_per_second:.2g}. {symptom}"
     ]

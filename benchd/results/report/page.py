@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from importlib import resources
 
 from benchd import __version__
-from benchd.core.units import duration, number
+from benchd.core.signals import Signal
+from benchd.core.units import format_number, format_seconds
 from benchd.results.report.formats import as_html
-from benchd.results.report.levels import cheapest, label, levels_table, marks
+from benchd.results.report.levels import cheapest, levels_table, marks, shown_signals
 from benchd.results.report.plot import Axis, Line, Point, figure
 from benchd.results.scaling import curves, level
 from benchd.results.schema import Results, Run
@@ -34,7 +35,11 @@ def page(results: Results) -> str:
 
 def _figures(runs: Sequence[Run]) -> list[str]:
     read = {name: found.read for name, found in FIGURES.items()}
-    speed, best, grouped = Axis("Output tokens a second", number), cheapest(runs), curves(runs)
+    speed, best, grouped = (
+        Axis("Output tokens per second", format_number),
+        cheapest(runs),
+        curves(runs),
+    )
 
     def lines(
         x: Read, y: Read, mark: Callable[[Run], str] = _knee, of: Callable[[Run], object] = bool
@@ -42,7 +47,7 @@ def _figures(runs: Sequence[Run]) -> list[str]:
         def points(curve: list[Run]) -> list[Point]:
             found = ((x(run), y(run), run) for run in curve if of(run))
             return [
-                Point(a, b, label(run), mark(run))
+                Point(a, b, run.label, mark(run))
                 for a, b, run in found
                 if a is not None and b is not None
             ]
@@ -60,49 +65,45 @@ def _figures(runs: Sequence[Run]) -> list[str]:
         drawn = measured + [line._replace(name="", dashed=True) for line in ideal]
         several = any(len(line.points) > 1 for line in measured)
         return figure(
-            "Measured against ideal (dashed)", Axis(unit, number), speed, drawn if several else []
+            "Measured against ideal (dashed)",
+            Axis(unit, format_number),
+            speed,
+            drawn if several else [],
         )
 
     def best_settings(run: Run) -> str:
-        return f"cheapest: {label(run)}" if run is best else ""
+        return f"cheapest: {run.label}" if run is best else ""
 
-    over_time = [
-        Line(
-            label(run),
-            [Point(w.end_seconds, w.ttft_seconds.p50) for w in run.windows if w.ttft_seconds],
-            n,
+    def over_time(signal: Signal) -> str:
+        def points(run: Run) -> list[Point]:
+            medians = ((window.end_seconds, window.latency(signal)) for window in run.windows)
+            return [Point(end, latency.p50) for end, latency in medians if latency]
+
+        return figure(
+            f"{signal.label} over time",
+            Axis("Time since the run began", format_seconds),
+            Axis(f"{signal.label}, median", format_seconds),
+            [Line(run.label, points(run), colour) for colour, run in enumerate(runs)],
         )
-        for n, run in enumerate(runs)
-    ]
-    throughput, lasts = (
-        read["output_tokens_per_second"],
-        Axis("Duration of a request, p95", duration),
-    )
+
+    signals, lasts = shown_signals(runs), Axis("Duration of a request, p95", format_seconds)
     return [
-        figure(
-            "TTFT against throughput",
-            speed,
-            Axis("TTFT, p95", duration),
-            lines(throughput, read["ttft.p95"]),
-        ),
-        figure(
-            "TPOT against throughput",
-            speed,
-            Axis("TPOT, p95", duration),
-            lines(throughput, read["tpot.p95"]),
+        *(
+            figure(
+                f"{signal.label} against throughput",
+                speed,
+                Axis(f"{signal.label}, p95", format_seconds),
+                lines(read["output_tokens_per_second"], read[f"{signal.name}.p95"]),
+            )
+            for signal in signals
         ),
         against_ideal("Users", lambda run: run.concurrency),
-        against_ideal("Requests a second", lambda run: run.rate),
-        figure(
-            "TTFT over time",
-            Axis("Since the run began", duration),
-            Axis("TTFT, median", duration),
-            over_time,
-        ),
+        against_ideal("Requests per second", lambda run: run.rate),
+        *(over_time(signal) for signal in signals if signal.includes_queueing),
         figure(
             "Energy against latency",
             lasts,
-            Axis("Joules an output token", number),
+            Axis("Joules per output token", format_number),
             lines(read["duration.p95"], read["joules_per_output_token"], best_settings),
         ),
     ]

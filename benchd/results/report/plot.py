@@ -11,6 +11,8 @@ MOST_MARKERS = 16
 
 
 class Point(NamedTuple):
+    """A point with its tooltip, and the text beside it if it is marked."""
+
     x: float
     y: float
     tip: str = ""
@@ -18,6 +20,8 @@ class Point(NamedTuple):
 
 
 class Line(NamedTuple):
+    """A line through points. It is in the legend if it has a name."""
+
     name: str
     points: Sequence[Point]
     colour: int
@@ -25,6 +29,8 @@ class Line(NamedTuple):
 
 
 class Axis(NamedTuple):
+    """An axis from 0, with the function that formats its ticks."""
+
     title: str
     show: Callable[[float], str]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from benchd.config.probe import describe_load
 from benchd.core.runs import Energy
-from benchd.core.units import duration, number, percent
+from benchd.core.signals import SIGNALS
+from benchd.core.units import describe_load, format_number, format_percent, format_seconds
 from benchd.results.report.formats import Table, as_text
 from benchd.results.report.notes import notes_on
 from benchd.results.schema import Latency, Run
@@ -14,21 +14,17 @@ def describe(run: Run) -> str:
     server = " ".join(filter(None, (run.backend, run.server_version)))
     totals = dict(_totals(run))
     width = max(map(len, totals))
-    latencies = {
-        "TTFT": run.ttft_seconds,
-        "TPOT": run.tpot_seconds,
-        "Duration": run.duration_seconds,
-        "Connect": run.connect_seconds,
-    }
+    latencies = {signal.label: run.latency(signal) for signal in SIGNALS.values()}
+    latencies["Connect"] = run.connect_seconds
     columns = Latency.__struct_fields__
     rows = [
-        [name, *(duration(getattr(found, c, None)) for c in columns)]
+        [name, *(format_seconds(getattr(found, c, None)) for c in columns)]
         for name, found in latencies.items()
     ]
     return "\n".join(
         [
             f"{run.model} on {server} at {run.url}",
-            f"{_load(run)}, for {duration(run.elapsed_seconds)}\n",
+            f"{_load(run)}, for {format_seconds(run.elapsed_seconds)}\n",
             *(f"{name:{width}}  {text}" for name, text in totals.items()),
             "",
             as_text(Table(["", *columns], rows, notes_on(run))),
@@ -39,21 +35,21 @@ def describe(run: Run) -> str:
 def _load(run: Run) -> str:
     settings = run.settings
     if "speed" in settings:
-        load = f"its own times ×{settings['speed']:g}"
+        parts = [f"the trace's own timing at ×{settings['speed']:g} speed"]
     elif run.concurrency is None:
-        load = (
-            f"{settings.get('stages') or f'{run.rate:g}'} requests a second ({settings['arrival']})"
-        )
+        rate = settings.get("stages") or f"{run.rate:g}"
+        parts = [f"{rate} requests per second ({settings['arrival']})"]
     else:
-        load = describe_load(None, run.concurrency)
-        load += f" every {duration(settings['interval'])}" if settings["interval"] else ""
-    prompts = (
-        f"{settings['input_tokens']} tokens in"
-        if settings["input_tokens"]
-        else settings.get("dataset", "one prompt")
-    )
-    out = f", {'up to ' * ('natural_length' in settings)}{settings['output_tokens']} out"
-    return f"{load}, {prompts}{out if settings['output_tokens'] else ''}"
+        every = f" every {format_seconds(settings['interval'])}" if settings["interval"] else ""
+        parts = [describe_load(None, run.concurrency) + every]
+    if settings["input_tokens"]:
+        parts.append(f"{settings['input_tokens']} input tokens")
+    else:
+        parts.append(settings.get("dataset", "one prompt"))
+    if settings["output_tokens"]:
+        bound = "up to " if "natural_length" in settings else ""
+        parts.append(f"{bound}{settings['output_tokens']} output tokens")
+    return ", ".join(parts)
 
 
 def _totals(run: Run) -> Iterator[tuple[str, str]]:
@@ -65,8 +61,11 @@ def _totals(run: Run) -> Iterator[tuple[str, str]]:
         "output tokens/s": run.output_tokens_per_second,
     }
     yield "Requests", ", ".join(counts)
-    yield "Throughput", ", ".join(f"{number(n)} {unit}" for unit, n in rates.items() if n) or "0"
-    yield "Good fraction", percent(run.good_fraction)
+    yield (
+        "Throughput",
+        ", ".join(f"{format_number(n)} {unit}" for unit, n in rates.items() if n) or "0",
+    )
+    yield "Good fraction", format_percent(run.good_fraction)
     if run.energy and run.energy.joules is not None:
         yield from _energy(run.energy)
 
@@ -82,5 +81,6 @@ def _energy(energy: Energy) -> Iterator[tuple[str, str]]:
         if gross is not None:
             yield (
                 f"  per {unit}",
-                f"{number(gross)} J" + ("" if net is None else f", {number(net)} J above idle"),
+                f"{format_number(gross)} J"
+                + ("" if net is None else f", {format_number(net)} J above idle"),
             )

@@ -1,0 +1,346 @@
+"""The Python API as coroutines. The commands of the same names call these.
+
+Keywords are the commands' flags, with underscores. A value may be the flag's text, or a number,
+path, list or dict. A mistake in them raises `UserError`; a failing server raises nothing, and
+shows in the result. Nothing here prints, handles signals or changes the process's settings.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Unpack
+
+from msgspec.structs import replace
+
+from benchd.config.keys import Fraction, ListForm, ParsedBy
+from benchd.config.options import (
+    RUN_SECTIONS,
+    TARGET_SECTIONS,
+    config_from,
+    config_path,
+    flag_of,
+    given,
+    read_value,
+    section_from,
+    target_from,
+)
+from benchd.config.plan import Plan
+from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.run_length import RunLength
+from benchd.config.shard import WHOLE, Shard, parse_shard, parse_start_time
+from benchd.config.target import TargetConfig
+from benchd.config.url import names_a_file
+from benchd.config.yaml_reader import load
+from benchd.core.errors import ResultError, UserError
+from benchd.core.files import check_writable, default_state_dir
+from benchd.core.tasks import in_thread
+from benchd.experiment.check import CheckResult, check_offline, check_online
+from benchd.experiment.plans.state import PlanState
+from benchd.experiment.progress import Observer, describe_sending_time
+from benchd.experiment.sweep import describe_search_time, run_sequence, search_rate, sweep_levels
+from benchd.keywords import RunKeywords, TargetKeywords
+from benchd.results import thresholds
+from benchd.results.comparison import Comparison, compare_results
+from benchd.results.report.formats import write_verdicts
+from benchd.results.result_files import read_reference, read_results, write_json
+from benchd.results.schema import Results, Run
+from benchd.results.thresholds import Threshold
+from benchd.workload.source import with_trace_timing
+
+__all__ = ["bench", "check", "compare", "sweep"]
+
+File = str | os.PathLike[str]
+
+DEFAULT_GOOD_SHARE = 0.95
+LARGEST_ATOL = 1e12
+_LOAD_OPTIONS = {"rate", "stages", "speed", "concurrency", "interval"}
+_Thresholds = Annotated[
+    tuple[Annotated[Threshold, ParsedBy(thresholds.parse_threshold)], ...], ListForm.ONE_OR_MANY
+]
+
+# Without a handler, Python would print benchd's warnings for a program that sets up no logging.
+logging.getLogger("benchd").addHandler(logging.NullHandler())
+
+
+async def bench(
+    url: str,
+    *,
+    rate: float | str | None = None,
+    concurrency: int | str | None = None,
+    all_at_once: bool = False,
+    threshold: str | Iterable[str] = (),
+    reference: File | None = None,
+    reference_key: str | None = None,
+    rtol: float | str = 0.05,
+    atol: float | str = 50,
+    shard: str | None = None,
+    start_at: float | str | datetime | None = None,
+    json: File | None = None,
+    records: File | None = None,
+    markdown: File | None = None,
+    junit: File | None = None,
+    observer: Observer | None = None,
+    stop: asyncio.Event | None = None,
+    **keywords: Unpack[RunKeywords],
+) -> Run:
+    """Measures one run. With no load given, one user sends requests back to back.
+
+    `observer` is told of the progress. Setting `stop`, which only a coroutine's caller can do,
+    ends the run early and returns the figures so far.
+    """
+    options = given({**keywords, "rate": rate, "concurrency": concurrency}, *RUN_SECTIONS)
+    length = section_from(RunLength, options)
+    target = target_from(url, _with_default_load(options, length, all_at_once))
+    bounds = _thresholds(threshold, _path(reference), reference_key, rtol, atol)
+    if not bounds and (markdown or junit or reference_key):
+        raise UserError("--markdown, --junit and --reference-key need --threshold or --reference")
+    own_shard = read_value("--shard", shard, Annotated[Shard, ParsedBy(parse_shard)]) or WHOLE
+    start_at = start_at.isoformat() if isinstance(start_at, datetime) else start_at
+    start = read_value("--start-at", start_at, Annotated[float, ParsedBy(parse_start_time)])
+    probe = with_trace_timing(target.probes[0])
+    if own_shard != WHOLE:
+        _check_divisible(target, probe, length, own_shard, judged=bool(bounds))
+    outputs = map(_path, (json, records, markdown, junit))
+    check_writable(outputs, read=[_path(reference), probe.dataset])
+
+    announcement = describe_sending_time([probe], length)
+    async with run_sequence(_path(records), stop, observer, announcement) as sequence:
+        run = await sequence.measure(target, probe, length, shard=own_shard, start_at=start)
+    if not run.interrupted:
+        run = replace(run, verdicts=list(thresholds.judge(run, bounds)))
+    with _keeping(run):
+        write_json(_path(json), Results(runs=[run]))
+        if run.verdicts:
+            write_verdicts("benchd bench", run.verdicts, [], _path(markdown), _path(junit))
+    return run
+
+
+async def sweep(
+    url_or_plan: File,
+    *,
+    rate: float | str | Iterable[float] | None = None,
+    concurrency: int | str | Iterable[int] | None = None,
+    search: bool = False,
+    good: float | str | None = None,
+    fresh: bool = False,
+    state_dir: File | None = None,
+    json: File | None = None,
+    records: File | None = None,
+    observer: Observer | None = None,
+    stop: asyncio.Event | None = None,
+    **keywords: Unpack[RunKeywords],
+) -> Results:
+    """Measures many runs: one for each rate or number of users, or for each row of a plan file.
+
+    With `search`, it finds the highest rate that meets `slo`. `observer` and `stop` are as for
+    `bench`.
+    """
+    options = given({**keywords, "rate": rate, "concurrency": concurrency}, *RUN_SECTIONS)
+    state = PlanState(_path(state_dir) or default_state_dir())
+    plan = Path(url_or_plan) if names_a_file(url_or_plan) else None
+    check_writable([_path(json), _path(records)], read=[plan, _path(options.get("dataset"))])
+    if plan:
+        stray = [*options, *(["search"] if search else []), *([] if good is None else ["good"])]
+        if stray:
+            raise UserError(
+                f"{flag_of(stray[0])} works only with a URL; set it in the plan instead"
+            )
+        with state.claimed():
+            return await _sweep_plan(
+                plan, state, fresh, _path(json), _path(records), observer, stop
+            )
+    if fresh:
+        raise UserError("--fresh works only with a plan")
+    length, (target, probes) = (
+        section_from(RunLength, options),
+        _levels(url_or_plan, options, search),
+    )
+    good_share = read_value("--good", good, Fraction)
+    if good_share is not None and not (search and good_share > 0):
+        raise UserError("--good needs --search, and must be more than 0")
+    if state.power_note.exists():
+        with state.claimed():  # restores the power limits that a killed plan left changed
+            pass
+
+    announcement = (
+        describe_search_time(probes[0], length) if search else describe_sending_time(probes, length)
+    )
+    async with run_sequence(_path(records), stop, observer, announcement) as sequence:
+        if search:
+            results = await search_rate(sequence, target, length, good_share or DEFAULT_GOOD_SHARE)
+        else:
+            results = await sweep_levels(sequence, target, probes, length)
+    with _keeping(results):
+        write_json(_path(json), results)
+    return results
+
+
+async def check(
+    url_or_config: File,
+    *,
+    rate: float | str | None = None,
+    concurrency: int | str | None = None,
+    offline: bool = False,
+    deep: bool = False,
+    json: File | None = None,
+    **keywords: Unpack[TargetKeywords],
+) -> CheckResult:
+    """Validates a URL's or a configuration file's targets, and sends one request per probe.
+
+    `offline` sends nothing. `deep` also checks that each server behaves as its API promises.
+    """
+    options = given({**keywords, "rate": rate, "concurrency": concurrency}, *TARGET_SECTIONS)
+    if offline and deep:
+        raise UserError("--deep cannot be set together with --offline")
+    config = config_from(url_or_config, options)
+    datasets = [p.dataset for each in (*config.targets, *config.discovery) for p in each.probes]
+    check_writable([_path(json)], read=[config_path(url_or_config), *datasets])
+    result = await (check_offline(config) if offline else check_online(config, deep))
+    with _keeping(result):
+        write_json(_path(json), result)
+    return result
+
+
+async def compare(
+    base: Run | Results | File,
+    new: Run | Results | File,
+    *,
+    tolerance: float | str = 0.1,
+    json: File | None = None,
+    markdown: File | None = None,
+    junit: File | None = None,
+) -> Comparison:
+    """The deploy gate: fails if `new` is worse than `base` beyond the tolerance and beyond chance.
+
+    Each is what `bench` or `sweep` returned, or the file that their `json` wrote.
+    """
+    share = read_value("--tolerance", tolerance, Fraction)
+    if not 0 < share < 1:
+        raise UserError(
+            "--tolerance must be above 0 and under 100%, or throughput could fall to zero unnoticed"
+        )
+    files = [None if isinstance(each, Run | Results) else Path(each) for each in (base, new)]
+    check_writable(map(_path, (json, markdown, junit)), read=files)
+    names = str(files[0] or "the base"), str(files[1] or "the new result")
+    comparison = await in_thread(
+        lambda: compare_results(_results(base), _results(new), share, names)
+    )
+    with _keeping(comparison):
+        write_json(_path(json), comparison)
+        verdicts, notes = comparison.verdicts, comparison.notes
+        write_verdicts("benchd compare", verdicts, notes, _path(markdown), _path(junit))
+    return comparison
+
+
+def _path(file: File | None) -> Path | None:
+    return None if file is None else Path(os.path.expanduser(file))
+
+
+@contextlib.contextmanager
+def _keeping(result: object) -> Iterator[None]:
+    """A result that took an hour to measure must not be lost to a full disk."""
+    try:
+        yield
+    except UserError as error:
+        raise ResultError(str(error), result) from None
+
+
+def _results(given: Run | Results | File) -> Results:
+    if isinstance(given, Run):
+        return Results(runs=[given])
+    if isinstance(given, Results):
+        return given
+    if "://" in str(given):
+        raise UserError("compare takes two result files; write them with bench --json FILE")
+    return read_results(Path(given))
+
+
+def _with_default_load(
+    options: Mapping[str, Any], length: RunLength, all_at_once: bool
+) -> Mapping[str, Any]:
+    has_load = options.keys() & _LOAD_OPTIONS
+    if all_at_once and (has_load or not length.requests):
+        raise UserError("--all-at-once needs --requests, and takes the place of any other load")
+    if all_at_once:
+        return {**options, "concurrency": length.requests}
+    return options if has_load else {**options, "interval": 0}
+
+
+def _thresholds(
+    bounds: str | Iterable[str], reference: Path | None, key: str | None, rtol: object, atol: object
+) -> list[Threshold]:
+    found = list(read_value("--threshold", bounds, _Thresholds))
+    relative, absolute = read_value("--rtol", rtol, Fraction), read_value("--atol", atol, float)
+    if not 0 <= absolute <= LARGEST_ATOL:
+        raise UserError(f"--atol must be from 0 to {LARGEST_ATOL:g}")
+    return found + read_reference(reference, key, relative, absolute) if reference else found
+
+
+def _check_divisible(
+    target: TargetConfig, probe: ProbeConfig, length: RunLength, shard: Shard, judged: bool
+) -> None:
+    if judged or target.energy or length.stable is not None:
+        raise UserError(
+            "--shard cannot be set together with --energy, --stable or thresholds: "
+            "no shard sees the whole run"
+        )
+    if not probe.open_loop and probe.users < shard.of:
+        raise UserError(f"{shard.of} shards need a rate, or a --concurrency of {shard.of} or more")
+    if length.requests and length.requests < (least := max(shard.of, probe.users)):
+        raise UserError(f"{shard.of} shards need --requests of {least} or more")
+
+
+def _levels(
+    url: File, options: Mapping[str, Any], search: bool
+) -> tuple[TargetConfig, list[ProbeConfig]]:
+    """The target, and a probe for each level from the lowest up."""
+    by_rate = search or "rate" in options
+    if by_rate and "concurrency" in options:
+        raise UserError("--concurrency cannot be set together with --rate or --search")
+    keyword, numbers = ("rate", tuple[float, ...]) if by_rate else ("concurrency", tuple[int, ...])
+    listed = options.get(keyword, 1 if search else ())
+    levels = read_value(flag_of(keyword), listed, Annotated[numbers, ListForm.WORDS])
+    if not levels:
+        raise UserError("give the levels, such as --concurrency 1,2,4,8 or --rate 1,2,5")
+    targets = [target_from(str(url), {**options, keyword: each}) for each in sorted(set(levels))]
+    probes = [probe.at(probe.rate, probe.concurrency) for each in targets for probe in each.probes]
+    if search and (len(probes) > 1 or probes[0].slo == Slo()):
+        raise UserError(
+            "--search needs --slo, such as --slo ttft=500ms, and at most one --rate to start from"
+        )
+    return targets[0], probes
+
+
+async def _sweep_plan(
+    path: Path,
+    state: PlanState,
+    fresh: bool,
+    json: Path | None,
+    records: Path | None,
+    observer: Observer | None,
+    stop: asyncio.Event | None,
+) -> Results:
+    from benchd.experiment.plans.runner import PlanRun  # the Docker SDK is slow to import
+
+    plan = load(path, Plan)
+    if fresh:
+        state.forget(path)
+    run = await in_thread(lambda: PlanRun(plan, path, state))
+    try:
+        async with run_sequence(
+            records, stop, observer, run.describe_time(), append=run.resumes
+        ) as sequence:
+            sequence.announce()
+            await run.run(sequence)
+    except UserError as error:
+        raise ResultError(str(error), run.results()) from None
+    finally:
+        with _keeping(results := run.results()):
+            write_json(json, results)
+    if not (sequence.stop.is_set() or results.failed_rows):
+        state.forget(path)
+    return results

@@ -1,0 +1,175 @@
+"""The measured part of a run: its windows, its energy, its length and its result.
+
+With `--stable`, a run is cut into windows of time and ends when the last three agree. Its figures
+then cover only those three. Since that is not known in advance, a `MeasurementWindow` is opened at
+each boundary, and counts from there to the end of the run.
+"""
+
+import hashlib
+
+import msgspec
+from msgspec.structs import asdict
+
+from benchd import __version__
+from benchd.config.run_length import RunLength
+from benchd.core.events import Emit, RunEnded, RunStarted, Skipped, WindowStarted
+from benchd.core.record import Outcome, Record
+from benchd.core.runs import Energy, PlanRow, RunEnding, RunSetup, Split
+from benchd.core.samples import Sample
+from benchd.load.figures import CLOCK_STEP
+from benchd.load.probe import Probe
+from benchd.results.builder import RunBuilder
+from benchd.results.energy import RunEnergy
+from benchd.results.schema import Run
+from benchd.results.stability import AGREEING_WINDOWS, Stability
+from benchd.results.summary import Summary
+
+LONGEST_RECORDED_SETTING = 64 << 10  # bytes; a line of a records file is limited to 1 MiB
+
+
+def describe_run(
+    probe: Probe, length: RunLength, split: Split | None, row: PlanRow | None
+) -> RunSetup:
+    """What is about to run against what."""
+    target, server, config = probe.target, probe.target.server, probe.config
+    printable = target.endpoint.printable
+    settings = config.workload(probe.source.digest) | asdict(length)
+    settings |= {"timeout": config.timeout, "slo": msgspec.to_builtins(config.slo)}
+    return RunSetup(
+        benchd_version=__version__,
+        url=str(target.endpoint.address),
+        backend=server.backend if server else target.config.backend,
+        model=printable(server.model) if server else target.config.model,
+        server_version=printable(server.version) or None if server else None,
+        workload=probe.workload,
+        rate=config.rate,
+        concurrency=None if config.open_loop else config.users,
+        settings=settings,
+        split=split,
+        row=row,
+    )
+
+
+def _for_records(setup: RunSetup) -> RunSetup:
+    """With a digest in place of each very long setting, such as a huge prompt."""
+    settings = dict(setup.settings)
+    for name, value in settings.items():
+        if len(encoded := msgspec.json.encode(value, order="sorted")) > LONGEST_RECORDED_SETTING:
+            settings[name] = f"sha256:{hashlib.sha256(encoded).hexdigest()}"
+    return msgspec.structs.replace(setup, settings=settings)
+
+
+class MeasurementWindow:
+    """What is counted from one moment of a run on. Times are seconds since the run began."""
+
+    def __init__(self, opened: float, energy: RunEnergy) -> None:
+        self.opened, self.energy = opened, energy
+        # The mean time that a user spent, after the opening, on a request from before it.
+        self.carried_over = 0.0
+
+    def carry_over(self, now: float, users: int) -> None:
+        """Notes that one user's request from before the opening has ended."""
+        self.carried_over += (now - self.opened) / users
+
+
+class Measurement:
+    """Collects one run, from the end of its warm-up on, and writes its events to the records."""
+
+    def __init__(
+        self,
+        probe: Probe,
+        setup: RunSetup,
+        length: RunLength,
+        users: int,
+        energy_before: RunEnergy,
+        emit: Emit,
+    ) -> None:
+        """`users` is this shard's share. `energy_before` holds the idle power seen so far."""
+        self._probe, self._setup, self._length, self._users = probe, setup, length, users
+        self._energy_before, self._emit = energy_before, emit
+        self._clock, self._target = probe.target.clock, probe.target.config.name
+        self._began, self._wall_offset = self._clock.monotonic(), self._clock.wall_offset()
+        began_at = round(self._began + self._wall_offset, 6)
+        self._builder = RunBuilder(self._target, began_at)
+        self._windows = [MeasurementWindow(0.0, energy_before.fork(probe.in_flight > 0))]
+        self._stability = Stability(length.stable or 0, judge_throughput=not probe.config.open_loop)
+        self._stable = False
+        self._ended: float | None = None
+        name, recorded = probe.config.name, _for_records(setup)
+        emit(RunStarted(time=began_at, target=self._target, probe=name, setup=recorded))
+
+    @property
+    def elapsed(self) -> float:
+        return self._clock.monotonic() - self._began
+
+    @property
+    def summary(self) -> Summary:
+        return self._builder.summary(self._stable)
+
+    def add(self, entry: Record | Skipped, warm_up: bool) -> None:
+        """A request of the warm-up is not counted, but may have kept its user from sending."""
+        started = -1.0
+        if not warm_up:
+            self._emit(entry)
+            started = self._build_with(entry)
+        if isinstance(entry, Record):
+            self._stability.add(entry)
+            config = self._probe.config
+            if not config.open_loop and (entry.duration_seconds or 0) >= config.pace:
+                for place, window in enumerate(self._windows):
+                    if warm_up or (place > 0 and started < window.opened):
+                        window.carry_over(self.elapsed, self._users)
+
+    def add_sample(self, sample: Sample) -> None:
+        for window in self._windows:
+            window.energy.add(sample, self.elapsed - window.opened, over=self._ended is not None)
+
+    def close_window(self) -> bool:
+        """Returns whether the run is stable now."""
+        self._stable = self._stability.close_window()
+        return self._stable
+
+    def open_window(self) -> None:
+        name = self._probe.config.name
+        event = WindowStarted(time=round(self._clock.wall(), 6), target=self._target, probe=name)
+        self._emit(event)
+        energy = self._energy_before.fork(amid_load=True)
+        self._windows.append(MeasurementWindow(self._build_with(event), energy))
+        del self._windows[1:-AGREEING_WINDOWS]
+
+    def stop(self) -> None:
+        """The last request has ended. Later samples only complete the server's token count."""
+        self._ended = self.elapsed
+
+    def result(self, next_due: float | None, interrupted: bool) -> Run:
+        """For a run that sent all of `--requests`, `next_due` is when one more was due."""
+        assert self._ended is not None
+        window = self._windows[-AGREEING_WINDOWS] if self._stable else self._windows[0]
+        total = self._ended - window.opened
+        if next_due is not None:
+            # N requests take N gaps between them, though the last gap is not waited for.
+            busy = max(min(total, self.summary.busy_seconds), next_due - self._began)
+        else:
+            sending = 0.0 if self._stable else self._length.duration or 0.0
+            busy = min(total, max(self.summary.busy_seconds, sending))
+        ending = RunEnding(
+            elapsed_seconds=max(0.0, busy - window.carried_over),
+            interrupted=interrupted,
+            stable=None if self._length.stable is None else self._stable,
+            dataset_notes=self._probe.source.notes,
+            energy=self._energy(window, max(busy, total)),  # a GPU works on hung requests too
+        )
+        name, now = self._probe.config.name, round(self._clock.wall(), 6)
+        self._emit(RunEnded(time=now, target=self._target, probe=name, ending=ending))
+        return self._builder.build(self._setup, ending)
+
+    def _energy(self, window: MeasurementWindow, seconds: float) -> Energy | None:
+        if not self._probe.target.config.energy:
+            return None
+        tokens, requests = self.summary.output_tokens, self.summary.requests[Outcome.OK]
+        return window.energy.result(seconds - window.carried_over, tokens, requests, seconds)
+
+    def _build_with(self, entry: Record | Skipped | WindowStarted) -> float:
+        """Timestamps give the same run as the records file will, unless the wall clock stepped."""
+        stepped = abs(self._clock.wall_offset() - self._wall_offset) > CLOCK_STEP
+        return self._builder.add(entry, ended=self.elapsed if stepped else None)

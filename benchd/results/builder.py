@@ -1,0 +1,211 @@
+"""The run builder: turns the record stream into a `Run`. No I/O.
+
+A live benchmark, a records file and a set of shards all end in `_assemble`, so they cannot
+disagree about a figure. The first two also share `RunBuilder`: a benchmark writes to its records
+the same RunStarted, WindowStarted and RunEnded events that it gives to its own builder.
+
+Throughput is divided by the time in which the server was busy: from the start of the run to the
+last start of a request or the last answer. Waiting for a few hung requests to time out adds none.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from benchd import __version__
+from benchd.core.errors import UserError
+from benchd.core.events import (
+    Entry,
+    RunEnded,
+    RunStarted,
+    ServerEvent,
+    Skipped,
+    Started,
+    WindowStarted,
+)
+from benchd.core.record import Record
+from benchd.core.runs import RunEnding, RunSetup, Split
+from benchd.core.text import printable
+from benchd.results.scaling import level, with_scaling
+from benchd.results.schema import Run
+from benchd.results.stability import AGREEING_WINDOWS
+from benchd.results.summary import Summary, seconds_open
+
+_LEVEL_NAME = re.compile(r"(?P<users>[1-9]\d{0,5}) users?|(?P<rate>\d{1,6}(\.\d{1,9})?) req/s")
+
+
+class RunBuilder:
+    """Folds the entries of one run, in memory that does not grow with the run."""
+
+    def __init__(self, target: str, began: float) -> None:
+        """`began` is Unix time. All other times are seconds since then."""
+        self._target, self._began = target, began
+        # The first summary covers the whole run. With --stable, each later one covers the
+        # requests that started from its window on.
+        self._summaries = [(0.0, Summary())]
+
+    def add(self, entry: Record | Skipped | WindowStarted, ended: float | None = None) -> float:
+        """Returns when the entry started. `ended` overrides its timestamp, after a clock step."""
+        lasted = seconds_open(entry) if isinstance(entry, Record) else 0.0
+        started = entry.time - self._began if ended is None else ended - lasted
+        if isinstance(entry, WindowStarted):
+            self._summaries.append((started, Summary()))
+            del self._summaries[1:-AGREEING_WINDOWS]
+            return started
+        for place, (opened, summary) in enumerate(self._summaries):
+            if place == 0 or started >= opened:
+                summary.add(entry, started + lasted - opened)
+        return started
+
+    def extend_back_to(self, time: float) -> None:
+        """For records without a RunStarted event, where the earliest start may come on any line."""
+        if time < self._began:
+            self._summaries[0][1].delay(self._began - time)
+            self._began = time
+
+    def summary(self, stable: bool | None = None) -> Summary:
+        """Of the whole run or, if it became stable, of the windows that agreed."""
+        return self._reported(stable)[1]
+
+    def build(self, setup: RunSetup, ending: RunEnding) -> Run:
+        opened, summary = self._reported(ending.stable)
+        return _assemble(self._target, self._began + opened, setup, summary, ending)
+
+    def build_without_ending(self, setup: RunSetup, interrupted: bool) -> Run:
+        """For records that have no RunEnded event."""
+        elapsed = self.summary().busy_seconds
+        return self.build(setup, RunEnding(elapsed_seconds=elapsed, interrupted=interrupted))
+
+    def _reported(self, stable: bool | None) -> tuple[float, Summary]:
+        return self._summaries[-AGREEING_WINDOWS:][0] if stable else self._summaries[0]
+
+
+def _assemble(
+    target: str, began: float, setup: RunSetup, summary: Summary, ending: RunEnding
+) -> Run:
+    elapsed, open_loop = ending.elapsed_seconds, bool(setup.rate or "arrival" in setup.settings)
+    # A trace or a ramp has no single rate to fall behind.
+    judge_saturation = setup.rate and not ending.interrupted
+    return Run(
+        time=began,
+        target=target,
+        offered_per_second=summary.offered if open_loop else None,
+        saturation=summary.saturation(elapsed) if judge_saturation else None,
+        energy_joules=ending.energy.joules if ending.energy else None,
+        **asdict(setup) | asdict(ending) | summary.measured(elapsed),
+    )
+
+
+def runs_from_records(entries: Iterable[Entry]) -> list[Run]:
+    """One run for each that `bench` or `sweep` recorded, and one for each probe of a daemon."""
+    runs: list[Run] = []
+    announced: dict[tuple[str, str], tuple[RunBuilder, RunSetup]] = {}
+    unannounced: dict[tuple[str, str], RunBuilder] = {}
+    servers: dict[str, ServerEvent] = {}
+    from_daemon = False
+    for entry in entries:
+        if isinstance(entry, ServerEvent):
+            servers[entry.target] = entry
+        from_daemon |= isinstance(entry, Started)
+        if not isinstance(entry, Record | Skipped | RunStarted | WindowStarted | RunEnded):
+            continue
+        key = entry.target, entry.probe
+        if isinstance(entry, RunStarted):
+            if key in announced:  # it was killed, and a plan ran the row again
+                builder, setup = announced[key]
+                runs.append(builder.build_without_ending(setup, interrupted=True))
+            announced[key] = RunBuilder(entry.target, entry.time), entry.setup
+        elif isinstance(entry, RunEnded):
+            if key in announced:
+                builder, setup = announced.pop(key)
+                runs.append(builder.build(setup, entry.ending))
+        elif key in announced:
+            announced[key][0].add(entry)
+        elif not isinstance(entry, WindowStarted):
+            if key not in unannounced:
+                unannounced[key] = RunBuilder("/".join(key), entry.time)
+            unannounced[key].extend_back_to(entry.time)
+            unannounced[key].add(entry)
+    runs += [each.build_without_ending(setup, True) for each, setup in announced.values()]
+    for (target, probe), builder in unannounced.items():
+        setup = _inferred_setup(target, probe, servers.get(target), from_daemon)
+        runs.append(builder.build_without_ending(setup, interrupted=False))
+    return with_scaling(runs) if sum(level(run) > 0 for run in runs) > 1 else runs
+
+
+def _inferred_setup(
+    target: str, probe: str, server: ServerEvent | None, from_daemon: bool
+) -> RunSetup:
+    """Version 0.1.0 recorded no RunStarted, but its sweeps named each level's probe by its load."""
+    load = None if from_daemon else _LEVEL_NAME.fullmatch(probe)
+    return RunSetup(
+        benchd_version=__version__,
+        url=target if load else f"{target}/{probe}",
+        backend=server.backend if server else None,
+        model=server.model if server else None,
+        server_version=server.version if server else None,
+        rate=float(load["rate"]) if load and load["rate"] else None,
+        concurrency=int(load["users"]) if load and load["users"] else None,
+    )
+
+
+def merge_shards(runs: Iterable[Run], allow_partial: bool = False) -> list[Run]:
+    """Makes one run of the shards that shared it. A run that was not split stays as it is.
+
+    A missing shard raises UserError or, with `allow_partial`, leaves the others unmerged.
+    """
+    groups: dict[object, list[Run]] = defaultdict(list)
+    for place, run in enumerate(runs):
+        if (split := run.split) and split.shard is not None:
+            settings = msgspec.json.encode(run.settings, order="sorted")
+            groups[run.url, settings, split.shards, split.start_at].append(run)
+        else:
+            groups[place].append(run)
+    merged = []
+    for group in groups.values():
+        split = group[0].split
+        if split is None or split.shard is None or (allow_partial and len(group) < split.shards):
+            merged += group
+        else:
+            _check_shards(group, split.shards)
+            merged.append(_merged(group, split))
+    return merged
+
+
+def _check_shards(shards: Sequence[Run], count: int) -> None:
+    refusal = f"cannot merge the run on {shards[0].url}"
+    numbers = [run.split.shard for run in shards if run.split]
+    for number in range(count):
+        if (given := numbers.count(number)) != 1:
+            problem = "is given twice" if given else "is missing, or ran with other settings"
+            raise UserError(printable(f"{refusal}: shard {number}/{count} {problem}"))
+    servers = {
+        f"{run.model} on {run.backend} {run.server_version or ''}".strip()
+        for run in shards
+        if run.ok_requests
+    }
+    if len(servers) > 1:
+        raise UserError(printable(f"{refusal}: its shards met {' and '.join(sorted(servers))}"))
+
+
+def _merged(shards: Sequence[Run], split: Split) -> Run:
+    described = max(shards, key=lambda run: run.ok_requests)  # one may have reached no server
+    # By the wall clock, so that shards which ran one after another do not add up their rates.
+    starts, ends = [run.time for run in shards], [run.time + run.elapsed_seconds for run in shards]
+    elapsed = max(ends) - min(starts)
+    together = max(0.0, min(ends) - max(starts)) / elapsed if elapsed > 0 else None
+    setup = RunSetup(**{name: getattr(described, name) for name in RunSetup.__struct_fields__})
+    return _assemble(
+        described.target,
+        min(starts),
+        replace(setup, split=replace(split, shard=None, together=together)),
+        Summary.of_shards(shards),
+        RunEnding(
+            elapsed_seconds=elapsed,
+            interrupted=any(run.interrupted for run in shards),
+            dataset_notes=list(dict.fromkeys(n for run in shards for n in run.dataset_notes)),
+        ),
+    )
