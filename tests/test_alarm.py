@@ -1,6 +1,5 @@
 """The alarm, on histories short enough for a test. benchmarks/alarm.py has the long ones."""
 
-import heapq
 import itertools
 import json
 import math
@@ -17,19 +16,16 @@ from benchd.alarm.status import signal_statuses
 from benchd.config.probe import ProbeConfig
 from benchd.core.events import AlarmSettings
 from benchd.core.record import Outcome
+from benchd.daemon.state import State, decode_state, encode_state
 from benchd.results.records_file import RecordsReader
 from tests import helpers
-from tests.histories import HOUR, START, history, slow_fifth, step
+from tests.histories import HOUR, START, history, merged, slow_fifth, step
 from tests.scripted import DATA
 from tests.simulated import STAGED, staged
 
 
 def ttft(watch, target="t"):
     return signal_statuses(watch, target, ProbeConfig(name="p"), AlarmSettings())["ttft"]
-
-
-def merged(*streams):
-    return heapq.merge(*streams, key=lambda entry: entry.time)
 
 
 def at(second, event, **fields):
@@ -210,7 +206,7 @@ def test_stopping_and_storing_it_changes_no_answer():
     unbroken, stored, told = RegressionDetector(), RegressionDetector(), []
     for number, record in enumerate(records):
         if number % 333 == 0:
-            stored = msgspec.json.decode(msgspec.json.encode(stored), type=RegressionDetector)
+            stored = decode_state(encode_state(State(stored))).watch
         told += (news := unbroken.add(record))
         assert stored.add(record) == news
     assert len(told) == 2
@@ -221,7 +217,7 @@ def test_its_state_levels_off():
     for record in history(8 * HOUR, 10):
         watch.add(record)
         if record.time - START > 2 * HOUR * (len(sizes) + 1):
-            sizes.append(len(msgspec.json.encode(watch)))
+            sizes.append(len(encode_state(State(watch))))
     assert sizes[-1] < 1.1 * sizes[0] < 50_000
 
 

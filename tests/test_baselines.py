@@ -10,7 +10,7 @@ from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import replay
 from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
-from benchd.daemon.state import State, StateFolder
+from benchd.daemon.state import State, StateFolder, encode_state
 from tests.helpers import cli, ended, eventually, free_port, get, read_lines, scraped, started
 from tests.histories import HOUR, START, history, step
 
@@ -25,7 +25,7 @@ def regressed_state(folder, target="t"):
     records = history(2 * HOUR, 1, step(2, HOUR), target=target, workload=workload)
     replay((msgspec.structs.replace(r, time=r.time + shift) for r in records), watch)
     folder.mkdir()
-    StateFolder(folder).save(msgspec.json.encode(State(watch)))
+    StateFolder(folder).save(encode_state(State(watch)))
 
 
 async def test_an_alarm_survives_restarts_until_it_is_accepted(server, tmp_path):
@@ -97,7 +97,7 @@ def test_a_damaged_file_is_set_aside_and_never_overwritten(tmp_path, caplog, dam
     assert folder.load().watch.targets
     file.write_bytes(damaged := damage(file.read_bytes()))
     assert folder.load() == State() and "set aside" in caplog.text
-    folder.save(msgspec.json.encode(State()))
+    folder.save(encode_state(State()))
     assert [aside.read_bytes() for aside in folder.damaged()] == [damaged]
 
 

@@ -5,10 +5,8 @@ import logging
 import time
 from collections.abc import Callable, Collection
 
-import msgspec
-
 from benchd.core.tasks import in_thread
-from benchd.daemon.state import State, StateFolder
+from benchd.daemon.state import State, StateFolder, encode_state
 
 SAVE_EVERY, SAVE_TIMEOUT = 60.0, 20.0
 
@@ -44,7 +42,7 @@ class StateSaver:
                 async with asyncio.timeout(SAVE_TIMEOUT):
                     if self._writing:  # two at once would share one draft
                         await asyncio.wait([self._writing])
-                    encoded = msgspec.json.encode(self.state)
+                    encoded = encode_state(self.state)
                     self._writing = in_thread(lambda: self._write(folder, encoded))
                     await asyncio.shield(self._writing)
                 if self.problem:

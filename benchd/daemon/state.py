@@ -1,4 +1,4 @@
-"""The folder that a daemon keeps to itself: its baselines and pauses, its token and its address."""
+"""The daemon's state folder: its baselines and pauses, its admin token and its listen address."""
 
 import contextlib
 import logging
@@ -17,13 +17,14 @@ from benchd.core.errors import UserError
 from benchd.core.files import lock_folder, replace_file
 from benchd.core.json_limits import DECODE_ERRORS
 from benchd.daemon.pauses import Pause
-
-VERSION = 1
+from benchd.daemon.state_format import FORMAT_VERSION, StoredState, from_stored, to_stored
 
 log = logging.getLogger(__name__)
 
 
 class State(Struct):
+    """What the daemon keeps across restarts. `state_format` declares its stored form."""
+
     watch: RegressionDetector = field(default_factory=RegressionDetector)
     pauses: list[Pause] = []
 
@@ -36,10 +37,23 @@ class ListenAddress(Struct, frozen=True):
     certificate: str | None = None
 
 
-class _Stored(Struct):
+class _Envelope(Struct):
+    """The outer object of `state.json`, which is the same in every format."""
+
     v: int
     crc32: int | None = None  # damage that leaves valid JSON would be a wrong baseline
     state: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def encode_state(state: State) -> bytes:
+    """A snapshot of the state as JSON, for `StateFolder.save`."""
+    return msgspec.json.encode(to_stored(state.watch, state.pauses))
+
+
+def decode_state(encoded: bytes | msgspec.Raw) -> State:
+    """The inverse of `encode_state`. Raises one of `DECODE_ERRORS` if the JSON does not fit."""
+    detector, pauses = from_stored(msgspec.json.decode(encoded, type=StoredState))
+    return State(detector, pauses)
 
 
 def default_state_dir() -> Path:
@@ -47,13 +61,15 @@ def default_state_dir() -> Path:
 
 
 class StateFolder:
+    """Reads and writes the files of a state folder. A damaged file is renamed and kept."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._state, self._token = path / "state.json", path / "token"
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Two daemons would overwrite each other's baselines."""
+        """Locks the folder, because two daemons would overwrite each other's baselines."""
         with contextlib.ExitStack() as stack:
             hint = "choose another with --state-dir"
             try:
@@ -97,12 +113,13 @@ class StateFolder:
 
     def load(self) -> State:
         try:
-            stored = msgspec.json.decode(self._state.read_text(encoding="utf-8-sig"), type=_Stored)
-            if stored.v > VERSION:
+            text = self._state.read_text(encoding="utf-8-sig")
+            stored = msgspec.json.decode(text, type=_Envelope)
+            if stored.v > FORMAT_VERSION:
                 raise UserError(f"{self._state} is from a newer benchd; upgrade this one")
             if stored.crc32 != zlib.crc32(msgspec.json.format(stored.state, indent=-1)):
                 raise msgspec.DecodeError("its checksum does not match")
-            return msgspec.json.decode(stored.state, type=State)
+            return decode_state(stored.state)
         except FileNotFoundError:
             return State()
         except OSError as error:
@@ -112,12 +129,12 @@ class StateFolder:
             return State()
 
     def save(self, encoded: bytes) -> None:
-        """Blocks, and raises OSError. The old file stays whole until the new one is."""
-        parts = VERSION, zlib.crc32(encoded), encoded
+        """Replaces the file atomically with `encode_state`'s output. Blocks; raises OSError."""
+        parts = FORMAT_VERSION, zlib.crc32(encoded), encoded
         replace_file(self._state, b'{"v":%d,"crc32":%d,"state":%s}' % parts)
 
     def damaged(self) -> list[Path]:
-        """They are reported for as long as they lie there."""
+        """The damaged files that were set aside. They are reported until someone deletes them."""
         return sorted(self._path.glob("*.damaged-*"))
 
     def _set_aside(self, path: Path, reason: str) -> None:
