@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 from pytest import approx
 
+from benchd.alarm.description import describe
 from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import replay
 from benchd.alarm.status import signal_statuses
@@ -24,8 +25,8 @@ from tests.scripted import DATA
 from tests.simulated import STAGED, staged
 
 
-def ttft(watch, target="t"):
-    return signal_statuses(watch, target, ProbeConfig(name="p"), AlarmSettings())["ttft"]
+def ttft(detector, target="t"):
+    return signal_statuses(detector, target, ProbeConfig(name="p"), AlarmSettings())["ttft"]
 
 
 def at(second, event, **fields):
@@ -33,12 +34,12 @@ def at(second, event, **fields):
 
 
 def test_it_learns_for_ten_minutes_and_then_tightens():
-    watch, found = RegressionDetector(), {}
+    detector, found = RegressionDetector(), {}
     for record in history(3 * HOUR):
-        assert not watch.add(record)
+        assert not detector.add(record)
         found.setdefault(int(record.time - START) // 60, None)
         if len(found) in (6, 12, 60, 180) and found[max(found)] is None:
-            found[max(found)] = ttft(watch)
+            found[max(found)] = ttft(detector)
     early, young, older, old = filter(None, found.values())
     assert (
         early.learning and early.learned == approx(0.5, abs=0.05) and early.baseline_seconds is None
@@ -91,12 +92,12 @@ def test_a_new_workload_starts_anew():
     def changed(record):
         return replace(record, workload="b") if record.time > START + 2 * HOUR else record
 
-    watch = RegressionDetector()
-    [alarm] = replay(map(changed, history(3 * HOUR, 5, step(3, HOUR), workload="a")), watch)
+    detector = RegressionDetector()
+    [alarm] = replay(map(changed, history(3 * HOUR, 5, step(3, HOUR), workload="a")), detector)
     assert alarm.cleared_at - START == approx(2 * HOUR, abs=10)
-    watch.forget(START + 31 * 24 * HOUR, probed={("t", "p")})
-    assert len(watch.normals) == 1
-    assert ttft(watch).baseline_seconds == approx(0.6, rel=0.1)
+    detector.forget(START + 31 * 24 * HOUR, probed={("t", "p")})
+    assert len(detector.workloads) == 1
+    assert ttft(detector).baseline_seconds == approx(0.6, rel=0.1)
 
 
 def test_a_new_replica_is_judged_by_its_groups_baseline():
@@ -122,9 +123,9 @@ def pod_life(name, version, factor, since, until):
 def test_a_slow_rollout_is_blamed_on_what_is_new_and_leaves_only_the_baseline(version, since):
     lives = [pod_life("a", "1", 1, 0, HOUR), pod_life("b", version, 2, HOUR - 60, HOUR + 600)]
     lives += [pod_life(f"c{n}", "1", 1, HOUR + 600 * n, HOUR + 600 * n + 660) for n in range(1, 20)]
-    [alarm] = replay(merged(*lives), watch := RegressionDetector())
+    [alarm] = replay(merged(*lives), detector := RegressionDetector())
     assert (alarm.target, alarm.since, alarm.cleared_at) == ("b", since, START + HOUR + 600)
-    assert not watch.targets and len(watch.normals) == 1
+    assert not detector.targets and len(detector.workloads) == 1
 
 
 def test_pods_that_each_live_too_briefly_to_learn_still_get_a_baseline():
@@ -151,11 +152,11 @@ def test_an_edit_that_is_taken_back_does_not_hide_a_regression():
 
 def test_what_is_no_longer_probed_is_forgotten_in_time():
     own, replica = history(900, target="own"), history(900, target="replica", group="g")
-    replay(merged(own, replica, history(900, target="paused")), watch := RegressionDetector())
+    replay(merged(own, replica, history(900, target="paused")), detector := RegressionDetector())
     left = []
     for days in (0.02, 1, 31):
-        watch.forget(START + days * 24 * HOUR, probed={("paused", "p")})
-        left.append((sorted(watch.targets), len(watch.normals)))
+        detector.forget(START + days * 24 * HOUR, probed={("paused", "p")})
+        left.append((sorted(detector.targets), len(detector.workloads)))
     assert left == [(["own", "paused", "replica"], 3), (["own", "paused"], 3), (["paused"], 1)]
 
 
@@ -203,21 +204,21 @@ def test_a_step_of_the_clock_neither_raises_nor_blinds_it():
 
 def test_stopping_and_storing_it_changes_no_answer():
     records = list(history(3 * HOUR, 9, step(1.5, HOUR, 2 * HOUR), in_flight=1))
-    unbroken, stored, told = RegressionDetector(), RegressionDetector(), []
+    unbroken, stored, events = RegressionDetector(), RegressionDetector(), []
     for number, record in enumerate(records):
         if number % 333 == 0:
             stored = decode_state(encode_state(State(stored))).watch
-        told += (news := unbroken.add(record))
-        assert stored.add(record) == news
-    assert len(told) == 2
+        events += (expected := unbroken.add(record))
+        assert stored.add(record) == expected
+    assert len(events) == 2
 
 
 def test_its_state_levels_off():
-    watch, sizes = RegressionDetector(), []
+    detector, sizes = RegressionDetector(), []
     for record in history(8 * HOUR, 10):
-        watch.add(record)
+        detector.add(record)
         if record.time - START > 2 * HOUR * (len(sizes) + 1):
-            sizes.append(len(encode_state(State(watch))))
+            sizes.append(len(encode_state(State(detector))))
     assert sizes[-1] < 1.1 * sizes[0] < 50_000
 
 
@@ -294,11 +295,21 @@ def test_a_very_slow_server_is_noticed_from_few_requests():
 
 
 def test_a_probe_whose_requests_cannot_be_judged_does_not_look_healthy():
-    watch = RegressionDetector()
-    replay((replace(r, late=r.time > START + HOUR) for r in history(HOUR + 200)), watch)
-    assert ttft(watch).blind and ttft(watch).ratio is ttft(watch).threshold_ratio is None
+    detector = RegressionDetector()
+    replay((replace(r, late=r.time > START + HOUR) for r in history(HOUR + 200)), detector)
+    assert ttft(detector).blind and ttft(detector).ratio is ttft(detector).threshold_ratio is None
 
 
 def test_a_mild_regression_is_not_cleared_by_chance_again_and_again():
     [alarm] = replay(history(46 * HOUR, 11, step(1.17, 26 * HOUR)))
     assert alarm.cleared_at is None
+
+
+def test_the_past_tense_leaves_the_name_of_a_change_alone():
+    facts = "tpot", 2, "queueing", "model this is it", ["a", "b"]
+    assert describe(*facts) == (
+        "TPOT is ×2.00 its baseline since model this is it: requests are queueing (a; b)"
+    )
+    assert describe(*facts, past=True) == (
+        "TPOT was ×2.00 its baseline since model this is it: requests were queueing (a; b)"
+    )

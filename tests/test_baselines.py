@@ -17,15 +17,15 @@ from tests.histories import HOUR, START, history, step
 
 def regressed_state(folder, target="t"):
     """As a daemon would have left it an hour into a slowdown."""
-    watch, workload, shift = (
+    detector, workload, shift = (
         RegressionDetector(),
         ProbeConfig(interval=3600.0).fingerprint(),
         time.time() - START - 2 * HOUR,
     )
     records = history(2 * HOUR, 1, step(2, HOUR), target=target, workload=workload)
-    replay((msgspec.structs.replace(r, time=r.time + shift) for r in records), watch)
+    replay((msgspec.structs.replace(r, time=r.time + shift) for r in records), detector)
     folder.mkdir()
-    StateFolder(folder).save(encode_state(State(watch)))
+    StateFolder(folder).save(encode_state(State(detector)))
 
 
 async def test_an_alarm_survives_restarts_until_it_is_accepted(server, tmp_path):

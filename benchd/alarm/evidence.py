@@ -1,4 +1,15 @@
-"""What else was going on during each block, from the probe, the server and its GPUs."""
+"""Collects the measurements from which `diagnosis` names a cause.
+
+They come from the probe's requests, the server's own metrics and its GPUs. Each is kept as the sum
+of its numerators and the sum of its denominators, such as cached tokens and prompt tokens, so that
+blocks can be added together. A gauge has a denominator of 1, which makes its ratio a mean.
+
+The current value of a measurement covers the last CURRENT_BLOCKS blocks. Its healthy value covers
+blocks that were followed by HELD_BLOCKS more with no alarm, so that the start of a regression stays
+out of it. After MAX_HEALTHY_BLOCKS the healthy values are fixed, as the baseline's level is.
+
+The names of the measurements are stored in the state file, so they must not change.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,59 +17,67 @@ from msgspec import Struct
 
 from benchd.core.record import Record
 from benchd.core.samples import GpuState, ServerState, counter_increase
+from benchd.core.signals import judged_signals
 
-RECENT_BLOCKS = 6  # an alarm's shortest window has at least so many slow ones
-USUAL_BLOCKS = 5760
+CURRENT_BLOCKS = 6  # the shortest window that raises an alarm has at least this many slow blocks
+HELD_BLOCKS = 2 * CURRENT_BLOCKS
+MAX_HEALTHY_BLOCKS = 5760  # a day of 15-second blocks
 
-# Each figure is a ratio of two sums, so that blocks add up.
-Sums = dict[str, tuple[float, float]]
-Finding = tuple[str, float, float]
+Measurement = tuple[str, float, float]  # a name, a numerator and a denominator
+Sums = dict[str, tuple[float, float]]  # for each name, the sums of numerators and of denominators
+
+_STREAM_SIGNALS = judged_signals(stream=True)
 
 
-class Usual(Struct):
-    """The sums over a baseline's healthy time."""
+class HealthyEvidence(Struct):
+    """A workload's measurements, summed over the time in which it was healthy."""
 
     sums: Sums = {}
     blocks: int = 0
 
+    def add_block(self, block: Sums) -> None:
+        """Once the values are fixed, only a measurement that was not seen before is added."""
+        self.blocks += 1
+        if self.blocks > MAX_HEALTHY_BLOCKS:
+            block = {name: pair for name, pair in block.items() if name not in self.sums}
+        _add(self.sums, _measurements(block))
 
-class Evidence(Struct):
-    open: Sums = {}
-    recent: list[Sums] = []
+    def values(self) -> dict[str, float]:
+        """The healthy value of each measurement."""
+        return _ratios(self.sums)
 
-    def note(self, findings: Iterable[Finding]) -> None:
-        _add(self.open, findings)
 
-    def close_block(self, usual: Usual, healthy: bool) -> None:
-        """A block becomes usual only once as many again have followed it in good health."""
-        self.recent.append(self.open)
-        self.open = {}
-        if len(self.recent) > 2 * RECENT_BLOCKS:
-            oldest = self.recent.pop(0)
-            if healthy:
-                usual.blocks += 1
-                settled = usual.blocks > USUAL_BLOCKS
-                _add(
-                    usual.sums,
-                    (f for f in _findings(oldest) if not settled or f[0] not in usual.sums),
-                )
+class RecentEvidence(Struct):
+    """A probe's measurements in the open block, and in each of the last closed blocks."""
 
-    def now(self) -> dict[str, float]:
+    open_sums: Sums = {}
+    closed_sums: list[Sums] = []
+
+    def add(self, measurements: Iterable[Measurement]) -> None:
+        _add(self.open_sums, measurements)
+
+    def close_block(self, healthy_evidence: HealthyEvidence, is_healthy: bool) -> None:
+        """Passes on a block that was held long enough, or drops the held blocks in an alarm."""
+        self.closed_sums.append(self.open_sums)
+        self.open_sums = {}
+        if not is_healthy:
+            del self.closed_sums[:-CURRENT_BLOCKS]
+        elif len(self.closed_sums) > HELD_BLOCKS:
+            healthy_evidence.add_block(self.closed_sums.pop(0))
+
+    def values(self) -> dict[str, float]:
+        """The current value of each measurement."""
         sums: Sums = {}
-        for block in self.recent[-RECENT_BLOCKS:]:
-            _add(sums, _findings(block))
-        return ratios(sums)
+        for block in self.closed_sums[-CURRENT_BLOCKS:]:
+            _add(sums, _measurements(block))
+        return _ratios(sums)
 
 
-def ratios(sums: Sums) -> dict[str, float]:
-    return {name: top / bottom for name, (top, bottom) in sums.items() if bottom}
-
-
-def of_request(record: Record) -> Iterator[Finding]:
-    if record.ttft_seconds is not None:
-        yield "ttft", record.ttft_seconds, 1
-    if record.tpot_seconds is not None:
-        yield "tpot", record.tpot_seconds, 1
+def request_measurements(record: Record) -> Iterator[Measurement]:
+    """What one streamed request shows."""
+    for signal in _STREAM_SIGNALS:
+        if (seconds := signal.read(record)) is not None:
+            yield signal.name, seconds, 1
     if record.connect_seconds is not None:
         yield "connect", record.connect_seconds, 1
     if record.cached_tokens is not None and record.input_tokens:
@@ -67,27 +86,31 @@ def of_request(record: Record) -> Iterator[Finding]:
         yield "has_prefix", 1, 1
 
 
-def of_server(state: ServerState, before: ServerState | None, seconds: float) -> Iterator[Finding]:
+def server_measurements(
+    state: ServerState, previous: ServerState | None, elapsed_seconds: float
+) -> Iterator[Measurement]:
+    """The server's gauges, and the increases of its counters since the previous reading."""
     for name in ("running", "waiting", "kv_cache_usage"):
         if (value := getattr(state, name)) is not None:
             yield name, value, 1
 
-    def rose(name: str) -> float | None:
-        old, new = getattr(before, name, None), getattr(state, name)
+    def increase(counter: str) -> float | None:
+        old, new = getattr(previous, counter, None), getattr(state, counter)
         return None if old is None or new is None else counter_increase(old, new)
 
-    for name, top, bottom in (
-        ("preemptions", rose("preemptions"), seconds),
-        ("throughput", rose("output_tokens"), seconds),
-        ("server_ttft", rose("ttft_seconds"), rose("first_tokens")),
-        ("prefill", rose("prefill_seconds"), rose("input_tokens")),
-        ("hit_ratio", rose("prefix_cache_hits"), rose("prefix_cache_queries")),
+    for name, numerator, denominator in (
+        ("preemptions", increase("preemptions"), elapsed_seconds),
+        ("throughput", increase("output_tokens"), elapsed_seconds),
+        ("server_ttft", increase("ttft_seconds"), increase("first_tokens")),
+        ("prefill", increase("prefill_seconds"), increase("input_tokens")),
+        ("hit_ratio", increase("prefix_cache_hits"), increase("prefix_cache_queries")),
     ):
-        if top is not None and bottom is not None and bottom >= 0:
-            yield name, top, bottom
+        if numerator is not None and denominator is not None and denominator >= 0:
+            yield name, numerator, denominator
 
 
-def of_gpu(gpu: GpuState) -> Iterator[Finding]:
+def gpu_measurements(gpu: GpuState) -> Iterator[Measurement]:
+    """What one reading of a GPU shows."""
     if gpu.power_limit_watts:
         yield "power_limit", gpu.power_limit_watts, 1
     if gpu.utilization_ratio != 0:  # an idle GPU lowers its clocks by itself
@@ -97,11 +120,20 @@ def of_gpu(gpu: GpuState) -> Iterator[Finding]:
             yield "clock", gpu.sm_clock_hertz, 1
 
 
-def _findings(sums: Sums) -> Iterator[Finding]:
-    return ((name, *pair) for name, pair in sums.items())
+def _measurements(sums: Sums) -> Iterator[Measurement]:
+    for name, (numerator, denominator) in sums.items():
+        yield name, numerator, denominator
 
 
-def _add(sums: Sums, findings: Iterable[Finding]) -> None:
-    for name, top, bottom in findings:
-        above, below = sums.get(name, (0.0, 0.0))
-        sums[name] = above + top, below + bottom
+def _add(sums: Sums, measurements: Iterable[Measurement]) -> None:
+    for name, numerator, denominator in measurements:
+        numerators, denominators = sums.get(name, (0.0, 0.0))
+        sums[name] = numerators + numerator, denominators + denominator
+
+
+def _ratios(sums: Sums) -> dict[str, float]:
+    return {
+        name: numerator / denominator
+        for name, (numerator, denominator) in sums.items()
+        if denominator
+    }

@@ -44,7 +44,7 @@ def replay(records: tuple[Path, ...], json_file: Path | None) -> int:
             f"  began {format_time(alarm.onset)}, raised {format_time(alarm.raised_at)}, {end}"
         )
     requests = sum(history.requests for history in histories)
-    if not (alarms or any(normal.baselines for normal in watch.normals.values())):
+    if not (alarms or watch.has_any_baseline()):
         click.echo(f"{requests:,} requests are too little to judge: a baseline takes ten minutes")
         return exit_status.TOO_LITTLE_DATA
     click.echo(

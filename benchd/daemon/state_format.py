@@ -18,17 +18,16 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from benchd.alarm.baseline import Baseline, BlockHistory, Former, Limits
-from benchd.alarm.blocks import Block, OpenBlock
-from benchd.alarm.detector import (
-    ProbeDetectors,
-    RegressionDetector,
-    TargetContext,
-    WorkloadBaselines,
-)
-from benchd.alarm.evidence import Evidence, Usual
-from benchd.alarm.noise import Mean, NoiseModel
-from benchd.alarm.signal_detector import Alarm, SignalDetector
+from benchd.alarm.active_alarm import Alarm
+from benchd.alarm.baseline import Baseline, BlockHistory, PreviousLevel, Thresholds
+from benchd.alarm.blocks import Block, RawBlock
+from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.evidence import HealthyEvidence, RecentEvidence
+from benchd.alarm.noise import NoiseModel, RunningMean
+from benchd.alarm.probe_detector import ProbeDetector
+from benchd.alarm.signal_detector import SignalDetector
+from benchd.alarm.target_context import TargetContext
+from benchd.alarm.workload_baselines import WorkloadBaselines
 from benchd.core.events import AlarmSettings
 from benchd.core.samples import ServerState
 from benchd.daemon.pauses import Pause, Scope
@@ -241,7 +240,7 @@ def to_stored(detector: RegressionDetector, pauses: list[Pause]) -> StoredState:
     return StoredState(
         watch=StoredDetector(
             targets={name: _store_target(target) for name, target in detector.targets.items()},
-            normals={key: _store_workload(each) for key, each in detector.normals.items()},
+            normals={key: _store_workload(each) for key, each in detector.workloads.items()},
         ),
         pauses=[
             StoredPause(StoredScope(pause.scope.target, pause.scope.probe), pause.until)
@@ -251,15 +250,15 @@ def to_stored(detector: RegressionDetector, pauses: list[Pause]) -> StoredState:
 
 
 # Blocks are most of the state, and `attrgetter` builds their tuples without running Python code.
-_store_block = attrgetter("start", "typical", "mean", "tail")
+_store_block = attrgetter("start", "log_latency", "mean_log_latency", "tail_share")
 _store_mean = attrgetter("value", "weight")
 _read_server_metrics = attrgetter(*StoredServerMetrics.__struct_fields__)
 
 
 def _store_target(target: TargetContext) -> StoredTarget:
     server = None
-    if target.server:
-        time, metrics = target.server
+    if target.last_sample:
+        time, metrics = target.last_sample
         server = time, StoredServerMetrics(*_read_server_metrics(metrics))
     return StoredTarget(
         settings=StoredSettings(
@@ -275,32 +274,36 @@ def _store_target(target: TargetContext) -> StoredTarget:
     )
 
 
-def _store_probe(probe: ProbeDetectors) -> StoredProbe:
+def _store_probe(probe: ProbeDetector) -> StoredProbe:
     return StoredProbe(
-        normal=probe.normal,
-        tracks={name: _store_signal(probe.tracks[name]) for name in STORED_SIGNALS},
-        evidence=StoredRecentEvidence(open=probe.evidence.open, recent=probe.evidence.recent),
-        counted_at=probe.counted_at,
+        normal=probe.workload_key,
+        tracks={name: _store_signal(probe.signals[name]) for name in STORED_SIGNALS},
+        evidence=StoredRecentEvidence(
+            open=probe.evidence.open_sums, recent=probe.evidence.closed_sums
+        ),
+        counted_at=probe.last_usable_at,
         joined_at=probe.joined_at,
-        blind=probe.blind,
+        blind=probe.no_data,
     )
 
 
 def _store_signal(signal: SignalDetector) -> StoredSignal:
     return StoredSignal(
-        open=_store_raw_block(signal.open),
-        learned=[_store_raw_block(block) for block in signal.learned],
+        open=_store_raw_block(signal.open_block),
+        learned=[_store_raw_block(block) for block in signal.learning_blocks],
         recent=list(map(_store_block, signal.recent)),
-        unjudged=signal.unjudged,
-        waiting=signal.waiting,
-        history=StoredBlockHistory(typical=signal.history.typical, tail=signal.history.tail),
+        unjudged=signal.eligible_count,
+        waiting=signal.pending_count,
+        history=StoredBlockHistory(
+            typical=signal.history.log_latencies, tail=signal.history.tail_shares
+        ),
         alarm=_store_alarm(signal.alarm) if signal.alarm else None,
         cleared_at=signal.cleared_at,
     )
 
 
-def _store_raw_block(block: OpenBlock) -> StoredRawBlock:
-    return StoredRawBlock(start=block.start, seen=block.seen)
+def _store_raw_block(block: RawBlock) -> StoredRawBlock:
+    return StoredRawBlock(start=block.start, seen=block.observations)
 
 
 def _store_alarm(alarm: Alarm) -> StoredAlarm:
@@ -309,8 +312,8 @@ def _store_alarm(alarm: Alarm) -> StoredAlarm:
         onset=alarm.onset,
         ratio=alarm.ratio,
         in_tail=alarm.in_tail,
-        size=_store_mean(alarm.size),
-        recurring=alarm.recurring,
+        size=_store_mean(alarm.mean_excess),
+        recurring=alarm.intermittent,
         repeated=alarm.repeated,
         cause=alarm.cause,
         since=alarm.since,
@@ -325,44 +328,46 @@ def _store_workload(workload: WorkloadBaselines) -> StoredWorkload:
             for name in STORED_SIGNALS
             if name in workload.baselines
         },
-        usual=StoredHealthyEvidence(sums=workload.usual.sums, blocks=workload.usual.blocks),
+        usual=StoredHealthyEvidence(
+            sums=workload.healthy_evidence.sums, blocks=workload.healthy_evidence.blocks
+        ),
         shared=workload.shared,
         used_at=workload.used_at,
-        identity=workload.identity,
-        ailing_at=workload.ailing_at,
+        identity=workload.healthy_identity,
+        ailing_at=workload.unattributed_alarm_at,
         unfinished={
-            name: [_store_raw_block(block) for block in workload.unfinished[name]]
+            name: [_store_raw_block(block) for block in workload.unfinished_learning[name]]
             for name in STORED_SIGNALS
-            if name in workload.unfinished
+            if name in workload.unfinished_learning
         },
     )
 
 
 def _store_baseline(baseline: Baseline) -> StoredBaseline:
-    previous, thresholds = baseline.former, baseline.limits
+    previous, thresholds = baseline.previous_level, baseline.thresholds
     return StoredBaseline(
-        typical=_store_noise_model(baseline.typical),
+        typical=_store_noise_model(baseline.latency),
         tail=_store_noise_model(baseline.tail),
-        overlap=baseline.overlap,
-        founded_at=baseline.founded_at,
+        overlap=baseline.overlap_costs,
+        founded_at=baseline.level_set_at,
         age=baseline.age,
-        latest=baseline.latest,
+        latest=baseline.aged_until,
         former=_store_previous_level(previous) if previous else None,
         limits=StoredThresholds(
-            typical=thresholds.typical,
+            typical=thresholds.latency,
             tail=thresholds.tail,
-            noise=thresholds.noise,
+            noise=thresholds.latency_sigmas,
             age=thresholds.age,
             min_slowdown=thresholds.min_slowdown,
         ),
     )
 
 
-def _store_previous_level(previous: Former) -> StoredPreviousLevel:
+def _store_previous_level(previous: PreviousLevel) -> StoredPreviousLevel:
     return StoredPreviousLevel(
-        typical=_store_mean(previous.typical),
+        typical=_store_mean(previous.latency),
         tail=_store_mean(previous.tail),
-        founded_at=previous.founded_at,
+        founded_at=previous.level_set_at,
         until_age=previous.until_age,
     )
 
@@ -370,8 +375,8 @@ def _store_previous_level(previous: Former) -> StoredPreviousLevel:
 def _store_noise_model(model: NoiseModel) -> StoredNoiseModel:
     return StoredNoiseModel(
         level=_store_mean(model.level),
-        steps=list(map(_store_mean, model.steps)),
-        spread=_store_mean(model.spread),
+        steps=list(map(_store_mean, model.allan_variances)),
+        spread=_store_mean(model.total_variance),
     )
 
 
@@ -382,7 +387,7 @@ def from_stored(stored: StoredState) -> tuple[RegressionDetector, list[Pause]]:
     """The detector takes over the lists of `stored`, and goes on to change them."""
     detector = RegressionDetector(
         targets={name: _restore_target(target) for name, target in stored.watch.targets.items()},
-        normals={key: _restore_workload(each) for key, each in stored.watch.normals.items()},
+        workloads={key: _restore_workload(each) for key, each in stored.watch.normals.items()},
     )
     pauses = [
         Pause(Scope(target=pause.scope.target, probe=pause.scope.probe), pause.until)
@@ -403,42 +408,42 @@ def _restore_target(stored: StoredTarget) -> TargetContext:
             min_slowdown=stored.settings.min_slowdown,
         ),
         probes={name: _restore_probe(probe) for name, probe in stored.probes.items()},
-        server=sample,
+        last_sample=sample,
         identity=stored.identity,
         changes=stored.changes,
         seen_at=stored.seen_at,
     )
 
 
-def _restore_probe(stored: StoredProbe) -> ProbeDetectors:
-    return ProbeDetectors(
-        normal=stored.normal,
-        tracks={name: _restore_signal(signal) for name, signal in stored.tracks.items()},
-        evidence=Evidence(open=stored.evidence.open, recent=stored.evidence.recent),
-        counted_at=stored.counted_at,
+def _restore_probe(stored: StoredProbe) -> ProbeDetector:
+    return ProbeDetector(
+        workload_key=stored.normal,
+        signals={name: _restore_signal(signal) for name, signal in stored.tracks.items()},
+        evidence=RecentEvidence(open_sums=stored.evidence.open, closed_sums=stored.evidence.recent),
+        last_usable_at=stored.counted_at,
         joined_at=stored.joined_at,
-        blind=stored.blind,
+        no_data=stored.blind,
     )
 
 
 def _restore_signal(stored: StoredSignal) -> SignalDetector:
     return SignalDetector(
-        open=_restore_raw_block(stored.open),
-        learned=[_restore_raw_block(block) for block in stored.learned],
+        open_block=_restore_raw_block(stored.open),
+        learning_blocks=[_restore_raw_block(block) for block in stored.learned],
         recent=[
-            Block(start=start, typical=trimmed_mean, mean=mean, tail=tail)
+            Block(start=start, log_latency=trimmed_mean, mean_log_latency=mean, tail_share=tail)
             for start, trimmed_mean, mean, tail in stored.recent
         ],
-        unjudged=stored.unjudged,
-        waiting=stored.waiting,
-        history=BlockHistory(typical=stored.history.typical, tail=stored.history.tail),
+        eligible_count=stored.unjudged,
+        pending_count=stored.waiting,
+        history=BlockHistory(log_latencies=stored.history.typical, tail_shares=stored.history.tail),
         alarm=_restore_alarm(stored.alarm) if stored.alarm else None,
         cleared_at=stored.cleared_at,
     )
 
 
-def _restore_raw_block(stored: StoredRawBlock) -> OpenBlock:
-    return OpenBlock(start=stored.start, seen=stored.seen)
+def _restore_raw_block(stored: StoredRawBlock) -> RawBlock:
+    return RawBlock(start=stored.start, observations=stored.seen)
 
 
 def _restore_alarm(stored: StoredAlarm) -> Alarm:
@@ -447,8 +452,8 @@ def _restore_alarm(stored: StoredAlarm) -> Alarm:
         onset=stored.onset,
         ratio=stored.ratio,
         in_tail=stored.in_tail,
-        size=_restore_mean(stored.size),
-        recurring=stored.recurring,
+        mean_excess=_restore_mean(stored.size),
+        intermittent=stored.recurring,
         repeated=stored.repeated,
         cause=stored.cause,
         since=stored.since,
@@ -459,12 +464,12 @@ def _restore_alarm(stored: StoredAlarm) -> Alarm:
 def _restore_workload(stored: StoredWorkload) -> WorkloadBaselines:
     return WorkloadBaselines(
         baselines={name: _restore_baseline(each) for name, each in stored.baselines.items()},
-        usual=Usual(sums=stored.usual.sums, blocks=stored.usual.blocks),
+        healthy_evidence=HealthyEvidence(sums=stored.usual.sums, blocks=stored.usual.blocks),
         shared=stored.shared,
         used_at=stored.used_at,
-        identity=stored.identity,
-        ailing_at=stored.ailing_at,
-        unfinished={
+        healthy_identity=stored.identity,
+        unattributed_alarm_at=stored.ailing_at,
+        unfinished_learning={
             name: [_restore_raw_block(block) for block in blocks]
             for name, blocks in stored.unfinished.items()
         },
@@ -473,28 +478,28 @@ def _restore_workload(stored: StoredWorkload) -> WorkloadBaselines:
 
 def _restore_baseline(stored: StoredBaseline) -> Baseline:
     return Baseline(
-        typical=_restore_noise_model(stored.typical),
+        latency=_restore_noise_model(stored.typical),
         tail=_restore_noise_model(stored.tail),
-        overlap=stored.overlap,
-        founded_at=stored.founded_at,
+        overlap_costs=stored.overlap,
+        level_set_at=stored.founded_at,
         age=stored.age,
-        latest=stored.latest,
-        former=_restore_previous_level(stored.former) if stored.former else None,
-        limits=Limits(
-            typical=stored.limits.typical,
+        aged_until=stored.latest,
+        previous_level=_restore_previous_level(stored.former) if stored.former else None,
+        thresholds=Thresholds(
+            latency=stored.limits.typical,
             tail=stored.limits.tail,
-            noise=stored.limits.noise,
+            latency_sigmas=stored.limits.noise,
             age=stored.limits.age,
             min_slowdown=stored.limits.min_slowdown,
         ),
     )
 
 
-def _restore_previous_level(stored: StoredPreviousLevel) -> Former:
-    return Former(
-        typical=_restore_mean(stored.typical),
+def _restore_previous_level(stored: StoredPreviousLevel) -> PreviousLevel:
+    return PreviousLevel(
+        latency=_restore_mean(stored.typical),
         tail=_restore_mean(stored.tail),
-        founded_at=stored.founded_at,
+        level_set_at=stored.founded_at,
         until_age=stored.until_age,
     )
 
@@ -502,11 +507,11 @@ def _restore_previous_level(stored: StoredPreviousLevel) -> Former:
 def _restore_noise_model(stored: StoredNoiseModel) -> NoiseModel:
     return NoiseModel(
         level=_restore_mean(stored.level),
-        steps=[_restore_mean(variance) for variance in stored.steps],
-        spread=_restore_mean(stored.spread),
+        allan_variances=[_restore_mean(variance) for variance in stored.steps],
+        total_variance=_restore_mean(stored.spread),
     )
 
 
-def _restore_mean(stored: StoredMean) -> Mean:
+def _restore_mean(stored: StoredMean) -> RunningMean:
     value, weight = stored
-    return Mean(value=value, weight=weight)
+    return RunningMean(value=value, weight=weight)
