@@ -3,6 +3,7 @@ import json
 import pytest
 
 from benchd.core.errors import UserError
+from benchd.core.events import AlarmSettings, Removed, Started
 from benchd.export.jsonl import encode_line
 from benchd.results.records_file import RecordsReader
 from tests.helpers import cli
@@ -22,6 +23,26 @@ async def test_replay(tmp_path, seconds, factor, status):
         assert (alarm["target"], alarm["probe"], alarm["signal"]) == ("t", "p", "ttft")
         assert (alarm["cleared_at"], alarm["cause"]) == (None, "unknown")
         assert START + 1780 < alarm["onset"] < alarm["raised_at"] and 2.5 < alarm["ratio"] < 3.5
+
+
+@pytest.mark.parametrize(
+    ("settings", "period"),
+    [
+        (None, "10 minutes"),
+        (AlarmSettings(30, 120), "60 minutes"),
+        (AlarmSettings(5, 16), "80 seconds"),
+    ],
+)
+async def test_too_little_data_names_the_recorded_learning_period(tmp_path, settings, period):
+    entries = [
+        Started(time=START, target="t", settings=settings),
+        *history(30, group="g"),
+        Removed(time=START + 30, target="t", probe="p"),
+        Removed(time=START + 30, target="t"),
+    ]
+    (records := tmp_path / "records.jsonl").write_bytes(b"".join(map(encode_line, entries)))
+    status, output = await cli("replay", records)
+    assert status == 3 and f"Learning takes {period} of" in output
 
 
 def test_files_as_they_come(tmp_path):

@@ -1,5 +1,6 @@
-"""`benchd replay`."""
+"""`benchd replay`: runs the regression alarm over records files."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -7,51 +8,100 @@ import msgspec
 
 from benchd.alarm.description import describe
 from benchd.alarm.detector import RegressionDetector
-from benchd.alarm.replay import replay as run_replay
+from benchd.alarm.replay import PastAlarm
+from benchd.alarm.replay import replay as find_alarms
 from benchd.cli import exit_status
 from benchd.cli.options import FILE
 from benchd.core import files
+from benchd.core.events import AlarmSettings, Entry, Started
 from benchd.core.record import Record
 from benchd.core.text import format_time, printable
 from benchd.results.records_file import RecordsReader
 
 
-@click.command()
+@click.command(short_help="Run the latency regression alarm over recorded requests.")
 @click.argument("records", type=FILE, nargs=-1, required=True)
-@click.option("--json", "json_file", type=FILE, help="Write the alarms.")
+@click.option(
+    "--json",
+    "json_file",
+    type=FILE,
+    help="Write the alarms to this file as JSON, with their times, ratios, causes and evidence.",
+)
 def replay(records: tuple[Path, ...], json_file: Path | None) -> int:
-    """Run the regression alarm over recorded history. The files may be given in any order."""
+    """Run the latency regression alarm over recorded requests, and list the alarms that it raises.
+
+    RECORDS are one or more files written with --records, plain or compressed with gzip. Files may
+    be given in any order; if one of them is a pipe, give them oldest first.
+
+    The alarm learns a baseline for each probe's time to first token (TTFT) and time per output
+    token (TPOT) from the start of the records. It uses the alarm settings that the daemon recorded,
+    or the defaults if there are none. It finds the same alarms as the daemon did, provided that the
+    records go back to when the daemon began to learn its baselines.
+
+    The exit status is 0 if there was no alarm, 1 if there was one, and 3 if the records were too
+    short for any probe to learn a baseline.
+    """
     files.check_writable([json_file], read=records)
     if len(records) > 1 and all(path.is_file() for path in records):  # a pipe reads only once
-        records = tuple(sorted(records, key=_first_request))
-    histories, watch = [RecordsReader(path) for path in records], RegressionDetector()
-    alarms = run_replay((entry for history in histories for entry in history), watch)
-    for warning in filter(None, (history.warning for history in histories)):
-        click.echo(f"Warning: {printable(warning)}", err=True)
+        records = tuple(sorted(records, key=_first_request_time))
+    readers = [RecordsReader(path) for path in records]
+    # The detector drops a target's settings when the target is removed, so they are noted here.
+    settings_by_target: dict[str, AlarmSettings] = {}
+
+    def entries() -> Iterator[Entry]:
+        for reader in readers:
+            for entry in reader:
+                if isinstance(entry, Started):
+                    settings_by_target[entry.target] = entry.settings or AlarmSettings()
+                yield entry
+
+    detector = RegressionDetector()
+    alarms = find_alarms(entries(), detector)
+    for reader in readers:
+        if reader.warning:
+            click.echo(f"Warning: {printable(reader.warning)}", err=True)
     if json_file:
         files.write_output(json_file, msgspec.json.encode({"v": 1, "alarms": alarms}) + b"\n")
     for alarm in alarms:
-        what = describe(
-            alarm.signal, alarm.ratio, alarm.cause, alarm.since, alarm.evidence, past=True
-        )
-        end = (
-            f"cleared {format_time(alarm.cleared_at)}"
-            if alarm.cleared_at
-            else "still up at the end"
-        )
-        click.echo(printable(f"{alarm.target}/{alarm.probe}: {what}"))
-        click.echo(
-            f"  began {format_time(alarm.onset)}, raised {format_time(alarm.raised_at)}, {end}"
-        )
-    requests = sum(history.requests for history in histories)
-    if not (alarms or watch.has_any_baseline()):
-        click.echo(f"{requests:,} requests are too little to judge: a baseline takes ten minutes")
-        return exit_status.TOO_LITTLE_DATA
+        _print_alarm(alarm)
+    requests = _count(sum(reader.requests for reader in readers), "request")
+    if alarms:
+        click.echo(f"{_count(len(alarms), 'alarm')} in {requests}")
+        return exit_status.SERVER_FAILED
+    if detector.has_any_baseline():
+        click.echo(f"No alarms in {requests}")
+        return exit_status.OK
+    settings = list(settings_by_target.values()) or [AlarmSettings()]
+    periods = dict.fromkeys(_learning_period(each) for each in settings)
     click.echo(
-        f"{len(alarms) or 'No'} alarm{'' if len(alarms) == 1 else 's'} in {requests:,} requests"
+        f"Too little data to judge: no probe learned a baseline from {requests}. "
+        f"Learning takes {' or '.join(periods)} of successful streamed requests, "
+        "and longer if they are sparse."
     )
-    return exit_status.SERVER_FAILED if alarms else exit_status.OK
+    return exit_status.TOO_LITTLE_DATA
 
 
-def _first_request(path: Path) -> float:
+def _first_request_time(path: Path) -> float:
     return next((entry.time for entry in RecordsReader(path) if isinstance(entry, Record)), 0.0)
+
+
+def _print_alarm(alarm: PastAlarm) -> None:
+    summary = describe(
+        alarm.signal, alarm.ratio, alarm.cause, alarm.since, alarm.evidence, past=True
+    )
+    end = "still up at the end of the records"
+    if alarm.cleared_at:
+        end = f"cleared {format_time(alarm.cleared_at)}"
+    click.echo(printable(f"{alarm.target}/{alarm.probe}: {summary}"))
+    click.echo(f"  began {format_time(alarm.onset)}, raised {format_time(alarm.raised_at)}, {end}")
+
+
+def _learning_period(settings: AlarmSettings) -> str:
+    seconds = settings.learning_blocks * settings.block
+    if seconds % 60 == 0:
+        return _count(seconds / 60, "minute")
+    return _count(seconds, "second")
+
+
+def _count(number: float, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,.12g} {noun}s"
