@@ -25,13 +25,13 @@ seeds = itertools.count(FIRST_SEED)
 def false_alarms() -> None:
     rows = []
     for sigma, correlation in NOISES:
-        # One long life, and many young ones: a new baseline is the least sure of itself.
-        lives = [DAYS * 2 // 3 * DAY] + [DAY // 4] * (DAYS // 3 * 4)
+        # One long history and many short ones, because a new baseline is the least certain.
+        lengths = [DAYS * 2 // 3 * DAY] + [DAY // 4] * (DAYS // 3 * 4)
         count = sum(
-            len(replay(history(life, next(seeds), sigma=sigma, correlation=correlation)))
-            for life in lives
+            len(replay(history(length, next(seeds), sigma=sigma, correlation=correlation)))
+            for length in lengths
         )
-        rows.append([f"{sigma}", f"{correlation}", f"{count} in {sum(lives) / DAY:.0f} days"])
+        rows.append([f"{sigma}", f"{correlation}", f"{count} in {sum(lengths) / DAY:.0f} days"])
     print(table(["Noise", "Correlation", "False alarms"], rows), flush=True)
 
 
@@ -46,21 +46,22 @@ def first(alarms: list[PastAlarm], field: str, since: float) -> float:
 
 
 def delays() -> None:
-    troubles = {f"×{factor}": functools.partial(step, factor) for factor in (2, 1.5, 1.25)}
-    troubles["A fifth four times slower"] = slow_fifth
+    slowdowns = {f"×{factor}": functools.partial(step, factor) for factor in (2, 1.5, 1.25)}
+    slowdowns["20% of requests four times slower than the rest"] = slow_fifth
     rows = []
-    for name, trouble in troubles.items():
+    for name, slowdown in slowdowns.items():
         cells, clearing, extra = [], [], 0
         for since in BASELINES.values():
             trials = [
-                replay(history(since + 2 * HOUR, next(seeds), trouble(since, since + HOUR)))
+                replay(history(since + 2 * HOUR, next(seeds), slowdown(since, since + HOUR)))
                 for _ in range(TRIALS)
             ]
             cells.append(minutes(first(alarms, "raised_at", since) for alarms in trials))
             clearing += [first(alarms, "cleared_at", since + HOUR) for alarms in trials if alarms]
             extra += sum(len(alarms[1:]) for alarms in trials)
         rows.append([name, *cells, minutes(clearing), str(extra)])
-    head = ["Slowdown", *(f"Delay after {age}" for age in BASELINES), "Clearing", "Repeated alarms"]
+    delay_columns = [f"Delay, {age} baseline" for age in BASELINES]
+    head = ["Slowdown", *delay_columns, "Time to clear", "Repeated alarms"]
     print(table(head, rows), flush=True)
 
 
@@ -73,8 +74,9 @@ def creeps() -> None:
     sizes = sorted(creep()(first(alarms, "raised_at", 0)) - 1 for alarms in lasting)
     counts = sorted(map(len, trials))
     print(
-        f"A creep of 2% a day gave an alarm that lasted over an hour at {sizes[0]:.0%} to "
-        f"{sizes[-1]:.0%}, and {counts[0]} to {counts[-1]} alarms in its first 11 days.\n"
+        "Gradual slowdown. In five trials, latency rose by 2% per day. The first alarm that lasted "
+        f"more than an hour came when latency was {sizes[0]:.0%} to {sizes[-1]:.0%} above its "
+        f"starting level. Each trial had {counts[0]} to {counts[-1]} alarms in its first 11 days.\n"
     )
 
 
@@ -87,8 +89,10 @@ def causes() -> None:
             alarms = staged(cause, next(seeds), other_users=other_users)
             named[alarms[0].cause if alarms else "no alarm"] += 1
         others = ", ".join(f"{n} {name}" for name, n in named.items() if name != cause)
-        rows.append([f"`{cause}`", f"{named[cause]} of {named.total()}", others])
-    print(table(["Staged in the simulator", "Named rightly", "Otherwise"], rows), flush=True)
+        score = f"{named[cause]} of {named.total()}"
+        rows.append([f"`{cause}`", f"{score} (otherwise {others})" if others else score])
+    head = ["Injected cause", "Trials in which the alarm named that cause"]
+    print(table(head, rows), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,23 @@
-"""Stages causes on the real llama.cpp under the daemon's defaults, and scores the alarm.
+"""Injects causes into a real llama.cpp under the daemon's defaults, and scores the alarm.
 
 python -m benchmarks.recording FILE first makes the recording, in 50 minutes, if it is not there.
 """
 
 import asyncio
 import contextlib
+import itertools
 import json
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from benchd.alarm.replay import replay
+from benchd.alarm.replay import PastAlarm, replay
+from benchd.core.signals import SIGNALS
 from benchd.results.records_file import RecordsReader
 from benchmarks.harness import BENCHD, SERVE, SERVER_CORE, free_port, server, started, table
 
-# Minutes, and the cause that is staged during them.
+# Minutes, and the cause that is injected during them.
 STAGES = (
     (15, None),
     *((4, "slower_prefill"), (5, None)),
@@ -72,29 +74,34 @@ async def record(path: Path) -> list[tuple[float, str | None]]:
     return [*stages, (time.time(), None)]
 
 
+def describe_alarm(alarm: PastAlarm, stage_start: float, stage_end: float) -> str:
+    delay = (alarm.raised_at - stage_start) / 60
+    text = f"{SIGNALS[alarm.signal].label} ×{alarm.ratio:.1f}, raised after {delay:.1f} min and "
+    if alarm.cleared_at is None:
+        return text + "never cleared"
+    minutes = (alarm.cleared_at - stage_end) / 60
+    side = "after" if minutes >= 0 else "before"
+    return text + f"cleared {abs(minutes):.1f} min {side} the stage ended"
+
+
+def describe_stage(alarms: list[PastAlarm], start: float, end: float) -> str:
+    if not alarms:
+        return "None"
+    timings = [describe_alarm(alarm, start, end) for alarm in alarms]
+    causes = [f"`{a.cause}` since {a.since}" if a.since else f"`{a.cause}`" for a in alarms]
+    if len(alarms) == 2 and causes[0] == causes[1]:
+        return ". ".join([*timings, f"Both alarms named {causes[0]}"])
+    pairs = zip(timings, causes, strict=True)
+    return ". ".join(f"{timing}. It named {cause}" for timing, cause in pairs)
+
+
 def score(path: Path, stages: list[tuple[float, str | None]]) -> None:
     alarms, rows = replay(RecordsReader(path)), []
-    for (start, cause), (end, _) in zip(stages, stages[1:], strict=False):  # noqa: RUF007
-        cells = [
-            f"{a.signal.upper()} ×{a.ratio:.1f} after {(a.raised_at - start) / 60:.1f} min"
-            + f", `{a.cause}`"
-            + (f" since {a.since}" if a.since else "")
-            + (
-                f"; cleared {(a.cleared_at - end) / 60:.1f} min after"
-                if a.cleared_at
-                else "; never cleared"
-            )
-            for a in alarms
-            if start <= a.raised_at < end
-        ]
-        rows.append(
-            [
-                f"`{cause}`" if cause else "Healthy",
-                f"{(end - start) / 60:.0f}",
-                ". ".join(cells) or "None",
-            ]
-        )
-    print(table(["Stage", "Minutes", "Alarms"], rows))
+    for (start, cause), (end, _) in itertools.pairwise(stages):
+        raised = [alarm for alarm in alarms if start <= alarm.raised_at < end]
+        stage = f"`{cause}`" if cause else "Healthy"
+        rows.append([stage, f"{(end - start) / 60:.0f}", describe_stage(raised, start, end)])
+    print(table(["Stage", "Length, minutes", "Alarms"], rows))
 
 
 if __name__ == "__main__":
