@@ -17,7 +17,7 @@ from benchd.core.errors import UserError
 from benchd.core.files import lock_folder, replace_file
 from benchd.core.json_limits import DECODE_ERRORS
 from benchd.daemon.pauses import Pause
-from benchd.daemon.state_format import FORMAT_VERSION, StoredState, from_stored, to_stored
+from benchd.daemon.state_format import FORMAT_VERSION, StoredState, from_stored, to_stored_json
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class _Envelope(Struct):
 
 def encode_state(state: State) -> bytes:
     """A snapshot of the state as JSON, for `StateFolder.save`."""
-    return msgspec.json.encode(to_stored(state.watch, state.pauses))
+    return to_stored_json(state.watch, state.pauses)
 
 
 def decode_state(encoded: bytes | msgspec.Raw) -> State:

@@ -12,9 +12,11 @@ Times are Unix times in seconds. A "log latency" is the natural logarithm of a l
 A "span" is the length of a window, in blocks.
 """
 
+from functools import partial
 from operator import attrgetter
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
@@ -235,18 +237,23 @@ class StoredState(Struct, frozen=True):
 # dictionaries of plain values are shared and not copied.
 
 
-def to_stored(detector: RegressionDetector, pauses: list[Pause]) -> StoredState:
-    """The result shares lists with the detector, so encode it before the detector runs again."""
-    return StoredState(
-        watch=StoredDetector(
-            targets={name: _store_target(target) for name, target in detector.targets.items()},
-            normals={key: _store_workload(each) for key, each in detector.workloads.items()},
-        ),
-        pauses=[
+def to_stored_json(detector: RegressionDetector, pauses: list[Pause]) -> bytes:
+    """The JSON of a `StoredState`.
+
+    The encoder calls each target's and workload's conversion when it reaches it, and frees the
+    result before the next. Converting them all first takes twice as long, largely because the many
+    live tuples set off full garbage collections.
+    """
+    targets = {name: partial(_store_target, each) for name, each in detector.targets.items()}
+    workloads = {key: partial(_store_workload, each) for key, each in detector.workloads.items()}
+    state = {
+        "watch": {"targets": targets, "normals": workloads},
+        "pauses": [
             StoredPause(StoredScope(pause.scope.target, pause.scope.probe), pause.until)
             for pause in pauses
         ],
-    )
+    }
+    return msgspec.json.encode(state, enc_hook=lambda convert: convert())
 
 
 # Blocks are most of the state, and `attrgetter` builds their tuples without running Python code.
