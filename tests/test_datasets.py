@@ -2,21 +2,26 @@
 
 import base64
 import contextlib
+import enum
 import gzip
+import hashlib
 import itertools
 import json
 import struct
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchd.config.probe import ProbeConfig
+from benchd.config.probe import Expect, ProbeConfig
 from benchd.core.errors import UserError
+from benchd.core.request import Message
 from benchd.workload import dataset
 from benchd.workload.calibration import fit
 from benchd.workload.dataset import Dataset
-from benchd.workload.rows import Unusable, perf_analyzer_row, row_of
+from benchd.workload.digest import dataset_digest, row_text
+from benchd.workload.rows import DatasetRow, Unusable, perf_analyzer_row, row_of
 from benchd.workload.source import RequestSource, with_trace_timing
 
 
@@ -160,6 +165,88 @@ def test_perf_analyzers_packed_values_and_validation(tmp_path):
     content = {"data": [entry], "validation_data": [{"output_ids": [8, 9]}]}
     [row] = rows(saved(tmp_path, json.dumps(content)))
     assert (row.token_ids, row.output_tokens, row.expect.token_ids) == ((5, 6, 7), 4, (8, 9))
+
+
+def released_text(**changes):
+    """The text that release 0.1.0 hashed for a row. Stored baselines depend on every byte."""
+    return (
+        "Row(prompt={prompt}, history={history}, token_ids={token_ids}, images=(), "
+        "output_tokens={output_tokens}, answer=None, force_length={force_length}, extra={extra}, "
+        "expect={expect}, at={at}, input_tokens={input_tokens}, blocks={blocks})"
+    ).format_map(
+        dict.fromkeys(("history", "token_ids", "blocks"), "()")
+        | dict.fromkeys(("output_tokens", "expect", "at", "input_tokens"), "None")
+        | {"prompt": "''", "force_length": "True", "extra": "{}"}
+        | changes
+    )
+
+
+SYSTEM, SYSTEM_TEXT = Message("system", "s"), "Message(role='system', content='s')"
+RELEASED_TEXTS = {
+    "quotes": (row_of('it\'s "é"\n'), released_text(prompt=r"""'it\'s "é"\n'""")),
+    "one message": (DatasetRow(history=(SYSTEM,)), released_text(history=f"({SYSTEM_TEXT},)")),
+    "two messages": (
+        DatasetRow(history=(SYSTEM, SYSTEM)),
+        released_text(history=f"({SYSTEM_TEXT}, {SYSTEM_TEXT})"),
+    ),
+    "perf_analyzer": (
+        perf_analyzer_row({"input_ids": [5], "t": {"b64": "AAE="}}, {"output_ids": [8, 9]}),
+        released_text(
+            token_ids="(5,)",
+            force_length="False",
+            extra=r"{'t': {'raw': b'\x00\x01', 'shape': None}}",
+            expect="Expect(text=None, token_ids=(8, 9), contains=None, pattern=None, json=False, "
+            "length=False, finish_reason=None, no_repetition=False)",
+        ),
+    ),
+    "trace": (
+        row_of({"timestamp": 1500, "input_length": 3, "output_length": 4, "hash_ids": [0]}),
+        released_text(at="1.5", input_tokens="3", output_tokens="4", blocks="(0,)"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED_TEXTS)
+def test_a_rows_text_form_is_the_released_one(name):
+    row, text = RELEASED_TEXTS[name]
+    assert row_text(row) == text
+
+
+def test_the_digest_is_the_hash_of_the_first_thousand_rows(tmp_path):
+    path = saved(tmp_path, "".join(f"{n}\n" for n in range(1001)))
+    text = "".join(released_text(prompt=f"'{n}'") for n in range(1000))
+    assert dataset_digest(Dataset(path)) == hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def test_class_names_and_added_fields_at_their_defaults_do_not_change_the_text_form():
+    class Effort(enum.StrEnum):
+        LOW = "low"
+
+    class Tool(msgspec.Struct):
+        name: str
+        effort: Effort | None = None
+
+    class LaterMessage(Message, frozen=True):
+        name: str | None = None
+
+    class LaterExpect(Expect, frozen=True):
+        schema: dict = {}
+
+    class LaterRow(DatasetRow, frozen=True, kw_only=True):
+        weight: int = 1
+        tools: tuple[Tool, ...] = ()
+
+    def text(name=None, schema=None, **added):
+        history, expect = (LaterMessage("system", "s", name),), LaterExpect(schema=schema or {})
+        return row_text(LaterRow(history=history, expect=expect, **added))
+
+    before = row_text(DatasetRow(history=(SYSTEM,), expect=Expect()))
+    assert text() == before
+    assert text(name="n") == before.replace("'s')", "'s', name='n')")
+    assert text(schema={"a": 1}) == before.replace("False), at", "False, schema={['a', 1]}), at")
+    assert text(weight=0, tools=(Tool("a"), Tool("b", Effort.LOW))) == (
+        before[:-1] + ", tools=[(name='a'), (effort='low', name='b')], weight=0)"
+    )
 
 
 KEYS = st.sampled_from(

@@ -18,7 +18,7 @@ from benchd.core import json_limits
 from benchd.core.errors import UserError
 from benchd.core.files import open_file, unreadable
 from benchd.workload import rows, traces
-from benchd.workload.rows import Row, Unusable
+from benchd.workload.rows import DatasetRow, Unusable
 
 MAX_ROW_CHARS, MAX_WHOLE_CHARS = 32 << 20, 256 << 20
 MAX_USELESS = 100_000  # lines or rows in a row, of which a small gzip file can hold billions
@@ -30,11 +30,11 @@ _OBJECT = re.compile(r"""\s*\{\s*(["'}]|\w+\s*:|$)""")  # broken JSON too, but n
 _ARRAY = re.compile(r'\s*\[\s*([{"\]]|$)')
 
 # Where it is in the file, its size, and what makes it a Row or says why it is none.
-_Item = tuple[str, int, Callable[[], Row]]
+_Item = tuple[str, int, Callable[[], DatasetRow]]
 
 
 class Dataset:
-    def __init__(self, path: Path, check: Callable[[Row], None] = lambda row: None) -> None:
+    def __init__(self, path: Path, check: Callable[[DatasetRow], None] = lambda row: None) -> None:
         self.path = path
         self.skipped: Counter[str] = Counter()  # by reason, in one pass
         self._first_places: dict[str, str] = {}
@@ -49,7 +49,7 @@ class Dataset:
             for reason, count in self.skipped.most_common()
         ]
 
-    def rows(self) -> Generator[tuple[Row, int], None, None]:
+    def rows(self) -> Generator[tuple[DatasetRow, int], None, None]:
         """One pass, each row with its size."""
         self._passes += 1
         counting, usable, useless = self._passes == 1, False, 0
@@ -121,13 +121,13 @@ def _lines(file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _line_items(file: TextIO, read: Callable[[str], Row]) -> Iterator[_Item]:
+def _line_items(file: TextIO, read: Callable[[str], DatasetRow]) -> Iterator[_Item]:
     for number, line in enumerate(_lines(file), 1):
         if line.strip():
             yield f"line {number}", len(line), partial(read, line.strip())
 
 
-def _json_row(line: str) -> Row:
+def _json_row(line: str) -> DatasetRow:
     json_limits.check_json(line)
     try:
         return rows.row_of(json.loads(line.rstrip(",")))

@@ -45,7 +45,7 @@ class Unusable(Exception):
     """A row to skip. The message is the reason, the same for all rows of its kind."""
 
 
-class Row(Struct, frozen=True, kw_only=True):
+class DatasetRow(Struct, frozen=True, kw_only=True):
     prompt: str = ""
     history: tuple[Message, ...] = ()
     token_ids: tuple[int, ...] = ()
@@ -61,10 +61,10 @@ class Row(Struct, frozen=True, kw_only=True):
     blocks: tuple[int, ...] = ()
 
 
-def row_of(item: Any) -> Row:
+def row_of(item: Any) -> DatasetRow:
     try:
         if isinstance(item, str):
-            return _usable(Row(prompt=item))
+            return _usable(DatasetRow(prompt=item))
         fields = {key.strip().lower(): value for key, value in _typed(item, dict[str, Any]).items()}
         if "conversations" in fields or "conversation" in fields:
             return _usable(_conversation(fields))
@@ -75,7 +75,7 @@ def row_of(item: Any) -> Row:
                 filter(None, _typed([fields.get("input"), fields["instruction"]], list[str | None]))
             )
             words = len(_typed(fields.get("output") or "", str).split())
-            return _usable(Row(prompt=prompt, output_tokens=int(words * 1.3) or None))
+            return _usable(DatasetRow(prompt=prompt, output_tokens=int(words * 1.3) or None))
         return _usable(
             _request(fields, {key: fields[key] for key in _SAMPLING_KEYS if key in fields})
         )
@@ -87,7 +87,7 @@ def _typed(value: Any, kind: Any) -> Any:
     return msgspec.convert(value, kind, strict=False)
 
 
-def _usable(row: Row) -> Row:
+def _usable(row: DatasetRow) -> DatasetRow:
     if not (row.prompt.strip() or row.token_ids):
         raise Unusable("it has no prompt")
     try:
@@ -113,7 +113,7 @@ def _messages(turns: Any) -> list[Message]:
     return found
 
 
-def _conversation(fields: dict[str, Any]) -> Row:
+def _conversation(fields: dict[str, Any]) -> DatasetRow:
     """ShareGPT and LLaVA: the first turn is the prompt, and the second gives the length."""
     every = _typed(fields.get("conversations") or fields.get("conversation") or [], list[Any])
     turns = _messages(every[:3])
@@ -127,7 +127,7 @@ def _conversation(fields: dict[str, Any]) -> Row:
     prompt = turns[0].content
     if images:
         prompt = " ".join(filter(None, map(str.strip, prompt.split("<image>"))))
-    return Row(prompt=prompt, history=system, images=images, answer=turns[1].content)
+    return DatasetRow(prompt=prompt, history=system, images=images, answer=turns[1].content)
 
 
 def _images(fields: dict[str, Any]) -> tuple[str, ...]:
@@ -135,7 +135,7 @@ def _images(fields: dict[str, Any]) -> tuple[str, ...]:
     return tuple(_typed([named] if isinstance(named, str) else named, list[str]))
 
 
-def _mooncake(fields: dict[str, Any]) -> Row:
+def _mooncake(fields: dict[str, Any]) -> DatasetRow:
     milliseconds = _typed(fields.get("timestamp"), float)
     blocks = _typed(fields.get("hash_ids") or (), tuple[int, ...])
     return trace_row(
@@ -145,7 +145,7 @@ def _mooncake(fields: dict[str, Any]) -> Row:
 
 def trace_row(
     at: float, input_tokens: Any, output_tokens: Any, blocks: tuple[int, ...] = ()
-) -> Row:
+) -> DatasetRow:
     try:
         lengths = _typed((input_tokens, output_tokens), tuple[Tokens, Tokens])
     except msgspec.ValidationError:
@@ -154,10 +154,12 @@ def trace_row(
         raise Unusable("it has no tokens, as a failed request does")
     if not abs(at) < 1e12:
         raise Unusable("its time cannot be read")
-    return Row(at=at, input_tokens=lengths[0], output_tokens=lengths[1], blocks=blocks)
+    return DatasetRow(at=at, input_tokens=lengths[0], output_tokens=lengths[1], blocks=blocks)
 
 
-def _request(fields: dict[str, Any], extra: dict[str, Any], force_length: bool = True) -> Row:
+def _request(
+    fields: dict[str, Any], extra: dict[str, Any], force_length: bool = True
+) -> DatasetRow:
     history: list[Message] = []
     prompt = next((fields[key] for key in (*_PROMPT_KEYS, "input") if key in fields), "")
     if "messages" in fields:
@@ -167,7 +169,7 @@ def _request(fields: dict[str, Any], extra: dict[str, Any], force_length: bool =
         prompt = history.pop().content if history[-1].role == "user" else ""
     length = next((fields[key] for key in _LENGTH_KEYS if fields.get(key) is not None), None)
     forcing = [fields[key] for key in _FORCING_KEYS if key in fields]
-    return Row(
+    return DatasetRow(
         prompt=_typed(prompt or "", str),
         history=tuple(history),
         token_ids=_typed(fields.get("input_ids") or (), tuple[int, ...]),
@@ -179,7 +181,7 @@ def _request(fields: dict[str, Any], extra: dict[str, Any], force_length: bool =
     )
 
 
-def perf_analyzer_row(entry: Any, validation: Any) -> Row:
+def perf_analyzer_row(entry: Any, validation: Any) -> DatasetRow:
     """An entry names a model's inputs, and only what it says about the length holds."""
     try:
         fields = {

@@ -1,7 +1,5 @@
 """A probe's requests, one after another."""
 
-import contextlib
-import hashlib
 import itertools
 import os
 import random
@@ -18,13 +16,13 @@ from benchd.core.request import Attachment, Message, Request
 from benchd.workload import media, synthetic
 from benchd.workload.calibration import Fit
 from benchd.workload.dataset import Dataset
-from benchd.workload.rows import Row, Unusable
+from benchd.workload.digest import dataset_digest
+from benchd.workload.rows import DatasetRow, Unusable
 from benchd.workload.synthetic import UNIQUE_WORDS
 from benchd.workload.tokenizer import tokenizer_of
 
 # A file is shuffled through a pool of this size, so a large one need not be read before a run.
 POOL_ROWS, POOL_CHARS = 20_000, 64 << 20
-DIGEST_ROWS, DIGEST_CHARS = 1000, 16 << 20
 BLOCK_TOKENS = 512  # in Mooncake's traces
 TOKENS_A_WORD, CHARS_A_TOKEN = 1.3, 4
 
@@ -32,7 +30,7 @@ TOKENS_A_WORD, CHARS_A_TOKEN = 1.3, 4
 class PlannedRow(NamedTuple):
     """A row, and the pass through the file that it is from."""
 
-    row: Row
+    row: DatasetRow
     salt: str = ""
 
 
@@ -57,12 +55,12 @@ class RequestSource:
         self.dataset = Dataset(probe.dataset, self._check) if probe.dataset else None
         self.trouble: str | None = None  # why the file's rows end early
         self.starved = False  # it gives none at all now, and the last one stands in
-        self.first = PlannedRow(Row(prompt=probe.prompt or ""))
+        self.first = PlannedRow(DatasetRow(prompt=probe.prompt or ""))
         self.planned: Iterator[PlannedRow] = itertools.repeat(self.first)
         self.digest: str | None = None
         self.stamp = probe.dataset and file_stamp(probe.dataset)
         if self.dataset:
-            self.digest = _digest(Dataset(self.dataset.path, self._check))
+            self.digest = dataset_digest(Dataset(self.dataset.path, self._check))
             rows = self._passes(self.dataset)
             self.first = next(rows)  # a bad file is refused now
             self.planned = itertools.chain([self.first], rows)
@@ -138,7 +136,7 @@ class RequestSource:
             return (Message(first.role, opening + first.content), *rest), row.prompt, ()
         return (), opening + row.prompt, ()
 
-    def _output_tokens(self, row: Row, expect: Expect) -> int:
+    def _output_tokens(self, row: DatasetRow, expect: Expect) -> int:
         if self.probe.output_tokens is None:
             if row.output_tokens:
                 return row.output_tokens
@@ -155,7 +153,7 @@ class RequestSource:
                 return max(1, round(max(by_words, by_bytes)))
         return self._outputs.draw(self.rng)
 
-    def _attachments(self, row: Row) -> tuple[Attachment, ...]:
+    def _attachments(self, row: DatasetRow) -> tuple[Attachment, ...]:
         try:
             own = [media.read(self._image(name)) for name in row.images]
         except Unusable as reason:
@@ -166,7 +164,7 @@ class RequestSource:
         assert self.probe.dataset is not None
         return media.image_in(self.probe.image_folder or self.probe.dataset.parent, name)
 
-    def _check(self, row: Row) -> None:
+    def _check(self, row: DatasetRow) -> None:
         for name in row.images:
             self._image(name)
         if self.probe.speed and row.at is None:
@@ -188,23 +186,12 @@ class RequestSource:
                 self.trouble, self.starved = str(error), not given
                 yield last
             if self.probe.speed:
-                yield PlannedRow(Row())  # with no time: the end of a pass
+                yield PlannedRow(DatasetRow())  # with no time: the end of a pass
 
 
-def _digest(dataset: Dataset) -> str:
-    """Of its first rows as they were understood, so that only an edit changes it."""
-    digest, chars = hashlib.sha256(), 0
-    with contextlib.closing(dataset.rows()) as rows:
-        for row, size in itertools.islice(rows, DIGEST_ROWS):
-            digest.update(repr(row).encode(errors="replace"))
-            if (chars := chars + size) > DIGEST_CHARS:
-                break
-    return digest.hexdigest()[:12]
-
-
-def _ordered(rows: Iterator[tuple[Row, int]], rng: random.Random) -> Iterator[Row]:
+def _ordered(rows: Iterator[tuple[DatasetRow, int]], rng: random.Random) -> Iterator[DatasetRow]:
     """A trace as it is, and any other file shuffled."""
-    pool: list[tuple[Row, int]] = []
+    pool: list[tuple[DatasetRow, int]] = []
     chars = 0
     for row, size in rows:
         if row.at is not None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from benchd.workload.rows import Row, Unusable, trace_row
+from benchd.workload.rows import DatasetRow, Unusable, trace_row
 
 SEPARATORS = ",;\t|"
 _COLUMNS = (
@@ -31,7 +31,7 @@ def header_of(line: str) -> Header | None:
     return None
 
 
-def row_of(cells: Sequence[str], header: Header) -> Row:
+def row_of(cells: Sequence[str], header: Header) -> DatasetRow:
     if len(cells) <= max(header.columns):
         raise Unusable("it has too few columns")
     time, tokens_in, tokens_out = (cells[place].strip() for place in header.columns)
