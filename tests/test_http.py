@@ -1,4 +1,4 @@
-"""The wire, against real sockets."""
+"""The HTTP transport, against real sockets."""
 
 import asyncio
 import errno
@@ -64,7 +64,7 @@ async def test_connections_are_fresh_unless_asked(server, reuse, connections):
 
 
 @pytest.mark.parametrize(
-    ("answer", "outcome", "words"),
+    ("answer", "outcome", "message"),
     [
         (Answer(b"HTTP/1.0 200 OK\r\n\r\n" + WHOLE, raw=True), "ok", None),
         (Answer(b"HTTP/1.1 100 Go\r\n\r\nHTTP/1.1 200 OK\r\n\r\n" + WHOLE, raw=True), "ok", None),
@@ -78,11 +78,11 @@ async def test_connections_are_fresh_unless_asked(server, reuse, connections):
     ],
     ids=range(9),
 )
-async def test_odd_replies(server, answer, outcome, words):
+async def test_odd_replies(server, answer, outcome, message):
     server.answer = answer
     record = await one(server.url)
     assert record.outcome == outcome
-    assert record.error is None if words is None else words in record.error
+    assert record.error is None if message is None else message in record.error
     assert len(record.error or "") <= 400
 
 

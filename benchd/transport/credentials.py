@@ -16,27 +16,29 @@ from benchd.core.files import read_file
 from benchd.transport.endpoint import Endpoint, TlsCredentials
 
 MAX_SECRET_BYTES = 1 << 20
-# A plain header or query value may be a key. Shorter ones are words that messages need.
-MIN_GUESSED_SECRET = 8
+# A plain header or query value of this many characters may be an API key, so it is redacted from
+# messages. Shorter values are likely to be ordinary words, and redacting them would garble text.
+MIN_GUESSED_SECRET_CHARS = 8
 
 
 def endpoint_of(target: TargetConfig) -> Endpoint:
+    """Reads the target's secrets and certificates. Raises UserError."""
     try:
         address, login = parse_url(target.url)
         authorization, secrets = _authorization(target.auth, login)
         for headers in (target.headers, *(probe.headers for probe in target.probes)):
             for name, value in header_values(headers).items():
-                if isinstance(headers[name], Secret) or len(value) >= MIN_GUESSED_SECRET:
+                if isinstance(headers[name], Secret) or len(value) >= MIN_GUESSED_SECRET_CHARS:
                     secrets |= {value, value.rpartition(" ")[2]}
-        security = _security(target.tls, address) if address.secure else None
+        security = _tls_credentials(target.tls, address) if address.secure else None
     except UserError as error:
         raise UserError(f"{target.name}: {error}") from None
     headers_sent = authorization | header_values(target.headers)
-    return Endpoint(address, security, headers_sent, _spellings(secrets, address))
+    return Endpoint(address, security, headers_sent, _encodings(secrets, address))
 
 
 def secret_files(target: Template) -> set[Path]:
-    """Those that may be rotated."""
+    """The files of secrets and certificates, which the daemon rereads when they are rotated."""
     auth, tls = target.auth, target.tls
     files = [auth.token_file, auth.password_file, tls.ca_file, tls.cert_file, tls.key_file]
     for headers in (target.headers, *(probe.headers for probe in target.probes)):
@@ -46,25 +48,25 @@ def secret_files(target: Template) -> set[Path]:
 
 def page_endpoint(target: TargetConfig, endpoint: Endpoint, url: str) -> Endpoint:
     """A metrics page gets the target's credentials only if it is on the target's own port."""
-    (address, login), home = parse_url(url, page=True), endpoint.address
+    (address, login), target_address = parse_url(url, page=True), endpoint.address
     headers, secrets = _authorization(Auth(), login)
     security = None
-    if (address.scheme, address.authority) == (home.scheme, home.authority):
+    if (address.scheme, address.authority) == (target_address.scheme, target_address.authority):
         headers, security = {**endpoint.headers, **headers}, endpoint.security
     elif address.secure:
-        security = _security(TlsConfig(ca_file=target.tls.ca_file), address)
-    return Endpoint(address, security, headers, endpoint.secrets | _spellings(secrets, address))
+        security = _tls_credentials(TlsConfig(ca_file=target.tls.ca_file), address)
+    return Endpoint(address, security, headers, endpoint.secrets | _encodings(secrets, address))
 
 
-def _spellings(secrets: set[str], address: Address) -> frozenset[str]:
-    """A server may echo a secret as it is, inside JSON or inside a URL."""
+def _encodings(secrets: set[str], address: Address) -> frozenset[str]:
+    """Every form in which a server may echo a secret: verbatim, JSON-escaped or URL-encoded."""
     for value in (pair.partition("=")[2] for pair in address.query.split("&")):
-        if len(value) >= MIN_GUESSED_SECRET:
+        if len(value) >= MIN_GUESSED_SECRET_CHARS:
             secrets = secrets | {value, unquote(value), unquote_plus(value)}
     return frozenset(
-        spelling
+        encoded
         for secret in secrets - {""}
-        for spelling in (secret, json.dumps(secret)[1:-1], quote(secret, safe=""))
+        for encoded in (secret, json.dumps(secret)[1:-1], quote(secret, safe=""))
     )
 
 
@@ -72,14 +74,15 @@ def header_values(headers: Headers) -> dict[str, str]:
     values = {}
     for name, value in headers.items():
         text = value if isinstance(value, str) else read_secret(value.env, value.file)
-        values[name] = _fit_for_header(text, f"the header {name}")
+        values[name] = _checked_header_value(text, f"the header {name}")
     return values
 
 
 def _authorization(auth: Auth, login: tuple[str, str] | None) -> tuple[dict[str, str], set[str]]:
+    """The Authorization header, if any, and the secrets in it that must be redacted."""
     if auth.token_env or auth.token_file:
         token = read_secret(auth.token_env, auth.token_file).removeprefix("Bearer ")
-        return {"Authorization": f"Bearer {_fit_for_header(token, 'the token')}"}, {token}
+        return {"Authorization": f"Bearer {_checked_header_value(token, 'the token')}"}, {token}
     if auth.username:
         login = auth.username, read_secret(auth.password_env, auth.password_file)
     if login is None:
@@ -88,7 +91,7 @@ def _authorization(auth: Auth, login: tuple[str, str] | None) -> tuple[dict[str,
     return {"Authorization": f"Basic {encoded}"}, {encoded, login[1] or login[0]}
 
 
-def _fit_for_header(text: str, what: str) -> str:
+def _checked_header_value(text: str, what: str) -> str:
     if not (text.isascii() and text.isprintable()):
         raise UserError(f"{what} must be one line of ASCII text")
     return text
@@ -104,25 +107,25 @@ def read_secret(env: str | None, file: Path | None) -> str:
     else:
         # People put the secret itself here by mistake: name only what looks like a variable.
         is_name = env and env.isupper() and env.isidentifier()
-        source = f"the environment variable {env if is_name else 'named for a secret'}"
+        source = f"the environment variable {env if is_name else 'that should hold the secret'}"
         value = os.environ.get(env or "", "")
     if not value.strip():
         raise UserError(f"{source} is empty" + ("" if file else " or not set"))
     return value.strip()
 
 
-def _security(tls: TlsConfig, address: Address) -> TlsCredentials:
+def _tls_credentials(tls: TlsConfig, address: Address) -> TlsCredentials:
     files = tls.ca_file, tls.cert_file, tls.key_file or tls.cert_file
     ca, certificate, key = (read_file(file, MAX_SECRET_BYTES) if file else None for file in files)
-    context = _context(*files, contents=(ca, certificate, key))
+    context = _ssl_context(*files, contents=(ca, certificate, key))
     return TlsCredentials(context, tls.server_name or address.host, ca, certificate, key)
 
 
 @functools.lru_cache(maxsize=64)
-def _context(
+def _ssl_context(
     ca_file: Path | None, cert_file: Path | None, key_file: Path | None, contents: object
 ) -> ssl.SSLContext:
-    """Shared while the files' `contents` are the same: the system's CAs take megabytes."""
+    """`contents` is only a cache key. Contexts are shared: the system's CAs take megabytes."""
     try:
         context = ssl.create_default_context(cafile=ca_file)
     except ssl.SSLError:

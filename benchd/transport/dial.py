@@ -1,4 +1,4 @@
-"""Opening a TCP connection to a name."""
+"""Opens TCP connections to a host, which may have several addresses."""
 
 import asyncio
 import contextlib
@@ -18,27 +18,33 @@ from benchd.transport.failure import Failure, OutOfResources
 from benchd.transport.timing import ask_for_kernel_stamps
 from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
+HAPPY_EYEBALLS_DELAY = 0.25  # seconds before the next address is tried in parallel (RFC 8305)
 _OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL)
 
 
 class Dialer:
+    """Connects to one host and port, taking the host's addresses in round-robin order."""
+
     def __init__(self, address: Address, tuning: TransportTuning = DEFAULT_TRANSPORT) -> None:
         self._address, self._tuning = address, tuning
-        self._turns = itertools.count()
+        self._connection_numbers = itertools.count()
         self._lookup: asyncio.Future[list[AddrInfoType]] | None = None
         self._looked_up_at = 0.0
-        self._literal: list[AddrInfoType] = []
+        self._numeric_addresses: list[AddrInfoType] = []
         with contextlib.suppress(socket.gaierror):
-            self._literal = self._look_up(socket.AI_NUMERICHOST)
+            self._numeric_addresses = self._look_up(socket.AI_NUMERICHOST)
 
     async def connect(self) -> socket.socket:
+        """Redials until it is cancelled if the host is silent. Raises Failure or OutOfResources."""
         try:
             while True:
-                candidates = self._literal or self._rotated(await self._resolve())
+                candidates = self._numeric_addresses or self._rotated(await self._resolve())
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._tuning.redial_after):
                         return await aiohappyeyeballs.start_connection(
-                            candidates, happy_eyeballs_delay=0.25, socket_factory=self._new_socket
+                            candidates,
+                            happy_eyeballs_delay=HAPPY_EYEBALLS_DELAY,
+                            socket_factory=self._new_socket,
                         )
         except socket.gaierror as error:
             message = f"the name {self._address.host} does not resolve; check the host in the URL"
@@ -64,12 +70,13 @@ class Dialer:
         host, port = self._address.host, self._address.port
         return list(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags))
 
-    def _rotated(self, found: list[AddrInfoType]) -> list[AddrInfoType]:
+    def _rotated(self, addresses: list[AddrInfoType]) -> list[AddrInfoType]:
         """Takes turns among the addresses of the preferred family, to spread over replicas."""
-        preferred = sorted(info for info in found if info[0] == found[0][0])
-        turn = next(self._turns) % len(preferred)
-        others = [info for info in found if info[0] != found[0][0]]
-        return preferred[turn:] + preferred[:turn] + others
+        family = addresses[0][0]
+        preferred = sorted(info for info in addresses if info[0] == family)
+        first = next(self._connection_numbers) % len(preferred)
+        others = [info for info in addresses if info[0] != family]
+        return preferred[first:] + preferred[:first] + others
 
     def _new_socket(self, info: AddrInfoType) -> socket.socket:
         sock = socket.socket(info[0], info[1], info[2])

@@ -1,4 +1,4 @@
-"""Where a server is, and what it takes to be let in."""
+"""A server's address, with the credentials that are needed to connect to it."""
 
 import ssl
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from benchd.config.url import Address
 from benchd.core.text import printable
 
 MAX_MESSAGE_CHARS = 400
+_MAX_RAW_CHARS = 8 * MAX_MESSAGE_CHARS  # bounds the work, yet allows for collapsed white space
 
 
 class TlsCredentials(Struct, frozen=True):
@@ -22,6 +23,8 @@ class TlsCredentials(Struct, frozen=True):
 
 
 class Endpoint(Struct, frozen=True):
+    """An address, its TLS settings, the headers to send, and the secrets to redact in messages."""
+
     address: Address
     security: TlsCredentials | None = None
     headers: Mapping[str, str] = {}
@@ -36,6 +39,6 @@ class Endpoint(Struct, frozen=True):
         return text
 
     def printable(self, text: str) -> str:
-        """A server's words as one short line, without secrets or control characters."""
-        line = printable(self.without_secrets(text)[: MAX_MESSAGE_CHARS * 8])
+        """A server's message as one short line, without secrets or control characters."""
+        line = printable(self.without_secrets(text)[:_MAX_RAW_CHARS])
         return line if len(line) <= MAX_MESSAGE_CHARS else line[: MAX_MESSAGE_CHARS - 3] + "..."

@@ -1,4 +1,23 @@
-"""One HTTP request and its reply on an open connection. Every token passes through here."""
+"""One HTTP request and its reply on an open connection. Every token passes through here.
+
+The exchange reads the socket itself, with `recvmsg`, because asyncio's transports discard the
+kernel's receive timestamps (see timing.py). Each read of up to READ_BYTES is decrypted, parsed as
+HTTP, and passed to a `Receiver` with the time at which it arrived.
+
+A kernel timestamp is used only if it lies between the previous arrival and now. If it is missing or
+outside that range, the wall clock has probably been stepped: the time of the read is used instead,
+and `Timing.kernel` becomes false for the rest of the request.
+
+The event loop wakes the exchange for every read until the first token. After that, a busy loop
+hands the socket to the `BatchPoller` (see poller.py).
+
+Once the receiver has seen the API's final event, the server has LINGER seconds to end the HTTP
+message too, which makes the connection reusable. That wait is not measured, and an error during it
+does not fail the request.
+
+A reply is limited to `TransportTuning.max_reply_bytes`, to MAX_HEADERS headers and trailers, and to
+MAX_HEAD_BYTES in a row that are not body.
+"""
 
 import asyncio
 import contextlib
@@ -12,23 +31,22 @@ import httptools
 from benchd.core.record import Outcome
 from benchd.transport.failure import Failure
 from benchd.transport.poller import poller_of
-from benchd.transport.timing import STAMP_ROOM, TIMESPEC, Timing
+from benchd.transport.timing import STAMP_BUFFER_BYTES, TIMESPEC, Timing
 from benchd.transport.tls import TlsSession, tls_failure
 from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
 READ_BYTES = 16384
 MAX_HEAD_BYTES, MAX_HEADERS = 256 << 10, 1000  # trailers count too
-# How long a reply that has said its last word may take to end at the HTTP level too.
-LINGER = 0.1
+LINGER = 0.1  # seconds
 
 
 class Receiver(Protocol):
-    """Takes a reply as it comes. It ends the exchange early by raising a Failure."""
+    """Consumes a reply as it arrives. Raising a Failure ends the exchange early."""
 
-    done: bool
+    done: bool  # whether the API's final event has arrived
 
     def seconds_left(self) -> float | None:
-        """A guess at how long it goes on. None before the first output, which is read at once."""
+        """Estimated time to the reply's end. None before the first output, to be read at once."""
 
     def head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
 
@@ -36,6 +54,8 @@ class Receiver(Protocol):
 
 
 class Exchange:
+    """Sends one request and reads its reply. The `on_*` methods are httptools' callbacks."""
+
     def __init__(
         self,
         sock: socket.socket,
@@ -51,9 +71,9 @@ class Exchange:
         self._headers: dict[bytes, bytes] = {}
         self._in_body = False
         self._tuning = tuning
-        self._room = tuning.max_reply_bytes
-        self._head_room, self._headers_left = MAX_HEAD_BYTES, MAX_HEADERS
-        self._at = 0.0
+        self._bytes_left = tuning.max_reply_bytes
+        self._head_bytes_left, self._headers_left = MAX_HEAD_BYTES, MAX_HEADERS
+        self._arrived_at = 0.0
         self._linger: asyncio.TimerHandle | None = None
         self._poller = poller_of(self._loop)
         self._batched = False
@@ -66,7 +86,7 @@ class Exchange:
         self._poller.request_opened()
         try:
             timing.kernel = True
-            timing.sent = self._at = monotonic()
+            timing.sent = self._arrived_at = monotonic()
             unsent = self._send(unsent)
             timing.handed = monotonic()
             if unsent:
@@ -74,20 +94,25 @@ class Exchange:
             await self._ended
         finally:
             self._poller.request_closed()
-            (self._poller.remove if self._batched else self._loop.remove_reader)(fd)
+            if self._batched:
+                self._poller.remove(fd)
+            else:
+                self._loop.remove_reader(fd)
             if unsent and self._loop.remove_writer(fd):
                 self.reusable = False
             if self._linger:
                 self._linger.cancel()
-            del self._parser  # it refers back to this object
+            del self._parser  # breaks a reference cycle, so memory is freed at once
 
     def _send(self, data: memoryview) -> memoryview:
+        """Returns the bytes that are still to be sent."""
         try:
             return data[self._sock.send(data) :]
         except BlockingIOError:
             return data
         except OSError:
-            return data[:0]  # the reader finds out why, and may find the server's reason first
+            # Stop sending. The read reports the error, or the server's own error reply.
+            return data[:0]
 
     def _send_rest(self, data: memoryview) -> None:
         if rest := self._send(data):
@@ -99,7 +124,7 @@ class Exchange:
         self.read()
         busy = self._poller.open_requests >= self._tuning.batch_from_requests
         if busy and self._timing.kernel and self.seconds_left() is not None:
-            with contextlib.suppress(OSError):  # out of descriptors: carry on as before
+            with contextlib.suppress(OSError):  # no descriptor for epoll: stay unbatched
                 fd, defer_from = self._sock.fileno(), self._tuning.defer_from_streams
                 self._timing.deferred = self._poller.add(fd, self, defer_from)
                 self._loop.remove_reader(fd)
@@ -109,13 +134,14 @@ class Exchange:
         return None if self._ended.done() or self._linger else self._receiver.seconds_left()
 
     def read(self) -> bool:
+        """Reads once from the socket. Returns whether more data may be waiting."""
         if self._ended.done():
             return False
         try:
-            data, stamps, _, _ = self._sock.recvmsg(READ_BYTES, STAMP_ROOM)
+            data, stamps, _, _ = self._sock.recvmsg(READ_BYTES, STAMP_BUFFER_BYTES)
             now = monotonic()
             if not data:
-                self._closed(cleanly=True)
+                self._on_close(cleanly=True)
                 return False
             timing = self._timing
             at = -1.0
@@ -123,15 +149,15 @@ class Exchange:
                 seconds, nanoseconds = TIMESPEC.unpack(stamps[0][2])
                 at = seconds - timing.wall_offset + nanoseconds * 1e-9
             # The kernel's stamp is wall-clock time: out of these bounds, that clock has moved.
-            if not self._at <= at <= now:
+            if not self._arrived_at <= at <= now:
                 at, timing.kernel = now, False
-            self._at = at
+            self._arrived_at = at
             if not self._linger:
                 timing.received = at
-            self._room -= len(data)
-            self._head_room -= len(data)
-            if self._room < 0 or self._head_room < 0:
-                raise Failure(Outcome.BAD_STREAM, self._too_large())
+            self._bytes_left -= len(data)
+            self._head_bytes_left -= len(data)
+            if self._bytes_left < 0 or self._head_bytes_left < 0:
+                raise Failure(Outcome.BAD_STREAM, self._size_limit_message())
             self._parser.feed_data(self._tls.decrypt(data) if self._tls else data)
             if self._receiver.done and not self._linger:
                 self._linger = self._loop.call_later(LINGER, self._end)
@@ -139,13 +165,13 @@ class Exchange:
         except BlockingIOError:
             pass
         except Exception as error:
-            self._broke(error)
+            self._on_error(error)
         return False
 
     def on_message_begin(self) -> None:
         if self._in_body:
-            raise Failure(Outcome.BAD_STREAM, "a second reply follows")
-        self._headers = {}  # those of a 1xx say nothing of the reply
+            raise Failure(Outcome.BAD_STREAM, "the server sent two replies to one request")
+        self._headers = {}  # discards the headers of an interim 1xx response
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers_left -= 1
@@ -161,21 +187,21 @@ class Exchange:
             self._receiver.head(status, self._headers)
 
     def on_body(self, data: bytes) -> None:
-        self._head_room = MAX_HEAD_BYTES
+        self._head_bytes_left = MAX_HEAD_BYTES
         if self._in_body:
-            self._receiver.feed(self._at, data)
+            self._receiver.feed(self._arrived_at, data)
 
     def on_message_complete(self) -> None:
         if self._in_body:
             self.reusable = self._parser.should_keep_alive()
             self._end()
 
-    def _too_large(self) -> str:
-        if self._room < 0:
+    def _size_limit_message(self) -> str:
+        if self._bytes_left < 0:
             return f"the reply is over the limit of {self._tuning.max_reply_bytes >> 20} MiB"
         return f"the reply's headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB"
 
-    def _closed(self, cleanly: bool) -> None:
+    def _on_close(self, cleanly: bool) -> None:
         framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if self._receiver.done or (cleanly and self._in_body and not framed):
             self._end()
@@ -186,14 +212,14 @@ class Exchange:
             message = f"the connection closed with no reply; check whether the port needs {hint}"
             self._end(Failure(Outcome.UNREACHABLE, message))
 
-    def _broke(self, error: BaseException) -> None:
+    def _on_error(self, error: BaseException) -> None:
         self.reusable = False
         if isinstance(error, httptools.HttpParserCallbackError):
             self._end(error.__context__)
         elif isinstance(error, ssl.SSLError) and not self._in_body:
             self._end(tls_failure(error))
         elif isinstance(error, OSError):
-            self._closed(cleanly=False)
+            self._on_close(cleanly=False)
         elif isinstance(error, httptools.HttpParserError | httptools.HttpParserUpgrade):
             is_http = self._parser.get_status_code()
             hint = "" if is_http else "; check whether the port needs https:// or grpc://"

@@ -1,4 +1,4 @@
-"""Why a request failed, in the terms of its outcome."""
+"""Classifies why a request failed, as an outcome and a message for the user."""
 
 import re
 import time
@@ -7,9 +7,9 @@ from email.utils import mktime_tz, parsedate_tz
 
 from benchd.core.record import Outcome
 
-LONGEST_WAIT = 86_400.0
+LONGEST_WAIT = 86_400.0  # seconds; a longer Retry-After is cut to this
 # Several servers report a full queue as a 500, a 422 or inside a 200.
-_OVERLOAD_WORDS = re.compile(
+_OVERLOAD_MESSAGE = re.compile(
     r"overloaded|maximum queue size|queue is full|server busy|too many requests"
     r"|request timeout expired",
     re.IGNORECASE,
@@ -17,6 +17,8 @@ _OVERLOAD_WORDS = re.compile(
 
 
 class Failure(Exception):
+    """A request that did not succeed: its outcome, a message, and the HTTP status if any."""
+
     def __init__(
         self, outcome: Outcome, message: str, status: int | None = None, wait: float | None = None
     ) -> None:
@@ -24,7 +26,7 @@ class Failure(Exception):
         self.outcome = outcome
         self.message = message
         self.status = status
-        self.wait = wait  # the seconds that the server asked to be left alone for
+        self.wait = wait  # the server's Retry-After, in seconds
 
 
 class OutOfResources(Exception):
@@ -32,31 +34,33 @@ class OutOfResources(Exception):
 
 
 def unforeseen(error: Exception) -> Failure:
-    """Whatever one server provokes must show, and must not stop the load on the others."""
+    """Wraps an unexpected exception, so one server's reply cannot stop the load on the others."""
     return Failure(Outcome.BAD_STREAM, f"benchd could not read the reply: {error!r}")
 
 
 def refusal(status: int, message: str, wait: float | None = None) -> Failure:
     """The failure for a reply with an error status."""
-    if status in (429, 503) or _OVERLOAD_WORDS.search(message):
+    if status in (429, 503) or _OVERLOAD_MESSAGE.search(message):
         return Failure(Outcome.OVERLOADED, message, status, wait)
     return Failure(Outcome.REJECTED if status < 500 else Outcome.SERVER_ERROR, message, status)
 
 
 def error_in_stream(message: str, code: object = None) -> Failure:
     """The failure for an error that the server reports after it has accepted the request."""
-    if str(code) in ("429", "503") or _OVERLOAD_WORDS.search(message):
+    if str(code) in ("429", "503") or _OVERLOAD_MESSAGE.search(message):
         return Failure(Outcome.OVERLOADED, message)
     return Failure(Outcome.SERVER_ERROR, message)
 
 
 def retry_after(headers: Mapping[bytes, bytes]) -> float | None:
-    """The seconds that the header of that name asks for. A date counts by the server's clock."""
-    asked = headers.get(b"retry-after", b"").strip()
-    if re.fullmatch(rb"\d+(\.\d+)?", asked):
-        return min(float(asked), LONGEST_WAIT)
-    then, now = _date(asked), _date(headers.get(b"date", b""))
-    return None if then is None else min(max(0.0, then - (now or time.time())), LONGEST_WAIT)
+    """The Retry-After header in seconds. A date in it is compared with the server's own Date."""
+    value = headers.get(b"retry-after", b"").strip()
+    if re.fullmatch(rb"\d+(\.\d+)?", value):
+        return min(float(value), LONGEST_WAIT)
+    retry_at, now = _date(value), _date(headers.get(b"date", b""))
+    if retry_at is None:
+        return None
+    return min(max(0.0, retry_at - (now or time.time())), LONGEST_WAIT)
 
 
 def _date(text: bytes) -> float | None:

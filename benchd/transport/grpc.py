@@ -1,4 +1,9 @@
-"""Timed gRPC calls on serialized messages. grpc owns the socket, so times are monotonic."""
+"""Timed gRPC calls on serialized messages.
+
+The grpc library owns the sockets, so there are no kernel timestamps: a message is timed when it is
+read. Calls share a channel, up to CALLS_PER_CHANNEL at once. A channel that fails is retired and
+closed when its last call ends.
+"""
 
 import contextlib
 import os
@@ -16,7 +21,7 @@ from benchd.transport.failure import Failure, OutOfResources, refusal, retry_aft
 from benchd.transport.timing import Timing
 from benchd.transport.tuning import MAX_REPLY_BYTES
 
-# Proxies allow about 100 calls on a connection, and grpc would queue the rest unseen.
+# Proxies allow about 100 calls on a connection, and grpc would silently queue the rest.
 CALLS_PER_CHANNEL = 100
 _OPTIONS = (
     ("grpc.enable_retries", 0),
@@ -37,7 +42,7 @@ _HTTP_STATUS = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
     grpc.StatusCode.UNAVAILABLE: 503,
 }
-_SETTLED = (grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.TRANSIENT_FAILURE)
+_READY_OR_FAILED = (grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.TRANSIENT_FAILURE)
 
 
 def _too_large() -> Failure:
@@ -46,6 +51,8 @@ def _too_large() -> Failure:
 
 
 class _Channel:
+    """One gRPC connection, and the number of calls that are open on it."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         target, tls = f"dns:///{endpoint.address.authority}", endpoint.security
         if tls is None:
@@ -58,17 +65,25 @@ class _Channel:
             self.aio = grpc.aio.secure_channel(target, credentials, options)
         self.calls = 0
 
+    def call_opened(self) -> None:
+        self.calls += 1
+
+    def call_closed(self) -> None:
+        self.calls -= 1
+
     @property
     def ready(self) -> bool:
         return bool(self.aio.get_state() is grpc.ChannelConnectivity.READY)
 
     async def connect(self) -> bool:
-        while (state := self.aio.get_state(try_to_connect=True)) not in _SETTLED:
+        while (state := self.aio.get_state(try_to_connect=True)) not in _READY_OR_FAILED:
             await self.aio.wait_for_state_change(state)
         return self.ready
 
 
 class GrpcClient:
+    """A gRPC client for one endpoint, with no retries. Errors are raised as Failure."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self._channels: list[_Channel] = []
@@ -90,16 +105,16 @@ class GrpcClient:
         receive: Callable[[float, bytes], None],
         timing: Timing,
     ) -> None:
-        """One call a request, so that a timeout cancels that request alone."""
+        """Makes one gRPC call per request, so that a timeout cancels that request alone."""
         async with self._channel() as channel:
             timing.connected = timing.sent = monotonic()
             call = channel.unary_stream(method)(request, metadata=self._metadata(headers))
             timing.handed = monotonic()
-            room = MAX_REPLY_BYTES
+            bytes_left = MAX_REPLY_BYTES
             try:
                 while (message := await call.read()) is not grpc.aio.EOF:
                     timing.received = at = monotonic()
-                    if (room := room - len(message)) < 0:
+                    if (bytes_left := bytes_left - len(message)) < 0:
                         raise _too_large()
                     receive(at, message)
             finally:
@@ -118,19 +133,19 @@ class GrpcClient:
         channel = next((c for c in self._channels if c.calls < CALLS_PER_CHANNEL), None)
         if channel is None:
             self._channels.append(channel := _Channel(self.endpoint))
-        channel.calls += 1
-        connected = worked = False
+        channel.call_opened()
+        connected = healthy = False
         try:
             connected = await channel.connect()
             yield channel.aio
-            worked = True
+            healthy = True
         except grpc.aio.AioRpcError as error:
-            worked = channel.ready
-            raise self._failure(error, connected, still_connected=worked) from error
+            healthy = channel.ready
+            raise self._failure(error, connected, still_connected=healthy) from error
         finally:
-            channel.calls -= 1
+            channel.call_closed()
             # A new channel connects and resolves at once; this one would back off for minutes.
-            if not worked and channel in self._channels:
+            if not healthy and channel in self._channels:
                 self._channels.remove(channel)
             if not channel.calls and channel not in self._channels:
                 await channel.aio.close()
@@ -150,7 +165,7 @@ class GrpcClient:
             return Failure(Outcome.UNREACHABLE, message)
         if error.code() is grpc.StatusCode.UNAVAILABLE and not still_connected:
             return Failure(Outcome.BAD_STREAM, "the connection was lost during the reply")
-        # grpc's own refusal has the status of a server that is full.
+        # grpc reports its own size limit as RESOURCE_EXHAUSTED, which would read as overload.
         if (
             "received message larger than max" in details.lower()
             and str(MAX_REPLY_BYTES) in details

@@ -1,4 +1,15 @@
-"""An HTTP/1.1 client with no retries, no redirects and no limit on connections."""
+"""An HTTP/1.1 client with no retries, no redirects and no limit on connections.
+
+Each request opens a new connection unless reuse is enabled. Since nothing is retried, a request
+sent on a connection that the server is closing would count as a failure. Reuse is therefore
+cautious, with two periods from `TransportTuning`:
+
+- Some servers offer keep-alive but close right after each stream. No connection is reused until one
+  has stayed open for `keep_alive_proof` seconds after its reply. From then on the most recently
+  used connection is taken first. Finding one closed withdraws that trust.
+- A connection that has been idle for over `longest_idle` seconds is closed, before the server's own
+  idle timeout can race with a request.
+"""
 
 import asyncio
 import contextlib
@@ -20,12 +31,14 @@ MAX_PAGE_BYTES = 8 << 20
 
 
 class Connection(NamedTuple):
+    """An open socket, and its TLS session if it has one."""
+
     sock: socket.socket
     tls: TlsSession | None
 
 
 class WholeReply:
-    """A whole reply, for the requests that are not measured."""
+    """Collects a whole reply in memory, for the requests that are not measured."""
 
     done = False
 
@@ -50,11 +63,13 @@ class WholeReply:
 
 def check_not_redirected(status: int, headers: Mapping[bytes, bytes]) -> None:
     if 300 <= status < 400:
-        place = headers.get(b"location", b"another place").decode(errors="replace").split("?")[0]
-        raise refusal(status, f"the server redirects to {place}, which benchd does not follow")
+        location = headers.get(b"location", b"another place").decode(errors="replace").split("?")[0]
+        raise refusal(status, f"the server redirects to {location}, which benchd does not follow")
 
 
 class HttpClient:
+    """Sends requests to one endpoint, and keeps its idle connections if `reuse` is set."""
+
     def __init__(
         self, endpoint: Endpoint, reuse: bool = False, tuning: TransportTuning = DEFAULT_TRANSPORT
     ) -> None:
@@ -62,8 +77,8 @@ class HttpClient:
         self._tuning = tuning
         self._dialer = Dialer(endpoint.address, tuning)
         self._reuse = reuse
-        self._seen_to_keep_alive = False
-        self._idle: list[tuple[float, Connection]] = []
+        self._keep_alive_proven = False
+        self._idle: list[tuple[float, Connection]] = []  # idle since when, oldest first
 
     def use_credentials(self, endpoint: Endpoint) -> None:
         """Takes the same address with rotated secrets or certificates."""
@@ -85,6 +100,7 @@ class HttpClient:
     async def stream(
         self, path: str, body: bytes, headers: Mapping[str, str], receiver: Receiver, timing: Timing
     ) -> None:
+        """Sends a measured request, and fills in `timing` as the request proceeds."""
         connection = self._take_idle() or await self._connect()
         timing.connected = monotonic()
         with contextlib.ExitStack() as cleanup:
@@ -118,17 +134,17 @@ class HttpClient:
         self._idle.append((now, connection))
 
     def _take_idle(self) -> Connection | None:
-        """Until one connection has outlived its stream for a while, none is trusted to."""
+        """An idle connection that is safe to reuse, or None if a new one must be opened."""
         while self._idle:
-            place = -1 if self._seen_to_keep_alive else 0
-            since, connection = self._idle[place]
-            idle_for, still_open = monotonic() - since, _is_quiet(connection.sock)
+            index = -1 if self._keep_alive_proven else 0
+            idle_since, connection = self._idle[index]
+            idle_for, still_open = monotonic() - idle_since, _is_open_and_idle(connection.sock)
             too_soon = idle_for < self._tuning.keep_alive_proof
-            if still_open and too_soon and not self._seen_to_keep_alive:
+            if still_open and too_soon and not self._keep_alive_proven:
                 return None
-            del self._idle[place]
+            del self._idle[index]
             if idle_for <= self._tuning.longest_idle:
-                self._seen_to_keep_alive = still_open
+                self._keep_alive_proven = still_open
                 if still_open:
                     return connection
             connection.sock.close()
@@ -145,7 +161,7 @@ class HttpClient:
         }
         if body is not None:
             fields |= {"Content-Type": "application/json", "Content-Length": str(len(body))}
-        # Names differ by case only where the user overrides one of these.
+        # Keyed in lower case, so that a user's header replaces a default in any spelling.
         merged = {
             name.lower(): f"{name}: {value}\r\n"
             for source in (fields, self.endpoint.headers, headers)
@@ -156,7 +172,7 @@ class HttpClient:
         return "".join((start, *merged.values(), "\r\n")).encode() + (body or b"")
 
 
-def _is_quiet(sock: socket.socket) -> bool:
+def _is_open_and_idle(sock: socket.socket) -> bool:
     """Whether the server has neither closed an idle connection nor written to it."""
     try:
         sock.recv(1, socket.MSG_PEEK)

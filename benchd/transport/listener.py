@@ -1,4 +1,4 @@
-"""Puts a web application on a port."""
+"""Serves an aiohttp application on a TCP port."""
 
 import contextlib
 import logging
@@ -17,9 +17,9 @@ from benchd.core.errors import UserError
 async def serving(
     app: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[Address]:
-    """Yields where it listens, which tells the port if 0 was asked for."""
+    """Yields the address that is listened on, with the actual port if port 0 was requested."""
     # Whoever can reach the port could otherwise fill the log with malformed requests.
-    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    logging.getLogger("aiohttp.server").addFilter(_is_not_malformed_request)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2, handler_cancellation=True)
     await runner.setup()
     try:
@@ -36,5 +36,5 @@ async def serving(
         await runner.cleanup()
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
+def _is_not_malformed_request(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))

@@ -1,4 +1,16 @@
-"""Server-sent events: bytes in, each event's data out."""
+"""Parses server-sent events (SSE): bytes in, each event's data out. No I/O.
+
+An event is a group of `field: value` lines that ends with a blank line. The bytes may be split
+anywhere, even between the CR and LF of one line ending, so the parser keeps the unfinished line and
+the unfinished event between calls. Nearly every chunk is exactly one `data: {...}` event, and a
+fast path returns that without touching any state.
+
+Comments and keep-alive events are dropped. An `error` event is rewritten as `{"error": ...}`, so
+that every decoder sees errors in one form.
+
+An unfinished event is limited to MAX_EVENT_BYTES, and a stream to MAX_IDLE_LINES lines in a row
+without an event.
+"""
 
 import msgspec
 
@@ -6,25 +18,28 @@ from benchd.core.record import Outcome
 from benchd.transport.failure import Failure
 
 MAX_EVENT_BYTES = 4 << 20
-MAX_IDLE_LINES = 100_000  # with no event: half a day of keep-alives, one a second
+MAX_IDLE_LINES = 100_000  # half a day of two-line keep-alives at one per second
 _LF, _CR = b"\n\r"
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 _DATA_FIELDS = (b"data", b"\xef\xbb\xbfdata")  # a stream may open with a byte-order mark
 
 
 class EventParser:
-    __slots__ = ("_after_cr", "_between_events", "_data", "_idle", "_line", "_name")
+    """The incremental parser of one stream."""
+
+    __slots__ = ("_after_cr", "_between_events", "_data", "_event_name", "_idle_lines", "_line")
 
     def __init__(self) -> None:
         self._line = bytearray()  # the start of a line that has not ended yet
         self._data = bytearray()  # the open event's data lines, each with a newline
-        self._name = b""
-        self._idle = 0  # lines since the last event
+        self._event_name = b""
+        self._idle_lines = 0  # lines since the last event
         self._after_cr = False
         self._between_events = True
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        # Nearly every chunk is one whole event.
+        """Returns the data of each event that the chunk completes."""
+        # The fast path: the chunk is one whole event.
         if self._between_events and chunk.endswith(b"}\n\n") and chunk.startswith(b"data: {"):
             whole = chunk[6:-2]
             if _LF not in whole and _CR not in whole:
@@ -43,14 +58,14 @@ class EventParser:
         self._line += rest
         events = []
         for line in lines:
-            self._idle += 1
-            if event := self._take(line):
+            self._idle_lines += 1
+            if event := self._parse_line(line):
                 events.append(event)
-                self._idle = 0
-            elif self._idle > MAX_IDLE_LINES:
+                self._idle_lines = 0
+            elif self._idle_lines > MAX_IDLE_LINES:
                 message = f"the stream is over the limit of {MAX_IDLE_LINES:,} lines with no event"
                 raise Failure(Outcome.BAD_STREAM, message)
-        self._between_events = not (self._line or self._idle or self._after_cr)
+        self._between_events = not (self._line or self._idle_lines or self._after_cr)
         if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
             message = f"an event is over the limit of {MAX_EVENT_BYTES >> 20} MiB"
             raise Failure(Outcome.BAD_STREAM, message)
@@ -61,21 +76,22 @@ class EventParser:
         self._after_cr = False
         return self.feed(b"\n\n")
 
-    def _take(self, line: bytes) -> bytes | None:
+    def _parse_line(self, line: bytes) -> bytes | None:
+        """Returns the event's data if this line ends an event."""
         if not line:
-            event, name = bytes(self._data).strip(), self._name
+            event, name = bytes(self._data).strip(), self._event_name
             self._data.clear()
-            self._name = b""
+            self._event_name = b""
             if name == b"error" and event:
-                return b'{"error":%s}' % (event if event.startswith(b"{") else _quoted(event))
+                return b'{"error":%s}' % (event if event.startswith(b"{") else _json_string(event))
             return None if name in _KEEP_ALIVES else event
         field, _, value = line.partition(b":")
         if field in _DATA_FIELDS or field == b"error":  # older llama.cpp has an `error:` field
             self._data += value + b"\n"
         if field in (b"event", b"error"):
-            self._name = value.strip() if field == b"event" else field
+            self._event_name = value.strip() if field == b"event" else field
         return None
 
 
-def _quoted(text: bytes) -> bytes:
+def _json_string(text: bytes) -> bytes:
     return msgspec.json.encode(text.decode(errors="replace"))

@@ -1,4 +1,14 @@
-"""The moments of one request, all on the monotonic clock."""
+"""The times of one request, and the kernel timestamps that they come from.
+
+Reading the clock after a read would add benchd's own scheduling delay to the server's latency. On
+Linux, a socket with the SO_TIMESTAMPNS option instead returns, with each read, the time at which
+the kernel received the last packet of that read. The timestamp is a TIMESPEC in ancillary data of
+STAMP_BUFFER_BYTES.
+
+Kernel timestamps are wall-clock times, while every time in `Timing` is in seconds on the monotonic
+clock. They are converted with `wall_offset`, the difference between the two clocks when the request
+started. load/figures.py discards the latencies if that difference changes during the request.
+"""
 
 import functools
 import socket
@@ -9,11 +19,11 @@ from benchd.core.clock import SYSTEM_CLOCK, Clock
 
 SO_TIMESTAMPNS = 35  # Linux's number; the socket module has no name for it
 TIMESPEC = struct.Struct("@ll")
-STAMP_ROOM = socket.CMSG_SPACE(TIMESPEC.size)
+STAMP_BUFFER_BYTES = socket.CMSG_SPACE(TIMESPEC.size)
 
 
 class Timing:
-    """Filled in by the wire as a request goes, so that it is there however the request ends."""
+    """The times of one request. The transport fills them in, so they survive any failure."""
 
     __slots__ = (
         "connected",
@@ -30,10 +40,10 @@ class Timing:
         self.started = started
         self.wall_offset = clock.wall_offset()
         self.connected: float | None = None
-        # The request left between these two. They differ only if the process was held up.
+        # Just before and just after the first send call. They are far apart only after a stall.
         self.sent: float | None = None
         self.handed: float | None = None
-        self.received: float | None = None
+        self.received: float | None = None  # when the latest bytes of the reply arrived
         self.kernel = False  # whether every arrival time so far is the kernel's own
         self.deferred = False  # whether chunks in mid-stream were read several at a time
 
@@ -45,7 +55,11 @@ def ask_for_kernel_stamps(sock: socket.socket) -> None:
 
 @functools.cache
 def _stamping_socket() -> socket.socket | None:
-    """Linux stamps packets only while some socket asks, and is slow to switch. This one stays."""
+    """A socket that keeps timestamping switched on, or None if the system has no timestamps.
+
+    Linux stamps packets only while some socket asks for it, and takes a moment to start. This
+    socket is never closed, so later requests do not miss their first timestamps.
+    """
     if sys.platform != "linux":
         return None
     sock = socket.socket()

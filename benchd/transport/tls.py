@@ -11,11 +11,13 @@ from benchd.transport.endpoint import TlsCredentials
 from benchd.transport.failure import Failure
 
 _RECORD_BYTES = 16384
-# A handshake computes for milliseconds, in which the loop would read no replies.
+# A handshake takes milliseconds of CPU time. On the event loop, it would delay reading replies.
 _HANDSHAKES = ThreadPoolExecutor(max_workers=os.cpu_count())
 
 
 class TlsSession:
+    """The client side of one TLS connection, which encrypts and decrypts in memory."""
+
     def __init__(self, security: TlsCredentials) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._session = security.context.wrap_bio(
@@ -62,7 +64,8 @@ def tls_failure(error: OSError) -> Failure:
     if isinstance(error, ssl.SSLCertVerificationError):
         message = (
             f"the server's certificate is not trusted ({error.verify_message.rstrip('.')}); "
-            "renew it, or set tls.ca_file or tls.server_name (--ca-file, --server-name)"
+            "renew the certificate, or set tls.ca_file or tls.server_name "
+            "(--ca-file, --server-name)"
         )
     elif "alert" in reason and ("certificate" in reason or "unknown ca" in reason):
         message = (

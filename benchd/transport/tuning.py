@@ -11,7 +11,7 @@ class TransportTuning(NamedTuple):
     kernel_timestamps: bool = True
     max_reply_bytes: int = MAX_REPLY_BYTES
     dns_cache_life: float = 1.0
-    # The kernel doubles its wait between SYNs, and would find a host a minute after its return.
+    # The kernel doubles its wait between SYNs, so it could notice a recovered host a minute late.
     redial_after: float = 3.0
     # llama.cpp and vLLM drop an idle connection after 5 s. A request must not race with that.
     longest_idle: float = 4.0
