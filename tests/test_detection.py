@@ -51,7 +51,7 @@ async def test_only_one_base_model_can_be_left_out(server):
 
 
 @pytest.mark.parametrize(
-    ("listing", "words"),
+    ("listing", "message"),
     [
         (page({}, 404), "check the URL's port and path"),
         (page([1]), "check the URL's port and path"),
@@ -61,9 +61,9 @@ async def test_only_one_base_model_can_be_left_out(server):
         (page("The plain HTTP request was sent to HTTPS port", 400), "use https://"),
     ],
 )
-async def test_what_to_fix(server, listing, words):
+async def test_what_to_fix(server, listing, message):
     server.pages["/v1/models"] = listing
-    assert words in (await one(server.url)).error
+    assert message in (await one(server.url)).error
 
 
 async def test_a_gateway_needs_no_listing_but_a_wrong_path_ends_the_run(server):

@@ -98,31 +98,31 @@ def test_a_timeout_keeps_its_wait_whatever_else_happened():
     assert found.ttft == approx(1.98) and not found.good
 
 
-def test_the_watch_sees_a_stall_before_its_timer_fires_and_rests_when_idle():
+def test_the_monitor_sees_a_stall_before_its_timer_fires_and_rests_when_idle():
     async def scenario():
-        loop, watch = asyncio.get_running_loop(), StallMonitor()
-        with watch.watching():
+        loop, monitor = asyncio.get_running_loop(), StallMonitor()
+        with monitor.watching():
             await asyncio.sleep(1.005)
-            assert not watch.loop_stalls().stalls.within(0, 2)
+            assert not monitor.loop_stalls().stalls.within(0, 2)
             loop.now += 0.5
-            assert watch.loop_stalls().stalls.around(1.2) == approx(0.5, abs=0.021)
+            assert monitor.loop_stalls().stalls.around(1.2) == approx(0.5, abs=0.021)
         await asyncio.sleep(1)
         loop.now += 5
-        assert watch.loop_stalls().stalls.within(0, 10) == approx(0.5, abs=0.021)
+        assert monitor.loop_stalls().stalls.within(0, 10) == approx(0.5, abs=0.021)
 
     in_virtual_time(scenario())
 
 
-def test_under_load_the_watch_sees_a_hold_up_of_one_token_wherever_it_falls():
+def test_under_load_the_monitor_sees_a_stall_of_one_token_wherever_it_falls():
     async def scenario(phase):
-        loop, watch = asyncio.get_running_loop(), StallMonitor()
+        loop, monitor = asyncio.get_running_loop(), StallMonitor()
         with contextlib.ExitStack() as stack:
             for _ in range(100):
-                stack.enter_context(watch.watching())
+                stack.enter_context(monitor.watching())
             await asyncio.sleep(1 + phase)
             loop.now += 0.005
-            stalls, hiccups = watch.loop_stalls()
-            assert hiccups.around(loop.now) and not stalls.around(loop.now)
+            stalls, short_stalls = monitor.loop_stalls()
+            assert short_stalls.around(loop.now) and not stalls.around(loop.now)
 
     for step in range(10):
         in_virtual_time(scenario(step / 1000 + 1e-5))

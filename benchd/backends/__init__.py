@@ -1,1 +1,1 @@
-"""The servers' dialects: building a request, decoding its events."""
+"""The servers' APIs, called dialects: how to encode a request and decode its reply."""

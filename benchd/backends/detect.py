@@ -1,4 +1,9 @@
-"""Asks a server what it is and which model it serves."""
+"""Asks a server which backend it is and which model it serves.
+
+A server that answers /v1/models is OpenAI-compatible, and the owner of its first model names the
+backend. Otherwise one that answers /v2 is Triton. The version is optional, so its request gets only
+VERSION_TIMEOUT seconds.
+"""
 
 import asyncio
 import contextlib
@@ -23,8 +28,11 @@ T = TypeVar("T")
 
 VERSION_TIMEOUT = 0.5
 MAX_MODELS = 20_000
-_OWNERS: dict[str, Backend] = {"vllm": "vllm", "llamacpp": "llamacpp"}
-_VERSIONS = {
+MAX_SUGGESTIONS = 10
+# Finding similar names is slow and blocks the event loop, so its input is bounded.
+MAX_COMPARED_NAMES, MAX_COMPARED_CHARS = 500, 100
+_BACKEND_BY_OWNER: dict[str, Backend] = {"vllm": "vllm", "llamacpp": "llamacpp"}
+_VERSION_PAGES = {
     "tgi": ("/info", "version"),
     "vllm": ("/version", "version"),
     "llamacpp": ("/props", "build_info"),
@@ -61,7 +69,7 @@ async def detect_http(client: HttpClient, backend: Backend | None, model: str | 
     if backend in (None, "triton") and (triton := await _get(client, "/v2", _Named)):
         return await detect_triton(_HttpRepository(client, triton.version), model)
     if backend and model and backend != "triton":
-        return Server(backend, model)  # a gateway may pass on nothing but generation
+        return Server(backend, model)  # a gateway may forward only generation requests
     hint = "" if backend == "triton" else ", or name both the backend and the model"
     page = {None: "/v1/models or /v2", "triton": "/v2"}.get(backend, "/v1/models")
     message = f"no inference server answers at {page}; check the URL's port and path{hint}"
@@ -73,12 +81,13 @@ async def _listed_server(
 ) -> Server:
     names = [name for entry in listed for name in (entry.id, *(entry.aliases or ()))]
     base_models = [entry.id for entry in listed if not entry.parent]  # not LoRA adapters
-    model = _choose(model, names, base_models or names)
-    named, backend = backend, backend or _OWNERS.get(str(listed[0].owned_by), "openai")
-    # TGI names the model as its owner, and says what it is elsewhere.
-    may_be_tgi = not named and backend == "openai" and listed[0].owned_by == listed[0].id
+    model = _choose_model(model, names, base_models or names)
+    configured = backend
+    backend = backend or _BACKEND_BY_OWNER.get(str(listed[0].owned_by), "openai")
+    # TGI lists each model as its own owner, and identifies itself only at /info.
+    may_be_tgi = not configured and backend == "openai" and listed[0].owned_by == listed[0].id
     about: dict[str, Any] = {}
-    path, key = _VERSIONS.get("tgi" if may_be_tgi else backend, ("", ""))
+    path, key = _VERSION_PAGES.get("tgi" if may_be_tgi else backend, ("", ""))
     with contextlib.suppress(Failure, TimeoutError):
         async with asyncio.timeout(VERSION_TIMEOUT):
             about = (path and await _get(client, path, dict[str, Any])) or {}
@@ -95,26 +104,30 @@ def is_listed(name: str, listed: Iterable[str]) -> bool:
     )
 
 
-def _check_count(names: list[str]) -> None:
+def _check_model_count(names: list[str]) -> None:
     if len(names) > MAX_MODELS:
-        message = f"the server's list is over the limit of {MAX_MODELS:,} models"
+        message = f"the server's model list is over the limit of {MAX_MODELS:,} models"
         raise Failure(Outcome.BAD_STREAM, message)
 
 
-def _choose(asked: str | None, names: list[str], candidates: list[str]) -> str:
+def _choose_model(asked: str | None, names: list[str], candidates: list[str]) -> str:
+    """Checks the requested model against `names`, or picks the only one of `candidates`."""
     if not names:
         raise Failure(Outcome.UNREACHABLE, "the server lists no model; wait until one has loaded")
-    _check_count(names)
+    _check_model_count(names)
     if asked and is_listed(asked, names):
         return asked
     if asked is None and len(set(candidates)) == 1:
         return candidates[0]
     offered = list(dict.fromkeys(candidates or names))
     if asked is None:
-        choices = ", ".join(offered[:10])
+        choices = ", ".join(offered[:MAX_SUGGESTIONS])
         raise Mismatch(f"the server has several models; set model (--model) to one of {choices}")
-    few = [name[:100] for name in offered[:500]]  # comparing is slow, and holds up the load
-    choices = ", ".join(difflib.get_close_matches(asked[:100], few, n=10, cutoff=0))
+    compared = [name[:MAX_COMPARED_CHARS] for name in offered[:MAX_COMPARED_NAMES]]
+    similar = difflib.get_close_matches(
+        asked[:MAX_COMPARED_CHARS], compared, n=MAX_SUGGESTIONS, cutoff=0
+    )
+    choices = ", ".join(similar)
     raise Mismatch(f"the server does not list the model {asked}; set model to one of {choices}")
 
 
@@ -129,7 +142,7 @@ async def _get(client: HttpClient, path: str, kind: type[T], body: bytes | None 
             raise Failure(Outcome.BAD_STREAM, f"the page {path} {error}") from None
         except DECODE_ERRORS:
             return None
-    words = error_text(bytes(page.body))
+    reason = error_text(bytes(page.body))
     if page.status == 400 and b"HTTP request" in page.body and b"HTTPS" in page.body:  # nginx, Go
         raise Failure(Outcome.UNREACHABLE, "the port expects TLS; use https://")
     if page.status in _NO_SUCH_PAGE:
@@ -137,11 +150,13 @@ async def _get(client: HttpClient, path: str, kind: type[T], body: bytes | None 
     if page.status in (401, 403):
         hint = "check the token or password (auth, --token-env)"
         raise refusal(page.status, f"the server refuses access (HTTP {page.status}); {hint}")
-    message = f"the server is not ready (HTTP {page.status}: {words}); try again once it is"
+    message = f"the server is not ready (HTTP {page.status}: {reason}); try again when it is ready"
     raise Failure(Outcome.UNREACHABLE, message, page.status, retry_after(page.headers))
 
 
 class Repository(Protocol):
+    """Triton's model repository, over HTTP or gRPC."""
+
     async def version(self) -> str: ...
 
     async def ready_models(self) -> list[str]: ...
@@ -157,7 +172,8 @@ async def detect_triton(repository: Repository, model: str | None, grpc: bool = 
         if model is None or failure.status is None:
             raise
         names = [model]  # the repository's index can be restricted
-    _check_count(candidates := names)
+    _check_model_count(names)
+    candidates = names
     if model is None and len(names) > 1:
         # TensorRT-LLM's repository also holds the steps of its ensemble.
         candidates = [
@@ -165,7 +181,7 @@ async def detect_triton(repository: Repository, model: str | None, grpc: bool = 
             for name in names
             if (await repository.config(name)).kind not in (None, "token_ids")
         ]
-    model = _choose(model, names, candidates)
+    model = _choose_model(model, names, candidates)
     return Server("triton", model, version, grpc, await repository.config(model))
 
 
@@ -186,4 +202,4 @@ class _HttpRepository:
         path = f"/v2/models/{quote(model, safe='')}/config"
         if config := await _get(self._client, path, ModelConfig):
             return config
-        raise Mismatch(f"Triton has no model {model}; check its name")
+        raise Mismatch(f"Triton has no model {model}; check the model's name (model, --model)")

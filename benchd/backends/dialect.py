@@ -1,4 +1,4 @@
-"""What a dialect is, and what it is told about the server."""
+"""The interface of a dialect, which is one API of one backend, and helpers that dialects share."""
 
 import base64
 from collections.abc import Callable, Mapping
@@ -15,32 +15,35 @@ from benchd.core.request import Attachment, Request
 
 
 class Server(Struct, frozen=True):
-    """What detection found."""
+    """What detection found out about a server: its backend, model and version."""
 
     backend: Backend
     model: str
     version: str = ""
     grpc: bool = False
     triton_model: ModelConfig | None = None
-    listed: tuple[str, ...] = ()  # every name that it serves, where it says
+    listed: tuple[str, ...] = ()  # every model name that the server lists, if it has a list
 
 
 class Dialect(Struct, frozen=True):
+    """One API of one backend: where to send a request, how to encode it and decode the reply."""
+
     path: str  # of the URL, or the gRPC method
     operation: Literal["chat", "text_completion"]
     encode: Callable[[Request], bytes]  # raises UserError for what the server cannot be sent
     new_reply: Callable[[Request, ReplyOptions], Reply]
     headers: Mapping[str, str] = {}
-    counts_input: bool = True  # False where the server is known not to
+    counts_input: bool = True  # False if the server is known not to report input tokens
 
 
 def with_extra(fields: dict[str, Any], request: Request, probe: ProbeConfig) -> dict[str, Any]:
-    """A row's fields win, and the probe's over those. A null takes a field away."""
+    """Adds the dataset row's extra fields, then the probe's. A null value removes a field."""
     merged = {**fields, **request.extra, **probe.extra}
-    if request.more_prompts or any(
-        isinstance(v, dict) and v.keys() & {"raw", "npy"} for v in merged.values()
-    ):
-        raise UserError("batches and tensors are for Triton")
+    has_tensors = any(isinstance(v, dict) and v.keys() & {"raw", "npy"} for v in merged.values())
+    if request.more_prompts or has_tensors:
+        raise UserError(
+            "only Triton takes batches and tensors; remove batch_size and any tensor inputs"
+        )
     return {name: value for name, value in merged.items() if value is not None}
 
 

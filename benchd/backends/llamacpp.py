@@ -1,4 +1,4 @@
-"""llama.cpp's own /completion."""
+"""llama.cpp's native /completion API."""
 
 from typing import Any
 
@@ -45,6 +45,8 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class NativeReply(Reply):
+    """Decodes the reply of llama.cpp's /completion."""
+
     def event(self, at: float, data: bytes) -> None:
         chunk = _decode(data)
         if chunk.error:

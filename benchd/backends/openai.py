@@ -16,7 +16,7 @@ def dialect(server: Server, probe: ProbeConfig) -> Dialect:
     chat, tgi = probe.api != "completions", server.backend == "tgi"
 
     def encode(request: Request) -> bytes:
-        # TGI takes any name but its own for an adapter's.
+        # TGI reads any model name other than "tgi" as the name of an adapter.
         fields: dict[str, Any] = {"model": request.model or ("tgi" if tgi else server.model)}
         fields |= (
             {"messages": _messages(request)}
@@ -52,19 +52,25 @@ def _messages(request: Request) -> list[dict[str, Any]]:
         raise UserError("token IDs cannot be sent as a chat; set api to completions")
     content: Any = request.prompt
     if request.attachments:
-        content = [*map(_part, request.attachments), {"type": "text", "text": request.prompt}]
+        content = [
+            *map(_content_part, request.attachments),
+            {"type": "text", "text": request.prompt},
+        ]
     return [
         *({"role": m.role, "content": m.content} for m in request.history),
         {"role": "user", "content": content},
     ]
 
 
-def _part(attachment: Attachment) -> dict[str, Any]:
-    kind, _, form = attachment.media_type.partition("/")
+def _content_part(attachment: Attachment) -> dict[str, Any]:
+    kind, _, subtype = attachment.media_type.partition("/")
     if kind == "image":
         return {"type": "image_url", "image_url": {"url": data_url(attachment)}}
-    sound = {"data": data_url(attachment).partition(",")[2], "format": form.replace("mpeg", "mp3")}
-    return {"type": "input_audio", "input_audio": sound}
+    audio = {
+        "data": data_url(attachment).partition(",")[2],
+        "format": subtype.replace("mpeg", "mp3"),
+    }
+    return {"type": "input_audio", "input_audio": audio}
 
 
 class _Delta(Struct, gc=False):
@@ -110,9 +116,11 @@ _decode_identity = msgspec.json.Decoder(_Identity).decode
 
 
 class OpenAiReply(Reply):
+    """Decodes a reply of the chat or completions API. `choices` is the request's `n`."""
+
     def __init__(self, options: ReplyOptions = DEFAULT_REPLY_OPTIONS, choices: int = 1) -> None:
         super().__init__(options)
-        self._several = choices > 1
+        self._several_choices = choices > 1
         self._unfinished: set[int] = set()
 
     def event(self, at: float, data: bytes) -> None:
@@ -128,21 +136,22 @@ class OpenAiReply(Reply):
         for choice in chunk.choices or ():
             delta = choice.delta or choice.message
             text = delta.content if delta else choice.text
-            # With several choices, a running count may be any one's.
-            so_far = usage.completion_tokens if usage and not self._several else None
+            # With several choices, a running count may belong to any of them.
+            tokens_so_far = usage.completion_tokens if usage and not self._several_choices else None
             if text or not delta:
-                self.output(at, text, so_far, choice.index or 0)
+                self.output(at, text, tokens_so_far, choice.index or 0)
             else:
                 other = (
                     delta.reasoning or delta.reasoning_content or delta.tool_calls or delta.refusal
                 )
-                self.output(at, other, so_far, choice.index or 0, is_answer=False)
+                self.output(at, other, tokens_so_far, choice.index or 0, is_answer=False)
             if choice.finish_reason:
                 self.finish(choice.finish_reason)
-            if self._several:
-                (self._unfinished.discard if choice.finish_reason else self._unfinished.add)(
-                    choice.index or 0
-                )
+            if self._several_choices:
+                if choice.finish_reason:
+                    self._unfinished.discard(choice.index or 0)
+                else:
+                    self._unfinished.add(choice.index or 0)
                 self.complete = not self._unfinished
         if usage:
             self.input_tokens = usage.prompt_tokens or self.input_tokens

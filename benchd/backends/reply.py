@@ -1,4 +1,23 @@
-"""What a stream said and when, in terms that all dialects share. No I/O."""
+"""What a reply contained and when it arrived, in terms that all dialects share. No I/O.
+
+A chunk is an event that carries output, and may hold several tokens. A reply may have several
+sequences (choices, beams or the items of a batch). Only the first sequence is timed.
+
+TPOT (time per output token) is the time from the first chunk to the last, divided by the number of
+tokens after the first chunk. Tokens are counted by the server if it reports them, otherwise by a
+tokenizer, and otherwise each chunk counts as one. With several sequences, the first is credited
+with a share of the tokens in proportion to its chunks.
+
+A server that never stops must not exhaust memory. Each limit is a spare amount, for a server that
+overruns, plus an amount per requested token:
+
+- Chunks, and events of any kind: SPARE_CHUNKS plus CHUNKS_PER_TOKEN, the latter per sequence.
+- Output that is kept: SPARE_CHARS plus CHARS_PER_TOKEN, the latter per sequence. A token ID counts
+  as one character.
+- A reply that arrives in one piece: MAX_EVENT_BYTES plus BODY_BYTES_PER_TOKEN.
+
+There may be at most MAX_SEQUENCES sequences, and only MAX_ERROR_BODY bytes of an error are read.
+"""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -15,11 +34,10 @@ from benchd.workload.tokenizer import Tokenizer
 Count = Annotated[int, msgspec.Meta(ge=0, le=1_000_000_000)]
 MAX_ERROR_BODY = 64 << 10
 MAX_SEQUENCES = 4096
-# Each limit is a spare amount, for a server that overruns, and more for each token asked.
-SPARE_CHUNKS, CHUNKS_A_TOKEN = 10_000, 8
-SPARE_CHARS, CHARS_A_TOKEN = 1 << 20, 64  # of kept output, where a token ID counts as one
-BODY_BYTES_A_TOKEN = 8 << 10  # beyond an event's limit, for a reply that comes in one piece
-FASTEST_LIKELY_PACE = 0.001
+SPARE_CHUNKS, CHUNKS_PER_TOKEN = 10_000, 8
+SPARE_CHARS, CHARS_PER_TOKEN = 1 << 20, 64
+BODY_BYTES_PER_TOKEN = 8 << 10
+FASTEST_LIKELY_TPOT = 0.001  # seconds per token, assumed until the reply shows its own TPOT
 NOT_A_STREAM = "the reply is not a stream of events; check the URL's port and path"
 _HINTS = {
     **dict.fromkeys((401, 403), "; check the token or password"),
@@ -40,7 +58,11 @@ DEFAULT_REPLY_OPTIONS = ReplyOptions()
 
 
 class Reply:
-    """A dialect supplies `event`, which reports what it finds through `output` and the fields."""
+    """The decoder and the contents of one reply.
+
+    Each dialect has a subclass that implements `event`. That method reports output by calling
+    `output`, and sets the token counts and the other fields of the reply.
+    """
 
     always_events = False  # whether even a reply that is not streamed comes as an event
     is_json = True
@@ -48,7 +70,7 @@ class Reply:
     def __init__(self, options: ReplyOptions = DEFAULT_REPLY_OPTIONS) -> None:
         self.asked_tokens, self.streamed, self.cancel_at_tokens, keep_text = options
         self.texts: list[str] | None = [] if keep_text else None  # the first sequence's answer
-        # Found in the reply
+        # What the decoder has found in the reply so far.
         self.status: int | None = None
         self.headers: dict[bytes, bytes] = {}
         self.first_event_at: float | None = None
@@ -62,24 +84,26 @@ class Reply:
         self.cached_tokens: int | None = None
         self.finish_reason: str | None = None
         self.response_id: str | None = None
-        self.echoed = False
+        self.echoed = False  # the server repeated the prompt in its output
         self.complete = False  # the server said that generation ended
-        self.done = False  # and that nothing more follows
-        self.before_events = bytearray()
-        self._other_chunks: dict[int, int] = {}  # by sequence
-        self._events = self._outputs = self._kept = 0
-        self._most_chunks = SPARE_CHUNKS  # as last worked out
+        self.done = False  # the server said that no more events follow
+        self.raw_body = bytearray()  # up to the first event: an error, or an unstreamed reply
+        self._other_chunks: dict[int, int] = {}  # chunk counts, by sequence
+        self._event_count = self._output_count = self._kept_chars = 0
+        self._chunk_limit = SPARE_CHUNKS  # recomputed only when it is reached
         self._parser = EventParser()
 
     def seconds_left(self) -> float | None:
+        """Estimated time to the last token, for the poller. None before the first output."""
         if not self.output_times:
             return None
         if self.cancel_at_tokens:
             return 0.0
-        pace = self.tpot() or FASTEST_LIKELY_PACE
-        return max(0, self.asked_tokens - (self.tokens()[0] or 0) / self.sequences) * pace
+        tpot = self.tpot() or FASTEST_LIKELY_TPOT
+        return max(0, self.asked_tokens - (self.tokens()[0] or 0) / self.sequences) * tpot
 
     def event(self, at: float, data: bytes) -> None:
+        """Decodes one event, which arrived at the monotonic time `at`."""
         raise NotImplementedError
 
     def output(
@@ -92,15 +116,15 @@ class Reply:
     ) -> None:
         """Notes a chunk, with the server's running count of tokens if it gave one."""
         times = self.output_times
-        self._outputs += 1
-        if self._outputs > self._most_chunks:
-            self._check_chunks(self._outputs)
+        self._output_count += 1
+        if self._output_count > self._chunk_limit:
+            self._check_chunks(self._output_count)
         if text and self.texts is not None and isinstance(text, str):
-            self._keep(len(text))
+            self._count_kept(len(text))
             (self.texts if is_answer and not sequence else self.other_texts).append(text)
         if sequence:
             if sequence not in self._other_chunks and self.sequences == MAX_SEQUENCES:
-                raise _over(f"{MAX_SEQUENCES:,} sequences")
+                raise _over_limit(f"{MAX_SEQUENCES:,} sequences")
             self._other_chunks[sequence] = self._other_chunks.get(sequence, 0) + bool(text)
             return
         if text:
@@ -115,24 +139,26 @@ class Reply:
             raise Failure(Outcome.CANCELLED, "")
 
     def output_ids(self, ids: list[int]) -> None:
-        """Of the first sequence."""
+        """Keeps token IDs of the first sequence, if the output is being kept."""
         if self.texts is not None:
-            self._keep(len(ids))
+            self._count_kept(len(ids))
             self.token_ids += ids
 
-    def _keep(self, chars: int) -> None:
-        self._kept += chars
-        if self._kept > (most := SPARE_CHARS + CHARS_A_TOKEN * self.asked_tokens * self.sequences):
-            raise _over(f"{most:,} characters of output", self.asked_tokens)
+    def _count_kept(self, chars: int) -> None:
+        self._kept_chars += chars
+        if self._kept_chars > (
+            limit := SPARE_CHARS + CHARS_PER_TOKEN * self.asked_tokens * self.sequences
+        ):
+            raise _over_limit(f"{limit:,} characters of output", self.asked_tokens)
 
     def _check_chunks(self, count: int) -> None:
-        self._most_chunks = SPARE_CHUNKS + CHUNKS_A_TOKEN * self.asked_tokens * self.sequences
-        if count > self._most_chunks:
-            raise _over(f"{self._most_chunks:,} chunks", self.asked_tokens)
+        self._chunk_limit = SPARE_CHUNKS + CHUNKS_PER_TOKEN * self.asked_tokens * self.sequences
+        if count > self._chunk_limit:
+            raise _over_limit(f"{self._chunk_limit:,} chunks", self.asked_tokens)
 
     def _check_bytes(self, size: int) -> None:
-        if size > (most := MAX_EVENT_BYTES + BODY_BYTES_A_TOKEN * self.asked_tokens):
-            raise _over(f"{most >> 10:,} KiB in one piece", self.asked_tokens)
+        if size > (limit := MAX_EVENT_BYTES + BODY_BYTES_PER_TOKEN * self.asked_tokens):
+            raise _over_limit(f"{limit >> 10:,} KiB in one piece", self.asked_tokens)
 
     @property
     def sequences(self) -> int:
@@ -150,12 +176,12 @@ class Reply:
         """Takes the next bytes of an HTTP body."""
         if self.first_event_at is None:
             if self.status == 200 and not (self.streamed or self.always_events):
-                self.before_events += data
-                self._check_bytes(len(self.before_events))
+                self.raw_body += data
+                self._check_bytes(len(self.raw_body))
                 return
-            self.before_events += data[: MAX_ERROR_BODY - len(self.before_events)]
+            self.raw_body += data[: MAX_ERROR_BODY - len(self.raw_body)]
             if self.status != 200:
-                if len(self.before_events) == MAX_ERROR_BODY:
+                if len(self.raw_body) == MAX_ERROR_BODY:
                     raise self.refused()
                 return
         for event in self._parser.feed(data):
@@ -167,9 +193,9 @@ class Reply:
             return
         if self.first_event_at is None:
             self.first_event_at = at
-        self._events += 1
-        if self._events > self._most_chunks:
-            self._check_chunks(self._events)
+        self._event_count += 1
+        if self._event_count > self._chunk_limit:
+            self._check_chunks(self._event_count)
         try:
             if len(data) > SURELY_WITHIN:
                 self._check_bytes(len(data))
@@ -185,16 +211,18 @@ class Reply:
         """Called once the transport has ended in good order. Raises unless the reply is whole."""
         if self.status not in (None, 200):
             raise self.refused()
-        if self.before_events and not (self.streamed or self.always_events):
-            self.message(at, bytes(self.before_events))
+        if self.raw_body and not (self.streamed or self.always_events):
+            self.message(at, bytes(self.raw_body))
         for event in self._parser.finish():
             self.message(at, event)
         if self.first_event_at is None:
-            raise _not_a_stream(bytes(self.before_events))
+            raise _not_a_stream(bytes(self.raw_body))
         if not self.output_times:
             raise Failure(Outcome.BAD_STREAM, "the stream held no generated output")
         if not self.complete:
-            raise Failure(Outcome.BAD_STREAM, "the stream ended before generation did")
+            raise Failure(
+                Outcome.BAD_STREAM, "the stream ended before the server had finished generating"
+            )
 
     def finish(self, reason: str) -> None:
         self.finish_reason, self.complete = reason, True
@@ -204,8 +232,8 @@ class Reply:
     def refused(self) -> Failure:
         """The failure for a reply with an error status."""
         status = self.status or 0
-        words = f"HTTP {status}: {error_text(bytes(self.before_events))}".rstrip(":. ")
-        return refusal(status, words + _HINTS.get(status, ""), retry_after(self.headers))
+        message = f"HTTP {status}: {error_text(bytes(self.raw_body))}".rstrip(":. ")
+        return refusal(status, message + _HINTS.get(status, ""), retry_after(self.headers))
 
     def count_with(self, tokenizer: Tokenizer, request: Request) -> None:
         """Fills in the token counts, and the text, that the server left out of a complete reply."""
@@ -223,42 +251,48 @@ class Reply:
             )
 
     def tokens(self) -> tuple[int | None, TokenSource | None]:
+        """The number of output tokens, and what counted them."""
         if self.output_tokens:
             return self.output_tokens, self.token_source
         # A whole reply is one chunk, which says nothing of its length.
         return (self.chunks, "chunks") if self.streamed or not self.chunks else (None, None)
 
-    def tpot(self, less: float = 0.0) -> float | None:
+    def tpot(self, uncertainty: float = 0.0) -> float | None:
+        """Seconds per output token, after taking `uncertainty` seconds off the stream's length."""
         times, (tokens, source) = self.output_times, self.tokens()
-        # Each sequence has its own pace, and the first stands for all.
-        own = len(times) if source == "chunks" else (tokens or 0) * len(times) / (self.chunks or 1)
-        later_tokens = own - self.first_chunk_tokens
+        # Each sequence has its own TPOT, and the first stands for all.
+        sequence_tokens: float = len(times)
+        if source != "chunks":
+            sequence_tokens = (tokens or 0) * len(times) / (self.chunks or 1)
+        later_tokens = sequence_tokens - self.first_chunk_tokens
         # Chunks that all came at one moment say no more about the pace than one chunk does.
         if len(times) < 2 or later_tokens < 1 or times[-1] <= times[0]:
             return None
-        return (times[-1] - times[0] - less) / later_tokens
+        return (times[-1] - times[0] - uncertainty) / later_tokens
 
 
-def _over(limit: str, asked: int | None = None) -> Failure:
+def _over_limit(limit: str, asked: int | None = None) -> Failure:
     reason = f" for the {asked:,} tokens asked" if asked else ""
     return Failure(Outcome.BAD_STREAM, f"the reply is over the limit of {limit}{reason}")
 
 
 def stream_error(error: Any) -> Failure:
     """The failure for the `error` member of an event, whatever its shape."""
-    return error_in_stream(_words(error), error.get("code") if isinstance(error, dict) else None)
+    return error_in_stream(
+        _error_message(error), error.get("code") if isinstance(error, dict) else None
+    )
 
 
 def error_text(body: bytes) -> str:
-    """The server's own words in the body of an error reply."""
+    """The server's own message in the body of an error reply."""
     text = body[:MAX_ERROR_BODY].strip().removeprefix(b"data:")
     try:
-        return _words(msgspec.json.decode(text))
+        return _error_message(msgspec.json.decode(text))
     except DECODE_ERRORS:
         return "an HTML page" if text.startswith(b"<") else text.decode(errors="replace")
 
 
-def _words(error: Any) -> str:
+def _error_message(error: Any) -> str:
     while isinstance(error, dict):
         inner = error.get("error") or error.get("message") or error.get("detail")
         if not inner:

@@ -30,6 +30,8 @@ def dialect_for(server: Server, probe: ProbeConfig) -> Dialect:
     unlisted = [
         name for name in probe.models if server.listed and not is_listed(name, server.listed)
     ]
-    if unlisted and server.backend != "tgi":  # which lists no adapters
-        raise UserError(f"the server does not list {unlisted[0]}, which is in models")
+    if unlisted and server.backend != "tgi":  # TGI does not list its adapters
+        raise UserError(
+            f"the server does not list {unlisted[0]}; correct or remove it in the probe's models"
+        )
     return apis[api](server, probe)

@@ -17,11 +17,11 @@ def dialect(server: Server, probe: ProbeConfig) -> Dialect:
         if request.token_ids or any(
             not a.media_type.startswith("image") for a in request.attachments
         ):
-            raise UserError("TGI takes neither token IDs nor audio")
+            raise UserError("TGI takes neither token IDs nor audio; send text or images")
         adapter = None if request.model == server.model else request.model
-        own = {"max_new_tokens": request.output_tokens, "details": True, "adapter_id": adapter}
-        parameters = with_extra(own, request, probe)
-        # It refuses OpenAI's ways to ask for greedy decoding, which is its default.
+        defaults = {"max_new_tokens": request.output_tokens, "details": True, "adapter_id": adapter}
+        parameters = with_extra(defaults, request, probe)
+        # TGI rejects OpenAI's ways to ask for greedy decoding, which is TGI's default anyway.
         for name, refused in (("temperature", 0), ("top_p", 1)):
             if parameters.get(name) == refused:
                 del parameters[name]
@@ -58,6 +58,8 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 
 class TgiReply(Reply):
+    """Decodes the reply of TGI's /generate_stream or /generate."""
+
     def event(self, at: float, data: bytes) -> None:
         event = _decode(data)
         if event.error:

@@ -39,10 +39,13 @@ def dialect(server: Server, probe: ProbeConfig) -> Dialect:
 
     def encode(request: Request) -> bytes:
         body = {}
-        for name, found in inputs_for(model, request, probe).items():
+        for name, tensor in inputs_for(model, request, probe).items():
             if model.inputs[name].dims.count(-1) > 1:  # Triton would have to guess its shape
-                raise UserError(f"{name} has several dimensions, and can be sent only over gRPC")
-            elements = flat_list(found)
+                raise UserError(
+                    f"the input {name} has several variable dimensions, so it can be sent only "
+                    "over gRPC; use a grpc:// URL"
+                )
+            elements = flat_list(tensor)
             body[name] = elements[0] if len(elements) == 1 else elements
         return msgspec.json.encode(body)
 
@@ -56,7 +59,7 @@ def _check_usable(model: ModelConfig, probe: ProbeConfig, grpc: bool) -> None:
     if model.kind is None:
         raise UserError(
             f"the model {model.name} takes neither the inputs of TensorRT-LLM nor those of vLLM; "
-            "choose one that does, such as the ensemble"
+            "set model (--model) to one that does, such as the ensemble"
         )
     if probe.stream and not model.model_transaction_policy.decoupled:
         raise UserError(
@@ -72,7 +75,10 @@ def _check_usable(model: ModelConfig, probe: ProbeConfig, grpc: bool) -> None:
 
 
 class Response(Struct, gc=False):
-    """Over HTTP an output of one element is a scalar. Otherwise it has an element for each beam."""
+    """The output tensors of one Triton response.
+
+    Each has one element per beam. Over HTTP, a tensor of one element is a scalar.
+    """
 
     text_output: str | list[str] | None = None
     output_ids: int | list[int] | None = None
@@ -85,8 +91,8 @@ class Response(Struct, gc=False):
     error: Any = None
 
 
-class _Text:
-    """One sequence's chunks. A model may send all that it has said so far in each."""
+class _TextDeltas:
+    """Finds the new text in each chunk of a sequence. Some models resend all the text so far."""
 
     def __init__(self, accumulates: bool) -> None:
         self._previous = ""
@@ -104,7 +110,7 @@ class _Text:
 
 
 class TritonReply(Reply):
-    """Counts only what is new, and not a prompt that is echoed."""
+    """The decoding that HTTP and gRPC share. Repeated text and an echoed prompt do not count."""
 
     always_events = True
 
@@ -118,7 +124,8 @@ class TritonReply(Reply):
         super().__init__(options)
         self._accumulates = model.accumulates
         self._prompts = request.text, *request.more_prompts
-        self._texts: dict[tuple[int, int, int], tuple[int, _Text]] = {}
+        # By batch item, sequence and beam: the sequence's number in this reply, and its text.
+        self._sequence_texts: dict[tuple[int, int, int], tuple[int, _TextDeltas]] = {}
         self._input_counts: dict[int, int] = {}
         self._prompt_ids = (
             token_ids(request, tokenizer_of(probe.tokenizer)) if model.kind == "token_ids" else []
@@ -127,18 +134,22 @@ class TritonReply(Reply):
 
     def response(self, at: float, response: Response) -> None:
         item, sequence = (
-            next(iter(_all(index)), 0) for index in (response.batch_index, response.sequence_index)
+            next(iter(_as_list(index)), 0)
+            for index in (response.batch_index, response.sequence_index)
         )
-        counts = _all(response.num_output_tokens)
-        beams: list[Any] = _all(response.text_output)
+        counts = _as_list(response.num_output_tokens)
+        beams: list[Any] = _as_list(response.text_output)
         if response.output_ids is not None:
-            beams = self._new_ids(_all(response.output_ids), _all(response.sequence_length))
+            beams = self._new_ids(_as_list(response.output_ids), _as_list(response.sequence_length))
             counts = [len(beam) for beam in beams]
-        so_far = (self.output_tokens or 0) + sum(counts) if counts else None
+        tokens_so_far = (self.output_tokens or 0) + sum(counts) if counts else None
         for beam, content in enumerate(beams or [""]):
-            if (key := (item, sequence, beam)) not in self._texts:
-                self._texts[key] = len(self._texts), _Text(self._accumulates)
-            number, text = self._texts[key]
+            if (key := (item, sequence, beam)) not in self._sequence_texts:
+                self._sequence_texts[key] = (
+                    len(self._sequence_texts),
+                    _TextDeltas(self._accumulates),
+                )
+            number, text = self._sequence_texts[key]
             if isinstance(content, str):
                 unechoed = content.removeprefix(self._prompts[item % len(self._prompts)])
                 self.echoed |= len(unechoed) < len(content)
@@ -146,19 +157,23 @@ class TritonReply(Reply):
             elif not number:
                 self.output_ids(content)
             self.output(
-                at, content, so_far if len(self._texts) == 1 == len(beams) else None, number
+                at,
+                content,
+                tokens_so_far if len(self._sequence_texts) == 1 == len(beams) else None,
+                number,
             )
-        self.output_tokens = so_far or self.output_tokens
-        if tokens := _all(response.num_input_tokens):
+        self.output_tokens = tokens_so_far or self.output_tokens
+        if tokens := _as_list(response.num_input_tokens):
             self._input_counts[item] = sum(tokens)
             self.input_tokens = sum(self._input_counts.values())
-        for reason in _all(response.finish_reason):
+        for reason in _as_list(response.finish_reason):
             if reason == "None":  # the vLLM backend's word for "not yet"
                 self.complete = False
             elif reason:
                 self.finish(reason)
 
     def _new_ids(self, ids: list[int], lengths: list[int]) -> list[list[int]]:
+        """Splits the padded `output_ids` tensor into beams, and removes an echoed prompt."""
         lengths = lengths or [len(ids)]
         width, prompt = len(ids) // len(lengths), self._prompt_ids
         beams = [
@@ -178,19 +193,23 @@ _decode = msgspec.json.Decoder(Response).decode
 
 
 class HttpReply(TritonReply):
+    """Decodes the events of Triton's /generate_stream."""
+
     def event(self, at: float, data: bytes) -> None:
         response = _decode(data)
         if response.error:
             raise stream_error(response.error)
-        self.complete = True  # there is no last word: the body's own end is the only sign
+        self.complete = True  # there is no final event, so any event may be the last
         self.response(at, response)
 
     def refused(self) -> Failure:
         # A model's own failure, a crash included, is a 400 too, but its body is an event.
-        if self.status == 400 and self.before_events.startswith(b"data:"):
-            return error_in_stream(error_text(bytes(self.before_events)))
+        if self.status == 400 and self.raw_body.startswith(b"data:"):
+            return error_in_stream(error_text(bytes(self.raw_body)))
         return super().refused()
 
 
-def _all(value: T | list[T] | None) -> list[T]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+def _as_list(value: T | list[T] | None) -> list[T]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

@@ -21,7 +21,7 @@ from benchd.transport.failure import Failure, error_in_stream
 from benchd.transport.grpc import GrpcClient
 
 SERVICE = "/inference.GRPCInferenceService/"
-_FORMATS = {
+_STRUCT_FORMATS = {
     "BOOL": "?",
     "FP16": "e",
     "FP32": "f",
@@ -43,18 +43,18 @@ def dialect(name: str, model: ModelConfig, probe: ProbeConfig, counts_input: boo
 
     def encode(request: Request) -> bytes:
         message = service_pb2.ModelInferRequest(model_name=name)
-        # Without this, a model that ends with a flag alone is never heard to end.
+        # Otherwise Triton drops a final response that has no outputs, and the end is never seen.
         message.parameters["triton_enable_empty_final_response"].bool_param = True
         items = 1 + len(request.more_prompts)
-        for tensor, found in inputs_for(model, request, probe).items():
-            shape = [items, *found.shape] if model.max_batch_size else found.shape
-            message.inputs.add(name=tensor, datatype=found.datatype, shape=shape)
+        for tensor, tensor_input in inputs_for(model, request, probe).items():
+            shape = [items, *tensor_input.shape] if model.max_batch_size else tensor_input.shape
+            message.inputs.add(name=tensor, datatype=tensor_input.datatype, shape=shape)
             if tensor == "text_input":
                 packed = _pack(
-                    tensor, found._replace(elements=[request.text, *request.more_prompts])
+                    tensor, tensor_input._replace(elements=[request.text, *request.more_prompts])
                 )
             else:
-                packed = _pack(tensor, found) * items
+                packed = _pack(tensor, tensor_input) * items
             message.raw_input_contents.append(packed)
         for output in outputs:
             message.outputs.add(name=output)
@@ -70,21 +70,22 @@ def dialect(name: str, model: ModelConfig, probe: ProbeConfig, counts_input: boo
     )
 
 
-def _pack(tensor: str, found: Input) -> bytes:
-    datatype, _, elements = found
+def _pack(tensor: str, tensor_input: Input) -> bytes:
+    datatype, _, elements = tensor_input
     if isinstance(elements, bytes):
         return elements
     if datatype == "BYTES":
         return b"".join(struct.pack("<I", len(data)) + data for data in map(str.encode, elements))
     try:
-        return struct.pack(f"<{len(elements)}{_FORMATS[datatype]}", *elements)
+        return struct.pack(f"<{len(elements)}{_STRUCT_FORMATS[datatype]}", *elements)
     except (KeyError, OverflowError, struct.error):
-        raise UserError(f"{tensor} has a value that does not fit {datatype}") from None
+        raise UserError(f"the input {tensor} has a value that does not fit {datatype}") from None
 
 
 def _unpack(data: bytes, datatype: str) -> list[Any]:
+    """A BYTES tensor is a series of strings, each after its length in four little-endian bytes."""
     if datatype != "BYTES":
-        return [value for (value,) in struct.iter_unpack("<" + _FORMATS[datatype], data)]
+        return [value for (value,) in struct.iter_unpack("<" + _STRUCT_FORMATS[datatype], data)]
     texts, at = [], 0
     while at < len(data):
         end = at + 4 + int.from_bytes(data[at : at + 4], "little")
@@ -94,6 +95,8 @@ def _unpack(data: bytes, datatype: str) -> list[Any]:
 
 
 class GrpcReply(TritonReply):
+    """Decodes the messages of Triton's ModelStreamInfer."""
+
     is_json = False
 
     def event(self, at: float, data: bytes) -> None:
@@ -102,15 +105,15 @@ class GrpcReply(TritonReply):
             if message.error_message:
                 raise error_in_stream(message.error_message)
             response = message.infer_response
-            found: dict[str, Any] = {
+            outputs: dict[str, Any] = {
                 output.name: _unpack(raw, output.datatype)
                 for output, raw in zip(response.outputs, response.raw_output_contents, strict=True)
                 if output.name in _READ_OUTPUTS
             }
         except (DecodeError, KeyError, ValueError, struct.error):
             raise Failure(Outcome.BAD_STREAM, "a gRPC message is malformed") from None
-        if found:
-            self.response(at, msgspec.convert(found, Response))
+        if outputs:
+            self.response(at, msgspec.convert(outputs, Response))
         if response.parameters["triton_final_response"].bool_param:
             self.complete = self.done = True
 
@@ -122,17 +125,17 @@ class GrpcRepository:
         self._client = client
 
     async def version(self) -> str:
-        return str((await self._ask("ServerMetadata")).version)
+        return str((await self._call("ServerMetadata")).version)
 
     async def ready_models(self) -> list[str]:
-        return [model.name for model in (await self._ask("RepositoryIndex", ready=True)).models]
+        return [model.name for model in (await self._call("RepositoryIndex", ready=True)).models]
 
     async def config(self, model: str) -> ModelConfig:
-        config = (await self._ask("ModelConfig", name=model)).config
+        config = (await self._call("ModelConfig", name=model)).config
         fields = MessageToDict(config, preserving_proto_field_name=True)
         return msgspec.convert(fields, ModelConfig, strict=False)  # as it reads over HTTP
 
-    async def _ask(self, method: str, **fields: Any) -> Any:
+    async def _call(self, method: str, **fields: Any) -> Any:
         request = getattr(service_pb2, f"{method}Request")(**fields)
         reply = await self._client.call(SERVICE + method, request.SerializeToString())
         try:

@@ -19,7 +19,7 @@ from benchd.workload.tokenizer import Tokenizer, tokenizer_of
 
 MAX_ARRAY_BYTES = 1 << 30
 # benchd's and OpenAI's names, and what releases and kinds of model call the same input.
-_OTHER_NAMES = {
+_INPUT_ALIASES = {
     "max_tokens": ("request_output_len",),
     "stream": ("streaming",),
     "exclude_input_in_output": ("sampling_param_exclude_input_from_output",),
@@ -34,15 +34,19 @@ _OTHER_NAMES = {
     "n": ("num_return_sequences",),
 }
 _ASKED_OUTPUTS = ("num_input_tokens", "num_output_tokens", "finish_reason")
-_NUMPY_TYPES = {"BOOL": "?", **{f"FP{8 * n}": f"<f{n}" for n in (2, 4, 8)}}
-_NUMPY_TYPES |= {
-    f"{u}INT{8 * n}": f"<{u.lower() or 'i'}{n}" for u in ("", "U") for n in (1, 2, 4, 8)
+_NUMPY_TYPES = {
+    "BOOL": "?",
+    **{f"FP{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+    **{f"INT{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
+    **{f"UINT{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
 }
 
 
 class Input(NamedTuple):
+    """One input tensor of a request."""
+
     datatype: str  # as on the wire
-    shape: list[int]  # without the batch
+    shape: list[int]  # without the batch dimension
     elements: list[Any] | bytes  # flat, or already packed
 
 
@@ -50,7 +54,7 @@ def inputs_for(model: ModelConfig, request: Request, probe: ProbeConfig) -> dict
     """Only declared inputs are sent: over HTTP, Triton would silently ignore the others."""
     declared, tokenizer = model.inputs, tokenizer_of(probe.tokenizer)
     extra = {**request.extra, **probe.extra, **_adapter(model, request), **_images(model, request)}
-    wanted: dict[str, Any] = {
+    defaults: dict[str, Any] = {
         **_prompt(model, request, tokenizer),
         "stream": probe.stream,
         "exclude_input_in_output": True,
@@ -59,32 +63,34 @@ def inputs_for(model: ModelConfig, request: Request, probe: ProbeConfig) -> dict
     if model.kind == "vllm":
         sampling = {"max_tokens": request.output_tokens, "ignore_eos": request.force_length}
         sampling |= {field: value for field, value in extra.items() if field not in declared}
-        wanted["sampling_parameters"] = msgspec.json.encode(
+        defaults["sampling_parameters"] = msgspec.json.encode(
             {k: v for k, v in sampling.items() if v is not None}
         ).decode()
     else:
-        wanted["max_tokens"] = request.output_tokens
+        defaults["max_tokens"] = request.output_tokens
         if request.force_length and not {"stop", "stop_words"} & extra.keys():
-            wanted["min_tokens"] = request.output_tokens
+            defaults["min_tokens"] = request.output_tokens
         if unknown := [field for field in extra if not _declared_name(field, declared)]:
             raise UserError(
                 f"{unknown[0]} is set, but {model.name} takes only {', '.join(declared)}"
             )
-    named = {_declared_name(field, declared): value for field, value in {**wanted, **extra}.items()}
-    words = named.get("stop_words_list")
-    words = [words] if isinstance(words, str) else words
-    if isinstance(words, list) and all(isinstance(word, str) for word in words):
-        named["stop_words_list"] = _word_list(words, tokenizer) if any(words) else None
-    found = {
+    named = {
+        _declared_name(field, declared): value for field, value in {**defaults, **extra}.items()
+    }
+    stop_words = named.get("stop_words_list")
+    stop_words = [stop_words] if isinstance(stop_words, str) else stop_words
+    if isinstance(stop_words, list) and all(isinstance(word, str) for word in stop_words):
+        named["stop_words_list"] = _word_list(stop_words, tokenizer) if any(stop_words) else None
+    inputs = {
         name: _input(declared[name], value)
         for name, value in named.items()
         if name and value is not None
     }
     if missing := [
-        name for name, tensor in declared.items() if not (tensor.optional or name in found)
+        name for name, tensor in declared.items() if not (tensor.optional or name in inputs)
     ]:
         raise UserError(f"the model {model.name} requires {missing[0]}; set it in extra")
-    return found
+    return inputs
 
 
 def token_ids(request: Request, tokenizer: Tokenizer | None) -> list[int]:
@@ -110,7 +116,7 @@ def _adapter(model: ModelConfig, request: Request) -> dict[str, Any]:
     if model.kind == "vllm":
         return {"lora_name": request.model}
     if not str(request.model).isdecimal():
-        raise UserError(f"for {model.name}, models must be its own name and LoRA task IDs")
+        raise UserError(f"each entry of models must be {model.name} or a numeric LoRA task ID")
     return {"lora_task_id": int(str(request.model))}
 
 
@@ -127,13 +133,15 @@ def _images(model: ModelConfig, request: Request) -> dict[str, Any]:
 
 
 def _declared_name(field: str, declared: Mapping[str, Tensor]) -> str | None:
+    """The name under which the model declares this field, or None if it has no such input."""
     # An engine's own `stop` is a flag that cancels a request, not its stop words.
-    names = (*[field] * (field != "stop"), *_OTHER_NAMES.get(field, ()), f"sampling_param_{field}")
+    names = [] if field == "stop" else [field]
+    names += [*_INPUT_ALIASES.get(field, ()), f"sampling_param_{field}"]
     return next((name for name in names if name in declared), None)
 
 
 def _word_list(words: list[str], tokenizer: Tokenizer | None) -> list[list[int]]:
-    """All the words' IDs in a row, and under them where each word ends."""
+    """TensorRT-LLM's format: a row of all the token IDs, and a row of each word's end offset."""
     if tokenizer is None:
         raise UserError("this model takes stop words as token IDs; set tokenizer (--tokenizer)")
     each = [tokenizer.encode(word) for word in words]
@@ -144,20 +152,23 @@ def _word_list(words: list[str], tokenizer: Tokenizer | None) -> list[list[int]]
 def _input(tensor: Tensor, value: Any) -> Input:
     datatype = tensor.data_type.removeprefix("TYPE_").replace("STRING", "BYTES")
     if isinstance(value, dict) and value.keys() == {"npy"}:
-        found = _from_file(value["npy"], datatype)
+        tensor_input = _from_file(value["npy"], datatype)
     elif isinstance(value, dict) and "raw" in value:
-        found = Input(datatype, value["shape"] or [abs(n) for n in tensor.dims], value["raw"])
+        tensor_input = Input(
+            datatype, value["shape"] or [abs(n) for n in tensor.dims], value["raw"]
+        )
     else:
-        found = _from_values(tensor.name, value, datatype)
+        tensor_input = _from_values(tensor.name, value, datatype)
     # A scalar or a flat list also fits a tensor whose other dimensions are 1.
-    shape = [1] * (len(tensor.dims) - len(found.shape)) + found.shape
+    shape = [1] * (len(tensor.dims) - len(tensor_input.shape)) + tensor_input.shape
     if len(shape) != len(tensor.dims) or any(
-        want not in (-1, n) for want, n in zip(tensor.dims, shape, strict=True)
+        declared not in (-1, n) for declared, n in zip(tensor.dims, shape, strict=True)
     ):
         raise UserError(
-            f"{tensor.name} has the shape {found.shape}, but the model takes {list(tensor.dims)}"
+            f"the input {tensor.name} has the shape {tensor_input.shape}, "
+            f"but the model takes {list(tensor.dims)}"
         )
-    return found._replace(shape=shape)
+    return tensor_input._replace(shape=shape)
 
 
 def _from_values(name: str, value: Any, datatype: str) -> Input:
@@ -174,7 +185,9 @@ def _from_values(name: str, value: Any, datatype: str) -> Input:
             return Input(datatype, shape or [1], msgspec.convert(elements, list[kind]))
     except msgspec.ValidationError:
         pass
-    raise UserError(f"{name} has a value that is not {datatype}, or rows of different lengths")
+    raise UserError(
+        f"the input {name} has a value that is not {datatype}, or rows of different lengths"
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -183,7 +196,7 @@ def _from_file(path: str, datatype: str) -> Input:
 
     try:
         open_file(Path(path), again=True).close()
-        # Mapped, since a header can claim any size, and reading would set that much aside.
+        # Memory-mapped, because a header can claim any size and a read would allocate that much.
         array = numpy.load(path, mmap_mode="r", allow_pickle=False)
         if array.nbytes > MAX_ARRAY_BYTES:
             raise UserError(f"{path} is over the limit of {MAX_ARRAY_BYTES >> 20} MiB")
@@ -197,12 +210,16 @@ def _from_file(path: str, datatype: str) -> Input:
     return Input(datatype, list(typed.shape) or [1], typed.tobytes())
 
 
-def flat_list(found: Input) -> list[Any]:
-    if isinstance(found.elements, list):
-        return found.elements
+def flat_list(tensor_input: Input) -> list[Any]:
+    if isinstance(tensor_input.elements, list):
+        return tensor_input.elements
     import numpy
 
     try:
-        return list(numpy.frombuffer(found.elements, _NUMPY_TYPES[found.datatype]).tolist())
+        return list(
+            numpy.frombuffer(tensor_input.elements, _NUMPY_TYPES[tensor_input.datatype]).tolist()
+        )
     except (KeyError, ValueError):
-        raise UserError(f"packed {found.datatype} can be sent only over gRPC") from None
+        raise UserError(
+            f"a packed {tensor_input.datatype} tensor can be sent only over gRPC; use a grpc:// URL"
+        ) from None

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 Kind = Literal["llm_api", "token_ids", "ensemble", "vllm"]
-# Two generations have a model named tensorrt_llm, so only the inputs can tell.
+# Two generations of TensorRT-LLM name a model tensorrt_llm, so only its inputs tell its kind.
 _KINDS: dict[Kind, set[str]] = {
     "llm_api": {"text_input", "sampling_param_max_tokens"},
     "token_ids": {"input_ids", "request_output_len"},
@@ -15,6 +15,8 @@ _KINDS: dict[Kind, set[str]] = {
 
 
 class Tensor(Struct, frozen=True):
+    """An input or output that a model declares. A dimension of -1 is variable."""
+
     name: str
     data_type: str = ""
     dims: tuple[int, ...] = (1,)
@@ -30,6 +32,8 @@ class _Parameter(Struct, frozen=True):
 
 
 class ModelConfig(Struct, frozen=True):
+    """The parts of a Triton model's configuration that benchd needs."""
+
     name: str = ""
     max_batch_size: int = 0
     input: tuple[Tensor, ...] = ()

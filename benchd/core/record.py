@@ -1,4 +1,4 @@
-"""The vocabulary: what is sent, and the stream of entries that every output reads."""
+"""The record of one request, which every output reads, and the ways a request can end."""
 
 from enum import StrEnum
 from typing import Annotated, Literal
@@ -12,6 +12,8 @@ TokenSource = Literal["server", "tokenizer", "chunks"]
 
 
 class Outcome(StrEnum):
+    """How a request ended."""
+
     OK = "ok"
     TIMEOUT = "timeout"
     UNREACHABLE = "unreachable"
@@ -28,11 +30,13 @@ class Outcome(StrEnum):
 
     @property
     def timed(self) -> bool:
-        """Whether it enters latency figures. A quick failure must not improve a percentile."""
+        """Whether the request enters latency figures. A quick failure must not improve them."""
         return self in (Outcome.OK, Outcome.TIMEOUT)
 
 
 class SkipReason(StrEnum):
+    """Why a request that was due was not sent."""
+
     IN_FLIGHT_CAP = "in_flight_cap"
     LATE = "late"
     RESOURCES = "resources"
@@ -45,7 +49,7 @@ class SkipReason(StrEnum):
 
 
 class Detail(Struct, frozen=True, kw_only=True):
-    """What live outputs need of a request beyond the fields that are stored."""
+    """What metrics and traces need to know about a request, beyond the stored fields."""
 
     backend: str
     model: str
@@ -84,7 +88,7 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     workload: str | None = None
     prefix_tokens: int | None = None
     group: str | None = None
-    model: str | None = None  # where the probe mixes several
+    model: str | None = None  # only if the probe mixes several models
     stream: bool = True
     finish_reason: str | None = None
     status: int | None = None

@@ -7,34 +7,40 @@ from msgspec import Struct
 
 
 class Message(Struct, frozen=True):
+    """One turn of a chat."""
+
     role: str
     content: str
 
 
 class Attachment(Struct, frozen=True):
+    """An image or an audio clip that is sent with a prompt."""
+
     media_type: str
     data: bytes
 
 
 class Request(Struct, frozen=True):
+    """One generation request. A dialect encodes it for a server's API."""
+
     prompt: str
     output_tokens: int
-    force_length: bool = True
+    force_length: bool = True  # whether the server must generate all of `output_tokens`
     history: tuple[Message, ...] = ()  # the messages before the prompt
     token_ids: tuple[int, ...] = ()  # in place of a prompt
     more_prompts: tuple[str, ...] = ()  # the rest of a batch
     attachments: tuple[Attachment, ...] = ()
-    model: str | None = None  # or adapter, in place of the target's own
+    model: str | None = None  # a model or adapter to use in place of the target's
     extra: Mapping[str, Any] = {}
 
     @property
     def text(self) -> str:
-        """For an API that has no messages."""
+        """The history and the prompt as one string, for an API that has no messages."""
         return "\n".join([*(message.content for message in self.history), self.prompt])
 
 
 class Trace(Struct, frozen=True):
-    """The hexadecimal IDs of a sampled request."""
+    """The hexadecimal trace and span IDs of a request that is sampled for tracing."""
 
     trace_id: str
     span_id: str

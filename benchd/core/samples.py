@@ -9,6 +9,8 @@ TokenBasis = Literal["server", "probes"]  # whose count of tokens energy is divi
 
 
 class Throttle(StrEnum):
+    """A reason why a GPU is running below its full clock speed."""
+
     POWER_CAP = "power_cap"
     THERMAL = "thermal"
     HARDWARE = "hardware"
@@ -17,7 +19,7 @@ class Throttle(StrEnum):
 
 
 class ServerState(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A server's own figures. Counts are since it started, for all of its users."""
+    """A server's own metrics. Counters run from its start, and cover all of its clients."""
 
     running: float | None = None
     waiting: float | None = None
@@ -36,10 +38,12 @@ class ServerState(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class GpuState(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One GPU at one reading. A figure that the source does not report is None."""
+
     uuid: str
-    targets: tuple[str, ...] = ()  # none, once no target uses it any more
-    energy_joules: float | None = None  # since benchd began to watch it
-    # Only when the total has just moved, and over a known time.
+    targets: tuple[str, ...] = ()  # empty once no target uses the GPU any more
+    energy_joules: float | None = None  # since benchd first read this GPU
+    # The latest increase of the total. Set only if it is new and its duration is known.
     step_joules: float | None = None
     step_seconds: float | None = None
     power_watts: float | None = None
@@ -67,5 +71,5 @@ class Sample(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="k
 
 
 def counter_increase(before: float, now: float) -> float:
-    """Of a counter that starts again at 0 when its server does."""
+    """The increase of a counter that resets to 0 when its server restarts."""
     return now - before if now >= before else now

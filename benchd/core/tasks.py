@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike in an executor, a call that hangs here delays neither other calls nor the exit."""
+    """Runs `call` in a new daemon thread, so a hang delays neither other calls nor the exit."""
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
     result.set_running_or_notify_cancel()
 
@@ -30,16 +30,21 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
 
 
 async def read_in_thread(call: Callable[[], T], timeout: float = 60.0) -> T:
-    """For a call that only reads what users gave. However it fails, that is a UserError."""
+    """Runs a call that reads a user's files or input. Every failure is raised as a UserError."""
     try:
         async with asyncio.timeout(timeout):
             return await in_thread(call)
     except UserError:
         raise
     except TimeoutError:
-        raise UserError(f"its files took over {timeout:g} s to read") from None
+        raise UserError(
+            f"reading the files took over {timeout:g} s; check that their file system responds"
+        ) from None
     except Exception as error:  # its text is left out, since it may quote a secret
-        raise UserError(f"benchd could not use it ({type(error).__name__})") from None
+        raise UserError(
+            f"benchd hit an unexpected {type(error).__name__} while loading the configuration "
+            "or its targets"
+        ) from None
 
 
 async def run_until(stop: asyncio.Event, work: Awaitable[object]) -> bool:

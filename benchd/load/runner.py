@@ -1,4 +1,10 @@
-"""The one runner: keeps a probe on its schedule, for the daemon and for experiments alike."""
+"""Keeps a probe on its schedule, for the daemon and for experiments alike.
+
+An open loop starts each request at its arrival time, whether or not earlier ones have ended. An
+arrival that cannot be sent is recorded as skipped, and is never queued. A closed loop runs a fixed
+number of users, each of which waits for its reply before it sends again. schedule.py computes the
+times for both.
+"""
 
 import asyncio
 import contextlib
@@ -10,10 +16,10 @@ from benchd.config.shard import WHOLE, Shard
 from benchd.core.events import Emit
 from benchd.core.record import SkipReason
 from benchd.load.probe import AttemptEnd, Probe
-from benchd.load.schedule import arrivals, next_arrival, next_turn, own_share, withheld_until
+from benchd.load.schedule import arrivals, next_arrival, next_turn, shard_share, withheld_until
 from benchd.workload.source import PlannedRow
 
-USERS_STARTED_AT_ONCE = 4  # more would hold up the reading of replies
+USERS_STARTED_AT_ONCE = 4  # per turn of the event loop; more would delay reading replies
 
 
 class Runner:
@@ -26,7 +32,7 @@ class Runner:
         rng: random.Random | None = None,
         shard: Shard = WHOLE,
     ) -> None:
-        """`sink` is asked as each request starts where its record is to go.
+        """`sink` is called as each request starts, and returns where to emit its record.
 
         That lets a benchmark tell warm-up requests from measured ones, whenever they end.
         """
@@ -34,7 +40,7 @@ class Runner:
         self.next_due = 0.0  # when one more request would have started, in any shard
         self._sink = sink
         self._probe, self._shard = probe, shard
-        self._rows = own_share(probe.source.planned, shard)
+        self._rows = shard_share(probe.source.planned, shard)
         self._rng = rng or random.Random()
         self._loop = asyncio.get_running_loop()
         self._schedule: asyncio.Task[None] | None = None
@@ -52,11 +58,13 @@ class Runner:
                 self._schedule = self._group.create_task(schedule)
                 try:
                     await asyncio.wait([self._schedule])
-                finally:  # users hear of a cancellation later than the group that they launch in
+                finally:
+                    # On cancellation the group stops taking tasks before the users are
+                    # cancelled, so they must be told now to launch no more.
                     self.stop()
 
     def stop_after(self, requests: int) -> None:
-        """Starts only so many more requests."""
+        """Starts at most this many more requests."""
         self.requests_left = min(self.requests_left, requests)
 
     def stop(self) -> None:
@@ -74,7 +82,7 @@ class Runner:
             offset, row = arrival
             await self._sleep_until(start + offset)
             if await self._prepare():
-                start = self._loop.time() - offset  # the schedule has stood still meanwhile
+                start = self._loop.time() - offset  # shift the schedule by the time that took
             if reason := probe.withheld:
                 self._skip(reason)
             elif len(self._requests) < cap:
@@ -82,9 +90,8 @@ class Runner:
             else:
                 self._skip(SkipReason.IN_FLIGHT_CAP)
             arrival, missed = next_arrival(due, offset, self._loop.time() - start)
-            self.next_due = (
-                start + offset + (arrival[0] - offset if arrival else 0) / self._shard.of
-            )
+            gap = arrival[0] - offset if arrival else 0
+            self.next_due = start + offset + gap / self._shard.of
             if missed:
                 self._skip(probe.withheld or SkipReason.LATE, missed)
         self.requests_left = 0
@@ -92,7 +99,7 @@ class Runner:
     def _arrivals(self) -> Iterator[tuple[float, PlannedRow]]:
         probe, shard = self._probe, self._shard
         if probe.config.speed:
-            return own_share(probe.source.timed(again=probe.unattended), shard)
+            return shard_share(probe.source.timed(again=probe.unattended), shard)
         times = arrivals(probe.config, self._rng, probe.unattended, shard)
         return zip(times, self._rows, strict=False)
 
@@ -100,14 +107,14 @@ class Runner:
         config = self._probe.config
         await self._prepare()
         async with asyncio.TaskGroup() as users:
-            for place, user in enumerate(own_share(range(config.users), self._shard)):
+            for number, user in enumerate(shard_share(range(config.users), self._shard)):
                 users.create_task(self._user(delay + config.pace * user / config.users))
-                if place % USERS_STARTED_AT_ONCE == 0:
+                if number % USERS_STARTED_AT_ONCE == 0:
                     await asyncio.sleep(0)
 
     async def _user(self, delay: float) -> None:
         probe, pace = self._probe, self._probe.config.pace
-        planned, failures, took = self._loop.time() + delay, 0, None
+        planned, failures, last_duration = self._loop.time() + delay, 0, None
         while True:
             await self._sleep_until(planned)
             if await self._prepare():
@@ -117,18 +124,28 @@ class Runner:
             started = self._loop.time()
             if reason := probe.withheld:
                 self._skip(reason)
-                ends = None if reason is SkipReason.PAUSED else probe.target.backoff.until
+                backoff_ends = None if reason is SkipReason.PAUSED else probe.target.backoff.until
                 planned = next_turn(
-                    started, withheld_until(started, took, ends), pace, 0, self._rng
+                    started,
+                    withheld_until(started, last_duration, backoff_ends),
+                    pace,
+                    0,
+                    self._rng,
                 )
                 continue
             self.next_due = started + pace / probe.config.users
             ending = await asyncio.shield(self._launch(planned, next(self._rows)))
-            failures, took = (0, ending.at - started) if ending.ok else (failures + 1, took)
+            if ending.ok:
+                failures, last_duration = 0, ending.at - started
+            else:
+                failures += 1
             planned = next_turn(started, ending.at, pace, failures, self._rng)
 
     async def _prepare(self) -> bool:
-        """Returns whether it had to. Preparing sends requests too."""
+        """Prepares the probe if needed, and returns whether it did.
+
+        Preparing sends requests too, so it waits while the probe is paused or backing off.
+        """
         if needed := self._probe.unprepared and not self._probe.withheld:
             await self._probe.prepare()
         return needed

@@ -1,4 +1,15 @@
-"""Notices when benchd itself could not run, so that the server is not blamed for it."""
+"""Detects event-loop stalls, in which benchd could not run, so the server is not blamed for them.
+
+While any request is open, a timer fires every CHECK_EVERY seconds. From BUSY_FROM open requests it
+fires every BUSY_CHECK_EVERY seconds, which costs little once the loop is busy anyway.
+
+A timer that is over LATE_AFTER seconds late marks a stall. One that is over SHORT_STALL_AFTER
+seconds late marks a short stall, in which two quick tokens can still end up in one read. The
+recorded span starts at the previous check, since the stall may have begun right after it. It
+extends one threshold past the late check, since the backlog takes time to read.
+
+figures.py decides which figures a stall invalidates.
+"""
 
 import asyncio
 import collections
@@ -6,18 +17,16 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# Being held up for longer than this counts as late.
-LATE_AFTER = 0.01
-# How often the watch looks. Looking closely costs little once the loop is busy anyway.
+LATE_AFTER, SHORT_STALL_AFTER = 0.01, 0.002
 CHECK_EVERY, BUSY_CHECK_EVERY, BUSY_FROM = 0.01, 0.002, 8
-HICCUP_AFTER = 0.002
+MAX_SPANS = 4096  # older stalls are forgotten
 
 
 class Stalls:
-    """The spans of time in which replies may have waited unread. Pure."""
+    """The spans of monotonic time in which replies may have waited unread."""
 
     def __init__(self) -> None:
-        self._spans: collections.deque[tuple[float, float]] = collections.deque(maxlen=4096)
+        self._spans: collections.deque[tuple[float, float]] = collections.deque(maxlen=MAX_SPANS)
 
     def add(self, start: float, end: float) -> None:
         if self._spans and start <= self._spans[-1][1]:
@@ -25,29 +34,33 @@ class Stalls:
         self._spans.append((start, end))
 
     def between(self, start: float, end: float) -> list[tuple[float, float]]:
-        found = []
+        """The stalls that overlap this period, oldest first."""
+        overlapping = []
         for span in reversed(self._spans):
             if span[1] < start:
                 break
             if span[0] <= end:
-                found.append(span)
-        return found[::-1]
+                overlapping.append(span)
+        return overlapping[::-1]
 
     def around(self, moment: float) -> float:
         """The length of the stall that holds this moment, or 0."""
         return sum(end - start for start, end in self.between(moment, moment))
 
     def within(self, start: float, end: float) -> float:
+        """The seconds of this period that were spent in stalls."""
         return sum(min(b, end) - max(a, start) for a, b in self.between(start, end))
 
 
 class LoopStalls(NamedTuple):
-    stalls: Stalls
-    hiccups: Stalls  # these include the shorter ones, in which two quick tokens can still meet
+    """The event loop's recent stalls, at two thresholds."""
+
+    stalls: Stalls  # over LATE_AFTER
+    short_stalls: Stalls  # over SHORT_STALL_AFTER, so these include the long ones too
 
 
 class StallMonitor:
-    """A timer that runs while any request is open. When it fires late, benchd was held up."""
+    """Records the stalls of the running event loop, by how late its own timer fires."""
 
     def __init__(
         self, check_every: float = CHECK_EVERY, busy_check_every: float = BUSY_CHECK_EVERY
@@ -55,32 +68,36 @@ class StallMonitor:
         self._periods = check_every, busy_check_every
         self._loop = asyncio.get_running_loop()
         self._loop_stalls = LoopStalls(Stalls(), Stalls())
-        self._open = 0
+        self._open_requests = 0
         self._period = check_every
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        self._open += 1
+        """Keeps the timer running for the duration of one request."""
+        self._open_requests += 1
         if self._timer is None:
             self._tick()
         try:
             yield
         finally:
-            self._open -= 1
+            self._open_requests -= 1
 
     def loop_stalls(self) -> LoopStalls:
-        """Up to date, even if the overdue timer has not had its turn yet."""
+        """The stalls so far, including one that the overdue timer has not yet recorded."""
         if self._timer:
             now, due = self._loop.time(), self._timer.when()
-            for spans, limit in zip(self._loop_stalls, (LATE_AFTER, HICCUP_AFTER), strict=True):
+            for spans, limit in zip(
+                self._loop_stalls, (LATE_AFTER, SHORT_STALL_AFTER), strict=True
+            ):
                 if now - due > limit:
-                    # It may have begun right after the last look, and a backlog takes a while.
                     spans.add(due - self._period, now + limit)
         return self._loop_stalls
 
     def _tick(self) -> None:
         self.loop_stalls()
         quiet, busy = self._periods
-        self._period = busy if self._open >= BUSY_FROM else quiet
-        self._timer = self._loop.call_later(self._period, self._tick) if self._open else None
+        self._period = busy if self._open_requests >= BUSY_FROM else quiet
+        self._timer = (
+            self._loop.call_later(self._period, self._tick) if self._open_requests else None
+        )
