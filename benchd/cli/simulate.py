@@ -14,28 +14,113 @@ from benchd.core.errors import UserError
 from benchd.simulator.engine import Fault, Flaw, Settings, SimulatedEngine
 
 log = logging.getLogger(__name__)
-_usual = Settings()
+_DEFAULTS = Settings()
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--listen", type=ADDRESS, default="127.0.0.1:8000")
-@click.option("--slots", default=_usual.slots, help="Requests served at once.")
-@click.option("--max-queue", default=_usual.max_queue, help="Past this many waiting, 503.")
-@click.option("--base-ms", default=_usual.base_ms, help="Before any first token.")
-@click.option("--prefill-ms", default=_usual.prefill_ms, help="For each uncached prompt token.")
-@click.option("--decode-ms", default=_usual.decode_ms, help="Between output tokens.")
-@click.option("--noise", default=_usual.noise, help="Spread of a request's speed.")
-@click.option("--cache-tokens", default=_usual.cache_tokens, help="Size of the prefix cache.")
-@click.option("--network-ms", default=_usual.network_ms, help="Before it sees a request.")
-@click.option("--other-users", default=_usual.other_users, help="Load of its own.")
-@click.option("--kv-cache-tokens", default=_usual.kv_cache_tokens, help="Past it, preemptions.")
-@click.option("--power-limit-watts", default=_usual.power_limit_watts, help="Lower is slower.")
-@click.option("--thermal-speed", default=_usual.thermal_speed, help="Under 1, it is throttled.")
-@click.option("--fault", type=click.Choice(typing.get_args(Fault)), default=_usual.fault)
-@click.option("--fault-rate", default=_usual.fault_rate, help="Share of requests with the fault.")
-@click.option("--flaw", type=click.Choice(typing.get_args(Flaw)), default=_usual.flaw)
+@click.option(
+    "--listen",
+    type=ADDRESS,
+    default="127.0.0.1:8000",
+    help="Host and port on which the simulated server listens.",
+)
+@click.option(
+    "--slots",
+    default=_DEFAULTS.slots,
+    help="Number of requests served at the same time. Further requests wait in a queue.",
+)
+@click.option(
+    "--max-queue",
+    default=_DEFAULTS.max_queue,
+    help="Number of requests that may wait for a slot. Further requests get HTTP 503.",
+)
+@click.option(
+    "--base-ms",
+    default=_DEFAULTS.base_ms,
+    help="Fixed part of the time to first token (TTFT), in milliseconds.",
+)
+@click.option(
+    "--prefill-ms",
+    default=_DEFAULTS.prefill_ms,
+    help="Milliseconds added to TTFT per prompt token that is not in the prefix cache.",
+)
+@click.option(
+    "--decode-ms",
+    default=_DEFAULTS.decode_ms,
+    help="Time per output token (TPOT) after the first, in milliseconds.",
+)
+@click.option(
+    "--noise",
+    default=_DEFAULTS.noise,
+    help="Random variation between requests, from 0 to 1: the standard deviation of the "
+    "logarithm of their speed.",
+)
+@click.option(
+    "--cache-tokens",
+    default=_DEFAULTS.cache_tokens,
+    help="Size of the prefix cache, in tokens. 0 turns the cache off.",
+)
+@click.option(
+    "--network-ms",
+    default=_DEFAULTS.network_ms,
+    help="Delay before the server sees a request, in milliseconds. It adds to the TTFT that "
+    "clients measure, but not to the TTFT in the server's own metrics.",
+)
+@click.option(
+    "--other-users",
+    default=_DEFAULTS.other_users,
+    help="Number of background users inside the simulator, each sending requests back to back.",
+)
+@click.option(
+    "--kv-cache-tokens",
+    default=_DEFAULTS.kv_cache_tokens,
+    help="Size of the KV cache, in tokens. A request that does not fit is preempted, and its "
+    "prefill is done twice.",
+)
+@click.option(
+    "--power-limit-watts",
+    default=_DEFAULTS.power_limit_watts,
+    help="Power limit of the simulated GPU, in watts. The GPU needs 240 to 400 W under load, and "
+    "slows down if the limit is below what it needs.",
+)
+@click.option(
+    "--thermal-speed",
+    default=_DEFAULTS.thermal_speed,
+    help="Fraction of full speed at which the GPU runs. A value below 1 simulates thermal "
+    "throttling.",
+)
+@click.option(
+    "--fault",
+    type=click.Choice(typing.get_args(Fault)),
+    default=_DEFAULTS.fault,
+    help="Failure to inject: never answer (hang), HTTP 503 (overloaded), HTTP 500 (error), or, "
+    "halfway through the reply, an error event (error_in_stream), a dropped connection "
+    "(cut) or invalid JSON (garbage).",
+)
+@click.option(
+    "--fault-rate",
+    default=_DEFAULTS.fault_rate,
+    help="Fraction of requests that get the failure chosen with --fault, from 0 to 1.",
+)
+@click.option(
+    "--flaw",
+    type=click.Choice(typing.get_args(Flaw)),
+    default=_DEFAULTS.flaw,
+    help="Defect for `benchd check --deep` to find: streamed and whole replies differ "
+    "(disagree), stop sequences are ignored (ignore_stop), one token too many is generated "
+    "(overrun), the prompt is repeated (echo), the reported token count is wrong "
+    "(miscount), generation goes on after a disconnect (ignore_cancel), an overlong prompt "
+    "is silently truncated (accept_any_length), or the output token counter never moves "
+    "(frozen_counters).",
+)
 def simulate(listen: tuple[str, int], **flags: Any) -> None:
-    """Serve a simulated model. POST JSON to /simulator to change a setting while it runs."""
+    """Run a simulated inference server, to try benchd without a GPU.
+
+    Like vLLM, the simulator serves the chat and completions APIs and /metrics. It reports a
+    simulated GPU at /dcgm/metrics, and counts each word as one token.
+
+    To change a setting while the simulator runs, POST JSON such as {"prefill_ms": 3} to /simulator.
+    """
     from benchd.simulator.server import application
     from benchd.transport.listener import serving
 

@@ -1,1 +1,1 @@
-"""A stand-in server for the demo and for faults."""
+"""A simulated inference server, for the demo and for injecting faults."""

@@ -13,6 +13,7 @@ from benchd.simulator.pages import MODEL
 
 TEMPLATE = ["<template>"] * 7  # chat wraps a prompt in tokens of its own
 CONTEXT_TOKENS, ATTACHMENT_TOKENS = 262_144, 100
+TRUNCATED_TOKENS = 100  # what the flaw accept_any_length keeps of a prompt that is too long
 
 
 class _Part(Struct):
@@ -28,6 +29,8 @@ class _StreamOptions(Struct):
 
 
 class Body(Struct):
+    """The fields of a chat or completions request that the simulator reads."""
+
     model: str = MODEL
     messages: list[_Message] = []
     prompt: str = ""
@@ -38,6 +41,8 @@ class Body(Struct):
 
 
 class Generation:
+    """Generates and sends the reply to one request. Each word is one token."""
+
     def __init__(self, engine: SimulatedEngine, body: Body, request: web.Request) -> None:
         self._engine, self._body, self._request = engine, body, request
         self._chat, self._flaw = "chat" in request.path, engine.settings.flaw
@@ -46,8 +51,8 @@ class Generation:
         for message in body.messages:
             content = message.content
             parts += [content] if isinstance(content, str) else [part.text for part in content]
-        self._asked = " ".join(parts)
-        self.prompt = TEMPLATE * self._chat + self._asked.split()
+        self._prompt_text = " ".join(parts)
+        self.prompt = (TEMPLATE if self._chat else []) + self._prompt_text.split()
 
     async def answer(self, fault: Fault) -> web.StreamResponse:
         with contextlib.suppress(ConnectionError):
@@ -55,13 +60,15 @@ class Generation:
         return self._response
 
     async def _answer(self, fault: Fault) -> web.StreamResponse:
-        body, (words, reason) = self._body, self._words()
+        body, (words, reason) = self._body, self._output_words()
         if body.stream:
             await self._response.prepare(self._request)
         if fault == "hang":
             await asyncio.Future()
         sent = cached = 0
-        prompt = self.prompt if len(self.prompt) <= CONTEXT_TOKENS else self.prompt[:100]
+        prompt = (
+            self.prompt if len(self.prompt) <= CONTEXT_TOKENS else self.prompt[:TRUNCATED_TOKENS]
+        )
         async with contextlib.aclosing(self._engine.generate(prompt, len(words))) as tokens:
             async for cached in tokens:  # noqa: B007
                 if fault != "none" and sent == len(words) // 2:
@@ -83,15 +90,15 @@ class Generation:
         await self._response.write(b"data: [DONE]\n\n")
         return self._response
 
-    def _words(self) -> tuple[list[str], str]:
+    def _output_words(self) -> tuple[list[str], str]:
         body, flaw = self._body, self._flaw
         stem = "other" if flaw == "disagree" and not body.stream else "word"
         words = [f" {stem}{n}" for n in range(body.max_tokens + (flaw == "overrun"))]
         if flaw == "echo":
-            words[0] = self._asked + words[0]
+            words[0] = self._prompt_text + words[0]
         for stop in body.stop if flaw != "ignore_stop" else ():
-            if place := next((n for n, word in enumerate(words) if stop in word), 0):
-                return words[:place], "stop"
+            if index := next((n for n, word in enumerate(words) if stop in word), 0):
+                return words[:index], "stop"
         return words, "length"
 
     def _choice(self, text: str, reason: str | None) -> dict[str, Any]:
@@ -100,7 +107,8 @@ class Generation:
         return {"index": 0, **output, "finish_reason": reason}
 
     async def _send(self, **event: Any) -> None:
-        with contextlib.suppress(*[ConnectionError] if self._flaw == "ignore_cancel" else []):
+        ignored = [ConnectionError] if self._flaw == "ignore_cancel" else []
+        with contextlib.suppress(*ignored):
             data = msgspec.json.encode({"model": MODEL, **event})
             await self._response.write(b"data: %s\n\n" % data)
 

@@ -1,4 +1,4 @@
-"""The simulator's metrics, in vLLM's names, and its GPU, in dcgm-exporter's."""
+"""The simulator's metrics pages: vLLM's metrics for the server, dcgm-exporter's for the GPU."""
 
 from collections.abc import Mapping
 
@@ -6,6 +6,7 @@ from benchd.simulator.engine import SimulatedEngine
 
 MODEL = "simulated"
 GPU = "GPU-00000000-simulated"
+_POWER_CAP_BIT, _THERMAL_BIT = 0x4, 0x20  # of NVML's throttle reasons
 
 
 def server_page(engine: SimulatedEngine) -> str:
@@ -37,13 +38,17 @@ def gpu_page(engine: SimulatedEngine) -> str:
         "GPU_TEMP": round(30 + engine.watts / 8),
         "SM_CLOCK": round(1980 * engine.speed),
         "MEM_CLOCK": 2619,
-        "CLOCKS_EVENT_REASONS": 0x20
-        if engine.settings.thermal_speed < 1
-        else 0x4 * (engine.speed < 1),
+        "CLOCKS_EVENT_REASONS": _throttle_bits(engine),
     }
     return _lines(
         {f"DCGM_FI_DEV_{name}": n for name, n in figures.items()}, f'gpu="0",UUID="{GPU}"'
     )
+
+
+def _throttle_bits(engine: SimulatedEngine) -> int:
+    if engine.settings.thermal_speed < 1:
+        return _THERMAL_BIT
+    return _POWER_CAP_BIT if engine.speed < 1 else 0
 
 
 def _lines(figures: Mapping[str, float], labels: str) -> str:

@@ -1,4 +1,4 @@
-"""The simulator's API, which is vLLM's, and the switches that change it while it runs."""
+"""The simulator's HTTP API: vLLM's endpoints, and /simulator to change settings while it runs."""
 
 import asyncio
 from typing import Any
