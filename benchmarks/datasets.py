@@ -1,4 +1,4 @@
-"""Large input files: python -m benchmarks.datasets."""
+"""Measures start-up time and memory with large input files: python -m benchmarks.datasets."""
 
 import json
 import tempfile
@@ -30,6 +30,7 @@ def write_trace(path: Path) -> None:
 
 
 def first_request(path: Path) -> list[str]:
+    """The time until `benchd bench` sends its first request, and its peak memory."""
     folder, usage = Path(tempfile.mkdtemp(dir=path.parent)), Usage()
     with harness.metronome(folder) as url:
         command = [BENCHD, "bench", url, "--dataset", path, "--output-tokens=16", "--duration=4"]
@@ -40,11 +41,13 @@ def first_request(path: Path) -> list[str]:
     return [f"{first - usage.began:.1f} s", f"{memory:.0f} MiB"]
 
 
-def growth(path: Path) -> str:
-    """Of this process's memory, at its highest while every row is read."""
-    own = psutil.Process()
-    before = own.memory_info().rss
-    highest = max(own.memory_info().rss for n, _ in enumerate(Dataset(path).rows()) if n % 999 == 0)
+def memory_growth(path: Path) -> str:
+    """The peak growth of this process's resident memory while it reads every row."""
+    process = psutil.Process()
+    before = process.memory_info().rss
+    highest = max(
+        process.memory_info().rss for n, _ in enumerate(Dataset(path).rows()) if n % 999 == 0
+    )
     return f"{(highest - before) / MIB:.0f} MiB"
 
 
@@ -54,5 +57,11 @@ if __name__ == "__main__":
     for name, write in files.items():
         with tempfile.TemporaryDirectory() as folder:
             write(path := Path(folder) / "dataset")
-            rows.append([name, *first_request(path), growth(path)])
-    print(harness.table(["File", "First request", "Memory", "Growth over all rows"], rows))
+            rows.append([name, *first_request(path), memory_growth(path)])
+    headings = [
+        "File",
+        "Time to first request",
+        "Peak memory",
+        "Memory growth while reading all rows",
+    ]
+    print(harness.table(headings, rows))

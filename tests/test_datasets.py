@@ -17,7 +17,6 @@ from hypothesis import strategies as st
 from benchd.config.probe import Expect, ProbeConfig
 from benchd.core.errors import UserError
 from benchd.core.request import Message
-from benchd.workload import dataset
 from benchd.workload.calibration import fit
 from benchd.workload.dataset import Dataset
 from benchd.workload.digest import dataset_digest, row_text
@@ -39,8 +38,8 @@ def saved(folder, content, name="file"):
     return folder / name
 
 
-def rows(path):
-    return [row for row, _ in Dataset(path).rows()]
+def rows(path, **options):
+    return [row for row, _ in Dataset(path, **options).rows()]
 
 
 def requests(count, **probe):
@@ -108,26 +107,31 @@ def test_mooncake_shares_prefixes_within_a_pass_only(tmp_path):
 def test_order_is_seeded_and_every_pass_is_whole_and_cold(tmp_path):
     path = saved(tmp_path, "".join(f"row {n}\n" for n in range(50)))
     first, second, other = (requests(100, dataset=path, seed=seed) for seed in (1, 1, 2))
-    own = [[r.prompt.partition("\n")[2] for r in run] for run in (first, second, other)]
-    assert own[0] == own[1] != own[2] and len(set(own[0][:50])) == len(set(own[0][50:])) == 50
+    orders = [[r.prompt.partition("\n")[2] for r in run] for run in (first, second, other)]
+    assert (
+        orders[0] == orders[1] != orders[2]
+        and len(set(orders[0][:50])) == len(set(orders[0][50:])) == 50
+    )
     assert len({request.prompt.partition("\n")[0] for request in first + second}) == 200
 
 
-def test_rows_that_straddle_reads_are_whole(tmp_path, monkeypatch):
+def test_rows_that_straddle_reads_are_whole(tmp_path):
     content = [talk(f'é "{n}" ' * n, "answer", id=n, flag=True) for n in range(1, 60)]
     path = saved(tmp_path, json.dumps(content, indent=1))
     whole = rows(path)
     for size in (16, 17, 101):
-        monkeypatch.setattr(dataset, "READ_CHARS", size)
-        assert rows(path) == whole and len(whole) == 59
+        assert rows(path, read_chars=size) == whole and len(whole) == 59
 
 
 def test_unusable_rows_are_counted_once_with_their_reason(tmp_path):
     content = [talk("alone"), talk("q", "a"), talk("alone"), {"conversations": 3}, 7]
     file = Dataset(saved(tmp_path, json.dumps(content)))
     assert [len(list(file.rows())) for _ in range(2)] == [1, 1]
-    assert file.skipped == {"it has fewer than two turns": 2, "a value is of the wrong type": 2}
-    assert "2 of the rows read from file skipped, first at row 1" in file.skips[0]
+    assert file.skipped == {
+        "the conversation has fewer than two turns": 2,
+        "a value is of the wrong type": 2,
+    }
+    assert "skipped 2 of the rows read from file, the first at row 1" in file.skip_notes[0]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +144,7 @@ def test_unusable_rows_are_counted_once_with_their_reason(tmp_path):
         ("f", '{"data": [{"message_generator": "touch x"}]}', "never runs one"),
         ("f", gzip.compress(b"a\n" * 99, mtime=0)[:-9], "cannot read"),
         ("f.csv", "when,in,out\n1,2,3\n", "has no header"),
-        ("f.jsonl", "prompt: a\n", "at line 1, it is not valid JSON"),
+        ("f.jsonl", "prompt: a\n", "at line 1, the line is not valid JSON"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_place_and_cause(tmp_path, name, content, message):

@@ -1,4 +1,14 @@
-"""Reads a dataset or trace row by row, whatever its size, and tells its format by its content."""
+"""Reads a dataset or trace row by row, and detects its format from its content.
+
+A file may be gzipped, and is streamed in reads of READ_CHARS characters so that its size does not
+matter. The exception is perf_analyzer's format, which is one JSON object and is read whole, up to
+MAX_WHOLE_CHARS. A row is limited to MAX_ROW_CHARS.
+
+Unusable rows are skipped and counted. A small gzip file can hold billions of them, so more than
+MAX_SKIPPED_IN_A_ROW unusable rows or blank lines in a row is an error.
+
+The UserErrors raised here have no subject, because `Dataset` prefixes them with the file's path.
+"""
 
 import contextlib
 import csv
@@ -17,59 +27,76 @@ from typing import Any, TextIO
 from benchd.core import json_limits
 from benchd.core.errors import UserError
 from benchd.core.files import open_file, unreadable
-from benchd.workload import rows, traces
+from benchd.workload import rows
 from benchd.workload.rows import DatasetRow, Unusable
 
 MAX_ROW_CHARS, MAX_WHOLE_CHARS = 32 << 20, 256 << 20
-MAX_USELESS = 100_000  # lines or rows in a row, of which a small gzip file can hold billions
-READ_CHARS, TITLE_LINES = 256 << 10, 20
+MAX_SKIPPED_IN_A_ROW = 100_000
+READ_CHARS = 256 << 10
+HEADER_SEARCH_LINES = 20  # a CSV trace may have a title above its header
+_TRACE_ROW_CHARS = 64  # the nominal size of a row of a CSV trace
+# A JSON error this close to the end of the text may only mean that a read cut a value in two.
+_CUT_VALUE_CHARS = 16
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 _LONG_NUMBER = "has a number of thousands of digits"
 _BLANK = re.compile(r"[\s,;|]*+")
 _OBJECT = re.compile(r"""\s*\{\s*(["'}]|\w+\s*:|$)""")  # broken JSON too, but not `{name} is`
 _ARRAY = re.compile(r'\s*\[\s*([{"\]]|$)')
 
-# Where it is in the file, its size, and what makes it a Row or says why it is none.
+# A row before parsing: its location in the file, its size in characters, and a function that
+# parses it or raises Unusable.
 _Item = tuple[str, int, Callable[[], DatasetRow]]
 
 
 class Dataset:
-    def __init__(self, path: Path, check: Callable[[DatasetRow], None] = lambda row: None) -> None:
+    """A dataset or trace file, which can be read any number of times."""
+
+    def __init__(
+        self,
+        path: Path,
+        check: Callable[[DatasetRow], None] = lambda row: None,
+        read_chars: int = READ_CHARS,
+    ) -> None:
+        """`check` may raise Unusable to skip a row."""
         self.path = path
         self.skipped: Counter[str] = Counter()  # by reason, in one pass
-        self._first_places: dict[str, str] = {}
+        self._first_locations: dict[str, str] = {}
         self._check = check
+        self._read_chars = read_chars
         self._passes = 0
 
     @property
-    def skips(self) -> list[str]:
+    def skip_notes(self) -> list[str]:
+        """One note for the user for each reason why rows were skipped."""
         return [
-            f"{count:,} of the rows read from {self.path.name} skipped, "
-            f"first at {self._first_places[reason]}: {reason}"
+            f"skipped {count:,} of the rows read from {self.path.name}, "
+            f"the first at {self._first_locations[reason]}: {reason}"
             for reason, count in self.skipped.most_common()
         ]
 
     def rows(self) -> Generator[tuple[DatasetRow, int], None, None]:
-        """One pass, each row with its size."""
+        """One pass through the file: each usable row, with its size in characters."""
         self._passes += 1
-        counting, usable, useless = self._passes == 1, False, 0
+        first_pass, usable, skipped_in_a_row = self._passes == 1, False, 0
         with self._opened() as file:
-            for place, size, read in self._items(file):
+            for location, size, read in self._items(file):
                 try:
                     self._check(row := read())
                 except Unusable as reason:
-                    self.skipped[str(reason)] += counting
-                    self._first_places.setdefault(str(reason), place)
-                    if (useless := useless + 1) > MAX_USELESS:
+                    self.skipped[str(reason)] += first_pass
+                    self._first_locations.setdefault(str(reason), location)
+                    if (skipped_in_a_row := skipped_in_a_row + 1) > MAX_SKIPPED_IN_A_ROW:
                         raise UserError(
-                            f"is over the limit of {MAX_USELESS:,} unusable rows in a row: "
-                            f"at {place}, {reason}"
+                            f"is over the limit of {MAX_SKIPPED_IN_A_ROW:,} unusable rows "
+                            f"in a row: at {location}, {reason}"
                         ) from None
                 else:
-                    usable, useless = True, 0
+                    usable, skipped_in_a_row = True, 0
                     yield row, size
             if not usable:
-                why = [f"at {place}, {reason}" for reason, place in self._first_places.items()]
+                why = [
+                    f"at {location}, {reason}" for reason, location in self._first_locations.items()
+                ]
                 raise UserError(f"has no usable row{': ' + why[0] if why else ''}")
 
     @contextlib.contextmanager
@@ -90,21 +117,24 @@ class Dataset:
             raise unreadable(self.path, error) from None
 
     def _items(self, file: TextIO) -> Iterator[_Item]:
-        start = file.read(READ_CHARS)
+        start = file.read(self._read_chars)
         file.seek(0)
-        lines = start.lstrip().splitlines()[:TITLE_LINES]
+        lines = start.lstrip().splitlines()[:HEADER_SEARCH_LINES]
         if "\0" in start:
             raise UserError("is not UTF-8 text; save it as UTF-8")
         if _ARRAY.match(start):
-            return _array_items(file)
+            return _array_items(file, self._read_chars)
         if _OBJECT.match(start):
             whole = re.match(r'\s*\{\s*(\n|"(validation_)?data"\s*:\s*\[)', start)
             return _perf_analyzer_items(file) if whole else _line_items(file, _json_row)
-        if header := next(filter(None, map(traces.header_of, lines)), None):
+        if header := next(filter(None, map(rows.trace_header, lines)), None):
             return _trace_items(file, header)
         # Taking a table or broken JSON for prompts would give figures that look right.
         if {".csv", ".tsv"} & {suffix.lower() for suffix in self.path.suffixes}:
-            raise UserError("has no header with a timestamp and token counts, as a trace needs")
+            raise UserError(
+                "has no header with a timestamp and token counts, which a CSV trace needs, such as "
+                "TIMESTAMP,ContextTokens,GeneratedTokens"
+            )
         if {".json", ".jsonl"} & {suffix.lower() for suffix in self.path.suffixes}:
             return _line_items(file, _json_row)
         return _line_items(file, rows.row_of)
@@ -116,8 +146,8 @@ def _lines(file: TextIO) -> Iterator[str]:
         if len(line) == MAX_ROW_CHARS:
             raise UserError(f"has a line over the limit of {MAX_ROW_CHARS >> 20} MiB")
         blank = blank + 1 if _BLANK.fullmatch(line) else 0
-        if blank > MAX_USELESS:
-            raise UserError(f"is over the limit of {MAX_USELESS:,} blank lines in a row")
+        if blank > MAX_SKIPPED_IN_A_ROW:
+            raise UserError(f"is over the limit of {MAX_SKIPPED_IN_A_ROW:,} blank lines in a row")
         yield line
 
 
@@ -132,20 +162,26 @@ def _json_row(line: str) -> DatasetRow:
     try:
         return rows.row_of(json.loads(line.rstrip(",")))
     except ValueError:
-        raise Unusable("it is not valid JSON") from None
+        raise Unusable("the line is not valid JSON") from None
 
 
-def _trace_items(file: TextIO, header: traces.Header) -> Iterator[_Item]:
+def _trace_items(file: TextIO, header: rows.TraceHeader) -> Iterator[_Item]:
     lines = _lines(file)
-    above = sum(1 for _ in itertools.takewhile(lambda line: not traces.header_of(line), lines)) + 1
+    title = itertools.takewhile(lambda line: not rows.trace_header(line), lines)
+    header_line = sum(1 for _ in title) + 1  # takewhile consumes the header too
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True)
     for cells in reader:
         if any(cell.strip() for cell in cells):
-            yield f"line {above + reader.line_num}", 64, partial(traces.row_of, cells, header)
+            yield (
+                f"line {header_line + reader.line_num}",
+                _TRACE_ROW_CHARS,
+                partial(rows.csv_trace_row, cells, header),
+            )
 
 
-def _array_items(file: TextIO) -> Iterator[_Item]:
-    decode, text, lines_before = json.JSONDecoder().raw_decode, file.read(READ_CHARS), 0
+def _array_items(file: TextIO, read_chars: int) -> Iterator[_Item]:
+    """Streams the items of a JSON array, reading more whenever an item is incomplete."""
+    decode, text, lines_before = json.JSONDecoder().raw_decode, file.read(read_chars), 0
     at = text.index("[") + 1
     for number in itertools.count(1):
         while True:
@@ -156,13 +192,15 @@ def _array_items(file: TextIO) -> Iterator[_Item]:
                 item, end = decode(text, start)
                 break
             except json.JSONDecodeError as error:
-                # What is before a row counts as a part of it, so endless spaces end too.
-                if (so_far := len(text) - at) >= MAX_ROW_CHARS:
+                # White space before a row counts towards its size, so that is limited too.
+                if (row_chars := len(text) - at) >= MAX_ROW_CHARS:
                     raise UserError(
                         f"has a row over the limit of {MAX_ROW_CHARS >> 20} MiB"
                     ) from None
-                more = file.read(min(max(READ_CHARS, so_far), MAX_ROW_CHARS - so_far))
-                cut_short = error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
+                more = file.read(min(max(read_chars, row_chars), MAX_ROW_CHARS - row_chars))
+                cut_short = error.pos > len(text) - _CUT_VALUE_CHARS or error.msg.startswith(
+                    "Unterminated"
+                )
                 if not (more and cut_short):
                     raise UserError(
                         f"is not valid JSON at line {lines_before + error.lineno} "
@@ -180,7 +218,7 @@ def _array_items(file: TextIO) -> Iterator[_Item]:
 
 def _perf_analyzer_items(file: TextIO) -> Iterator[_Item]:
     parts: list[str] = []
-    while part := file.read(1 << 20):  # one read would set aside room for all of the limit
+    while part := file.read(1 << 20):  # a single read would allocate the whole limit
         parts.append(part)
         if len(parts) > MAX_WHOLE_CHARS >> 20:
             raise UserError(
@@ -195,14 +233,16 @@ def _perf_analyzer_items(file: TextIO) -> Iterator[_Item]:
         raise UserError(f"is not valid JSON at line {error.lineno}: {error.msg}") from None
     except ValueError:
         raise UserError(_LONG_NUMBER) from None
-    entries, wanted = (_flat(content.get(key)) for key in ("data", "validation_data"))
+    entries, validations = (_flattened(content.get(key)) for key in ("data", "validation_data"))
     if not entries:
-        raise UserError("has no `data` list, as perf_analyzer's files do")
-    if wanted and len(wanted) != len(entries):
-        raise UserError(f"has {len(entries)} entries in data but {len(wanted)} in validation_data")
+        raise UserError("has no `data` list, which perf_analyzer's format requires")
+    if validations and len(validations) != len(entries):
+        raise UserError(
+            f"has {len(entries)} entries in data but {len(validations)} in validation_data"
+        )
     if any(isinstance(entry, dict) and "message_generator" in entry for entry in entries):
         raise UserError("has a message_generator, which is a command; benchd never runs one")
-    for number, (entry, validation) in enumerate(itertools.zip_longest(entries, wanted), 1):
+    for number, (entry, validation) in enumerate(itertools.zip_longest(entries, validations), 1):
         yield (
             f"row {number}",
             len(text) // len(entries),
@@ -210,7 +250,7 @@ def _perf_analyzer_items(file: TextIO) -> Iterator[_Item]:
         )
 
 
-def _flat(entries: Any) -> list[Any]:
-    """The steps of sequences are sent as requests of their own."""
+def _flattened(entries: Any) -> list[Any]:
+    """Flattens perf_analyzer's sequences, so that each step is a request of its own."""
     nested = entries if isinstance(entries, list) else []
     return [step for entry in nested for step in (entry if isinstance(entry, list) else [entry])]

@@ -1,4 +1,14 @@
-"""A probe's requests, one after another."""
+"""A probe's requests, one after another, from synthetic prompts or from a dataset.
+
+A dataset is read in endless passes. Each pass is shuffled through a pool of at most POOL_ROWS rows
+or POOL_CHARS characters: once the pool is full, each row that is read pushes a random row out. A
+small file is thus shuffled completely, and a large one need not be read before the run starts. The
+order depends only on the probe's seed and the number of the pass. A trace is never shuffled.
+
+Unless the probe sets `repeat` or checks the output's content, a dataset's prompt starts with
+UNIQUE_WORDS random words, so that the server's prefix cache cannot answer it. Rows of a trace share
+prefixes as recorded, in blocks of BLOCK_TOKENS tokens, but only within one pass.
+"""
 
 import itertools
 import os
@@ -17,18 +27,19 @@ from benchd.workload import media, synthetic
 from benchd.workload.calibration import Fit
 from benchd.workload.dataset import Dataset
 from benchd.workload.digest import dataset_digest
-from benchd.workload.rows import DatasetRow, Unusable
+from benchd.workload.rows import TOKENS_PER_WORD, DatasetRow, Unusable
 from benchd.workload.synthetic import UNIQUE_WORDS
 from benchd.workload.tokenizer import tokenizer_of
 
-# A file is shuffled through a pool of this size, so a large one need not be read before a run.
 POOL_ROWS, POOL_CHARS = 20_000, 64 << 20
 BLOCK_TOKENS = 512  # in Mooncake's traces
-TOKENS_A_WORD, CHARS_A_TOKEN = 1.3, 4
+BYTES_PER_TOKEN = 4  # to estimate an answer's length without a tokenizer
+FIRST_PLAIN_TOKEN_ID = 300  # the 256 IDs from here are ordinary tokens in every vocabulary
+TRACE_REPEAT_GAP = 1  # seconds between the end of a trace and its next pass
 
 
 class PlannedRow(NamedTuple):
-    """A row, and the pass through the file that it is from."""
+    """A row to send. `salt` is new for each pass, so that passes share no cached prefixes."""
 
     row: DatasetRow
     salt: str = ""
@@ -41,20 +52,24 @@ def with_trace_timing(probe: ProbeConfig) -> ProbeConfig:
     if next(Dataset(probe.dataset).rows())[0].at is not None:
         return replace(probe, speed=probe.speed or 1.0, interval=None)
     if probe.speed:
-        raise UserError(f"speed applies only to a trace, and {probe.dataset} has no times")
+        raise UserError(f"speed applies only to a trace, and {probe.dataset} has no timestamps")
     return probe
 
 
 class RequestSource:
+    """Builds a probe's requests. `planned` yields its rows endlessly; `request` fills one in."""
+
     def __init__(self, probe: ProbeConfig) -> None:
         self.probe, self.rng = probe, random.Random(probe.seed)
         self.tokenizer = tokenizer_of(probe.tokenizer)
-        self._inputs, self._outputs = probe.input_lengths, probe.output_lengths
+        self._input_lengths, self._output_lengths = probe.input_lengths, probe.output_lengths
         kinds = {"image": probe.images, "audio": probe.audio}
-        self._media = [media.Attachments(own, kind, self.rng) for kind, own in kinds.items() if own]
+        self._media = [
+            media.Attachments(config, kind, self.rng) for kind, config in kinds.items() if config
+        ]
         self.dataset = Dataset(probe.dataset, self._check) if probe.dataset else None
-        self.trouble: str | None = None  # why the file's rows end early
-        self.starved = False  # it gives none at all now, and the last one stands in
+        self.trouble: str | None = None  # the error that last cut a pass through the file short
+        self.starved = False  # the file yields no rows now, so its last good row is repeated
         self.first = PlannedRow(DatasetRow(prompt=probe.prompt or ""))
         self.planned: Iterator[PlannedRow] = itertools.repeat(self.first)
         self.digest: str | None = None
@@ -67,11 +82,11 @@ class RequestSource:
 
     @property
     def notes(self) -> list[str]:
-        """What its user should know of the file so far."""
-        return [*(self.dataset.skips if self.dataset else ()), *filter(None, [self.trouble])]
+        """Notes for the user on the rows skipped and the errors met in the file so far."""
+        return [*(self.dataset.skip_notes if self.dataset else ()), *filter(None, [self.trouble])]
 
     def timed(self, again: bool) -> Iterator[tuple[float, PlannedRow]]:
-        """A trace's rows, with their seconds from now. It ends, unless it is to run `again`."""
+        """A trace's rows, each with its offset in seconds. The trace repeats if `again` is set."""
         origin, start, due = None, 0.0, 0.0
         for planned in self.planned:
             if planned.row.at is not None:
@@ -80,7 +95,7 @@ class RequestSource:
                 due = max(due, start + (planned.row.at - origin) / (self.probe.speed or 1))
                 yield due, planned
             elif again:
-                origin, start = None, due + 1
+                origin, start = None, due + TRACE_REPEAT_GAP
             else:
                 return
 
@@ -88,8 +103,9 @@ class RequestSource:
         row, probe = planned.row, self.probe
         expect = probe.expect
         if row.expect:
-            own = row.expect
-            expect = replace(expect, text=own.text, token_ids=own.token_ids, length=False)
+            expect = replace(
+                expect, text=row.expect.text, token_ids=row.expect.token_ids, length=False
+            )
         prompts = [self._prompt(planned, fit, expect) for _ in range(probe.batch_size)]
         models = (
             self.rng.choices(list(probe.models), list(probe.models.values()))
@@ -112,24 +128,21 @@ class RequestSource:
     def _prompt(
         self, planned: PlannedRow, fit: Fit, expect: Expect
     ) -> tuple[tuple[Message, ...], str, tuple[int, ...]]:
+        """The history, the prompt and the token IDs to send for a row."""
         row, probe = planned.row, self.probe
         if not (row.prompt or row.token_ids):
-            words = fit.words_for(row.input_tokens or self._inputs.draw(self.rng))
+            words = fit.words_for(row.input_tokens or self._input_lengths.draw(self.rng))
             if row.blocks or probe.repeat:
                 block_words = round(BLOCK_TOKENS / fit.tokens_per_word) if row.blocks else words
                 blocks = row.blocks or [hash((row.at, words))]
                 return (), synthetic.prompt_of_blocks(words, blocks, block_words, planned.salt), ()
-            return (
-                (),
-                synthetic.prompt(
-                    words, round(probe.prefix_tokens / fit.tokens_per_word), probe.name
-                ),
-                (),
-            )
+            prefix_words = round(probe.prefix_tokens / fit.tokens_per_word)
+            return (), synthetic.prompt(words, prefix_words, probe.name), ()
         if probe.repeat or expect.of_content:
             return row.history, row.prompt, row.token_ids
-        if row.token_ids:  # low IDs are ordinary tokens in every vocabulary
-            return (), "", (*(300 + byte for byte in os.urandom(UNIQUE_WORDS)), *row.token_ids)
+        if row.token_ids:
+            unique_ids = [FIRST_PLAIN_TOKEN_ID + byte for byte in os.urandom(UNIQUE_WORDS)]
+            return (), "", (*unique_ids, *row.token_ids)
         opening = " ".join(synthetic.fresh_words(UNIQUE_WORDS)) + "\n"
         if row.history:
             first, *rest = row.history
@@ -145,20 +158,18 @@ class RequestSource:
             if row.answer and self.tokenizer:
                 return len(self.tokenizer.encode(row.answer)) or 1
             if row.answer:
-                # By characters too, for code and for scripts without spaces.
-                by_words, by_bytes = (
-                    len(row.answer.split()) * TOKENS_A_WORD,
-                    len(row.answer.encode()) / CHARS_A_TOKEN,
-                )
+                # Counting bytes covers code, and scripts that have no spaces.
+                by_words = len(row.answer.split()) * TOKENS_PER_WORD
+                by_bytes = len(row.answer.encode()) / BYTES_PER_TOKEN
                 return max(1, round(max(by_words, by_bytes)))
-        return self._outputs.draw(self.rng)
+        return self._output_lengths.draw(self.rng)
 
     def _attachments(self, row: DatasetRow) -> tuple[Attachment, ...]:
         try:
-            own = [media.read(self._image(name)) for name in row.images]
+            row_images = [media.read(self._image(name)) for name in row.images]
         except Unusable as reason:
-            raise UserError(f"a row cannot be sent any more: {reason}") from None
-        return (*own, *(each for source in self._media for each in source.next()))
+            raise UserError(f"a row of the dataset can no longer be sent: {reason}") from None
+        return (*row_images, *(each for source in self._media for each in source.next()))
 
     def _image(self, name: str) -> Path:
         assert self.probe.dataset is not None
@@ -168,29 +179,29 @@ class RequestSource:
         for name in row.images:
             self._image(name)
         if self.probe.speed and row.at is None:
-            raise Unusable("it has no time")
+            raise Unusable("the row has no timestamp")
 
     def _passes(self, dataset: Dataset) -> Iterator[PlannedRow]:
-        """For ever. A file that goes bad during a run ends its pass, and `trouble` says why."""
+        """Endless passes. If the file goes bad during a run, the pass ends and `trouble` is set."""
         last: PlannedRow | None = None
         for number in itertools.count():
             salt = "" if self.probe.repeat else os.urandom(8).hex()
-            given = False
+            has_rows = False
             try:
-                for row in _ordered(dataset.rows(), random.Random(f"{self.probe.seed} {number}")):
-                    given, self.starved = True, False
+                for row in _shuffled(dataset.rows(), random.Random(f"{self.probe.seed} {number}")):
+                    has_rows, self.starved = True, False
                     yield (last := PlannedRow(row, salt))
             except UserError as error:
                 if last is None:
                     raise
-                self.trouble, self.starved = str(error), not given
+                self.trouble, self.starved = str(error), not has_rows
                 yield last
             if self.probe.speed:
-                yield PlannedRow(DatasetRow())  # with no time: the end of a pass
+                yield PlannedRow(DatasetRow())  # a row with no time marks the end of a pass
 
 
-def _ordered(rows: Iterator[tuple[DatasetRow, int]], rng: random.Random) -> Iterator[DatasetRow]:
-    """A trace as it is, and any other file shuffled."""
+def _shuffled(rows: Iterator[tuple[DatasetRow, int]], rng: random.Random) -> Iterator[DatasetRow]:
+    """Shuffles rows through the pool. The rows of a trace keep their order."""
     pool: list[tuple[DatasetRow, int]] = []
     chars = 0
     for row, size in rows:
@@ -200,8 +211,8 @@ def _ordered(rows: Iterator[tuple[DatasetRow, int]], rng: random.Random) -> Iter
         pool.append((row, size))
         chars += size
         while len(pool) > POOL_ROWS or chars > POOL_CHARS:
-            place = rng.randrange(len(pool))
-            pool[place], pool[-1] = pool[-1], pool[place]
+            index = rng.randrange(len(pool))
+            pool[index], pool[-1] = pool[-1], pool[index]
             chars -= pool[-1][1]
             yield pool.pop()[0]
     rng.shuffle(pool)
