@@ -1,4 +1,4 @@
-"""From pages to joules a token, on a made-up clock."""
+"""From metrics pages to joules per token, in virtual time."""
 
 import asyncio
 
@@ -36,8 +36,8 @@ def target(name="t", host="server", source="http://gpus", **energy):
     return TargetConfig(url=host, name=name, energy=EnergyConfig(source=source, **energy))
 
 
-class Watched:
-    """What the daemon's monitor emits and exports, given each host's page at each second."""
+class ScrapedRun:
+    """What the daemon's scraper emits and exports, given each host's page at each second."""
 
     def __init__(self, seconds, targets=None, busy=lambda t: True, **pages):
         self.metrics, self.entries, self.totals = Metrics(), [], []
@@ -95,13 +95,8 @@ class Watched:
         return energy.result(end - start, tokens, requests)
 
 
-@pytest.fixture
-def watch():
-    return Watched
-
-
-def test_a_counter_that_steps_every_30_s_reads_as_steady_power(watch):
-    seen = watch(200, gpus=lambda t: dcgm(5e5 + (t + 7) // 30 * 3000))
+def test_a_counter_that_steps_every_30_s_reads_as_steady_power():
+    seen = ScrapedRun(200, gpus=lambda t: dcgm(5e5 + (t + 7) // 30 * 3000))
     powers = [gpu.power_watts for sample in seen.entries for gpu in sample.gpus]
     assert powers[:53] == [None] * 53 and powers[53:] == approx([100] * 148)
     assert seen.value(ENERGY) == approx(18_000)
@@ -110,12 +105,12 @@ def test_a_counter_that_steps_every_30_s_reads_as_steady_power(watch):
     assert "too short" in seen.run(5, 20).problem and seen.run(5, 20).joules is None
 
 
-def test_mig_slices_and_pods_repeat_one_gpu(watch):
+def test_mig_slices_and_pods_repeat_one_gpu():
     def slices(t):
         series = [f',GPU_I_ID="{n}",pod="{pod}"' for n in range(4) for pod in "ab"]
         return "".join(dcgm(100 * t, more=more, FB_USED=1024, POWER_USAGE=100) for more in series)
 
-    seen = watch(1, gpus=slices)
+    seen = ScrapedRun(1, gpus=slices)
     assert (seen.value(ENERGY), seen.value("benchd_gpu_power_watts")) == (100, 100)
     assert seen.value("benchd_gpu_memory_used_bytes") == 4 << 30
 
@@ -129,58 +124,60 @@ def test_mig_slices_and_pods_repeat_one_gpu(watch):
         (lambda t: 2**63 / 1000 if t == 10 else 100 * t, 2000),  # DCGM's mark for no value
     ],
 )
-def test_the_total_never_falls_or_jumps(watch, counter, joules):
-    seen = watch(20, gpus=lambda t: dcgm(counter(t), POWER_USAGE=100))
+def test_the_total_never_falls_or_jumps(counter, joules):
+    seen = ScrapedRun(20, gpus=lambda t: dcgm(counter(t), POWER_USAGE=100))
     known = [value for value in seen.totals if value is not None]
     assert known == sorted(known) and known[-1] == approx(joules)
     assert seen.run(2, 20).mean_watts == approx(100)
 
 
-def test_a_frozen_counter_is_absent_not_zero(watch):
-    seen = watch(60, gpus=lambda t: dcgm(100 * min(t, 20), POWER_USAGE=100))
+def test_a_frozen_counter_is_absent_not_zero():
+    seen = ScrapedRun(60, gpus=lambda t: dcgm(100 * min(t, 20), POWER_USAGE=100))
     assert seen.totals[20] == 2000 and set(seen.totals[27:]) == {None}
     assert seen.value("benchd_gpu_power_watts") is None
     assert seen.value("benchd_telemetry_up", source="energy") == 0
     assert "has stopped" in seen.run(10, 60).problem
-    assert watch(70, gpus=lambda t: dcgm(5)).totals[-1] is None
+    assert ScrapedRun(70, gpus=lambda t: dcgm(5)).totals[-1] is None
 
 
-def test_an_outage_loses_no_counted_energy(watch):
-    seen = watch(100, gpus=lambda t: None if 40 <= t < 50 else dcgm(100 * t))
+def test_an_outage_loses_no_counted_energy():
+    seen = ScrapedRun(100, gpus=lambda t: None if 40 <= t < 50 else dcgm(100 * t))
     assert set(seen.totals[40:50]) == {None} and seen.totals[-1] == approx(10_000)
     assert seen.value("benchd_telemetry_errors_total", source="energy") == 10
     assert seen.run(10, 100).joules == approx(9000) and seen.run(35, 55).joules is None
 
 
-def test_power_is_integrated_only_without_a_counter_and_not_across_an_outage(watch):
-    assert watch(10, gpus=lambda t: dcgm(None, POWER_USAGE=10 * t)).totals[-1] == approx(500)
-    assert watch(10, gpus=lambda t: dcgm(7 * t, POWER_USAGE=100)).totals[-1] == approx(70)
-    seen = watch(30, gpus=lambda t: None if 10 < t < 20 else dcgm(None, POWER_USAGE=100))
+def test_power_is_integrated_only_without_a_counter_and_not_across_an_outage():
+    assert ScrapedRun(10, gpus=lambda t: dcgm(None, POWER_USAGE=10 * t)).totals[-1] == approx(500)
+    assert ScrapedRun(10, gpus=lambda t: dcgm(7 * t, POWER_USAGE=100)).totals[-1] == approx(70)
+    seen = ScrapedRun(30, gpus=lambda t: None if 10 < t < 20 else dcgm(None, POWER_USAGE=100))
     assert seen.totals[-1] == approx(2000)
 
 
-def test_a_gpu_that_drops_off_the_bus(watch):
+def test_a_gpu_that_drops_off_the_bus():
     def gpus(t):
         return dcgm(100 * t) + (dcgm(50 * t, "GPU-b", 1) if t < 10 else "")
 
     for chosen in (("all",), ("0", "1"), ("a", "GPU-B")):
-        seen = watch(40, [target(gpus=chosen)], gpus=gpus)
+        seen = ScrapedRun(40, [target(gpus=chosen)], gpus=gpus)
         assert (seen.value(ENERGY, gpu="GPU-a"), seen.value(ENERGY, gpu="GPU-b")) == (4000, None)
         assert seen.run(2, 9).mean_watts == approx(150) and seen.run(2, 40).joules is None
-    assert "several GPUs" in watch(5, gpus=gpus).run(0, 5).problem
-    assert "no single GPU 2" in watch(8, [target(gpus=("0", "2"))], gpus=gpus).run(0, 8).problem
+    assert "several GPUs" in ScrapedRun(5, gpus=gpus).run(0, 5).problem
+    assert (
+        "no single GPU 2" in ScrapedRun(8, [target(gpus=("0", "2"))], gpus=gpus).run(0, 8).problem
+    )
 
 
 def tokens(rate):
     return lambda t: f"vllm:generation_tokens_total {rate * t}\n"
 
 
-def test_targets_on_one_gpu_share_its_energy_and_one_server_counts_once(watch):
+def test_targets_on_one_gpu_share_its_energy_and_one_server_counts_once():
     def triton(t):
         return f'nv_energy_consumption{{gpu_uuid="GPU-a"}} {100 * t}\n'
 
     targets = [target("a"), target("same"), target("b", "other", "http://triton")]
-    seen = watch(
+    seen = ScrapedRun(
         30,
         targets,
         gpus=lambda t: dcgm(9e6 + 100 * t),
@@ -192,11 +189,13 @@ def test_targets_on_one_gpu_share_its_energy_and_one_server_counts_once(watch):
     assert seen.metrics.costs.estimate("b") == (approx(2), "server", approx(100))
 
 
-def test_the_basis_is_the_servers_count_where_it_has_one(watch):
+def test_the_basis_is_the_servers_count_where_it_has_one():
     def gpus(t):
         return dcgm(60 * t + 240 * max(0, t - 5))
 
-    seen = watch(25, busy=lambda t: t > 5, gpus=gpus, server=lambda t: tokens(600)(max(0, t - 5)))
+    seen = ScrapedRun(
+        25, busy=lambda t: t > 5, gpus=gpus, server=lambda t: tokens(600)(max(0, t - 5))
+    )
     run = seen.run(5, 25, tokens=160, requests=10)
     assert (run.basis, run.basis_tokens, run.joules, run.idle_watts) == (
         "server",
@@ -208,33 +207,33 @@ def test_the_basis_is_the_servers_count_where_it_has_one(watch):
         (0.5, 0.4)
     )
     assert (run.joules_per_request, run.joules_per_request_above_idle) == approx((8, 6.4))
-    run = watch(25, gpus=gpus).run(5, 25, tokens=160)
+    run = ScrapedRun(25, gpus=gpus).run(5, 25, tokens=160)
     assert (run.basis, run.joules_per_output_token, run.idle_watts) == (
         "probes",
         approx(37.5),
         None,
     )
-    assert watch(25, [target(idle_watts=50)], gpus=gpus).run(5, 25).idle_watts == 50
+    assert ScrapedRun(25, [target(idle_watts=50)], gpus=gpus).run(5, 25).idle_watts == 50
 
 
-def test_no_estimate_before_a_window_has_closed_or_without_tokens(watch):
+def test_no_estimate_before_a_window_has_closed_or_without_tokens():
     def gpus(t):
         return dcgm(100 * t)
 
-    assert watch(9, gpus=gpus, server=tokens(50)).metrics.costs.estimate("t") is None
-    assert watch(13, gpus=gpus, server=tokens(50)).metrics.costs.estimate("t") == (
+    assert ScrapedRun(9, gpus=gpus, server=tokens(50)).metrics.costs.estimate("t") is None
+    assert ScrapedRun(13, gpus=gpus, server=tokens(50)).metrics.costs.estimate("t") == (
         approx(2),
         "server",
         approx(100),
     )
-    seen = watch(13, gpus=gpus)
+    seen = ScrapedRun(13, gpus=gpus)
     assert seen.metrics.costs.estimate("t") is None
     seen.metrics.add(record(output_tokens=7))
     assert (seen.metrics.costs.basis("GPU-a"), seen.metrics.costs.tokens("GPU-a")) == ("probes", 7)
 
 
-def test_a_restart_is_an_event_and_a_page_that_is_down_exports_nothing(watch):
-    seen = watch(
+def test_a_restart_is_an_event_and_a_page_that_is_down_exports_nothing():
+    seen = ScrapedRun(
         20, gpus=lambda t: dcgm(t), server=lambda t: None if t > 17 else tokens(10)(t % 10)
     )
     assert [e.name for e in seen.entries if isinstance(e, Event)] == ["restart"]
@@ -244,8 +243,8 @@ def test_a_restart_is_an_event_and_a_page_that_is_down_exports_nothing(watch):
     assert seen.value("benchd_telemetry_errors_total", source="server") == 3
 
 
-def test_a_server_with_no_page_is_no_error(watch):
-    assert watch(5, [TargetConfig(url="server", name="t")]).entries == []
+def test_a_server_with_no_page_is_no_error():
+    assert ScrapedRun(5, [TargetConfig(url="server", name="t")]).entries == []
 
 
 async def test_a_bad_page_costs_an_error_and_credentials_stay_with_their_target(
@@ -263,7 +262,7 @@ async def test_a_bad_page_costs_an_error_and_credentials_stay_with_their_target(
     assert not any("authorization" in request.headers for request in exporter.received)
 
 
-def test_a_servers_count_is_not_trusted_across_an_outage_or_below_benchds_own(watch):
+def test_a_servers_count_is_not_trusted_across_an_outage_or_below_benchds_own():
     def gpus(t):
         return dcgm(100 * t)
 
@@ -271,10 +270,10 @@ def test_a_servers_count_is_not_trusted_across_an_outage_or_below_benchds_own(wa
         return None if 20 <= t < 100 else tokens(100)(t)
 
     estimates = [
-        watch(end, gpus=gpus, server=server).metrics.costs.estimate("t") for end in (105, 115)
+        ScrapedRun(end, gpus=gpus, server=server).metrics.costs.estimate("t") for end in (105, 115)
     ]
     assert estimates[0] is None and estimates[1].joules_per_token == approx(1)
-    run = watch(25, gpus=gpus, server=tokens(15)).run(5, 25, tokens=3000)
+    run = ScrapedRun(25, gpus=gpus, server=tokens(15)).run(5, 25, tokens=3000)
     assert (run.joules, run.joules_per_output_token) == (approx(2000), None)
 
 

@@ -119,7 +119,7 @@ def test_any_split_of_a_page_reads_alike(cuts):
 
 
 @pytest.mark.parametrize(
-    ("chunks", "words"),
+    ("chunks", "message"),
     [
         ([b"x" * 65536] * 300, "over 16 MiB"),
         (["tgi_queue_size 1\n" * 5001], "over 5,000"),
@@ -129,8 +129,8 @@ def test_any_split_of_a_page_reads_alike(cuts):
     ],
     ids=range(5),
 )
-def test_a_bad_page_is_refused(chunks, words):
-    with pytest.raises(Failure, match=words):
+def test_a_bad_page_is_refused(chunks, message):
+    with pytest.raises(Failure, match=message):
         parsed(*chunks)
 
 

@@ -1,4 +1,18 @@
-"""What a token costs while the daemon runs: whose tokens each GPU's energy went into. Pure."""
+"""Attributes each GPU's energy to output tokens while the daemon runs. No I/O.
+
+Each GPU has an account. A target's output tokens are divided equally among the target's GPUs, and
+are counted on two bases. The "server" basis is the server's own counter, which includes other
+clients' tokens. It is used if every target on the GPU reports one. Otherwise the "probes" basis,
+which is benchd's own tokens, is used.
+
+Energy and tokens are compared over windows of at least WINDOW seconds. A window opens and closes at
+updates of the GPU's energy counter, so it holds whole steps of that counter. It is discarded if the
+basis changed, or if its steps and its elapsed time differ by MAX_WINDOW_GAP seconds or more, which
+means that readings were lost.
+
+A target's joules per token are its GPUs' watts divided by their tokens per second, in their last
+closed windows.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -7,70 +21,97 @@ from benchd.core.events import Entry
 from benchd.core.record import Record
 from benchd.core.samples import GpuState, Sample, TokenBasis, counter_increase
 
-WINDOW = 10.0  # seconds at least; it ends with an update of the GPU's counter
+WINDOW, MAX_WINDOW_GAP = 10.0, 0.5
 
 
 class Estimate(NamedTuple):
+    """A target's recent energy per output token, and the mean power of its GPUs."""
+
     joules_per_token: float
     basis: TokenBasis
     watts: float
 
 
+class _WindowStart(NamedTuple):
+    time: float
+    tokens: float
+    basis: TokenBasis
+
+
+class _ClosedWindow(NamedTuple):
+    watts: float
+    tokens_per_second: float
+    basis: TokenBasis
+
+
 class _Account:
+    """One GPU's targets, token counts and windows."""
+
     def __init__(self) -> None:
         self.targets: tuple[str, ...] = ()
         self.tokens: dict[TokenBasis, float] = {"server": 0.0, "probes": 0.0}
-        self.closed: tuple[float, float, TokenBasis] | None = None  # watts, and tokens a second
-        self._opened: tuple[float, float, TokenBasis] | None = None  # when, and at how many tokens
+        self.last_window: _ClosedWindow | None = None
+        self._start: _WindowStart | None = None
         self._joules = self._seconds = 0.0
 
-    def add(self, gpu: GpuState, now: float, basis: TokenBasis, counted: bool) -> None:
-        if gpu.energy_joules is None or not counted:
-            self.closed = self._opened = None
+    def assign(self, targets: tuple[str, ...]) -> None:
+        self.targets = targets
+
+    def add_tokens(self, tokens: float, basis: TokenBasis) -> None:
+        self.tokens[basis] += tokens
+
+    def add_energy(self, gpu: GpuState, now: float, basis: TokenBasis, tokens_known: bool) -> None:
+        if gpu.energy_joules is None or not tokens_known:
+            self.last_window = self._start = None
             return
         if gpu.step_joules is None or gpu.step_seconds is None:
             return
         self._joules += gpu.step_joules
         self._seconds += gpu.step_seconds
-        if self._opened and self._seconds < WINDOW:
-            return
-        if self._opened:
-            since, tokens, opening_basis = self._opened
-            whole = basis == opening_basis and abs(now - since - self._seconds) < 0.5
-            rates = self._joules / self._seconds, (self.tokens[basis] - tokens) / self._seconds
-            self.closed = (*rates, basis) if whole else None
-        self._opened, self._joules, self._seconds = (now, self.tokens[basis], basis), 0.0, 0.0
+        if self._start:
+            if self._seconds < WINDOW:
+                return
+            self.last_window = self._close(self._start, now, basis)
+        self._start = _WindowStart(now, self.tokens[basis], basis)
+        self._joules = self._seconds = 0.0
+
+    def _close(self, start: _WindowStart, now: float, basis: TokenBasis) -> _ClosedWindow | None:
+        if basis != start.basis or abs(now - start.time - self._seconds) >= MAX_WINDOW_GAP:
+            return None
+        tokens = self.tokens[basis] - start.tokens
+        return _ClosedWindow(self._joules / self._seconds, tokens / self._seconds, basis)
 
 
 class EnergyCosts:
+    """Follows the records and samples, and estimates each target's joules per token."""
+
     def __init__(self) -> None:
         self._accounts: dict[str, _Account] = {}
-        self._gpus: dict[str, set[str]] = defaultdict(set)
-        self._unread: set[str] = set()  # the targets whose own metrics are down
+        self._gpus_by_target: dict[str, set[str]] = defaultdict(set)
+        self._metrics_down: set[str] = set()  # the targets whose own metrics are down
         self._server_tokens: dict[str, float] = {}
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Record):
-            self._share(self._gpus.get(entry.target, set()), entry.output_tokens or 0, "probes")
+            self._divide_tokens(
+                self._gpus_by_target.get(entry.target, set()), entry.output_tokens or 0, "probes"
+            )
         elif isinstance(entry, Sample):
-            if entry.source == "server":
-                self._unread = (
-                    self._unread | {*entry.targets}
-                    if entry.error
-                    else self._unread - {*entry.targets}
-                )
+            if entry.source == "server" and entry.error:
+                self._metrics_down.update(entry.targets)
+            elif entry.source == "server":
+                self._metrics_down.difference_update(entry.targets)
             if entry.server and entry.server.output_tokens is not None:
                 self._count_server(entry.targets, entry.server.output_tokens)
             for gpu in entry.gpus:
                 self._assign(gpu)
                 if gpu.targets:
-                    self._accounts[gpu.uuid].add(
-                        gpu, entry.time, self.basis(gpu.uuid), self.tokens(gpu.uuid) is not None
-                    )
+                    basis, tokens_known = self.basis(gpu.uuid), self.tokens(gpu.uuid) is not None
+                    self._accounts[gpu.uuid].add_energy(gpu, entry.time, basis, tokens_known)
 
     def forget(self, target: str) -> None:
-        """What its server does while it is not watched has no energy to go with it."""
-        self._unread.discard(target)
+        """Drops a target's last token count: no energy is read while the target is unobserved."""
+        self._metrics_down.discard(target)
         self._server_tokens.pop(target, None)
 
     def basis(self, uuid: str) -> TokenBasis:
@@ -79,18 +120,16 @@ class EnergyCosts:
         return "server" if counted else "probes"
 
     def tokens(self, uuid: str) -> float | None:
-        """None while a server's count cannot be read. It catches up afterwards."""
+        """The GPU's tokens so far. None while a server's counter is down; it catches up later."""
         account, basis = self._accounts[uuid], self.basis(uuid)
-        return (
-            None
-            if basis == "server" and self._unread & {*account.targets}
-            else account.tokens[basis]
-        )
+        if basis == "server" and self._metrics_down.intersection(account.targets):
+            return None
+        return account.tokens[basis]
 
     def estimate(self, target: str) -> Estimate | None:
         """From the last closed window of each of the target's GPUs."""
-        closed = [self._accounts[uuid].closed for uuid in self._gpus.get(target, ())]
-        windows = [window for window in closed if window and window[1]]
+        closed = [self._accounts[uuid].last_window for uuid in self._gpus_by_target.get(target, ())]
+        windows = [window for window in closed if window and window.tokens_per_second]
         if not windows or len(windows) < len(closed):
             return None
         watts, tokens, bases = zip(*windows, strict=True)
@@ -101,21 +140,21 @@ class EnergyCosts:
         """Targets in one sample are one server, whose tokens count once."""
         before = next((self._server_tokens[t] for t in targets if t in self._server_tokens), tokens)
         self._server_tokens |= dict.fromkeys(targets, tokens)
-        uuids = {uuid for target in targets for uuid in self._gpus.get(target, ())}
-        self._share(uuids, counter_increase(before, tokens), "server")
+        uuids = {uuid for target in targets for uuid in self._gpus_by_target.get(target, ())}
+        self._divide_tokens(uuids, counter_increase(before, tokens), "server")
 
-    def _share(self, uuids: set[str], tokens: float, basis: TokenBasis) -> None:
+    def _divide_tokens(self, uuids: set[str], tokens: float, basis: TokenBasis) -> None:
         for uuid in uuids:
-            self._accounts[uuid].tokens[basis] += tokens / len(uuids)
+            self._accounts[uuid].add_tokens(tokens / len(uuids), basis)
 
     def _assign(self, gpu: GpuState) -> None:
         account = self._accounts.setdefault(gpu.uuid, _Account())
         for target in set(account.targets) - set(gpu.targets):
-            self._gpus[target].discard(gpu.uuid)
-            if not self._gpus[target]:
-                del self._gpus[target]
+            self._gpus_by_target[target].discard(gpu.uuid)
+            if not self._gpus_by_target[target]:
+                del self._gpus_by_target[target]
         for target in gpu.targets:
-            self._gpus[target].add(gpu.uuid)
-        account.targets = gpu.targets
+            self._gpus_by_target[target].add(gpu.uuid)
+        account.assign(gpu.targets)
         if not gpu.targets:
             del self._accounts[gpu.uuid]

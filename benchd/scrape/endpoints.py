@@ -7,11 +7,15 @@ from benchd.config.url import Address
 from benchd.transport.credentials import page_endpoint
 from benchd.transport.endpoint import Endpoint
 
+_FIRST_UNPRIVILEGED_PORT = 1024  # a lower port is probably a proxy's, not Triton's own
+
 
 class ScrapeEndpoints(NamedTuple):
+    """The metrics pages of one target. Each is None if it is switched off."""
+
     metrics: Endpoint | None
-    triton_metrics: Endpoint | None  # should it turn out to be Triton
-    energy: Endpoint | None  # none for NVML too
+    triton_metrics: Endpoint | None  # used instead if the server turns out to be Triton
+    energy: Endpoint | None  # also None if the source is NVML
 
 
 def scrape_endpoints(target: TargetConfig, endpoint: Endpoint) -> ScrapeEndpoints:
@@ -21,17 +25,17 @@ def scrape_endpoints(target: TargetConfig, endpoint: Endpoint) -> ScrapeEndpoint
         return None if url in ("off", "nvml") else page_endpoint(target, endpoint, url)
 
     return ScrapeEndpoints(
-        page(target.metrics or _usual_page(endpoint.address, triton=False)),
-        page(target.metrics or _usual_page(endpoint.address, triton=True)),
+        page(target.metrics or _default_metrics_url(endpoint.address, triton=False)),
+        page(target.metrics or _default_metrics_url(endpoint.address, triton=True)),
         page(target.energy.source if target.energy else "off"),
     )
 
 
-def _usual_page(address: Address, triton: bool) -> str:
-    if not triton or address.port < 1024:
+def _default_metrics_url(address: Address, triton: bool) -> str:
+    if not triton or address.port < _FIRST_UNPRIVILEGED_PORT:
         return (
             f"{'https' if address.secure else 'http'}://{address.authority}{address.path}/metrics"
         )
-    # HTTP, gRPC and metrics are on three ports in a row, 8000 to 8002 unless they were moved.
+    # Triton serves HTTP, gRPC and metrics on three consecutive ports, by default 8000 to 8002.
     port = min(address.port + (1 if address.grpc else 2), 65535)
     return f"http://{address.authority.rpartition(':')[0]}:{port}/metrics"

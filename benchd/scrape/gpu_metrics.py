@@ -1,4 +1,4 @@
-"""What a source says of its GPUs at one moment, and how a page says it. Pure."""
+"""GPU readings, and how to get them from the metrics of dcgm-exporter or Triton. No I/O."""
 
 import re
 from collections import defaultdict
@@ -20,6 +20,8 @@ _THROTTLE_BITS = {
 
 
 class Reading(NamedTuple):
+    """One GPU's raw figures at one moment. `number` is its index on its host, if known."""
+
     uuid: str
     number: str | None
     # `counter_joules`, `throttle_bits`, and the gauges of GpuState by their names there.
@@ -50,24 +52,26 @@ _SERIES = {
 NAMES = list(_SERIES)
 
 
-def readings_of(found: ScrapedSeries) -> list[Reading]:
+def readings_of(series: ScrapedSeries) -> list[Reading]:
     figures: dict[str, dict[str, float]] = defaultdict(dict)
     indices = {}
     for name, (figure, factor) in _SERIES.items():
-        # One GPU shows in a series for each MIG slice and each pod. Only memory is a slice's own.
+        # A GPU's figures are repeated for each MIG slice and each pod. Only memory is per slice.
         slices: dict[str, dict[str | None, float]] = defaultdict(dict)
-        for labels, value in found.get(name, ()):
+        for labels, value in series.get(name, ()):
             uuid = labels.get("UUID") or labels.get("gpu_uuid") or ""
             if _UUID.fullmatch(uuid):
-                indices[uuid], place = labels.get("gpu"), labels.get("GPU_I_ID")
-                slices[uuid][place] = max(value * factor, slices[uuid].get(place, 0))
+                indices[uuid], slice_id = labels.get("gpu"), labels.get("GPU_I_ID")
+                slices[uuid][slice_id] = max(value * factor, slices[uuid].get(slice_id, 0))
         for uuid, values in slices.items():
             is_split = figure.endswith("_bytes") and None not in values
             figures[uuid][figure] = sum(values.values()) if is_split else max(values.values())
-    for own in figures.values():
-        if (free := own.pop("memory_free_bytes", None)) is not None and "memory_used_bytes" in own:
-            own["memory_total_bytes"] = own["memory_used_bytes"] + free
-    return [Reading(uuid, indices[uuid], own) for uuid, own in figures.items()]
+    for gpu_figures in figures.values():
+        if (
+            free := gpu_figures.pop("memory_free_bytes", None)
+        ) is not None and "memory_used_bytes" in gpu_figures:
+            gpu_figures["memory_total_bytes"] = gpu_figures["memory_used_bytes"] + free
+    return [Reading(uuid, indices[uuid], gpu_figures) for uuid, gpu_figures in figures.items()]
 
 
 def throttles(bits: float) -> tuple[Throttle, ...]:

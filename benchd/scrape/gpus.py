@@ -1,4 +1,4 @@
-"""Every GPU that some target uses, each counted once however many sources show it. Pure."""
+"""Which GPUs each target uses, and one energy meter per GPU across all sources. No I/O."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,92 +9,122 @@ from benchd.core.samples import GpuState
 from benchd.scrape.energy_meter import EnergyMeter
 from benchd.scrape.gpu_metrics import Reading
 
+# A GPU that several sources report is read from only one, so its energy counts once. Another
+# source takes over when that one has not reported the GPU for this many seconds.
 HAND_OVER_AFTER = 10.0
+_SHORT_UUID_CHARS = 12
+_MISSING = "the GPU is missing from the exporter's metrics or from NVML; check it with nvidia-smi"
 
 
 class GpuUse(NamedTuple):
+    """The targets that use one GPU, and what they know about it."""
+
     targets: tuple[str, ...]
-    active_at: float
+    active_at: float  # the monotonic time at which the GPU was last known to have work
     idle_watts: float | None  # as configured
 
 
 class _Gpu:
+    """One GPU's meter, and the source that the GPU is read from."""
+
     def __init__(self, uuid: str, source: str) -> None:
-        self.meter, self.source, self.seen_at = EnergyMeter(uuid), source, 0.0
+        self.source = source
+        self._meter = EnergyMeter(uuid)
+        self._seen_at = 0.0
+
+    def offer_source(self, source: str, at: float) -> None:
+        """Switches to `source` if the current one has stopped reporting this GPU."""
+        if source != self.source and at - self._seen_at > HAND_OVER_AFTER:
+            self.source = source
+            self._meter.forget_source()
+
+    def read(self, reading: Reading, at: float, active_at: float) -> GpuState:
+        self._seen_at = at
+        return self._meter.read(reading, at, active_at)
 
 
 class GpuTracker:
+    """Meters every GPU that some target uses."""
+
     def __init__(self) -> None:
         self._gpus: dict[str, _Gpu] = {}
 
     def states(
         self, source: str, readings: Sequence[Reading], uses: Mapping[str, GpuUse], at: float
     ) -> tuple[GpuState, ...]:
-        """Those of the GPUs that this source speaks for, and those that nobody uses any more."""
-        shown = {reading.uuid: reading for reading in readings if reading.uuid in uses}
-        for uuid in shown:
+        """The states of the GPUs that are read from this source, and of those just released."""
+        reported = {reading.uuid: reading for reading in readings if reading.uuid in uses}
+        for uuid in reported:
             if uuid not in self._gpus:
                 self._gpus[uuid] = _Gpu(uuid, source)
-            gpu = self._gpus[uuid]
-            if gpu.source != source and at - gpu.seen_at > HAND_OVER_AFTER:
-                gpu.source = source
-                gpu.meter.forget_source()
+            self._gpus[uuid].offer_source(source, at)
         states = list(self.release(uses))
         for uuid, gpu in self._gpus.items():
             if gpu.source == source:
-                state, use = GpuState(uuid=uuid, problem="it is not to be seen"), uses[uuid]
-                if uuid in shown:
-                    state, gpu.seen_at = gpu.meter.read(shown[uuid], at, use.active_at), at
+                use = uses[uuid]
+                if uuid in reported:
+                    state = gpu.read(reported[uuid], at, use.active_at)
+                else:
+                    state = GpuState(uuid=uuid, problem=_MISSING)
                 idle = use.idle_watts if use.idle_watts and not state.problem else state.idle_watts
                 states.append(msgspec.structs.replace(state, targets=use.targets, idle_watts=idle))
         return tuple(states)
 
     def release(self, uses: Mapping[str, GpuUse]) -> tuple[GpuState, ...]:
+        """Forgets the GPUs that no target uses, and returns an empty last state for each."""
         unused = [uuid for uuid in self._gpus if uuid not in uses]
         for uuid in unused:
             del self._gpus[uuid]
         return tuple(GpuState(uuid=uuid) for uuid in unused)
 
 
-_SEVERAL = "it shows several GPUs; set gpus (--gpus) to all, or to some of"
+_SEVERAL_GPUS = "the source reports several GPUs; set gpus (--gpus) to all, or to some of"
 
 
 class GpuSelection:
-    def __init__(self, asked: Sequence[str]) -> None:
-        self._asked = asked
+    """Resolves a target's `gpus` setting (indices, UUID prefixes or `all`) to UUIDs."""
+
+    def __init__(self, configured: Sequence[str]) -> None:
+        self._configured = configured
         self.uuids: list[str] = []
 
     def update(self, readings: Sequence[Reading]) -> str | None:
-        """Returns what is wrong, if anything. A GPU that vanishes stays chosen, as missing."""
+        """Returns a problem, if any. A GPU that vanishes stays selected, so it shows as missing."""
         present = [reading.uuid for reading in readings]
         if not present:
-            return "it shows no GPU"
+            return "the source reports no GPU; check that energy.source (--energy) is right"
         problem = None
-        if not self._asked:
-            found = present if len(present) == 1 else [u for u in self.uuids if u in present]
-            problem = None if found else f"{_SEVERAL} {_listed(readings)}"
-        elif list(self._asked) == ["all"]:
-            found = present
+        if not self._configured:
+            selected = present if len(present) == 1 else [u for u in self.uuids if u in present]
+            problem = None if selected else f"{_SEVERAL_GPUS} {_listed(readings)}"
+        elif list(self._configured) == ["all"]:
+            selected = present
         else:
-            found = []
-            for name in self._asked:
-                matches = [r.uuid for r in readings if _is_called(r, name)]
+            selected = []
+            for name in self._configured:
+                matches = [r.uuid for r in readings if _matches(r, name)]
                 if len(matches) == 1:
-                    found += matches
+                    selected += matches
                 else:
-                    problem = f"it has no single GPU {name}; it shows {_listed(readings)}"
+                    problem = (
+                        f"no single GPU {name} was found; set gpus (--gpus) to some of "
+                        f"{_listed(readings)}"
+                    )
         missing = [uuid for uuid in self.uuids if uuid not in present]
         # With all new GPUs, the server has moved to another host.
-        moved = found and not set(found) & set(self.uuids) and not problem
-        self.uuids = list(dict.fromkeys(found + ([] if moved else missing)))
+        moved = selected and not set(selected) & set(self.uuids) and not problem
+        self.uuids = list(dict.fromkeys(selected + ([] if moved else missing)))
         return problem
 
 
-def _is_called(reading: Reading, name: str) -> bool:
+def _matches(reading: Reading, name: str) -> bool:
     if name.isdecimal():
         return name == reading.number
     return reading.uuid.lower().removeprefix("gpu-").startswith(name.lower().removeprefix("gpu-"))
 
 
 def _listed(readings: Sequence[Reading]) -> str:
-    return ", ".join(f"{r.number} ({r.uuid[:12]})" if r.number else r.uuid[:12] for r in readings)
+    return ", ".join(
+        f"{r.number} ({r.uuid[:_SHORT_UUID_CHARS]})" if r.number else r.uuid[:_SHORT_UUID_CHARS]
+        for r in readings
+    )

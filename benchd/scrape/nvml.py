@@ -11,7 +11,7 @@ from benchd.core.record import Outcome
 from benchd.scrape.gpu_metrics import MHZ, Reading
 from benchd.transport.failure import Failure
 
-# The calls that drivers of every age have are marked as deprecated.
+# pynvml deprecates some of these calls, but they are the ones that old drivers have too.
 warnings.filterwarnings("ignore", module="pynvml|benchd.scrape.nvml")
 
 _CALLS: dict[str, Callable[[Any], float]] = {
@@ -33,6 +33,8 @@ _CALLS: dict[str, Callable[[Any], float]] = {
 
 
 class Nvml:
+    """A session with NVML, which is started by the first read and again after a failure."""
+
     def __init__(self) -> None:
         self._started = False
 
@@ -68,7 +70,7 @@ def explain(error: pynvml.NVMLError) -> str:
             "this machine has no NVIDIA driver; run benchd beside the GPU (in a container, with "
             "--gpus), or give the URL of a dcgm-exporter"
         )
-    return f"NVML says: {error}"
+    return f"NVML reports an error: {error}"
 
 
 def _read(index: int) -> Reading:

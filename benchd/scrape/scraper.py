@@ -1,4 +1,12 @@
-"""Polls each source once a second, however many targets share it, and emits what it says."""
+"""Polls the servers' metrics pages and the GPUs, and emits the readings as samples.
+
+Each round of POLL_EVERY seconds groups the targets by source, so a source that several targets
+share is read once. A source that has not answered the last poll is not polled again.
+
+A server need not have a metrics page. If none was configured and the default URL has never given
+known metrics, that is not an error, and the URL is tried again after RETRY_DEFAULT_PAGE_AFTER
+seconds.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -19,10 +27,12 @@ from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure
 
 POLL_EVERY = 1.0
-LOOK_AGAIN_AFTER = 60.0  # for a page that nobody named, and that the server may not have
+RETRY_DEFAULT_PAGE_AFTER = 60.0
 
 
 class ScrapedTarget(Protocol):
+    """What the scraper needs from a target."""
+
     config: TargetConfig
     endpoint: Endpoint
     server: Server | None
@@ -35,26 +45,49 @@ class ScrapedTarget(Protocol):
 
 
 class _TargetScrape:
-    """What is remembered about one target."""
+    """What the scraper remembers about one target."""
 
-    def __init__(self, target: ScrapedTarget, places: ScrapeEndpoints) -> None:
-        self.target, self.name, energy = target, target.config.name, target.config.energy
-        self.places = places
+    def __init__(self, target: ScrapedTarget, endpoints: ScrapeEndpoints) -> None:
+        self.target, self.name = target, target.config.name
+        self.endpoints = endpoints
+        energy = target.config.energy
         self.selection = GpuSelection(energy.gpus if energy else ())
         self.restarts = RestartDetector()
-        self.state: ServerState | None = None  # the last one seen
-        self.busy_at = 0.0
-        self.look_at = 0.0
+        self._last_state: ServerState | None = None
+        self._busy_at = 0.0
+        self._retry_at = 0.0
+
+    @property
+    def expects_metrics(self) -> bool:
+        """Whether its metrics page was configured or has worked, so that a failure is an error."""
+        return bool(self._last_state or self.target.config.metrics)
+
+    @property
+    def active_at(self) -> float:
+        """When the server last had work, from benchd or from any other client."""
+        return max(self._busy_at, self.target.active_at)
+
+    def use_endpoints(self, endpoints: ScrapeEndpoints) -> None:
+        self.endpoints = endpoints
+
+    def note_state(self, state: ServerState, now: float) -> None:
+        last, self._last_state = self._last_state, state
+        if state.running or (last and last.output_tokens != state.output_tokens):
+            self._busy_at = now
+
+    def note_no_metrics(self, now: float) -> None:
+        if not self.expects_metrics:
+            self._retry_at = now + RETRY_DEFAULT_PAGE_AFTER
 
     def metrics_page(self, now: float) -> Endpoint | None:
-        server = self.target.server
-        if server is None or now < self.look_at:
+        server, endpoints = self.target.server, self.endpoints
+        if server is None or now < self._retry_at:
             return None
-        return self.places.triton_metrics if server.backend == "triton" else self.places.metrics
+        return endpoints.triton_metrics if server.backend == "triton" else endpoints.metrics
 
 
 class _Job:
-    """One source, and the targets that want its server figures and its GPUs."""
+    """One source to poll, and the targets that need its server metrics or its GPUs."""
 
     def __init__(self, page: Endpoint | None) -> None:
         self.page = page
@@ -63,6 +96,8 @@ class _Job:
 
 
 class Scraper:
+    """Reads the server metrics and the GPU metrics of a changing set of targets."""
+
     def __init__(
         self,
         targets: Iterable[ScrapedTarget],
@@ -72,7 +107,7 @@ class Scraper:
         open_source: Callable[[Endpoint | None], Source] = sources.open_source,
     ) -> None:
         self._clock, self._poll_every, self._open_source = clock, poll_every, open_source
-        self._watches = {
+        self._scrapes = {
             each.config.name: _TargetScrape(each, scrape_endpoints(each.config, each.endpoint))
             for each in targets
         }
@@ -81,27 +116,27 @@ class Scraper:
         self._sources: dict[object, Source] = {}
         self._polling: dict[object, asyncio.Task[None]] = {}
 
-    def watch(self, target: ScrapedTarget, places: ScrapeEndpoints) -> None:
-        """A new target, or a known one whose credentials may have changed."""
-        known = self._watches.get(target.config.name)
+    def watch(self, target: ScrapedTarget, endpoints: ScrapeEndpoints) -> None:
+        """Adds a target, or updates the endpoints of a known one after its credentials changed."""
+        known = self._scrapes.get(target.config.name)
         if known and known.target is target:
-            known.places = places
+            known.use_endpoints(endpoints)
         else:
-            self._watches[target.config.name] = _TargetScrape(target, places)
+            self._scrapes[target.config.name] = _TargetScrape(target, endpoints)
 
     def drop(self, name: str) -> None:
-        del self._watches[name]
+        del self._scrapes[name]
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         try:
             while True:
                 began, jobs = loop.time(), self._jobs()
-                self._let_go(jobs)
-                # Spread over the second, or many pages at once would hold up the replies.
-                for place, (key, job) in enumerate(jobs.items(), 1):
+                self._release_unused(jobs)
+                # Spread over the round: parsing many pages at once would delay reading replies.
+                for number, (key, job) in enumerate(jobs.items(), 1):
                     self._start(key, job)
-                    await asyncio.sleep(began + self._poll_every * place / len(jobs) - loop.time())
+                    await asyncio.sleep(began + self._poll_every * number / len(jobs) - loop.time())
                 await asyncio.sleep(began + self._poll_every - loop.time())
         finally:
             for task in self._polling.values():
@@ -112,15 +147,20 @@ class Scraper:
         await asyncio.gather(*self._polling.values(), return_exceptions=True)
         await asyncio.gather(*(self._start(key, job) for key, job in self._jobs().items()))
 
-    def _let_go(self, jobs: dict[object, _Job]) -> None:
+    def _release_unused(self, jobs: dict[object, _Job]) -> None:
         for key in self._sources.keys() - jobs.keys():
             del self._sources[key]
             self._polling.pop(key).cancel()
         if released := self._gpus.release(self._uses()):
             self._emit(Sample(time=self._clock.wall(), source="energy", targets=(), gpus=released))
 
-    def _awake(self, watches: Iterable[_TargetScrape]) -> list[_TargetScrape]:
-        return [w for w in watches if self._watches.get(w.name) is w and not w.target.paused]
+    def _active(self, scrapes: Iterable[_TargetScrape]) -> list[_TargetScrape]:
+        """Leaves out the targets that were removed, replaced or paused."""
+        return [
+            each
+            for each in scrapes
+            if self._scrapes.get(each.name) is each and not each.target.paused
+        ]
 
     def _jobs(self) -> dict[object, _Job]:
         jobs: dict[object, _Job] = {}
@@ -129,13 +169,13 @@ class Scraper:
             key = page and (page.address, page.security, tuple(page.headers.items()))
             return jobs.setdefault(key, _Job(page))
 
-        watches = self._awake(self._watches.values())
-        for watch in watches:
-            if watch.target.config.energy:
-                job(watch.places.energy).for_energy.append(watch)
-        for watch in watches:
-            if page := watch.metrics_page(self._clock.monotonic()):
-                job(page).for_server.append(watch)
+        scrapes = self._active(self._scrapes.values())
+        for scrape in scrapes:
+            if scrape.target.config.energy:
+                job(scrape.endpoints.energy).for_energy.append(scrape)
+        for scrape in scrapes:
+            if page := scrape.metrics_page(self._clock.monotonic()):
+                job(page).for_server.append(scrape)
         return jobs
 
     def _start(self, key: object, job: _Job) -> asyncio.Task[None]:
@@ -150,38 +190,42 @@ class Scraper:
 
     async def _poll(self, source: Source, job: _Job) -> None:
         # A target may go or pause before its turn in the round, and again while it is read.
-        if not self._awake([*job.for_server, *job.for_energy]):
+        if not self._active([*job.for_server, *job.for_energy]):
             return
         try:
             polled, problem = await source.poll(), None
         except Failure as failure:
             polled, problem = Polled([]), failure
         by_model = defaultdict(list)
-        for watch in self._awake(job.for_server):
-            if watch.target.server:
-                by_model[watch.target.server.model].append(watch)
-        for watches in by_model.values():
-            self._read_server(source, watches, polled, problem)
-        if watches := self._awake(job.for_energy):
-            self._read_energy(source, watches, polled, problem)
+        for scrape in self._active(job.for_server):
+            if scrape.target.server:
+                by_model[scrape.target.server.model].append(scrape)
+        for scrapes in by_model.values():
+            self._read_server(source, scrapes, polled, problem)
+        if scrapes := self._active(job.for_energy):
+            self._read_energy(source, scrapes, polled, problem)
 
     def _read_server(
         self,
         source: Source,
-        watches: list[_TargetScrape],
+        scrapes: list[_TargetScrape],
         polled: Polled,
         failure: Failure | None,
     ) -> None:
-        server, now = watches[0].target.server, self._clock.monotonic()
+        server, now = scrapes[0].target.server, self._clock.monotonic()
         assert server is not None
         state = server_state(polled.series, server)
-        problem = failure.message if failure else None if state else "it has no known series"
-        for watch in watches:
+        problem = None
+        if failure:
+            problem = failure.message
+        elif not state:
+            problem = "the page has no server metrics that benchd knows for this model"
+        for scrape in scrapes:
             if state:
-                problem = self._follow(watch, state, now) or problem
-            elif watch.state is None and not watch.target.config.metrics:
-                watch.look_at = now + LOOK_AGAIN_AFTER
-        if names := tuple(w.name for w in watches if w.state or w.target.config.metrics):
+                problem = self._track_server(scrape, state, now) or problem
+            else:
+                scrape.note_no_metrics(now)
+        if names := tuple(scrape.name for scrape in scrapes if scrape.expects_metrics):
             error = problem and source.printable(f"{source.name}: {problem}")
             state = None if error else state
             self._emit(
@@ -194,35 +238,39 @@ class Scraper:
                 )
             )
 
-    def _follow(self, watch: _TargetScrape, state: ServerState, now: float) -> str | None:
-        if state.running or (watch.state and watch.state.output_tokens != state.output_tokens):
-            watch.busy_at = now
-        watch.state = state
-        restarted = watch.restarts.restarted(state, now)
-        if watch.restarts.several_replicas(now):
-            return "several replicas answer in turn; set metrics to the page of one"
+    def _track_server(self, scrape: _TargetScrape, state: ServerState, now: float) -> str | None:
+        """Notes the state and emits a restart. Returns a problem if the state is unusable."""
+        scrape.note_state(state, now)
+        restarted = scrape.restarts.restarted(state, now)
+        if scrape.restarts.several_replicas(now):
+            return (
+                "several replicas answer in turn at this address; "
+                "set metrics to the metrics page of a single replica"
+            )
         if restarted:
-            watch.target.suspect_change()
-            self._emit(Restart(time=self._clock.wall(), target=watch.name))
+            scrape.target.suspect_change()
+            self._emit(Restart(time=self._clock.wall(), target=scrape.name))
         return None
 
     def _read_energy(
         self,
         source: Source,
-        watches: list[_TargetScrape],
+        scrapes: list[_TargetScrape],
         polled: Polled,
         failure: Failure | None,
     ) -> None:
         problems = {
-            watch: failure.message if failure else watch.selection.update(polled.gpus)
-            for watch in watches
+            scrape: failure.message if failure else scrape.selection.update(polled.gpus)
+            for scrape in scrapes
         }
         states = self._gpus.states(source.name, polled.gpus, self._uses(), self._clock.monotonic())
-        ailing = {gpu.uuid: f"{gpu.uuid}: {gpu.problem}" for gpu in states if gpu.problem}
+        gpu_problems = {gpu.uuid: f"{gpu.uuid}: {gpu.problem}" for gpu in states if gpu.problem}
         by_problem = defaultdict(list)
-        for watch, problem in problems.items():
-            own = (ailing[uuid] for uuid in watch.selection.uuids if uuid in ailing)
-            by_problem[problem or next(own, None)].append(watch.name)
+        for scrape, problem in problems.items():
+            selected_problems = (
+                gpu_problems[uuid] for uuid in scrape.selection.uuids if uuid in gpu_problems
+            )
+            by_problem[problem or next(selected_problems, None)].append(scrape.name)
         for problem, names in by_problem.items():
             error = problem and source.printable(f"{source.name}: {problem}")
             self._emit(
@@ -234,18 +282,18 @@ class Scraper:
                     error=error,
                 )
             )
-            states = ()
+            states = ()  # only the first sample carries them, so that energy counts once
 
     def _uses(self) -> dict[str, GpuUse]:
         users = defaultdict(list)
-        for watch in self._awake(self._watches.values()):
-            for uuid in watch.selection.uuids:
-                users[uuid].append(watch)
+        for scrape in self._active(self._scrapes.values()):
+            for uuid in scrape.selection.uuids:
+                users[uuid].append(scrape)
         return {
             uuid: GpuUse(
-                tuple(watch.name for watch in watches),
-                max(max(watch.busy_at, watch.target.active_at) for watch in watches),
-                next((e.idle_watts for w in watches if (e := w.target.config.energy)), None),
+                tuple(scrape.name for scrape in scrapes),
+                max(scrape.active_at for scrape in scrapes),
+                next((e.idle_watts for each in scrapes if (e := each.target.config.energy)), None),
             )
-            for uuid, watches in users.items()
+            for uuid, scrapes in users.items()
         }

@@ -1,4 +1,4 @@
-"""Each server's own metrics, in benchd's one vocabulary. Pure."""
+"""Maps the metrics of each kind of server to `ServerState`, and detects restarts. No I/O."""
 
 import statistics
 from collections import deque
@@ -84,7 +84,7 @@ _ENGINE_SERIES = ("nv_trt_llm_", "nv_llm_")
 
 
 def _spellings(name: str) -> set[str]:
-    return {name, name.replace(":", "_")}  # a scraper may be given underscores
+    return {name, name.replace(":", "_")}  # some servers replace colons with underscores
 
 
 NAMES = sorted(
@@ -92,32 +92,32 @@ NAMES = sorted(
 )
 
 
-def server_state(found: ScrapedSeries, server: Server) -> ServerState | None:
+def server_state(page: ScrapedSeries, server: Server) -> ServerState | None:
     """None if the page says nothing about the model."""
     figures = {
         figure: value
         for figure, sources in _SOURCES.items()
-        if (value := next(_values(found, server, figure, sources), None)) is not None
+        if (value := next(_values(page, server, figure, sources), None)) is not None
     }
-    used, most = (_select(found, server, _KV_BLOCKS + kind) for kind in ("used", "max"))
-    if used and sum(most) >= 1:
-        figures.setdefault("kv_cache_usage", sum(used) / sum(most))
+    used, total = (_select(page, server, _KV_BLOCKS + kind) for kind in ("used", "max"))
+    if used and sum(total) >= 1:
+        figures.setdefault("kv_cache_usage", sum(used) / sum(total))
     return ServerState(**figures) if figures.keys() - {"started_at"} else None
 
 
 def _values(
-    found: ScrapedSeries, server: Server, figure: str, sources: tuple[str, ...]
+    page: ScrapedSeries, server: Server, figure: str, sources: tuple[str, ...]
 ) -> Iterator[float]:
     for source in sources:
-        if values := _select(found, server, source):
+        if values := _select(page, server, source):
             value = statistics.fmean(values) if figure in _AVERAGED else sum(values)
             yield value / 1000 if source.endswith("_ms_sum") else value
 
 
-def _select(found: ScrapedSeries, server: Server, source: str) -> list[float]:
+def _select(page: ScrapedSeries, server: Server, source: str) -> list[float]:
     name, _, condition = source.partition(" ")
     label, _, text = condition.partition("=")
-    series = next((found[spelling] for spelling in _spellings(name) if spelling in found), [])
+    series = next((page[spelling] for spelling in _spellings(name) if spelling in page), [])
     series = [
         s for s in _of_model(name, series, server) if not label or s.labels.get(label) == text
     ]
@@ -131,8 +131,8 @@ def _of_model(name: str, series: list[ScrapedValue], server: Server) -> list[Scr
     def model(one: ScrapedValue) -> str | None:
         return one.labels.get("model_name") or one.labels.get("model")
 
-    if own := [one for one in series if model(one) in (server.model, None)]:
-        return own
+    if matching := [one for one in series if model(one) in (server.model, None)]:
+        return matching
     # An ensemble's engine has another name, and so has the base model of an adapter.
     is_ensemble = server.triton_model and server.triton_model.kind == "ensemble"
     may_differ = (name.startswith(_ENGINE_SERIES) and is_ensemble) or server.backend != "triton"
@@ -140,14 +140,17 @@ def _of_model(name: str, series: list[ScrapedValue], server: Server) -> list[Scr
 
 
 _COUNTERS = ("requests", "input_tokens", "output_tokens")
-# No server restarts this often: the page's address is shared by replicas.
+# This many apparent restarts within this many seconds mean that replicas share the address.
 REPLICA_SWITCHES, REPLICA_SECONDS = 3, 30.0
+START_TIME_JITTER = 1.5  # seconds by which a reported start time may vary without a restart
 
 
 class RestartDetector:
+    """Detects a server's restart by a counter that falls or a start time that changes."""
+
     def __init__(self) -> None:
         self._last: ServerState | None = None
-        self._recent: deque[float] = deque(maxlen=REPLICA_SWITCHES)
+        self._restart_times: deque[float] = deque(maxlen=REPLICA_SWITCHES)
 
     def restarted(self, state: ServerState, at: float) -> bool:
         last, self._last = self._last, state
@@ -155,17 +158,20 @@ class RestartDetector:
             return False
         pairs = [(getattr(last, name), getattr(state, name)) for name in _COUNTERS]
         fell = any(now < before for before, now in pairs if None not in (before, now))
-        moved = (
-            last.started_at and state.started_at and abs(last.started_at - state.started_at) > 1.5
+        start_changed = (
+            last.started_at
+            and state.started_at
+            and abs(last.started_at - state.started_at) > START_TIME_JITTER
         )
-        if fell or moved:
-            self._recent.append(at)
+        if fell or start_changed:
+            self._restart_times.append(at)
             return True
         return False
 
     def several_replicas(self, at: float) -> bool:
-        recent = self._recent
-        return (
-            len(recent) == REPLICA_SWITCHES
-            and recent[-1] - recent[0] < REPLICA_SECONDS > at - recent[-1]
-        )
+        times = self._restart_times
+        if len(times) < REPLICA_SWITCHES:
+            return False
+        frequent = times[-1] - times[0] < REPLICA_SECONDS
+        recent = at - times[-1] < REPLICA_SECONDS
+        return frequent and recent

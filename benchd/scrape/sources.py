@@ -1,4 +1,4 @@
-"""Fetches what a page, or NVML, says now."""
+"""The sources of metrics: a Prometheus page, or this host's NVML."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -14,11 +14,14 @@ from benchd.transport.http import HttpClient
 
 T = TypeVar("T")
 
-TIMEOUT = 5.0
+TIMEOUT = 5.0  # seconds
+_MAX_START_TIME_DIGITS = 18
 _WANTED = page.wanted([*server_metrics.NAMES, *gpu_metrics.NAMES])
 
 
 class Polled(NamedTuple):
+    """What one poll of a source returned: its GPUs, and the series of a metrics page."""
+
     gpus: list[Reading]
     series: page.ScrapedSeries = {}
 
@@ -37,6 +40,8 @@ class Source(Protocol):
 
 
 class PageSource:
+    """A Prometheus metrics page, of a server or of a GPU exporter."""
+
     def __init__(self, endpoint: Endpoint, timeout: float = TIMEOUT) -> None:
         self._timeout = timeout
         self.name = str(endpoint.address)
@@ -47,15 +52,18 @@ class PageSource:
 
     async def poll(self) -> Polled:
         reader = page.PageReader(_WANTED)
-        await _bounded(self._client.get("", reader), self._timeout)
-        found = dict(reader.finish())
-        started = reader.headers.get(b"process-start-time-unix", b"")[:18]  # llama.cpp's way
+        await _with_timeout(self._client.get("", reader), self._timeout)
+        series = dict(reader.finish())
+        # llama.cpp reports its start time in a header.
+        started = reader.headers.get(b"process-start-time-unix", b"")[:_MAX_START_TIME_DIGITS]
         if started.isdigit():
-            found.setdefault("process_start_time_seconds", [page.ScrapedValue({}, float(started))])
-        return Polled(gpu_metrics.readings_of(found), found)
+            series.setdefault("process_start_time_seconds", [page.ScrapedValue({}, float(started))])
+        return Polled(gpu_metrics.readings_of(series), series)
 
 
 class NvmlSource:
+    """This host's GPUs, read through NVML in a thread."""
+
     name = "NVML"
 
     def __init__(self, timeout: float = TIMEOUT) -> None:
@@ -69,9 +77,10 @@ class NvmlSource:
         return text
 
     async def poll(self) -> Polled:
-        if self._reading is None or self._reading.done():  # a sick GPU can hang a call for good
+        # A faulty GPU can hang a call for ever, so never start a second one beside it.
+        if self._reading is None or self._reading.done():
             self._reading = in_thread(self._nvml.read)
-        return Polled(await _bounded(asyncio.shield(self._reading), self._timeout))
+        return Polled(await _with_timeout(asyncio.shield(self._reading), self._timeout))
 
 
 def open_source(page: Endpoint | None, timeout: float = TIMEOUT) -> Source:
@@ -79,12 +88,14 @@ def open_source(page: Endpoint | None, timeout: float = TIMEOUT) -> Source:
     return PageSource(page, timeout) if page else NvmlSource(timeout)
 
 
-async def _bounded(work: Awaitable[T], timeout: float) -> T:
+async def _with_timeout(work: Awaitable[T], timeout: float) -> T:
     try:
         async with asyncio.timeout(timeout):
             return await work
     except TimeoutError:
-        raise Failure(Outcome.TIMEOUT, f"no whole answer within {timeout:g} s") from None
+        raise Failure(
+            Outcome.TIMEOUT, f"the source did not answer completely within {timeout:g} s"
+        ) from None
     except OutOfResources as error:
         raise Failure(Outcome.UNREACHABLE, f"benchd cannot open a connection: {error}") from None
     except Failure:
