@@ -102,8 +102,7 @@ async def started(*arguments, **options):
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "benchd", *map(str, arguments)),
         stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-        **options,
+        **{"stderr": asyncio.subprocess.STDOUT} | options,
     )
     try:
         yield process
@@ -122,6 +121,14 @@ async def ended(process):
 async def cli(*arguments, **options):
     async with started(*arguments, **options) as process:
         return await ended(process)
+
+
+async def cli_streams(*arguments, **options):
+    """The exit status, the standard output and the standard error."""
+    async with started(*arguments, stderr=asyncio.subprocess.PIPE, **options) as process:
+        out, err = await asyncio.wait_for(process.communicate(), 120)
+    assert b"Traceback" not in err, err.decode()
+    return process.returncode, out.decode(), err.decode()
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):

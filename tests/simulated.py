@@ -10,7 +10,9 @@ from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import EnergyConfig, TargetConfig
 from benchd.core.record import Outcome
-from benchd.experiment.sweep import Environment, run_sequence
+from benchd.experiment.sweep import Environment, RunSequence
+from benchd.export.jsonl import encode_line
+from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
 from benchd.load.stalls import StallMonitor
@@ -42,8 +44,13 @@ class SimulatedTarget(Target):
         async with contextlib.aclosing(self.engine.generate(prompt, tokens)) as generated:
             async for cached in generated:  # noqa: B007
                 timing.received = self.clock.monotonic()
-                reply.feed(timing.received, sse(chat("a")))
-        reply.feed(timing.received, sse(chat("", "length"), usage(len(prompt), tokens, cached)))
+                if request["stream"]:
+                    reply.feed(timing.received, sse(chat("a")))
+        counts = usage(len(prompt), tokens, cached)
+        if request["stream"]:
+            reply.feed(timing.received, sse(chat("", "length"), counts))
+        else:
+            reply.feed(timing.received, json.dumps(counts | chat("a" * tokens, "length")).encode())
 
 
 def no_stalls():
@@ -109,7 +116,19 @@ def staged(cause, seed=0, healthy=900, slow=240, changes=None, **settings):
     return replay(entries)
 
 
-def simulated_runs(how, *arguments, probe, during=lambda engine: None, **server):
+class RecordedOutputs(Outputs):
+    """Keeps the lines of a records file in a list, since virtual time cannot wait for a thread."""
+
+    def __init__(self, lines):
+        super().__init__(None, append=False)
+        self._lines = lines
+
+    def emit(self, entry):
+        self._lines.append(encode_line(entry))
+        super().emit(entry)
+
+
+def simulated_runs(how, *arguments, probe, records=None, during=lambda engine: None, **server):
     """Runs `how`, such as sweep_levels, against the simulator's engine in virtual time."""
 
     def new_target(config):
@@ -119,7 +138,8 @@ def simulated_runs(how, *arguments, probe, during=lambda engine: None, **server)
 
     async def scenario():
         environment = Environment(new_target, no_stalls, lambda: random.Random(1))
-        async with run_sequence(None, None, environment=environment) as sequence:
-            return await how(sequence, TargetConfig(url="t", probes=(probe,)), *arguments)
+        outputs = RecordedOutputs([] if records is None else records)
+        sequence = RunSequence(outputs, asyncio.Event(), None, None, environment)
+        return await how(sequence, TargetConfig(url="t", probes=(probe,)), *arguments)
 
     return in_virtual_time(scenario())

@@ -67,7 +67,9 @@ async def test_a_server_that_echoes_secrets_gets_none_into_any_output(server, tm
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["run", "me:hunter2@localhost:1"],
+        ["run", "me:hunter2@localhost"],
+        ["run", "me:hunter2@localhost:1", "--rate=0"],
+        ["compare", "me:hunter2@localhost:1", "http://me:hunter2@localhost:1"],
         ["bench", "http://me:hunter2@localhost:port"],
         ["bench", "http://me:1/hunter2@localhost"],
         ["bench", "localhost:1", "http://localhost:1/?key=hunter2"],

@@ -2,11 +2,16 @@
 
 import json
 import signal
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
-from tests.helpers import cli, ended, eventually, free_port, read_lines, started
-from tests.scripted import Answer, fine, page
+from benchd.config.probe import ProbeConfig
+from benchd.config.run_length import RunLength
+from benchd.experiment.progress import describe_sending_time
+from tests.helpers import cli, cli_streams, ended, eventually, free_port, read_lines, started
+from tests.scripted import DATA, Answer, fine, page
 
 
 async def test_bench_prints_a_table_and_writes_its_files(server, tmp_path):
@@ -82,3 +87,93 @@ async def test_check_sends_one_request_a_probe(server, tmp_path):
 async def test_a_mistake_gets_one_line_and_status_2(arguments, message):
     status, output = await cli(*arguments)
     assert status == 2 and message in output and output.count("\n") == 1
+
+
+async def test_json_on_standard_output_is_all_that_is_there(server, tmp_path):
+    async def run(*arguments, status=0):
+        ended, out, err = await cli_streams(*arguments, "--json", "-", cwd=tmp_path)
+        assert ended == status and err, err
+        return json.loads(out)
+
+    result = await run("bench", server.url, "--requests=100", "--threshold=requests>1")
+    assert result["runs"][0]["verdicts"][0]["value"] == 100
+    (tmp_path / "r.json").write_text(json.dumps(result))
+    assert (await run("report", "r.json")) == result
+    assert len((await run("sweep", server.url, "--concurrency=1,2", "--requests=2"))["runs"]) == 2
+    compared = await run("compare", "r.json", "r.json")
+    assert (compared["result"], compared["verdicts"][0]["ratio"]) == ("pass", 1)
+    [target] = (await run("check", server.url))["targets"]
+    assert (target["model"], target["probes"][0]["record"]["outcome"]) == ("m", "ok")
+    assert (await run("check", f"127.0.0.1:{free_port()}", status=1))["passed"] is False
+    assert len((await run("replay", DATA / "released/records.jsonl.gz", status=1))["alarms"]) == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["r.json"]
+
+
+async def test_any_other_output_can_take_standard_output(server, tmp_path):
+    bench = "bench", server.url, "--requests=2"
+    _, out, err = await cli_streams(*bench, "--threshold=requests>1", "--junit=-", cwd=tmp_path)
+    assert ElementTree.fromstring(out).tag == "testsuites" and "TTFT" in err
+    _, out, _ = await cli_streams(*bench, "--records=-", cwd=tmp_path)
+    assert sum("kind" not in json.loads(line) for line in out.splitlines()) == 2
+    status, output = await cli(*bench, "--records=-", "--json=-", cwd=tmp_path)
+    assert status == 2 and "only one output" in output and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("spelling", ["{url}", "{address}", "--target={url}", "--target={address}"])
+async def test_every_command_takes_its_server_both_ways(server, spelling):
+    given = spelling.format(url=server.url, address=server.url.removeprefix("http://"))
+    for command in (["check"], ["bench", "--requests=1"], ["sweep", "--requests=1", "--rate=9"]):
+        assert (await cli(*command, given))[0] == 0
+    async with started("run", given, "--listen=127.0.0.1:0"):
+        await eventually(lambda: len(server.measured) == 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench", "localhost"], "localhost names a file"),
+        (["bench", "--target", "localhost"], "localhost names a file"),
+        (["check", "--target", "localhost"], "localhost names a file"),
+        (["run", "--target", "localhost"], "localhost names a file"),
+        (["check", "localhost"], "localhost:1: unknown key"),
+        (["sweep", "localhost"], "localhost:1: unknown key"),
+        (["bench", "missing.yaml"], "missing.yaml names a file"),
+        (["run", "missing.conf"], "cannot read missing.conf: no such file"),
+    ],
+)
+async def test_a_file_is_never_looked_up_as_a_host(tmp_path, arguments, message):
+    (tmp_path / "localhost").write_text("a: b")
+    status, output = await cli(*arguments, cwd=tmp_path)
+    assert status == 2 and message in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (
+            ["bench", "--stable=5%", "--window=15000"],
+            "up to 41 h 40 min: until three windows of 4 h",
+        ),
+        (["sweep", "--rate=1,2", "--duration=45m"], "1 h 30 min: 2 levels, each for 45 min"),
+        (["sweep", "--search", "--slo=ttft=1s", "--duration=1h"], "16 h: 16 levels, each for 1 h"),
+    ],
+)
+async def test_a_run_says_first_how_long_it_may_take(server, arguments, words):
+    async with started(*arguments, server.url) as process:
+        assert words in (await process.stdout.readline()).decode()
+
+
+@pytest.mark.parametrize(
+    ("probe", "length", "words"),
+    [
+        ({}, {}, "Sending requests for 10 s."),
+        ({"rate": 5}, {"duration": 60, "warmup": 30}, "for 1 min 30 s: for 1 min, after a warm-up"),
+        ({"rate": 5}, {"requests": 600}, "for about 2 min"),
+        ({"rate": 5}, {"requests": 600, "duration": 30}, "for up to 30 s"),
+        ({"concurrency": 10}, {"requests": 25}, "for at most 3 min"),
+        ({"stages": "1..10:1m,5:30s"}, {}, "for up to 1 min 30 s: until the stages end"),
+        ({"dataset": Path("trace"), "speed": 1}, {}, "Sending requests until the trace ends."),
+    ],
+)
+def test_how_long_a_run_may_take(probe, length, words):
+    assert words in describe_sending_time([ProbeConfig(**probe)], RunLength(**length))

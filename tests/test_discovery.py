@@ -195,7 +195,7 @@ async def test_pods_come_and_go_and_each_token_goes_to_its_own(
         {None},
     )
     watch = StateFolder(live.state).load().watch
-    assert (list(watch.targets), len(watch.normals)) == (["t"], 2)
+    assert (list(watch.targets), len(watch.workloads)) == (["t"], 2)
 
 
 async def test_a_new_sources_credentials_never_reach_the_old_ones_targets(daemon, server, tmp_path):

@@ -5,15 +5,23 @@ import hashlib
 import json
 import os
 import shutil
+from typing import Annotated
 
 import msgspec
 import pytest
 import yaml
+from msgspec.structs import replace
+from pytest import approx
 
+import benchd
+from benchd.config.keys import Key
+from benchd.config.plan import Plan
 from benchd.config.probe import ProbeConfig
 from benchd.config.yaml_reader import load
 from benchd.daemon.state import StateFolder
+from benchd.experiment.plans.state import row_key
 from benchd.export.jsonl import encode_line
+from benchd.results.builder import runs_from_records
 from benchd.results.records_file import RecordsReader
 from benchd.results.result_files import read_results
 from benchd.workload.source import RequestSource, with_trace_timing
@@ -106,3 +114,39 @@ def test_the_pause_is_kept(folder):
     [pause] = StateFolder(folder / "state").load().pauses
     assert (pause.scope.target, pause.scope.probe) == ("llama", "short")
     assert pause.until == stored("state/state.json")["state"]["pauses"][0]["until"]
+
+
+def runs_in(name):
+    return runs_from_records(RecordsReader(RELEASED / name))
+
+
+def test_old_records_with_hung_requests_give_the_throughput_of_their_result():
+    [from_records], [from_result] = runs_in("hung-records.jsonl.gz"), stored("hung.json")["runs"]
+    assert from_records.requests == from_result["requests"]
+    assert from_records.requests_per_second == approx(from_result["requests_per_second"], rel=0.002)
+
+
+def test_old_records_of_a_sweep_give_its_knee_and_its_ideal():
+    pairs = zip(runs_in("sweep-records.jsonl.gz"), stored("sweep.json")["runs"], strict=True)
+    for from_records, from_result in pairs:
+        assert from_records.concurrency == from_result["concurrency"]
+        assert msgspec.to_builtins(from_records.scaling) == approx(
+            from_result["scaling"], rel=0.002
+        )
+
+
+async def test_an_old_result_compares_with_itself():
+    comparison = await benchd.aio.compare(RELEASED / "result.json", RELEASED / "result.json")
+    assert {(verdict.result, verdict.ratio) for verdict in comparison.verdicts} == {("pass", 1)}
+
+
+def test_a_probe_key_that_is_added_later_leaves_a_plans_saved_rows_alone():
+    class LaterProbe(ProbeConfig, frozen=True):
+        turns: Annotated[int, Key("Requests in a conversation.", workload=True)] = 1
+
+    plan = load(RELEASED / "plan/plan.yaml", Plan)
+    now, later, changed = (
+        row_key(replace(plan, probe=probe), plan.expanded()[0])
+        for probe in (ProbeConfig(), LaterProbe(), LaterProbe(turns=2))
+    )
+    assert now == later != changed

@@ -222,7 +222,10 @@ async def test_an_unforeseen_error_only_refuses_the_reload(daemon, server, monke
         monkeypatch.setattr(reload, "load_config", lambda path: {}["hunter2"])
         assert await live.order("/-/reload") == (
             500,
-            {"error": "benchd could not use it (KeyError)"},
+            {
+                "error": "benchd hit an unexpected KeyError while loading the configuration "
+                "or its targets"
+            },
         )
         await live.sees("ok")
 

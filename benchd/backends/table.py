@@ -12,13 +12,22 @@ from benchd.core.errors import UserError
 _Builder = Callable[[Server, ProbeConfig], Dialect]
 _OPENAI: dict[Api, _Builder] = {"chat": openai.dialect, "completions": openai.dialect}
 
+
+def _triton(server: Server, probe: ProbeConfig) -> Dialect:
+    if not server.grpc:
+        return triton.dialect(server, probe)
+    from benchd.backends import triton_grpc  # gRPC is slow to import, and takes 20 MiB
+
+    return triton_grpc.dialect(server, probe)
+
+
 # A backend's first API is its default.
 DIALECTS: dict[Backend, dict[Api, _Builder]] = {
     "vllm": _OPENAI,
     "openai": _OPENAI,
     "llamacpp": _OPENAI | {"native": llamacpp.dialect},
     "tgi": _OPENAI | {"native": tgi.dialect},
-    "triton": {"native": triton.dialect},
+    "triton": {"native": _triton},
 }
 
 

@@ -28,14 +28,7 @@ T = TypeVar("T")
 
 
 def dialect(server: Server, probe: ProbeConfig) -> Dialect:
-    model = server.triton_model
-    assert model is not None
-    _check_usable(model, probe, server.grpc)
-    counts_input = "return_num_input_tokens" in model.inputs
-    if server.grpc:
-        from benchd.backends import triton_grpc
-
-        return triton_grpc.dialect(server.model, model, probe, counts_input)
+    model = usable_model(server, probe)
 
     def encode(request: Request) -> bytes:
         body = {}
@@ -52,10 +45,13 @@ def dialect(server: Server, probe: ProbeConfig) -> Dialect:
     # This path also serves a model that does not stream, with one event.
     path = f"/v2/models/{quote(server.model, safe='')}/generate_stream"
     new_reply = functools.partial(HttpReply, model, probe)
-    return Dialect(path, "text_completion", encode, new_reply, counts_input=counts_input)
+    return Dialect(path, "text_completion", encode, new_reply, counts_input=model.counts_input)
 
 
-def _check_usable(model: ModelConfig, probe: ProbeConfig, grpc: bool) -> None:
+def usable_model(server: Server, probe: ProbeConfig) -> ModelConfig:
+    """Raises UserError if the server's model cannot take the probe's requests."""
+    model, grpc = server.triton_model, server.grpc
+    assert model is not None
     if model.kind is None:
         raise UserError(
             f"the model {model.name} takes neither the inputs of TensorRT-LLM nor those of vLLM; "
@@ -72,6 +68,7 @@ def _check_usable(model: ModelConfig, probe: ProbeConfig, grpc: bool) -> None:
             "batch_size needs gRPC, and an ensemble or BLS model "
             f"whose max_batch_size is {probe.batch_size} or more"
         )
+    return model
 
 
 class Response(Struct, gc=False):

@@ -9,8 +9,8 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from benchd.backends.dialect import Dialect
-from benchd.backends.triton import Response, TritonReply
+from benchd.backends.dialect import Dialect, Server
+from benchd.backends.triton import Response, TritonReply, usable_model
 from benchd.backends.triton_inputs import Input, inputs_for
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig
@@ -38,11 +38,12 @@ _STRUCT_FORMATS = {
 _READ_OUTPUTS = set(Response.__struct_fields__)
 
 
-def dialect(name: str, model: ModelConfig, probe: ProbeConfig, counts_input: bool) -> Dialect:
+def dialect(server: Server, probe: ProbeConfig) -> Dialect:
+    model = usable_model(server, probe)
     outputs = [tensor.name for tensor in model.output if tensor.name in _READ_OUTPUTS]
 
     def encode(request: Request) -> bytes:
-        message = service_pb2.ModelInferRequest(model_name=name)
+        message = service_pb2.ModelInferRequest(model_name=server.model)
         # Otherwise Triton drops a final response that has no outputs, and the end is never seen.
         message.parameters["triton_enable_empty_final_response"].bool_param = True
         items = 1 + len(request.more_prompts)
@@ -66,7 +67,7 @@ def dialect(name: str, model: ModelConfig, probe: ProbeConfig, counts_input: boo
         encode,
         functools.partial(GrpcReply, model, probe),
         headers={"triton_grpc_error": "true"},  # errors then come with a status
-        counts_input=counts_input,
+        counts_input=model.counts_input,
     )
 
 

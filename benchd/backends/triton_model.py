@@ -50,6 +50,11 @@ class ModelConfig(Struct, frozen=True):
         return next((kind for kind, needed in _KINDS.items() if needed <= self.inputs.keys()), None)
 
     @property
+    def counts_input(self) -> bool:
+        """Whether the model can report the number of tokens in the prompt."""
+        return "return_num_input_tokens" in self.inputs
+
+    @property
     def accumulates(self) -> bool:
         """Whether each chunk holds the whole text so far."""
         setting = self.parameters.get("accumulate_tokens", _Parameter()).string_value

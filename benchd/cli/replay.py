@@ -4,30 +4,25 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import click
-import msgspec
 
 from benchd.alarm.description import describe
 from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import PastAlarm
 from benchd.alarm.replay import replay as find_alarms
-from benchd.cli import exit_status
-from benchd.cli.options import FILE
+from benchd.cli import exit_status, output
+from benchd.cli.options import FILE, output_flag
 from benchd.core import files
 from benchd.core.events import AlarmSettings, Entry, Started
 from benchd.core.record import Record
 from benchd.core.text import format_time, printable
 from benchd.results.records_file import RecordsReader
+from benchd.results.result_files import write_json
 
 
 @click.command(short_help="Run the latency regression alarm over recorded requests.")
 @click.argument("records", type=FILE, nargs=-1, required=True)
-@click.option(
-    "--json",
-    "json_file",
-    type=FILE,
-    help="Write the alarms to this file as JSON, with their times, ratios, causes and evidence.",
-)
-def replay(records: tuple[Path, ...], json_file: Path | None) -> int:
+@output_flag("--json", "the alarms as JSON")
+def replay(records: tuple[Path, ...], json: Path | None) -> int:
     """Run the latency regression alarm over recorded requests, and list the alarms that it raises.
 
     RECORDS are one or more files written with --records, plain or compressed with gzip. Files may
@@ -41,7 +36,7 @@ def replay(records: tuple[Path, ...], json_file: Path | None) -> int:
     The exit status is 0 if there was no alarm, 1 if there was one, and 3 if the records were too
     short for any probe to learn a baseline.
     """
-    files.check_writable([json_file], read=records)
+    files.check_writable([json], read=records)
     if len(records) > 1 and all(path.is_file() for path in records):  # a pipe reads only once
         records = tuple(sorted(records, key=_first_request_time))
     readers = [RecordsReader(path) for path in records]
@@ -60,20 +55,20 @@ def replay(records: tuple[Path, ...], json_file: Path | None) -> int:
     for reader in readers:
         if reader.warning:
             click.echo(f"Warning: {printable(reader.warning)}", err=True)
-    if json_file:
-        files.write_output(json_file, msgspec.json.encode({"v": 1, "alarms": alarms}) + b"\n")
+    write_json(json, {"v": 1, "alarms": alarms})
+    echo = output.echo_beside([json])
     for alarm in alarms:
-        _print_alarm(alarm)
+        _print_alarm(alarm, echo)
     requests = _count(sum(reader.requests for reader in readers), "request")
     if alarms:
-        click.echo(f"{_count(len(alarms), 'alarm')} in {requests}")
+        echo(f"{_count(len(alarms), 'alarm')} in {requests}")
         return exit_status.SERVER_FAILED
     if detector.has_any_baseline():
-        click.echo(f"No alarms in {requests}")
+        echo(f"No alarms in {requests}")
         return exit_status.OK
     settings = list(settings_by_target.values()) or [AlarmSettings()]
     periods = dict.fromkeys(_learning_period(each) for each in settings)
-    click.echo(
+    echo(
         f"Too little data to judge: no probe learned a baseline from {requests}. "
         f"Learning takes {' or '.join(periods)} of successful streamed requests, "
         "and longer if they are sparse."
@@ -85,15 +80,15 @@ def _first_request_time(path: Path) -> float:
     return next((entry.time for entry in RecordsReader(path) if isinstance(entry, Record)), 0.0)
 
 
-def _print_alarm(alarm: PastAlarm) -> None:
+def _print_alarm(alarm: PastAlarm, echo: output.Echo) -> None:
     summary = describe(
         alarm.signal, alarm.ratio, alarm.cause, alarm.since, alarm.evidence, past=True
     )
     end = "still up at the end of the records"
     if alarm.cleared_at:
         end = f"cleared {format_time(alarm.cleared_at)}"
-    click.echo(printable(f"{alarm.target}/{alarm.probe}: {summary}"))
-    click.echo(f"  began {format_time(alarm.onset)}, raised {format_time(alarm.raised_at)}, {end}")
+    echo(printable(f"{alarm.target}/{alarm.probe}: {summary}"))
+    echo(f"  began {format_time(alarm.onset)}, raised {format_time(alarm.raised_at)}, {end}")
 
 
 def _learning_period(settings: AlarmSettings) -> str:

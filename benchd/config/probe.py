@@ -548,7 +548,7 @@ class ProbeConfig(Section, frozen=True):
         """The same probe as one level of a sweep, and named for it."""
         name = describe_load(rate, concurrency)
         load: dict[str, Any] = {"name": name, "rate": rate, "concurrency": concurrency}
-        return ProbeConfig(**msgspec.structs.asdict(self) | load)
+        return type(self)(**msgspec.structs.asdict(self) | load)
 
     def workload(self, rows: str | None = None) -> dict[str, Any]:
         """The settings that shape latency: figures compare only where these are the same.

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import secrets
 import time
 import zlib
@@ -54,10 +53,6 @@ def decode_state(encoded: bytes | msgspec.Raw) -> State:
     """The inverse of `encode_state`. Raises one of `DECODE_ERRORS` if the JSON does not fit."""
     detector, pauses = from_stored(msgspec.json.decode(encoded, type=StoredState))
     return State(detector, pauses)
-
-
-def default_state_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "benchd"
 
 
 class StateFolder:

@@ -147,7 +147,7 @@ class Summary:
         self.requests[record.outcome] += 1
         if record.outcome is not Outcome.TIMEOUT:
             self._last_answer = max(self._last_answer, at)
-        self._last_start = max(self._last_start, at - seconds_open(record))
+        self._last_start = max(self._last_start, round(at - seconds_open(record), 6))
         self._streamed &= record.stream
         self._good += _is_good(record)
         self._late += bool(record.late)

@@ -58,6 +58,12 @@ class _TargetScrape:
         self._retry_at = 0.0
 
     @property
+    def idle_watts(self) -> float | None:
+        """The idle power that the target configures for each of its GPUs."""
+        energy = self.target.config.energy
+        return energy.idle_watts if energy else None
+
+    @property
     def expects_metrics(self) -> bool:
         """Whether its metrics page was configured or has worked, so that a failure is an error."""
         return bool(self._last_state or self.target.config.metrics)
@@ -293,7 +299,7 @@ class Scraper:
             uuid: GpuUse(
                 tuple(scrape.name for scrape in scrapes),
                 max(scrape.active_at for scrape in scrapes),
-                next((e.idle_watts for each in scrapes if (e := each.target.config.energy)), None),
+                next(filter(None, (each.idle_watts for each in scrapes)), None),
             )
             for uuid, scrapes in users.items()
         }

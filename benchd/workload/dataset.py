@@ -12,7 +12,6 @@ The UserErrors raised here have no subject, because `Dataset` prefixes them with
 
 import contextlib
 import csv
-import gzip
 import io
 import itertools
 import json
@@ -26,7 +25,7 @@ from typing import Any, TextIO
 
 from benchd.core import json_limits
 from benchd.core.errors import UserError
-from benchd.core.files import open_file, unreadable
+from benchd.core.files import decompressed, open_file, unreadable
 from benchd.workload import rows
 from benchd.workload.rows import DatasetRow, Unusable
 
@@ -103,7 +102,7 @@ class Dataset:
     def _opened(self) -> Iterator[TextIO]:
         try:
             with open_file(self.path, again=True) as raw:
-                data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+                data = decompressed(raw)
                 yield io.TextIOWrapper(data, encoding="utf-8-sig")
         except UserError as error:
             raise UserError(f"{self.path} {error}") from None
