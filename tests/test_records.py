@@ -1,4 +1,7 @@
+import asyncio
 import json
+import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -99,3 +102,28 @@ async def test_replay_takes_rotated_files_as_a_shell_lists_them(tmp_path):
     assert len(files) >= 3
     status, output = await cli("replay", *files)
     assert status == 1 and "1 alarm in" in output and "still up at the end" in output
+
+
+def test_a_dash_is_standard_output_and_is_never_rotated(tmp_path, monkeypatch, capfdbinary):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "-").write_bytes(b"another program's file")
+    entries = [record(time=n) for n in range(2000)]
+    write(Path("-"), entries)
+    os.write(1, b"still open")
+    assert capfdbinary.readouterr().out == b"".join(map(encode_line, entries)) + b"still open"
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"another program's file"]
+
+
+async def test_the_daemon_writes_only_records_to_standard_output(server, tmp_path):
+    run = "run", "--target", server.url, "--rate=50", "--listen=127.0.0.1:0", "--records", "-"
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "benchd", *run, stdout=asyncio.subprocess.PIPE, cwd=tmp_path
+    )
+    try:
+        async with asyncio.timeout(60):
+            while json.loads(await process.stdout.readline()).get("outcome") != "ok":
+                pass
+    finally:
+        process.kill()
+        await process.communicate()
+    assert not (tmp_path / "-").exists()

@@ -18,9 +18,9 @@ from benchd.core.events import (
     Started,
 )
 from benchd.core.record import Record
-from benchd.export.rotation import LineFile
+from benchd.export.rotation import STANDARD_OUTPUT, LineFile
 
-FLUSH_EVERY = 0.2
+FLUSH_EVERY = 0.2  # seconds
 MAX_WAITING_LINES = 50_000
 
 log = logging.getLogger(__name__)
@@ -34,28 +34,36 @@ def encode_line(entry: Entry) -> bytes:
 
 
 class RecordFile:
-    def __init__(self, path: Path, append: bool, limit: int | None = None) -> None:
+    """The records file. Lines that cannot be written are dropped and counted."""
+
+    def __init__(
+        self, path: Path, append: bool, limit: int | None = None, flush_every: float = FLUSH_EVERY
+    ) -> None:
         self.problem: str | None = None
-        self._path = path
-        # Each new file opens with what a reader must know of each target, so it stands alone.
-        self._context: dict[tuple[str, bool], bytes] = {}
+        self._name = "standard output" if path == STANDARD_OUTPUT else str(path)
+        self._flush_every = flush_every
+        # After a rotation, the new file begins with each target's last Started and ServerEvent,
+        # so that it can be read without the older files.
+        self._header: dict[tuple[str, type[Event]], bytes] = {}
         try:
-            self._file = LineFile(path, append, limit, lambda: list(self._context.values()))
+            self._file = LineFile(path, append, limit, lambda: list(self._header.values()))
         except OSError as error:
-            raise UserError(f"cannot write {path}: {error.strerror}") from None
+            raise UserError(f"cannot write {self._name}: {error.strerror}") from None
         self._waiting: collections.deque[bytes] = collections.deque()
-        self._overflowed = self._unwritten = 0  # one for each thread
+        self._overflowed = self._unwritten = 0  # each is written by one thread only
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._keep_writing, daemon=True)
         self._thread.start()
 
     def add(self, entry: Entry) -> None:
         line = encode_line(entry)
-        if isinstance(entry, Started | ServerEvent):
-            self._context[entry.target, isinstance(entry, ServerEvent)] = line
+        if isinstance(entry, Started):
+            self._header[entry.target, Started] = line
+        elif isinstance(entry, ServerEvent):
+            self._header[entry.target, ServerEvent] = line
         elif isinstance(entry, Removed) and not entry.probe:
-            for of_server in (False, True):
-                self._context.pop((entry.target, of_server), None)
+            self._header.pop((entry.target, Started), None)
+            self._header.pop((entry.target, ServerEvent), None)
         if len(self._waiting) < MAX_WAITING_LINES:
             self._waiting.append(line)
         else:
@@ -65,13 +73,13 @@ class RecordFile:
         return self._overflowed + self._unwritten
 
     def close(self) -> None:
-        """Blocks until all is written."""
+        """Blocks until every waiting line is written."""
         self._closing.set()
         self._thread.join()
 
     def _keep_writing(self) -> None:
         with contextlib.closing(self._file):
-            while not self._closing.wait(FLUSH_EVERY):
+            while not self._closing.wait(self._flush_every):
                 self._flush()
             self._flush()
 
@@ -82,10 +90,14 @@ class RecordFile:
         try:
             self._file.write(lines)
             if self.problem:
-                log.info("can write %s again", self._path)
+                log.info("writing request records to %s works again", self._name)
             self.problem = None
         except OSError as error:
             self._unwritten += len(lines)
             if not self.problem:
-                log.warning("cannot write %s: %s; dropping records", self._path, error.strerror)
-            self.problem = f"cannot write the records: {error.strerror}"
+                log.warning(
+                    "cannot write request records to %s: %s; they are dropped until writing works",
+                    self._name,
+                    error.strerror,
+                )
+            self.problem = f"cannot write the request records: {error.strerror}"
