@@ -9,15 +9,41 @@ import pytest
 import yaml
 
 from benchd.config.yaml_reader import load_config
+from benchd.core.clock import Clock
 from benchd.core.files import file_stamp, replace_file
-from benchd.daemon import daemon as daemon_module
-from benchd.daemon import reload, saver
 from benchd.daemon.daemon import Options, run_daemon
+from benchd.daemon.reload import ConfigSource
 from benchd.daemon.state import StateFolder
 from benchd.daemon.tuning import DaemonTuning
 from benchd.load.target import TargetTuning
 from benchd.transport.tuning import TransportTuning
 from tests.helpers import cli, eventually, free_port, get, read_lines, total
+
+QUICK = DaemonTuning(
+    stagger=0,
+    scrape_every=0.05,
+    apply_pauses_every=0.02,
+    check_files_every=0.03,
+    save_every=0.1,
+    drain_timeout=0.05,
+    target=TargetTuning(0.05, 0.02, transport=TransportTuning(dns_cache_life=0)),
+)
+
+
+class ShiftedClock(Clock):
+    """The system's clock, with a time of day that the test can move."""
+
+    def __init__(self):
+        self._offset = 0.0
+
+    def wall(self):
+        return super().wall() + self._offset
+
+    def shift(self, seconds):
+        self._offset += seconds
+
+    def set(self, unix_time):
+        self.shift(unix_time - self.wall())
 
 
 def probed(name, url, /, **probe):
@@ -26,6 +52,8 @@ def probed(name, url, /, **probe):
 
 
 class Live:
+    """The files and the web port of a daemon under test."""
+
     def __init__(self, folder):
         self.port, self.state = free_port(), folder / "state"
         self.file, self.records = folder / "benchd.yaml", folder / "records.jsonl"
@@ -82,30 +110,21 @@ class Live:
 
 
 @pytest.fixture
-def daemon(monkeypatch, tmp_path):
-    for module, name, seconds in (
-        (daemon_module, "DRAIN_TIMEOUT", 0.05),
-        (daemon_module, "FOLLOW_PAUSES_EVERY", 0.02),
-        (reload, "LOOK_EVERY", 0.03),
-        (saver, "SAVE_EVERY", 0.1),
-    ):
-        monkeypatch.setattr(module, name, seconds)
-
+def daemon(tmp_path):
     @contextlib.asynccontextmanager
     async def run(options=None, prepare=lambda live: None, tuning=None, **config):
-        """`tuning` holds changes to the targets' tuning."""
-        target = TargetTuning(0.05, 0.02, transport=TransportTuning(dns_cache_life=0))
-        quick = DaemonTuning(stagger=0, scrape_every=0.05, target=target._replace(**tuning or {}))
+        """`options` holds fields of Options, and `tuning` changes to the targets' tuning."""
+        quick = QUICK._replace(target=QUICK.target._replace(**tuning or {}))
         live, stop = Live(tmp_path), asyncio.Event()
         if config:
             live.write(**config)
         prepare(live)
         stamp, folder = file_stamp(live.file), StateFolder(live.state)
-        origin = reload.ConfigSource(load_config(live.file), live.file, stamp)
+        source = ConfigSource(load_config(live.file), live.file, stamp)
         usual = {"listen": ("127.0.0.1", live.port), "folder": folder, "records": live.records}
         usual["tuning"] = quick
         with folder.claimed():
-            task = asyncio.create_task(run_daemon(origin, Options(**usual | (options or {})), stop))
+            task = asyncio.create_task(run_daemon(source, Options(**usual | (options or {})), stop))
 
             async def is_up():
                 assert not task.done(), task.result()

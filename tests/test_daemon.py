@@ -113,7 +113,7 @@ async def test_sigterm_ends_it_cleanly_with_every_request_recorded(server, tmp_p
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     server.answer = lambda r: fine(r) if len(server.measured) < 4 else Answer(then="hang")
     run = "run", "--target", server.url, "--concurrency=1", "--listen=127.0.0.1:0"
-    async with started(*run, "--records", tmp_path / "r.jsonl") as process:
+    async with started(*run, "--records", tmp_path / "r.jsonl", "--records-limit=10MB") as process:
         await eventually(lambda: len(server.measured) == 4)
         status, output = await cli(*run)
         assert status == 2 and "another benchd is using the state folder" in output

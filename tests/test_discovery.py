@@ -11,7 +11,7 @@ from benchd.core.files import replace_file
 from benchd.daemon.state import StateFolder
 from benchd.discovery import kubernetes
 from benchd.discovery.group import Group
-from tests.daemons import probed
+from tests.daemons import QUICK, probed
 from tests.helpers import cli, eventually
 from tests.scripted import ScriptedServer, page
 
@@ -35,7 +35,7 @@ def write_targets(path, *addresses, **labels):
     replace_file(path, json.dumps([{"targets": addresses, "labels": labels}]).encode())
 
 
-async def looked(*files, **keys):
+async def refreshed_group(*files, **keys):
     group = Group(
         GroupConfig(group="g", file_sd=FileSd(files=files, match=keys.pop("match", {})), **keys)
     )
@@ -74,7 +74,9 @@ async def test_files_in_both_formats_fill_the_template(tmp_path):
         "- targets: [b:3, a:1]\n  labels: {team: x, v: 1.10}\n- targets: [c:4]"
     )
     keys = {"url": "https://{address}/v1", "metrics": "{host}:9000", "labels": {"v": "own"}}
-    group = await looked(tmp_path / "*.json", tmp_path / "b.yml", match={"team": "x"}, **keys)
+    group = await refreshed_group(
+        tmp_path / "*.json", tmp_path / "b.yml", match={"team": "x"}, **keys
+    )
     assert [(t.name, t.url, t.metrics, t.labels) for t in group.targets()] == [
         ("g/[::1]:2", "https://[::1]:2/v1", "[::1]:9000", {"team": "x", "v": "own"}),
         ("g/a:1", "https://a:1/v1", "a:9000", {"team": "x", "v": "own"}),
@@ -88,7 +90,7 @@ async def test_files_in_both_formats_fill_the_template(tmp_path):
 )
 async def test_a_file_can_give_only_a_host_and_a_port(tmp_path, address):
     write_targets(tmp_path / "t.json", "a:1", address)
-    group = await looked(tmp_path / "t.json")
+    group = await refreshed_group(tmp_path / "t.json")
     assert [target.name for target in group.targets()] == ["g/a:1"]
     assert "left out" in group.problem and "hunter2" not in group.problem
 
@@ -98,7 +100,7 @@ async def test_a_file_that_goes_bad_keeps_its_targets_and_holds_up_no_other(tmp_
     bad, good = tmp_path / "bad.json", tmp_path / "good.json"
     write_targets(bad, "a:1")
     write_targets(good, "b:1")
-    group = await looked(bad, good)
+    group = await refreshed_group(bad, good)
     bad.unlink() if text is None else bad.write_text(text)
     write_targets(good, "c:1")
     for _ in range(2):
@@ -111,7 +113,7 @@ async def test_a_file_that_goes_bad_keeps_its_targets_and_holds_up_no_other(tmp_
 
 async def test_too_many_targets_are_refused_whole(tmp_path):
     write_targets(tmp_path / "t.json", "a:1")
-    group = await looked(tmp_path / "t.json")
+    group = await refreshed_group(tmp_path / "t.json")
     write_targets(tmp_path / "t.json", *(f"a:{port}" for port in range(1, 252)))
     await group.look()
     assert len(group.found) == 1 and "251 targets, and max_targets is 250" in group.problem
@@ -145,7 +147,7 @@ async def test_pods_come_and_go_and_each_token_goes_to_its_own(
     for name, text in {"token": "of-the-cluster", "namespace": "ns", "key": "of-the-model"}.items():
         (tmp_path / name).write_text(text)
     (tmp_path / "ca.pem").rename(tmp_path / "ca.crt")
-    monkeypatch.setattr(kubernetes, "ACCOUNT", tmp_path)
+    options = {"service_account": tmp_path}
     async with (
         ScriptedServer(pki()) as api,
         ScriptedServer() as exporter,
@@ -166,7 +168,7 @@ async def test_pods_come_and_go_and_each_token_goes_to_its_own(
             "auth": {"token_file": "key"},
         }
         group |= {"energy": f"http://{{host}}:{exporter.port}", **BRISK}
-        async with daemon(discovery=[group], targets=[probed("t", other.url)]) as live:
+        async with daemon(options, discovery=[group], targets=[probed("t", other.url)]) as live:
             await live.sees("ok", target="g/a", group="g")
             (tmp_path / "token").write_text("of-the-cluster-2")
             publish(status=403)
@@ -269,3 +271,21 @@ async def test_replicas_share_one_pool_of_rows(daemon, server, tmp_path):
         for host in ("127.0.0.1", "localhost"):
             await live.sees("ok", target=f"g/{host}:{server.port}")
     assert len({request.prompt for request in server.measured}) == len(server.measured)
+
+
+async def test_a_list_that_is_put_back_after_one_that_could_not_start_is_applied(
+    daemon, server, tmp_path
+):
+    first, second = f"127.0.0.1:{server.port}", f"localhost:{server.port}"
+    write_targets(file := tmp_path / "t.json", first)
+    (token := tmp_path / "token").write_text("secret")
+    group = {"group": "g", "file_sd": "t.json", "auth": {"token_file": "token"}, **BRISK}
+    no_reloads = QUICK._replace(check_files_every=3600)
+    async with daemon({"tuning": no_reloads}, discovery=[group]) as live:
+        await live.sees("ok")
+        token.unlink()
+        write_targets(file, second)
+        await live.reaches(0, "discovery_up")
+        write_targets(file, first)
+        token.write_text("secret")
+        await live.sees("ok", target=f"g/{first}")

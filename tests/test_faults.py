@@ -18,6 +18,7 @@ from aiohttp import web
 
 from benchd.core.record import Outcome
 from benchd.daemon.state import StateFolder
+from benchd.export.rotation import DEFAULT_LIMIT
 from benchd.transport.listener import serving
 from tests.daemons import Live, probed
 from tests.helpers import eventually, free_port
@@ -193,25 +194,33 @@ async def test_a_collector_that_dies(daemon, server, monkeypatch):
     assert counts == {"t": live.outcomes("t")} and counts["t"].keys() == {"ok"}
 
 
+EAGER_DAEMON = """
+import sys
+from pathlib import Path
+
+from benchd.cli import process
+from benchd.config.yaml_reader import load_config
+from benchd.daemon.daemon import Options, run_daemon
+from benchd.daemon.reload import ConfigSource
+from benchd.daemon.state import StateFolder
+from benchd.daemon.tuning import DaemonTuning
+
+config, state, records = map(Path, sys.argv[1:4])
+port, limit = map(int, sys.argv[4:])
+folder = StateFolder(state)
+tuning = DaemonTuning(stagger=0, save_every=0.002, flush_records_every=0.002)
+options = Options(("127.0.0.1", port), None, folder, records, limit, tuning=tuning)
+with folder.claimed():
+    process.run(lambda stop: run_daemon(ConfigSource(load_config(config)), options, stop))
+"""
+
+
 @contextlib.asynccontextmanager
-async def eager_daemon(live, *flags):
+async def eager_daemon(live, records_limit=DEFAULT_LIMIT):
     """A process of its own that writes all the time."""
-    hurry = (
-        "from benchd.daemon import saver, fleet; from benchd.export import jsonl;"
-        "saver.SAVE_EVERY = jsonl.FLUSH_EVERY = 0.002; fleet.DEFAULT_INTERVAL = 0;"
-        "from benchd.cli.main import main; main()"
-    )
-    run = (
-        "run",
-        live.file,
-        f"--listen={live.port}",
-        "--state-dir",
-        live.state,
-        "--records",
-        live.records,
-    )
+    arguments = map(str, (live.file, live.state, live.records, live.port, records_limit))
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", hurry, *run, *flags, stderr=asyncio.subprocess.PIPE
+        sys.executable, "-c", EAGER_DAEMON, *arguments, stderr=asyncio.subprocess.PIPE
     )
     try:
         await eventually(lambda: live.value("requests_total"))
@@ -277,7 +286,7 @@ async def test_a_daemon_that_is_killed_again_and_again(server, tmp_path):
     (live := Live(tmp_path)).write(targets=[probed("t", server.url, concurrency=4)])
     rng, kept = random.Random(1), []
     for _ in range(6):
-        async with eager_daemon(live, "--records-limit=10MB"):
+        async with eager_daemon(live, records_limit=10_000_000):
             await live.sees("ok", rng.randrange(20, 200))
             assert await live.value("state_damaged_files") == 0
         written, _ = requests_in(*sorted(tmp_path.glob("records.jsonl*"), reverse=True))

@@ -1,7 +1,11 @@
 """What a collector receives."""
 
+import contextlib
+import gc
+import re
 import threading
 
+import msgspec
 import pytest
 from aiohttp import web
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
@@ -9,11 +13,18 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
+from benchd.config.probe import ProbeConfig
+from benchd.config.target import TargetConfig
+from benchd.core.record import Outcome
+from benchd.core.samples import GpuState, Sample, ServerState
 from benchd.export import otlp_settings
+from benchd.export.genai import GenAi
 from benchd.export.otlp_traces import Traces, sampler
+from benchd.export.outputs import Outputs
 from benchd.scrape.cost import EnergyCosts, Estimate
 from benchd.transport.listener import serving
-from tests.helpers import bench, record
+from tests.daemons import ShiftedClock, probed
+from tests.helpers import bench, event, eventually, record
 from tests.scripted import page
 from tests.test_prometheus import DETAIL
 
@@ -145,3 +156,221 @@ def test_otlp_is_off_without_an_endpoint(monkeypatch, variables, protocols):
     for name, value in variables.items():
         monkeypatch.setenv(f"OTEL_{name}", value)
     assert [otlp_settings.protocol(signal) for signal in ("TRACES", "METRICS")] == protocols
+
+
+def test_a_span_has_each_signal_but_the_duration():
+    genai = GenAi(TargetConfig(url="x"), ProbeConfig(), ShiftedClock())
+    failed = record(outcome=Outcome.BAD_STREAM, ttft_seconds=1, tpot_seconds=2, detail=DETAIL)
+    found = genai.span_attributes(msgspec.structs.replace(failed, duration_seconds=3), False)
+    assert {name: value for name, value in found.items() if name.endswith("_seconds")} == {
+        "benchd.ttft_seconds": 1,
+        "benchd.tpot_seconds": 2,
+    }
+
+
+class Stream:
+    """Feeds entries to the real outputs, and reads the start times that the collector receives."""
+
+    def __init__(self, collector):
+        self.collector, self.clock = collector, ShiftedClock()
+        self.outputs = Outputs(None, append=False, clock=self.clock)
+
+    def add_probe(self, name="t", url="server", **probe):
+        target = TargetConfig(url=url, name=name)
+        self.outputs.add_probe(target, ProbeConfig(name="p", **probe), int)
+
+    def event(self, name, **fields):
+        self.outputs.emit(event(name, **fields))
+
+    def remove_target(self, name="t"):
+        self.event("removed", target=name, probe="p")
+        self.event("removed", target=name)
+
+    def requests(self, count, served_model="m", **fields):
+        detail = msgspec.structs.replace(DETAIL, model=served_model)
+        for _ in range(count):
+            self.outputs.emit(record(duration_seconds=1, output_tokens=4, detail=detail, **fields))
+
+    def sample(self, source, targets=("t",), **fields):
+        self.outputs.emit(Sample(time=self.clock.wall(), source=source, targets=targets, **fields))
+
+    def server(self, requests, preemptions=0, **fields):
+        self.sample(
+            "server", server=ServerState(requests=requests, preemptions=preemptions, **fields)
+        )
+
+    def gpu(self, joules):
+        self.sample("energy", gpus=(GpuState(uuid="g", targets=("t",), energy_joules=joules),))
+
+    def release_gpu(self):
+        self.sample("energy", targets=(), gpus=(GpuState(uuid="g"),))
+
+    def fill(self, amount):
+        """Gives every kind of cumulative series a value that grows with `amount`."""
+        self.gpu(amount)
+        self.requests(amount)
+        self.server(amount, preemptions=amount)
+
+    async def start_times(self):
+        """Of every counter and histogram, in an export that began after this call."""
+        self.clock.shift(100)
+        after = self.clock.wall() * 1e9
+
+        def is_fresh():
+            build = self.collector.metrics.get("benchd_build_info")
+            return build and build.gauge.data_points[0].time_unix_nano > after
+
+        await eventually(is_fresh)
+        found = {}
+        for name, metric in self.collector.metrics.items():
+            for point in (*metric.sum.data_points, *metric.histogram.data_points):
+                assert 0 < point.start_time_unix_nano <= point.time_unix_nano
+                found[name, *sorted(attributes(point).items())] = point.start_time_unix_nano
+        self.exported_at = after
+        return found
+
+    @contextlib.asynccontextmanager
+    async def restarts(self, *patterns):
+        """Checks that exactly the series whose names match get a new start time."""
+        before = await self.start_times()
+        last_export = self.exported_at
+        yield
+        after = await self.start_times()
+        both = before.keys() & after.keys()
+        expected = set()
+        for pattern in patterns:
+            matching = {key for key in both if re.fullmatch(pattern, key[0])}
+            assert matching, pattern
+            expected |= matching
+        assert both and {key for key in both if after[key] != before[key]} == expected
+        assert all(after[key] > last_export for key in expected)
+
+
+@pytest.fixture
+async def stream(collector, monkeypatch):
+    monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "20")
+    stream = Stream(collector)
+    stream.add_probe()
+    stream.fill(5)
+    yield stream
+    await stream.outputs.close()
+
+
+GEN_AI, SERVER, GPU = r"gen_ai\..*", "benchd_server_.*", "benchd_gpu_.*"
+OF_PROBE = "benchd_(?!gpu_|server_|telemetry_|target_|export_).*"
+SCRAPE_ERRORS, TARGET_EVENTS = "benchd_telemetry_errors_total", "benchd_target_events_total"
+
+
+@pytest.mark.parametrize("amount", [1, 50])
+async def test_a_probe_that_is_added_again_has_new_start_times(stream, amount):
+    async with stream.restarts(OF_PROBE, GEN_AI):
+        stream.event("removed", probe="p")
+        stream.add_probe()
+        stream.requests(amount)
+
+
+async def test_a_target_that_is_added_again_has_new_start_times(stream):
+    async with stream.restarts(OF_PROBE, GEN_AI, SERVER, SCRAPE_ERRORS, TARGET_EVENTS):
+        stream.remove_target()
+        stream.add_probe()
+        stream.fill(50)
+
+
+async def test_a_changed_probe_restarts_only_its_genai_histograms(stream):
+    async with stream.restarts(GEN_AI):
+        stream.add_probe(interval=5.0)
+        stream.fill(50)
+
+
+async def test_a_model_that_comes_back_restarts_the_genai_histograms(stream):
+    async with stream.restarts(GEN_AI):
+        stream.requests(1, served_model="other")
+        stream.requests(50)
+
+
+async def test_models_that_the_probe_mixes_keep_their_histograms(stream):
+    stream.requests(1, served_model="adapter", model="adapter")
+    async with stream.restarts():
+        stream.requests(1)
+        stream.requests(1, served_model="adapter", model="adapter")
+
+
+async def test_a_pause_restarts_only_the_scrape_errors(stream):
+    async with stream.restarts(SCRAPE_ERRORS):
+        stream.event("paused", probe="p")
+        stream.outputs.metrics.forget_readings("t")
+        assert not any(re.match(SERVER, key[0]) for key in await stream.start_times())
+        stream.event("resumed", probe="p")
+        stream.fill(50)
+
+
+async def test_series_that_are_absent_in_an_outage_keep_their_start_times(stream):
+    async with stream.restarts():
+        stream.sample("server", error="down")
+        stream.gpu(None)
+        assert not any(re.match(f"{SERVER}|{GPU}", key[0]) for key in await stream.start_times())
+        stream.fill(50)
+
+
+async def test_a_gpu_that_is_taken_again_has_new_start_times(stream):
+    async with stream.restarts(GPU):
+        stream.release_gpu()
+        stream.fill(50)
+
+
+async def test_a_servers_counters_restart_with_it(stream):
+    async with stream.restarts(SERVER):
+        stream.event("restart")
+        stream.server(50, preemptions=50, started_at=1000)
+    async with stream.restarts(SERVER):  # with no event, as after a reload of the target
+        stream.server(60, preemptions=60, started_at=2000)
+    async with stream.restarts("benchd_server_preemptions_total"):
+        stream.server(70, preemptions=0, started_at=2000)
+        stream.server(80, preemptions=80, started_at=2000)
+
+
+async def test_a_target_with_a_new_url_has_another_servers_counters(stream):
+    async with stream.restarts(SERVER, GEN_AI):
+        stream.add_probe(url="server/v2")
+        stream.fill(50)
+
+
+async def test_pod_churn_leaves_nothing_behind(stream):
+    def churn(numbers):
+        for name in (f"pod-{number}" for number in numbers):
+            stream.add_probe(name)
+            stream.requests(1, target=name)
+            stream.sample("server", (name,), server=ServerState(requests=1, output_tokens=1))
+            gpu = GpuState(uuid=name, targets=(name,), energy_joules=1)
+            stream.sample("energy", (name,), gpus=(gpu,))
+            stream.remove_target(name)
+            stream.sample("energy", (), gpus=(GpuState(uuid=name),))
+
+    def live_objects():
+        gc.collect()
+        return len(gc.get_objects())
+
+    churn(range(100))
+    before = live_objects()
+    churn(range(100, 1100))
+    assert live_objects() - before < 500
+
+
+async def test_the_daemon_gives_a_probe_that_returns_a_new_start_time(
+    daemon, server, collector, monkeypatch
+):
+    def start_time(target):
+        metric = collector.metrics.get("benchd_good_requests_total")
+        points = metric.sum.data_points if metric else ()
+        starts = {attributes(point)["target"]: point.start_time_unix_nano for point in points}
+        return starts.get(target)
+
+    monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "20")
+    stays, returns = probed("stays", server.url), probed("returns", server.url)
+    async with daemon(targets=[stays, returns]) as live:
+        await eventually(lambda: start_time("returns"))
+        before = {name: start_time(name) for name in ("stays", "returns")}
+        await live.reload(targets=[stays])
+        await live.reload(targets=[stays, returns])
+    assert start_time("stays") == before["stays"] and start_time("returns") > before["returns"]
+    assert "benchd_probe_state" in collector.metrics

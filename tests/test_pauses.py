@@ -1,11 +1,11 @@
 import time
-from datetime import UTC, datetime
+from datetime import datetime
 
 import pytest
 
 from benchd.config.hours import parse_hours
 from benchd.config.probe import ProbeConfig
-from tests.daemons import probed
+from tests.daemons import ShiftedClock, probed
 from tests.helpers import read_lines
 from tests.scripted import Answer, ScriptedServer, page
 
@@ -80,16 +80,15 @@ async def test_a_paused_target_is_sent_nothing_at_all(daemon, server):
     assert live.outcomes("t").keys() <= {"ok", "cancelled"}
 
 
-async def test_a_pause_outlasts_a_restart_and_then_expires(daemon, server, monkeypatch):
+async def test_a_pause_outlasts_a_restart_and_then_expires(daemon, server):
     async with daemon(targets=[probed("t", server.url)]) as live:
         assert (await live.order("/api/pause"))[0] == 200
     server.received.clear()
-    async with daemon() as live:
+    async with daemon({"clock": (clock := ShiftedClock())}) as live:
         await live.reload(targets=[probed("t", server.url), probed("later", server.url)])
         await live.rises("skipped_requests_total", 1, reason="paused", target="later")
         assert await live.value("paused") == 2 and not server.received
-        clock = time.time
-        monkeypatch.setattr(time, "time", lambda: clock() + 3601)
+        clock.shift(3601)
         await live.sees("ok", target="later")
         assert await live.value("paused") == 0
     assert "unreachable" not in live.outcomes("later")
@@ -99,22 +98,21 @@ async def test_a_pause_outlasts_a_restart_and_then_expires(daemon, server, monke
     assert [event for event in events if event in ("paused", "resumed")] == ["paused", "resumed"]
 
 
-async def test_a_probe_rests_outside_its_hours(daemon, server, monkeypatch):
-    now, clock = at("2027-01-04T07:00Z"), time.monotonic
-    began = clock()
-    monkeypatch.setattr(time, "time", lambda: now + clock() - began)
+async def test_a_probe_is_paused_outside_its_hours(daemon, server):
+    clock = ShiftedClock()
+    clock.set(at("2027-01-04T07:00Z"))
     probes = [{"name": "day", "active_hours": "Mon-Fri 08:00-18:00"}, {"interval": "20ms"}]
-    async with daemon(targets=[{"url": server.url, "probes": probes}]) as live:
+    async with daemon({"clock": clock}, targets=[{"url": server.url, "probes": probes}]) as live:
         await live.sees("ok")
         assert await live.value("requests_total", probe="day") == 0
         assert await live.value("paused", probe="day") == 1
         assert await live.value("pause_expiry_timestamp_seconds") is None
-        now = datetime(2027, 1, 4, 8, tzinfo=UTC).timestamp()
+        clock.set(at("2027-01-04T08:00Z"))
         await live.sees("ok", 1, probe="day")
 
 
 @pytest.mark.parametrize(
-    ("order", "error"),
+    ("body", "error"),
     [
         ({"target": "x"}, "the daemon has t default"),
         ({"seconds": 0}, "up to 30 days"),
@@ -122,7 +120,7 @@ async def test_a_probe_rests_outside_its_hours(daemon, server, monkeypatch):
         ({"targets": "t"}, "unknown field"),
     ],
 )
-async def test_a_bad_order_pauses_nothing(daemon, server, order, error):
+async def test_a_bad_request_pauses_nothing(daemon, server, body, error):
     async with daemon(targets=[probed("t", server.url)]) as live:
-        status, answer = await live.order("/api/pause", **order)
+        status, answer = await live.order("/api/pause", **body)
         assert status == 400 and error in answer["error"] and await live.value("paused") == 0

@@ -6,14 +6,17 @@ from hypothesis import strategies as st
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from pytest import approx
 
+from benchd.alarm.detector import ALARM_SIGNALS
 from benchd.config.target import TargetConfig
 from benchd.core.events import Detected, Skipped
 from benchd.core.record import Detail, Outcome, SkipReason
 from benchd.core.request import Request
 from benchd.core.signals import TTFT
+from benchd.daemon.probe_state import STATES
 from benchd.export import prometheus
 from benchd.export.families import Buckets
-from benchd.export.metrics import GAP_BOUNDS, Metrics
+from benchd.export.metrics import Metrics
+from benchd.export.probe_metrics import GAP_BOUNDS
 from tests.helpers import record, total
 
 DETAIL = Detail(
@@ -100,7 +103,8 @@ def test_values_and_the_series_budget():
         "last_success_timestamp_seconds": 1e9 + 0.5,
     }
     assert {name: total(text, f"benchd_{name}") for name in expected} == expected
-    assert text.count('probe="p"') + 2 * 7 <= 350  # with the alarm's series
+    of_alarm, pause_expiry = 7 * len(ALARM_SIGNALS), 1
+    assert text.count('probe="p"') + of_alarm + len(STATES) + pause_expiry < 350
 
 
 def test_openmetrics_keeps_text_as_text_and_links_to_traces():

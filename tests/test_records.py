@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from benchd.core.events import AlarmSettings, Event
+from benchd.core.runs import RunEnding, RunSetup
 from benchd.export.jsonl import RecordFile, encode_line
+from benchd.export.outputs import Outputs
 from benchd.results.records_file import RecordsReader
 from tests import helpers
 from tests.helpers import cli, read_lines, record
@@ -127,3 +129,22 @@ async def test_the_daemon_writes_only_records_to_standard_output(server, tmp_pat
         process.kill()
         await process.communicate()
     assert not (tmp_path / "-").exists()
+
+
+async def test_the_events_of_a_run_reach_the_file_and_change_no_metric(tmp_path, monkeypatch):
+    def metrics():
+        return [(family.name, list(family.points)) for family in outputs.families()]
+
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{helpers.free_port()}")
+    outputs = Outputs(path := tmp_path / "r.jsonl", append=False)
+    before = metrics()
+    events = [
+        helpers.event("run_started", probe="p", setup=RunSetup(benchd_version="1", url="u")),
+        helpers.event("window_started", probe="p"),
+        helpers.event("run_ended", probe="p", ending=RunEnding(elapsed_seconds=1)),
+    ]
+    for event in events:
+        outputs.emit(event)
+    assert metrics() == before
+    await outputs.close(flush_otlp=False)
+    assert path.read_bytes() == b"".join(map(encode_line, events))

@@ -9,10 +9,10 @@ import trustme
 
 from benchd.config.target import TargetConfig
 from benchd.core.files import replace_file
-from benchd.daemon import reload, saver
+from benchd.daemon import reload
 from benchd.daemon.state import StateFolder
 from benchd.load.target import Target, TargetTuning
-from tests.daemons import Live, probed
+from tests.daemons import QUICK, Live, probed
 from tests.helpers import ended, eventually, get, read_lines, started
 from tests.scripted import Answer, ScriptedServer, fine, page
 from tests.test_baselines import regressed_state
@@ -101,9 +101,9 @@ async def test_a_bad_file_leaves_the_load_running(daemon, server, caplog, text, 
         assert await live.value("requests_total", outcome="cancelled") == 0
 
 
-async def test_a_file_that_was_missing_is_waited_for(daemon, server, tmp_path, monkeypatch):
-    monkeypatch.setattr(reload, "TRY_AGAIN_AFTER", 0.05)
-    async with daemon(targets=[probed("t", server.url)]) as live:
+async def test_a_file_that_was_missing_is_waited_for(daemon, server, tmp_path):
+    options = {"tuning": QUICK._replace(retry_reload_after=0.05)}
+    async with daemon(options, targets=[probed("t", server.url)]) as live:
         live.write(targets=[probed("u", server.url) | {"auth": {"token_file": "late"}}])
         await live.reaches(0, WORKS)
         (tmp_path / "late").write_text("secret")
@@ -256,16 +256,16 @@ async def test_a_probe_whose_dataset_is_gone_sends_nothing_in_its_place(daemon, 
         sent = len(server.measured)
         await live.rises("skipped_requests_total", 2, reason="resources")
         assert len(server.measured) == sent
-        assert "t/default sends nothing: cannot read" in str((await live.status())["problems"])
+        assert "t/default sends no requests: cannot read" in str((await live.status())["problems"])
         (tmp_path / "away").rename(rows)
         await live.sees("ok")
 
 
-async def test_a_disk_that_hangs_is_reported_and_holds_up_no_order(daemon, server, monkeypatch):
-    monkeypatch.setattr(saver, "SAVE_TIMEOUT", 0.05)
+async def test_a_disk_that_hangs_is_reported_and_blocks_no_request(daemon, server, monkeypatch):
+    options = {"tuning": QUICK._replace(save_timeout=0.05)}
     monkeypatch.setattr(StateFolder, "save", lambda *_: answers.wait())
     answers = threading.Event()
-    async with daemon(targets=[probed("t", server.url)]) as live:
+    async with daemon(options, targets=[probed("t", server.url)]) as live:
         assert "does not answer" in (await live.order("/api/pause"))[1]["not_stored"]
         answers.set()
         await live.reaches(1, "state_last_save_successful")

@@ -1,4 +1,4 @@
-"""Who is let in at the daemon's own port."""
+"""Authentication and TLS on the daemon's web port."""
 
 import base64
 import ssl
@@ -12,7 +12,7 @@ from benchd.daemon.auth import WebAuth
 from tests.daemons import probed
 from tests.helpers import cli, eventually, get
 
-ORDERS = ("/-/reload", "/api/pause", "/api/resume", "/api/baseline/accept")
+ADMIN_PATHS = ("/-/reload", "/api/pause", "/api/resume", "/api/baseline/accept")
 
 
 def basic(password):
@@ -31,7 +31,7 @@ def issue(folder):
 
 async def test_the_password_reads_and_only_the_token_changes(daemon, server, tmp_path):
     (password := tmp_path / "password").write_text("sésame:1\r\n", encoding="utf-8-sig")
-    options = {"guard": WebAuth(password_file=password)}
+    options = {"auth": WebAuth(password_file=password)}
     async with daemon(options, targets=[probed("t", server.url)]) as live:
         token = (live.state / "token").read_text()
 
@@ -48,7 +48,7 @@ async def test_the_password_reads_and_only_the_token_changes(daemon, server, tmp
         right = [basic("sésame:1"), {"Authorization": "bearer sésame:1"}]
         for path in ("/", "/status.js", "/metrics", "/api/status"):
             assert [await status(path, each) for each in wrong + right] == [401] * 5 + [200] * 2
-        for path in ORDERS:
+        for path in ADMIN_PATHS:
             assert {
                 await status(path, each, "POST") for each in (*wrong, *right, basic(token))
             } == {401}
@@ -71,7 +71,7 @@ async def test_tls_and_its_renewal(daemon, server, tmp_path):
     def over_tls(live):
         live.url, live.client = live.url.replace("http:", "https:"), {"ssl": first}
 
-    options = {"guard": WebAuth(cert_file=tmp_path / "web.pem")}
+    options = {"auth": WebAuth(cert_file=tmp_path / "web.pem")}
     async with daemon(options, over_tls, targets=[probed("t", server.url)]) as live:
         with pytest.raises(aiohttp.ClientError):
             await get(f"http://127.0.0.1:{live.port}/metrics")
@@ -83,9 +83,9 @@ async def test_tls_and_its_renewal(daemon, server, tmp_path):
         assert await live.command("resume") == (0, "t/default: running\n")
 
 
-async def test_a_daemon_without_a_token_takes_no_order(daemon, server):
+async def test_a_daemon_without_a_token_takes_no_admin_request(daemon, server):
     async with daemon({"folder": None}, targets=[probed("t", server.url)]) as live:
-        for path in ORDERS:
+        for path in ADMIN_PATHS:
             for given in ("Bearer ", "Bearer None"):
                 assert (
                     await get(live.url + path, method="POST", headers={"Authorization": given})

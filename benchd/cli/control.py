@@ -1,7 +1,6 @@
-"""The commands that talk to a running daemon."""
+"""The admin commands, which call the HTTP API of a running daemon."""
 
 import asyncio
-import contextlib
 import ssl
 from collections.abc import Callable
 from pathlib import Path
@@ -14,156 +13,217 @@ from benchd.cli import exit_status
 from benchd.cli.options import ADDRESS, DURATION, state_dir_flag
 from benchd.config.url import Address
 from benchd.core.errors import UserError
+from benchd.core.signals import SIGNALS
 from benchd.core.text import printable
 from benchd.core.units import format_duration
-from benchd.daemon.pauses import DEFAULT_PAUSE, pause_words
-from benchd.daemon.state import ListenAddress, StateFolder
+from benchd.daemon.pauses import DEFAULT_PAUSE, describe_pause
+from benchd.daemon.state import StateFolder
 from benchd.transport.endpoint import Endpoint, TlsCredentials
 from benchd.transport.failure import Failure
 from benchd.transport.http import HttpClient, WholeReply
 
-TIMEOUT = 60.0
+TIMEOUT = 60.0  # seconds
+MAX_RESPONSE_BYTES = 64 << 20
 
 F = TypeVar("F", bound=Callable[..., Any])
 Listen = tuple[str, int] | None
 
 
 def _daemon_flags(command: F) -> F:
-    about = "Where the daemon listens. Default: as its state folder says."
-    return state_dir_flag(click.option("--listen", type=ADDRESS, help=about)(command))
+    listen = click.option(
+        "--listen",
+        type=ADDRESS,
+        help="The daemon's address. Default: the address that it wrote to its state directory.",
+    )
+    return state_dir_flag(listen(command))
 
 
-def _order_flags(command: F) -> F:
-    probe, target = (click.argument(name, required=False) for name in ("probe", "target"))
+def _scope_arguments(command: F) -> F:
+    target = click.argument("target", required=False)
+    probe = click.argument("probe", required=False)
     return target(probe(_daemon_flags(command)))
 
 
 @click.command()
-@_order_flags
+@_scope_arguments
 @click.option(
-    "--for", "seconds", type=DURATION, default=DEFAULT_PAUSE, help="How long. Default: 1h."
+    "--for",
+    "seconds",
+    type=DURATION,
+    default=DEFAULT_PAUSE,
+    help="How long the pause lasts, such as 30m or 2h. Default: 1h. Maximum: 30d.",
 )
 def pause(
     target: str | None, probe: str | None, state_dir: Path, listen: Listen, seconds: float
 ) -> int:
-    """Stop a daemon's load for a while: on a probe, a target or group, or else on all."""
-    order = {"target": target, "probe": probe, "seconds": seconds}
-    return _show_pauses(_ask(state_dir, listen, "/api/pause", order))
+    """Pause a running daemon's requests.
+
+    TARGET is the name of a target or a group, and PROBE is the name of one of its probes. With
+    neither, every probe is paused. A pause survives a restart of the daemon.
+    """
+    body = {"target": target, "probe": probe, "seconds": seconds}
+    _show_pauses(_call_daemon(state_dir, listen, "/api/pause", body)["paused"])
+    return exit_status.OK
 
 
 @click.command()
-@_order_flags
+@_scope_arguments
 def resume(target: str | None, probe: str | None, state_dir: Path, listen: Listen) -> int:
-    """End a pause early."""
-    answer = _ask(state_dir, listen, "/api/resume", {"target": target, "probe": probe})
-    _show_pauses(answer)
-    if any(rest and rest["until"] for rest in answer["paused"].values()):
-        raise UserError("a wider pause still holds; end that one, or all with `benchd resume`")
+    """End a pause before it expires.
+
+    TARGET is the name of a target or a group, and PROBE is the name of one of its probes. With
+    neither, every pause ends. A probe that is outside its active hours stays paused.
+    """
+    body = {"target": target, "probe": probe}
+    pauses = _call_daemon(state_dir, listen, "/api/resume", body)["paused"]
+    _show_pauses(pauses)
+    if any(each and each["until"] for each in pauses.values()):
+        raise UserError(
+            "a wider pause still holds; resume the target or group that was paused, "
+            "or end every pause with `benchd resume`"
+        )
     return exit_status.OK
 
 
-def _show_pauses(answer: dict[str, Any]) -> int:
-    for name, rest in answer["paused"].items():
-        state = f"paused {pause_words(rest['until'])}" if rest else "running"
+def _show_pauses(pauses: dict[str, Any]) -> None:
+    for name, each in pauses.items():
+        state = describe_pause(each["until"]) if each else "running"
         click.echo(printable(f"{name}: {state}"))
-    if not answer["paused"]:
-        click.echo("It has no such target just now; this holds for those that it finds.")
-    return exit_status.OK
+    if not pauses:
+        click.echo("No target matches now. This applies to matching targets that appear later.")
 
 
 @click.command()
 @_daemon_flags
 def reload(state_dir: Path, listen: Listen) -> int:
-    """Have a daemon read its configuration and secrets again now."""
-    _ask(state_dir, listen, "/-/reload", {})
+    """Make a running daemon reload its configuration and secrets.
+
+    If the new configuration has an error, the daemon keeps running the previous one, and this
+    command prints the error.
+    """
+    _call_daemon(state_dir, listen, "/-/reload", {})
     click.echo("Reloaded.")
     return exit_status.OK
 
 
 @click.group()
 def baseline() -> None:
-    """Show or accept a running daemon's baselines."""
+    """Show or accept a running daemon's latency baselines.
+
+    A baseline is the normal latency that the daemon has learned for a probe. The daemon raises an
+    alarm when latency stays well above the baseline.
+    """
 
 
 @baseline.command()
 @_daemon_flags
 def show(state_dir: Path, listen: Listen) -> int:
-    """Each probe's baseline, and where it stands against it."""
-    report = _ask(state_dir, listen, "/api/status")
-    for problem in (
-        *(f"{name} has no targets" for name in report["empty_groups"]),
-        *report["problems"],
-    ):
-        click.echo(f"Warning: {printable(problem)}", err=True)
+    """Show each probe's state, baselines and current latency.
+
+    TTFT is time to first token, and TPOT is time per output token.
+    """
+    report = _call_daemon(state_dir, listen, "/api/status")
+    warnings = [f"group {name} has no targets" for name in report["empty_groups"]]
+    for warning in (*warnings, *report["problems"]):
+        click.echo(f"Warning: {printable(warning)}", err=True)
     for probe in report["probes"]:
         click.echo(printable(f"{probe['target']}/{probe['probe']}: {probe['state']}"))
-        for signal, own in probe["signals"].items():
-            click.echo(f"  {printable(_describe(signal, own))}")
+        for signal in SIGNALS.values():
+            if status := probe["signals"].get(signal.name):
+                click.echo(f"  {signal.label}: {printable(_describe_signal(status))}")
     return exit_status.OK
 
 
 @baseline.command()
-@_order_flags
+@_scope_arguments
 def accept(target: str | None, probe: str | None, state_dir: Path, listen: Listen) -> int:
-    """Take today's latency as normal: for a probe, a target, a group, or else all in alarm."""
-    answer = _ask(state_dir, listen, "/api/baseline/accept", {"target": target, "probe": probe})
-    for name in answer["accepted"]:
-        click.echo(printable(f"{name}: its latency now is its baseline"))
-    if not answer["accepted"]:
-        click.echo("Nothing to accept: " + ("it is still learning" if target else "no alarm is up"))
+    """Make the current latency the new baseline, and clear the alarm.
+
+    TARGET is the name of a target or a group, and PROBE is the name of one of its probes. With
+    neither, this applies to every probe that has an active alarm.
+    """
+    body = {"target": target, "probe": probe}
+    accepted = _call_daemon(state_dir, listen, "/api/baseline/accept", body)["accepted"]
+    for name in accepted:
+        click.echo(printable(f"{name}: the current latency is now the baseline"))
+    if not accepted:
+        reason = "no matching probe has a baseline yet" if target else "no alarm is active"
+        click.echo(f"Nothing to accept: {reason}.")
     return exit_status.OK
 
 
-def _describe(signal: str, own: dict[str, Any]) -> str:
-    if own["learning"]:
-        return f"{signal.upper()}: learning, {own['learned']:.0%} done"
-    text = f"{signal.upper()}: baseline {format_duration(own['baseline_seconds'])}"
-    if own["alarm"]:
-        return f"{text}. {own['alarm']['summary']}"
-    if own["blind"]:
-        return f"{text}; no recent request could be judged"
-    now = f", now ×{own['ratio']:.2f}" if own["ratio"] else ""
-    return f"{text}{now}; a lasting ×{own['threshold_ratio']:.2f} would be caught"
+def _describe_signal(status: dict[str, Any]) -> str:
+    if status["learning"]:
+        return f"learning the baseline, {status['learned']:.0%} done"
+    baseline_seconds = status["baseline_seconds"]
+
+    def scaled(ratio: float) -> str:
+        return f"{format_duration(baseline_seconds * ratio)} (×{ratio:.2f})"
+
+    text = f"baseline {format_duration(baseline_seconds)}"
+    if status["alarm"]:
+        return f"{text}. {status['alarm']['summary']}"
+    if status["blind"]:
+        return f"{text}; not measured now, because recent requests failed or benchd was late"
+    if status["ratio"]:
+        text += f", now {scaled(status['ratio'])}"
+    return f"{text}; alarm if it stays above {scaled(status['threshold_ratio'])}"
 
 
-def _ask(state_dir: Path, listen: Listen, path: str, order: object = None) -> Any:
-    folder, headers = StateFolder(state_dir), {}
-    if (door := folder.door()) is None:  # a guess could send its token to some other program
-        if listen is None:
-            raise UserError(
-                f"no daemon has used {state_dir}; run this as its user, with its --state-dir"
-            )
-        door = ListenAddress(*listen)
-    address = Address("https" if door.certificate else "http", *listen or (door.host, door.port))
-    # Reading needs no token unless the daemon has a password.
-    with contextlib.suppress(UserError) if order is None else contextlib.nullcontext():
-        headers["Authorization"] = f"Bearer {folder.read_token()}"
-    body = None if order is None else msgspec.json.encode(order)
-    client = HttpClient(Endpoint(address, _trusting(door.certificate), headers))
+def _call_daemon(state_dir: Path, listen: Listen, path: str, body: object = None) -> Any:
+    """Sends a POST if there is a body, and otherwise a GET. Returns the JSON of the response."""
+    endpoint = _daemon_endpoint(state_dir, listen, needs_token=body is not None)
+    encoded = None if body is None else msgspec.json.encode(body)
 
     async def fetch() -> WholeReply:
         async with asyncio.timeout(TIMEOUT):
-            return await client.fetch(path, body, limit=64 << 20)
+            return await HttpClient(endpoint).fetch(path, encoded, limit=MAX_RESPONSE_BYTES)
 
     try:
-        page = asyncio.run(fetch())
-        answer = msgspec.json.decode(page.body, type=dict[str, Any])
+        response = asyncio.run(fetch())
+        answer = msgspec.json.decode(response.body, type=dict[str, Any])
     except (Failure, TimeoutError, msgspec.DecodeError) as error:
-        why = f" ({printable(str(error))})" if "certificate" in str(error) else ""
+        reason = f" ({printable(str(error))})" if "certificate" in str(error) else ""
         raise UserError(
-            f"no benchd answers at {address}{why}; check --state-dir or --listen"
+            f"no benchd answers at {endpoint.address}{reason}; "
+            "check that the daemon is running, and check --state-dir or --listen"
         ) from None
-    if page.status != 200:
+    if response.status != 200:
         raise UserError(printable(str(answer.get("error"))))
     if problem := answer.get("not_stored"):
-        click.echo(f"Warning: a restart would undo this; it {printable(problem)}", err=True)
+        warning = f"a restart would undo this change, because the daemon {printable(problem)}"
+        click.echo(f"Warning: {warning}", err=True)
     return answer
 
 
+def _daemon_endpoint(state_dir: Path, listen: Listen, needs_token: bool) -> Endpoint:
+    folder = StateFolder(state_dir)
+    published = folder.door()
+    if listen:
+        host, port = listen
+    elif published:
+        host, port = published.host, published.port
+    else:  # a guess could send the token to some other program
+        raise UserError(
+            f"no daemon has used the state directory {state_dir}; "
+            "run this command as the daemon's user, and with the daemon's --state-dir"
+        )
+    headers = {}
+    try:
+        headers["Authorization"] = f"Bearer {folder.read_token()}"
+    except UserError:
+        if needs_token:  # reading needs no token, unless the daemon has a password
+            raise
+    certificate = published.certificate if published else None
+    address = Address("https" if certificate else "http", host, port)
+    return Endpoint(address, _trusting(certificate), headers)
+
+
 def _trusting(certificate: str | None) -> TlsCredentials | None:
-    """That one certificate, whoever signed it and whatever name it is for."""
+    """Trusts that one certificate, whoever signed it and whatever name it is for."""
     if certificate is None:
         return None
     context = ssl.create_default_context(cadata=certificate)
-    context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.check_hostname = False
+    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
     return TlsCredentials(context, "localhost", None, None, None)

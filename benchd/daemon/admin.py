@@ -1,80 +1,108 @@
-"""What the holder of the token may tell a running daemon."""
+"""The admin API: what a holder of the admin token can ask a running daemon to do."""
 
-import time
 from typing import Any
 
-from benchd.alarm.status import signal_statuses
+from benchd.alarm.detector import RegressionDetector
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
+from benchd.core.clock import Clock
 from benchd.core.errors import UserError
-from benchd.core.events import (
-    BaselineAccepted,
-    Emit,
-)
+from benchd.core.events import BaselineAccepted, Emit
 from benchd.daemon.fleet import Fleet
-from benchd.daemon.pauses import DEFAULT_PAUSE, LONGEST_PAUSE, Pause, Scope, without
+from benchd.daemon.pauses import DEFAULT_PAUSE, LONGEST_PAUSE, Pauses, Scope
+from benchd.daemon.probe_status import ProbeStatus, probe_statuses
 from benchd.daemon.reconciler import Reconciler
 from benchd.daemon.saver import StateSaver
 
+MAX_LISTED_PROBES = 20  # in an error message
+
+_Probes = list[tuple[TargetConfig, ProbeConfig]]
+
 
 class PauseRequest(Scope, frozen=True):
+    """The body of `POST /api/pause`."""
+
     seconds: float = DEFAULT_PAUSE
 
 
 class AdminApi:
-    """Each is stored by the time that it is answered, or the answer says that it is not."""
+    """Carries out admin requests. Each change is saved before it is answered, or the answer's
+    `not_stored` says why it is not."""
 
-    def __init__(self, fleet: Fleet, roster: Reconciler, keeper: StateSaver, emit: Emit) -> None:
-        self._fleet, self._roster, self._keeper, self._emit = fleet, roster, keeper, emit
+    def __init__(
+        self,
+        fleet: Fleet,
+        reconciler: Reconciler,
+        pauses: Pauses,
+        detector: RegressionDetector,
+        saver: StateSaver,
+        emit: Emit,
+        clock: Clock,
+    ) -> None:
+        self._fleet, self._reconciler, self._pauses = fleet, reconciler, pauses
+        self._detector, self._saver, self._emit, self._clock = detector, saver, emit, clock
 
     async def accept(self, scope: Scope) -> dict[str, Any]:
-        """With no name, it is for the probes in alarm."""
-        watch, accepted = self._keeper.state.watch, []
-        for target, probe in self._named(scope):
-            own = signal_statuses(watch, target.name, probe, self._fleet.settings).values()
-            if any(each.alarm or (scope.target and not each.learning) for each in own):
-                accepted.append((target, probe, any(each.alarm for each in own)))
-        # Replicas share a baseline, which the last one sets: that must be a slow one.
-        for target, probe, _ in sorted(accepted, key=lambda each: each[2]):
-            name, now = probe.name, time.time()
-            self._emit(BaselineAccepted(time=now, target=target.name, probe=name))
-        return await self._stored(accepted=[f"{t.name}/{p.name}" for t, p, _ in accepted])
+        """Makes the current latency the baseline. With no target, only for probes in alarm."""
+        self._require_known(scope)
+        accepted = []
+        for status in probe_statuses(self._fleet, self._detector):
+            has_baseline = any(not signal.learning for signal in status.signals.values())
+            qualifies = _has_alarm(status) or (scope.target and has_baseline)
+            if qualifies and scope.covers(status.target, status.probe):
+                accepted.append(status)
+        # Replicas share a baseline, and the last one accepted sets it: that must be a slow one.
+        for status in sorted(accepted, key=_has_alarm):
+            target, probe = status.target.name, status.probe.name
+            self._emit(BaselineAccepted(time=self._clock.wall(), target=target, probe=probe))
+        names = [f"{status.target.name}/{status.probe.name}" for status in accepted]
+        return await self._save_and_answer(accepted=names)
 
-    async def pause(self, order: PauseRequest) -> dict[str, Any]:
-        if not 0 < order.seconds <= LONGEST_PAUSE:
-            raise UserError(f"a pause lasts for up to {LONGEST_PAUSE / 86_400:g} days")
-        scope, state, now = Scope(order.target, order.probe), self._keeper.state, time.time()
-        named = self._named(scope)
-        kept = [each for each in state.pauses if each.until > now and each.scope != scope]
-        state.pauses = [*kept, Pause(scope, now + order.seconds)]
-        return await self._paused(named)
+    async def pause(self, request: PauseRequest) -> dict[str, Any]:
+        if not 0 < request.seconds <= LONGEST_PAUSE:
+            days = LONGEST_PAUSE / 86_400
+            raise UserError(f"a pause must last more than 0 seconds, and up to {days:g} days")
+        scope = Scope(request.target, request.probe)
+        self._require_known(scope)
+        self._pauses.add(scope, request.seconds)
+        return await self._apply_pauses(scope)
 
     async def resume(self, scope: Scope) -> dict[str, Any]:
-        state = self._keeper.state
-        # The pause of a pod that is away can be ended too.
-        is_paused = any(each.scope == scope for each in state.pauses)
-        named = self._named(scope, may_be_none=is_paused)
-        members = {target.name for target, _ in named}
-        state.pauses = without(state.pauses, scope, members, time.time())
-        return await self._paused(named)
+        if not self._pauses.has(scope):  # the pause of a pod that has gone can be ended too
+            self._require_known(scope)
+        self._pauses.end(scope, {target.name for target, _ in self._covered_by(scope)})
+        return await self._apply_pauses(scope)
 
-    async def _paused(self, named: list[tuple[TargetConfig, ProbeConfig]]) -> dict[str, Any]:
-        self._fleet.follow_pauses()
-        rests = {f"{t.name}/{p.name}": self._fleet.rests.get((t.name, p.name)) for t, p in named}
-        return await self._stored(paused={name: r and r._asdict() for name, r in rests.items()})
+    async def _apply_pauses(self, scope: Scope) -> dict[str, Any]:
+        self._fleet.apply_pauses()
+        paused = {}
+        for target, probe in self._covered_by(scope):
+            pause = self._fleet.pause_of(target.name, probe.name)
+            paused[f"{target.name}/{probe.name}"] = {"until": pause.until} if pause else None
+        return await self._save_and_answer(paused=paused)
 
-    def _named(
-        self, scope: Scope, may_be_none: bool = False
-    ) -> list[tuple[TargetConfig, ProbeConfig]]:
-        probes = list(self._fleet.probes())
-        named = [(target, probe) for target, probe in probes if scope.covers(target, probe)]
-        group = self._roster.groups.get(scope.target or "")  # which may be empty just now
-        of_group = group and scope.probe in (None, *(probe.name for probe in group.config.probes))
-        if not (named or of_group or may_be_none or scope == Scope()):
-            known = ", ".join(f"{target.name} {probe.name}" for target, probe in probes[:20])
-            raise UserError(f"no such target or probe; the daemon has {known or 'none'}")
-        return named
+    def _covered_by(self, scope: Scope) -> _Probes:
+        probes = self._fleet.probes()
+        return [(target, probe) for target, probe in probes if scope.covers(target, probe)]
 
-    async def _stored(self, **answer: Any) -> dict[str, Any]:
-        await self._keeper.save()
-        return answer | {"not_stored": self._keeper.problem}
+    def _require_known(self, scope: Scope) -> None:
+        if scope == Scope() or self._covered_by(scope):
+            return
+        group = self._reconciler.groups().get(scope.target or "")  # it may be empty just now
+        if group and scope.probe in (None, *(probe.name for probe in group.config.probes)):
+            return
+        known = [f"{target.name} {probe.name}" for target, probe in self._fleet.probes()]
+        if not known:
+            raise UserError("no such target or probe; the daemon has no targets")
+        listed = ", ".join(known[:MAX_LISTED_PROBES])
+        if len(known) > MAX_LISTED_PROBES:
+            listed += f" and {len(known) - MAX_LISTED_PROBES} more"
+        raise UserError(f"no such target or probe; the daemon has {listed} (as TARGET PROBE)")
+
+    async def _save_and_answer(self, **answer: Any) -> dict[str, Any]:
+        await self._saver.save()
+        return answer | {"not_stored": self._saver.problem}
+
+
+def _has_alarm(status: ProbeStatus) -> bool:
+    return any(signal.alarm for signal in status.signals.values())

@@ -1,11 +1,10 @@
-"""The TLS and the password of the daemon's own port, and who is let in."""
+"""TLS and authentication for the daemon's web port."""
 
 import base64
 import contextlib
 import hmac
 import re
 import ssl
-from collections.abc import Callable
 from pathlib import Path
 
 from benchd.core.errors import UserError
@@ -15,6 +14,8 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[^-]*-----END CERTIFICATE
 
 
 class WebAuth:
+    """The certificate and the read password of the web port. Raises UserError for a bad file."""
+
     def __init__(
         self,
         cert_file: Path | None = None,
@@ -22,19 +23,21 @@ class WebAuth:
         password_file: Path | None = None,
     ) -> None:
         self.files = [file for file in (cert_file, key_file, password_file) if file]
-        self.token: str | None = None  # with none, nothing can be changed
         self.certificate: str | None = None
-        self.on_reread: Callable[[], None] = lambda: None
         self._cert_file, self._key_file, self._password_file = cert_file, key_file, password_file
         self._password: str | None = None
-        self._latest: ssl.SSLContext | None = None
+        self._latest_context: ssl.SSLContext | None = None
         self.reread()
-        self.context = self._latest
+        self.context = self._latest_context
         if self.context:  # a listener's context cannot be replaced, but a connection's can
-            self.context.sni_callback = lambda tls, *_: setattr(tls, "context", self._latest)
+            self.context.sni_callback = self._use_latest_context
+
+    def _use_latest_context(self, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        assert self._latest_context is not None
+        connection.context = self._latest_context
 
     def reread(self) -> None:
-        """Blocks, and raises UserError."""
+        """Reads the files again. Blocks, and raises UserError."""
         if self._password_file:
             self._password = read_secret(None, self._password_file)
         if self._cert_file:
@@ -43,29 +46,34 @@ class WebAuth:
             try:
                 context.load_cert_chain(self._cert_file, self._key_file, password="")
             except OSError:
+                files = " with ".join(str(f) for f in (self._cert_file, self._key_file) if f)
                 raise UserError(
-                    f"{self._cert_file} and {self._key_file or 'no key file'} are not "
-                    "a PEM certificate and its unencrypted key"
+                    f"{files} is not a PEM certificate and its unencrypted private key"
                 ) from None
-            self._latest, self.certificate = context, found and found[0]
-        self.on_reread()
+            self._latest_context = context
+            self.certificate = found[0] if found else None
 
     def may_read(self, authorization: str) -> bool:
-        return (
-            self._password is None
-            or _holds(authorization, self._password, basic=True)
-            or self.may_change(authorization)
-        )
-
-    def may_change(self, authorization: str) -> bool:
-        """Never by basic auth, which a browser would send on behalf of any page."""
-        return self.token is not None and _holds(authorization, self.token, basic=False)
+        """Whether the Authorization header has the password, or no password is needed."""
+        if self._password is None:
+            return True
+        given = _bearer_token(authorization) or _basic_password(authorization)
+        return hmac.compare_digest(given, self._password.encode())
 
 
-def _holds(authorization: str, secret: str, basic: bool) -> bool:
-    scheme, _, text = authorization.partition(" ")
-    given = text.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
-    if basic and scheme.lower() == "basic":
+def has_admin_token(authorization: str, token: str | None) -> bool:
+    """Basic auth does not count, because a browser would send it on behalf of any page."""
+    return token is not None and hmac.compare_digest(_bearer_token(authorization), token.encode())
+
+
+def _bearer_token(authorization: str) -> bytes:
+    scheme, _, token = authorization.partition(" ")
+    return token.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+
+
+def _basic_password(authorization: str) -> bytes:
+    scheme, _, credentials = authorization.partition(" ")
+    if scheme.lower() == "basic":
         with contextlib.suppress(ValueError):
-            given = base64.b64decode(text).partition(b":")[2]
-    return hmac.compare_digest(given, secret.encode())
+            return base64.b64decode(credentials).partition(b":")[2]
+    return b""

@@ -13,16 +13,18 @@ from benchd.config.root import AlarmConfig, Config
 from benchd.config.target import EnergyConfig, TargetConfig
 from benchd.daemon.daemon import Options, run_daemon
 from benchd.daemon.reload import ConfigSource
+from benchd.daemon.tuning import DaemonTuning
 from benchd.simulator.engine import Settings, SimulatedEngine
 from benchd.simulator.server import application
 from benchd.transport.listener import serving
 
 # Blocks of 1 s in place of 15: the alarm's minutes pass in seconds.
 ALARM = AlarmConfig(block=Seconds(1), learning=Seconds(20))
+TUNING = DaemonTuning(recover_after=8.0)  # shortened by the same factor
 HEALTHY_SECONDS, SLOW_SECONDS = 40, 30
-TROUBLES: tuple[tuple[str, dict[str, Any]], ...] = (
+SLOWDOWNS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("a new version with slower prefill", {"prefill_ms": 3.0, "version": "2", "restart": True}),
-    ("other users fill its slots", {"other_users": 20}),
+    ("requests from other clients fill its batch slots", {"other_users": 20}),
     ("its GPU's power limit is lowered", {"power_limit_watts": 150.0}),
 )
 
@@ -32,7 +34,7 @@ log = logging.getLogger(__name__)
 async def run_demo(listen: tuple[str, int], stop: asyncio.Event) -> None:
     engine = SimulatedEngine(Settings(slots=8))
     async with serving(application(engine), "127.0.0.1", 0) as address:
-        log.info("this is a demo: the server is simulated, so no figure describes a real one")
+        log.info("this is a demo: the server is simulated, so no figure describes a real server")
         target = TargetConfig(
             url=str(address),
             name="simulator",
@@ -40,20 +42,19 @@ async def run_demo(listen: tuple[str, int], stop: asyncio.Event) -> None:
             energy=EnergyConfig(source=f"{address}/dcgm/metrics", idle_watts=60),
             probes=(ProbeConfig(rate=5, arrival="steady", slo=Slo(ttft=Seconds(0.15))),),
         )
-        story = asyncio.create_task(_slow_down_and_recover(engine))
+        slowdowns = asyncio.create_task(_slow_down_and_recover(engine))
         try:
-            await run_daemon(
-                ConfigSource(Config(targets=(target,), alarm=ALARM)), Options(listen), stop
-            )
+            source = ConfigSource(Config(targets=(target,), alarm=ALARM))
+            await run_daemon(source, Options(listen, tuning=TUNING), stop)
         finally:
-            story.cancel()
+            slowdowns.cancel()
 
 
 async def _slow_down_and_recover(engine: SimulatedEngine) -> None:
     healthy = msgspec.structs.asdict(engine.settings)
-    for story, changes in itertools.cycle(TROUBLES):
+    for description, changes in itertools.cycle(SLOWDOWNS):
         await asyncio.sleep(HEALTHY_SECONDS)
-        log.info("demo: the simulator slows down: %s", story)
+        log.info("demo: the simulator slows down: %s", description)
         engine.change(**changes)
         await asyncio.sleep(SLOW_SECONDS)
         log.info("demo: the simulator recovers")

@@ -1,129 +1,176 @@
-"""Which targets the daemon should have: those of its shard, configured or discovered."""
+"""Keeps the fleet equal to the targets of this shard, whether configured or discovered."""
 
 import asyncio
 import contextlib
 import logging
 from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+from benchd.config.discovery import GroupConfig
 from benchd.config.root import MAX_PROBES, Config
 from benchd.config.shard import Shard
 from benchd.config.target import TargetConfig
 from benchd.core.errors import UserError
 from benchd.core.tasks import read_in_thread
-from benchd.daemon.fleet import Fleet, Prepared
+from benchd.daemon.fleet import Fleet
+from benchd.daemon.preparation import PreparedTarget
+from benchd.daemon.tuning import DaemonTuning
 from benchd.discovery.group import Group
-
-PREPARE_TIMEOUT = 300.0  # a tokenizer may have to be downloaded
 
 log = logging.getLogger(__name__)
 
 
+class GroupStatus(NamedTuple):
+    """A discovered group at one moment."""
+
+    config: GroupConfig
+    size: int  # how many of its targets are running
+    refreshed: bool  # False until the first refresh has ended
+    problem: str | None
+
+
+class _Refresh(NamedTuple):
+    """The result of a group's last refresh."""
+
+    size: int
+    problem: str | None
+
+
 class Reconciler:
-    def __init__(self, tasks: asyncio.TaskGroup, fleet: Fleet, shard: Shard) -> None:
+    """Applies each new configuration, and each change that discovery finds, to the fleet."""
+
+    def __init__(
+        self,
+        tasks: asyncio.TaskGroup,
+        fleet: Fleet,
+        shard: Shard,
+        service_account: Path,
+        tuning: DaemonTuning,
+    ) -> None:
         self.shard = shard
-        self.groups: dict[str, Group] = {}
         self._tasks, self._fleet = tasks, fleet
-        self._following: dict[Group, asyncio.Task[None]] = {}
+        self._service_account, self._tuning = service_account, tuning
+        self._groups: dict[str, Group] = {}
+        self._refresh_tasks: dict[Group, asyncio.Task[None]] = {}
+        self._last_refresh: dict[Group, _Refresh] = {}
         self._changing = asyncio.Lock()
 
+    def groups(self) -> dict[str, GroupStatus]:
+        statuses = {}
+        for name, group in self._groups.items():
+            last = self._last_refresh.get(group)
+            problem = last.problem if last else group.problem
+            size = len(self._members_of(group))
+            statuses[name] = GroupStatus(group.config, size, last is not None, problem)
+        return statuses
+
     async def configure(self, config: Config) -> None:
-        """All of it, or none and a UserError."""
+        """Applies all of the configuration, or else none of it and raises UserError."""
         templates = [each for each in config.discovery if self.shard.owns(each.group)]
-        groups = {}
+        groups, with_new_source = {}, []
         for template in templates:
-            known = self.groups.get(template.group)
-            same = known is not None and known.has_source_of(template)
-            groups[template.group] = known if known and same else Group(template)
-        # What the old source found must not get the new one's credentials.
-        await asyncio.gather(
-            *(g.look() for name, g in groups.items() if self.groups.get(name, g) is not g)
-        )
+            known = self._groups.get(template.group)
+            if known and known.has_source_of(template):
+                groups[template.group] = known
+            else:
+                groups[template.group] = Group(template, self._service_account)
+                if known:
+                    with_new_source.append(groups[template.group])
+        # Targets that the old source found must not get the credentials meant for the new one's.
+        await asyncio.gather(*(group.look() for group in with_new_source))
         async with self._changing:
             targets = [t for t in config.targets if self.shard.owns(t.group or t.name)]
             targets += [t for each in templates for t in groups[each.group].targets(each)]
-            await self._prepared([each.example() for each in templates])
-            prepared = await self._prepared(targets, beside=())
+            await self._prepare([each.example() for each in templates])
+            prepared = await self._prepare(targets)
             for template in templates:
-                groups[template.group].config = template
-            self._follow_only(groups)
-            self._fleet.judge_by(config.alarm.settings())
-            await self._change(prepared, among=self._fleet.targets())
+                groups[template.group].reconfigure(template)
+            self._replace_groups(groups)
+            self._fleet.use_alarm_settings(config.alarm.settings())
+            await self._change(prepared, replacing=self._fleet.targets())
 
     async def reread_secrets(self) -> None:
-        """Those that can be read: one that cannot must not keep the others from rotating."""
+        """Skips a target with an unreadable secret, which must not keep others from rotating."""
         async with self._changing:
             prepared = []
             for target in self._fleet.targets():
                 with contextlib.suppress(UserError):
-                    prepared += await self._prepared([target])
-            await self._change(prepared, among=())
+                    prepared += await self._prepare([target])
+            await self._change(prepared)
 
     def close(self) -> None:
-        self._follow_only({})
+        self._replace_groups({})
 
-    def _follow_only(self, groups: dict[str, Group]) -> None:
-        self.groups = groups
-        for group in self._following.keys() - groups.values():
-            self._following.pop(group).cancel()
-        for group in groups.values() - self._following.keys():
-            self._following[group] = self._tasks.create_task(self._follow(group))
+    def _replace_groups(self, groups: dict[str, Group]) -> None:
+        self._groups = groups
+        for group in self._refresh_tasks.keys() - groups.values():
+            self._refresh_tasks.pop(group).cancel()
+            self._last_refresh.pop(group, None)
+        for group in groups.values() - self._refresh_tasks.keys():
+            self._refresh_tasks[group] = self._tasks.create_task(self._keep_refreshing(group))
 
-    async def _follow(self, group: Group) -> None:
-        applied, said = None, _Said(group.config.group)
+    async def _keep_refreshing(self, group: Group) -> None:
+        applied = None
         while True:
             await group.look()
+            problem = group.problem
             if group.found != applied:
                 try:
-                    await self._take_targets(group)
+                    await self._apply_targets(group)
                     applied = group.found
                 except UserError as error:
-                    group.problem = str(error)
-            group.looked = True
-            said.update(len(self.members_of(group)), group.problem)
+                    # Some targets may be gone already, so even the previous list is a change now.
+                    applied, problem = None, str(error)
+            refresh = _Refresh(len(self._members_of(group)), problem)
+            _log_transitions(group.config.group, self._last_refresh.get(group), refresh)
+            self._last_refresh[group] = refresh
             await asyncio.sleep(group.config.refresh)
 
-    async def _take_targets(self, group: Group) -> None:
+    async def _apply_targets(self, group: Group) -> None:
         async with self._changing:
-            # Those that have gone go first, whether or not the new ones can be started.
+            # Targets that have gone are removed first, whether or not the new ones can start.
             targets = group.targets()
             listed = {target.name for target in targets}
-            await self._change(
-                [], among=[t for t in self.members_of(group) if t.name not in listed]
-            )
+            gone = [target for target in self._members_of(group) if target.name not in listed]
+            await self._change([], replacing=gone)
             others = [target for target in self._fleet.targets() if not group.has(target)]
-            await self._change(await self._prepared(targets, beside=others), among=())
+            await self._change(await self._prepare(targets, others))
 
-    def members_of(self, group: Group) -> list[TargetConfig]:
+    def _members_of(self, group: Group) -> list[TargetConfig]:
         return [target for target in self._fleet.targets() if group.has(target)]
 
-    async def _prepared(
-        self, targets: list[TargetConfig], beside: Sequence[TargetConfig] = ()
-    ) -> list[Prepared]:
-        if sum(len(target.probes) for target in (*targets, *beside)) > MAX_PROBES:
-            raise UserError(f"the daemon would have over {MAX_PROBES:,} probes; use more shards")
+    async def _prepare(
+        self, targets: list[TargetConfig], others: Sequence[TargetConfig] = ()
+    ) -> list[PreparedTarget]:
+        """`others` keep running, and count towards the limit on probes."""
+        if sum(len(target.probes) for target in (*targets, *others)) > MAX_PROBES:
+            raise UserError(
+                f"the daemon would have more than {MAX_PROBES:,} probes; "
+                "divide the targets among more daemons with --shard"
+            )
         return await read_in_thread(
-            lambda: [self._fleet.prepare(t) for t in targets], PREPARE_TIMEOUT
+            lambda: [self._fleet.prepare(target) for target in targets],
+            self._tuning.prepare_timeout,
         )
 
-    async def _change(self, prepared: list[Prepared], among: Collection[TargetConfig]) -> None:
-        """Removes those of `among` that are not prepared."""
+    async def _change(
+        self, prepared: list[PreparedTarget], replacing: Collection[TargetConfig] = ()
+    ) -> None:
+        """Starts the prepared targets, and removes those of `replacing` that are not among them."""
         staying = {each.config.name for each in prepared}
-        await self._fleet.change(prepared, [t.name for t in among if t.name not in staying])
+        await self._fleet.change(prepared, [t.name for t in replacing if t.name not in staying])
 
 
-class _Said:
-    """Logs how a group stands, when that changes."""
-
-    def __init__(self, group: str) -> None:
-        self._group, self._failing = group, False
-        self._count: int | None = None
-
-    def update(self, count: int, problem: str | None) -> None:
-        if problem and not self._failing:
-            log.warning("the discovery of %s fails: %s", self._group, problem)
-        elif self._failing and not problem:
-            log.info("the discovery of %s works again", self._group)
-        if count != self._count:
-            level, plural = logging.INFO if count else logging.WARNING, "s" * (count != 1)
-            log.log(level, "%s has %s target%s", self._group, count or "no", plural)
-        self._count, self._failing = count, bool(problem)
+def _log_transitions(group: str, before: _Refresh | None, now: _Refresh) -> None:
+    was_failing = bool(before and before.problem)
+    if now.problem and not was_failing:
+        log.warning("discovery for group %s is failing: %s", group, now.problem)
+    elif was_failing and not now.problem:
+        log.info("discovery for group %s works again", group)
+    if before and before.size == now.size:
+        return
+    if now.size == 0:
+        log.warning("group %s has no targets", group)
+    else:
+        log.info("group %s has %d %s", group, now.size, "target" if now.size == 1 else "targets")

@@ -1,25 +1,28 @@
-"""Reads the configuration again when it is asked to, or when a file that it rests on changes."""
+"""Reloads the configuration on request, or when it or a file that it names has changed.
+
+Files are polled every `check_files_every` seconds, by their stamps (inode, size and times). A
+change is acted on only once two polls in a row agree, because a half-written file may be valid
+too. A reload that fails leaves the running configuration in place, and is tried again after
+`retry_reload_after` seconds. Both periods are in `DaemonTuning`.
+"""
 
 import asyncio
 import contextlib
 import logging
-import time
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from benchd.config.root import Config
 from benchd.config.url import without_credentials
 from benchd.config.yaml_reader import load_config
+from benchd.core.clock import Clock
 from benchd.core.errors import UserError
 from benchd.core.files import FileStamp, file_stamp
 from benchd.core.tasks import in_thread, read_in_thread
 from benchd.core.text import printable
-from benchd.daemon.auth import WebAuth
 from benchd.daemon.reconciler import Reconciler
+from benchd.daemon.tuning import DaemonTuning
 from benchd.transport.credentials import secret_files
-
-LOOK_EVERY = 2.0
-TRY_AGAIN_AFTER = 30.0  # a refused file may name another that is yet to come
 
 log = logging.getLogger(__name__)
 
@@ -34,77 +37,101 @@ class ConfigSource:
 
 
 class Reloader:
-    def __init__(self, origin: ConfigSource, roster: Reconciler, guard: WebAuth) -> None:
+    """Loads the configuration at startup and at each reload, and knows how the last one went.
+
+    `reread_web_files` rereads the web port's certificate and password, which are in `web_files`.
+    It may block and raise UserError.
+    """
+
+    def __init__(
+        self,
+        source: ConfigSource,
+        reconciler: Reconciler,
+        web_files: Collection[Path],
+        reread_web_files: Callable[[], None],
+        clock: Clock,
+        tuning: DaemonTuning,
+    ) -> None:
         self.problem: str | None = None
         self.succeeded_at = 0.0
-        self._asked = asyncio.Event()
+        self._requested = asyncio.Event()
         self._waiting: list[asyncio.Future[str | None]] = []
-        self._config, self._path = origin.config, origin.path
-        self._roster, self._guard = roster, guard
-        self._stamps = {origin.path: origin.stamp} if origin.path else {}
+        self._config, self._path = source.config, source.path
+        self._reconciler, self._clock, self._tuning = reconciler, clock, tuning
+        self._web_files, self._reread_web_files = web_files, reread_web_files
+        self._stamps = {source.path: source.stamp} if source.path else {}
         self._tried_at = 0.0
 
     async def start(self) -> None:
-        """Raises UserError."""
+        """Applies the first configuration. Raises UserError."""
         self._stamps = _stamps(self._files(self._config)) | self._stamps
-        await self._roster.configure(self._config)
-        self.succeeded_at = time.time()
+        await self._reconciler.configure(self._config)
+        self.succeeded_at = self._clock.wall()
 
-    def ask(self) -> asyncio.Future[str | None]:
-        """Gives the problem, if there is one, of a reload that begins after this call."""
-        self._asked.set()
-        self._waiting.append(answer := asyncio.get_running_loop().create_future())
+    def request(self) -> asyncio.Future[str | None]:
+        """Asks for a reload that begins after this call. The result is its problem, if any."""
+        self._requested.set()
+        answer = asyncio.get_running_loop().create_future()
+        self._waiting.append(answer)
         return answer
 
     async def run(self) -> None:
-        seen = self._stamps
+        stamps = self._stamps
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LOOK_EVERY):
-                    await self._asked.wait()
-            before, seen = seen, await in_thread(lambda: _stamps(self._stamps))
-            overdue = self.problem and time.monotonic() - self._tried_at > TRY_AGAIN_AFTER
-            # A file must hold still from one look to the next: half of one may be valid too.
-            if self._waiting or (seen == before and (seen != self._stamps or overdue)):
-                waiting, self._waiting, self._stamps = self._waiting, [], seen
-                self._asked.clear()
+                async with asyncio.timeout(self._tuning.check_files_every):
+                    await self._requested.wait()
+            previous = stamps
+            stamps = await in_thread(lambda: _stamps(self._stamps))
+            settled, changed = stamps == previous, stamps != self._stamps
+            if self._waiting or (settled and (changed or self._is_retry_due())):
+                waiting, self._waiting = self._waiting, []
+                self._stamps = stamps
+                self._requested.clear()
                 await self._reload()
                 for answer in waiting:
                     if not answer.done():
                         answer.set_result(self.problem)
 
+    def _is_retry_due(self) -> bool:
+        waited = self._clock.monotonic() - self._tried_at
+        return self.problem is not None and waited > self._tuning.retry_reload_after
+
     async def _reload(self) -> None:
-        self._tried_at, problems = time.monotonic(), []
-        for step in (self._reconfigure, self._reguard):
+        self._tried_at = self._clock.monotonic()
+        problems = []
+        for step in (self._reconfigure, self._reload_web_files):
             try:
                 await step()
             except UserError as error:
                 problems.append(printable(without_credentials(str(error))))
-        said, self.problem = self.problem, "; ".join(problems) or None
+        previous_problem = self.problem
+        self.problem = "; ".join(problems) or None
         if self.problem is None:
-            self.succeeded_at = time.time()
-            log.info("reloaded")
-        elif self.problem != said:
-            log.warning("cannot reload, and keeps what it had: %s", self.problem)
+            self.succeeded_at = self._clock.wall()
+            log.info("reloaded the configuration")
+        elif self.problem != previous_problem:
+            log.warning("cannot reload, so the previous settings stay in use: %s", self.problem)
 
-    async def _reguard(self) -> None:
-        await read_in_thread(self._guard.reread)
+    async def _reload_web_files(self) -> None:
+        await read_in_thread(self._reread_web_files)
 
     async def _reconfigure(self) -> None:
         path = self._path
         config = await read_in_thread(lambda: load_config(path)) if path else self._config
         stamps = await in_thread(lambda: _stamps(self._files(config)))
         try:
-            await self._roster.configure(config)
+            await self._reconciler.configure(config)
         except UserError:
-            if config == self._config:  # or a new secret may be meant for a new server
-                await self._roster.reread_secrets()
+            # If the configuration has changed, a new secret may be meant for a new server.
+            if config == self._config:
+                await self._reconciler.reread_secrets()
             raise
         self._config = config
         self._stamps = {path: self._stamps.get(path, stamp) for path, stamp in stamps.items()}
 
     def _files(self, config: Config) -> set[Path]:
-        files = {self._path, *self._guard.files}
+        files = {self._path, *self._web_files}
         for each in (*config.targets, *config.discovery):
             files |= {*secret_files(each), *(probe.dataset for probe in each.probes)}
         return set(filter(None, files))

@@ -1,37 +1,43 @@
-"""Stores the daemon's state now and then, and knows how that has gone."""
+"""Saves the daemon's state periodically, and knows whether that works."""
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Collection
 
+
+from benchd.alarm.detector import RegressionDetector
+from benchd.core.clock import Clock
 from benchd.core.tasks import in_thread
 from benchd.daemon.state import State, StateFolder, encode_state
-
-SAVE_EVERY, SAVE_TIMEOUT = 60.0, 20.0
+from benchd.daemon.tuning import DaemonTuning
 
 log = logging.getLogger(__name__)
 
 
 class StateSaver:
-    """With no folder, nothing is stored."""
+    """Loads the state and writes it back. Without a state directory, nothing is saved."""
 
-    def __init__(self, folder: StateFolder | None) -> None:
+    def __init__(self, folder: StateFolder | None, clock: Clock, tuning: DaemonTuning) -> None:
         self.state = folder.load() if folder else State()
         self.damaged = folder.damaged() if folder else []
         self.problem: str | None = None
-        self._folder = folder
+        self._folder, self._clock, self._tuning = folder, clock, tuning
         self._saving = asyncio.Lock()
         self._writing: asyncio.Future[None] | None = None
 
-    async def run(self, probed: Callable[[], Collection[tuple[str, str]]]) -> None:
-        began = time.time(), time.monotonic()
+    @property
+    def detector(self) -> RegressionDetector:
+        return self.state.watch
+
+    async def run(self, probe_names: Callable[[], Collection[tuple[str, str]]]) -> None:
+        """Before each save, drops old baselines that none of the named probes uses."""
+        clock = self._clock
+        offset_at_start = clock.wall() - clock.monotonic()
         while True:
-            await asyncio.sleep(SAVE_EVERY)
-            # A clock that is set forward by mistake must not make it forget.
-            self.state.watch.forget(
-                min(time.time(), began[0] + time.monotonic() - began[1]), probed()
-            )
+            await asyncio.sleep(self._tuning.save_every)
+            # A clock that is set forward by mistake must not make baselines look old.
+            now = min(clock.wall(), clock.monotonic() + offset_at_start)
+            self.detector.forget(now, probe_names())
             await asyncio.shield(self.save())
 
     async def save(self) -> None:
@@ -39,17 +45,18 @@ class StateSaver:
             return
         async with self._saving:
             try:
-                async with asyncio.timeout(SAVE_TIMEOUT):
-                    if self._writing:  # two at once would share one draft
+                async with asyncio.timeout(self._tuning.save_timeout):
+                    if self._writing:  # two writes at once would share one temporary file
                         await asyncio.wait([self._writing])
                     encoded = encode_state(self.state)
                     self._writing = in_thread(lambda: self._write(folder, encoded))
                     await asyncio.shield(self._writing)
                 if self.problem:
-                    log.info("can save the state again")
+                    log.info("saving the state file works again")
                 self.problem = None
             except OSError as error:
-                problem = f"cannot save the state: {error.strerror or 'the disk does not answer'}"
+                reason = error.strerror or "the disk does not answer"
+                problem = f"cannot save the state file: {reason}"
                 if not self.problem:
                     log.warning("%s", problem)
                 self.problem = problem

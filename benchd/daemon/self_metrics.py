@@ -1,85 +1,113 @@
-"""How the daemon itself is doing, as series and in words."""
+"""The health of the daemon itself, as metrics and as messages for the status page."""
 
-import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from benchd.daemon.fleet import Fleet
-from benchd.daemon.pauses import rest_of
-from benchd.daemon.reconciler import Reconciler
+from benchd.daemon.pauses import Pauses
+from benchd.daemon.reconciler import GroupStatus, Reconciler
 from benchd.daemon.reload import Reloader
 from benchd.daemon.saver import StateSaver
-from benchd.discovery.group import Group
 from benchd.export.families import Family, Point
 from benchd.export.outputs import Outputs
 
 
-class SelfMetrics(NamedTuple):
-    reloader: Reloader
-    roster: Reconciler
-    keeper: StateSaver
-    outputs: Outputs
-    fleet: Fleet
+class SelfMetrics:
+    """Reports on reloads, discovery, storage and sharding."""
+
+    def __init__(
+        self,
+        reloader: Reloader,
+        reconciler: Reconciler,
+        saver: StateSaver,
+        outputs: Outputs,
+        fleet: Fleet,
+        pauses: Pauses,
+    ) -> None:
+        self._reloader, self._reconciler, self._saver = reloader, reconciler, saver
+        self._outputs, self._fleet, self._pauses = outputs, fleet, pauses
 
     def families(self) -> list[Family]:
-        groups, shard = self.roster.groups.items(), self.roster.shard
-        sizes: list[Point] = [({"group": n}, len(self.roster.members_of(g))) for n, g in groups]
-        up: list[Point] = [({"group": n}, int(not g.problem)) for n, g in groups if g.looked]
-        gauges: dict[str, tuple[str, float | list[Point]]] = {
-            "config_last_reload_successful": (
-                "Whether all of the last reload was taken.",
-                int(self.reloader.problem is None),
-            ),
-            "config_last_reload_success_timestamp_seconds": (
-                "When one last was.",
-                self.reloader.succeeded_at,
-            ),
-            "discovered_targets": ("The targets that a group has now.", sizes),
-            "group_paused": (
-                "Whether all of a group's probes are paused, so that it may have no targets.",
-                [({"group": name}, int(self._is_paused(group))) for name, group in groups],
-            ),
-            "discovery_up": ("Whether all of a group's source could be used the last time.", up),
-            "state_last_save_successful": (
-                "Whether the baselines and pauses could be stored the last time.",
-                int(self.keeper.problem is None),
-            ),
-            "state_damaged_files": ("Damaged files that lie aside.", len(self.keeper.damaged)),
-            "shards": (
-                "How many daemons divide the targets.",
-                [({"shard": shard.number}, shard.of)],
-            ),
-        }
+        groups, shard = self._reconciler.groups().items(), self._reconciler.shard
         return [
-            Family(
-                f"benchd_{name}",
-                "gauge",
-                about,
-                value if isinstance(value, list) else [({}, value)],
-            )
-            for name, (about, value) in gauges.items()
+            _gauge(
+                "benchd_config_last_reload_successful",
+                "1 if the last configuration reload succeeded, otherwise 0.",
+                [Point({}, int(self._reloader.problem is None))],
+            ),
+            _gauge(
+                "benchd_config_last_reload_success_timestamp_seconds",
+                "Unix time of the last successful configuration reload.",
+                [Point({}, self._reloader.succeeded_at)],
+            ),
+            _gauge(
+                "benchd_discovered_targets",
+                "The number of targets in a discovered group.",
+                [Point({"group": name}, group.size) for name, group in groups],
+            ),
+            _gauge(
+                "benchd_group_paused",
+                "1 if all probes of a discovered group are paused, otherwise 0.",
+                [Point({"group": name}, int(self._is_paused(group))) for name, group in groups],
+            ),
+            _gauge(
+                "benchd_discovery_up",
+                "1 if the last read of the group's discovery source fully succeeded, otherwise 0.",
+                [
+                    Point({"group": name}, int(not group.problem))
+                    for name, group in groups
+                    if group.refreshed
+                ],
+            ),
+            _gauge(
+                "benchd_state_last_save_successful",
+                "1 if the last attempt to save the state file succeeded, otherwise 0.",
+                [Point({}, int(self._saver.problem is None))],
+            ),
+            _gauge(
+                "benchd_state_damaged_files",
+                "The number of damaged files (*.damaged-*) in the state directory.",
+                [Point({}, len(self._saver.damaged))],
+            ),
+            _gauge(
+                "benchd_shards",
+                "The number of daemons that share the targets. The label is this daemon's index.",
+                [Point({"shard": shard.number}, shard.of)],
+            ),
         ]
+
+    def is_discovering(self) -> bool:
+        """Whether some group has yet to read its source for the first time."""
+        return not all(group.refreshed for group in self._reconciler.groups().values())
 
     def empty_groups(self) -> list[str]:
-        groups = self.roster.groups.items()
+        """A group that is paused, and so may be scaled to zero on purpose, does not count."""
         return [
             name
-            for name, group in groups
-            if group.looked and not (self.roster.members_of(group) or self._is_paused(group))
+            for name, group in self._reconciler.groups().items()
+            if group.refreshed and group.size == 0 and not self._is_paused(group)
         ]
 
-    def _is_paused(self, group: Group) -> bool:
-        """A group that is scaled to zero for the night, or for maintenance, is no outage."""
-        any_target, pauses = group.config.example(), self.keeper.state.pauses
-        return all(rest_of(any_target, probe, pauses, time.time()) for probe in any_target.probes)
-
     def problems(self) -> Iterator[str]:
-        if self.reloader.problem:
-            yield f"the last reload failed: {self.reloader.problem}"
-        for name, group in self.roster.groups.items():
+        if self._reloader.problem:
+            yield f"the last configuration reload failed: {self._reloader.problem}"
+        for name, group in self._reconciler.groups().items():
             if group.problem:
-                yield f"the discovery of {name} fails: {group.problem}"
-        for path in self.keeper.damaged:
-            yield f"{path.name} in the state folder was damaged; delete it to end this notice"
-        yield from self.fleet.troubles()
-        yield from filter(None, [self.keeper.problem, self.outputs.problem])
+                yield f"discovery for group {name} is failing: {group.problem}"
+        for path in self._saver.damaged:
+            yield (
+                f"a damaged file in the state directory was renamed to {path.name}; "
+                "delete it to clear this warning"
+            )
+        yield from self._fleet.problems()
+        if self._saver.problem:
+            yield self._saver.problem
+        if self._outputs.problem:
+            yield self._outputs.problem
+
+    def _is_paused(self, group: GroupStatus) -> bool:
+        example = group.config.example()
+        return all(self._pauses.of_probe(example, probe) for probe in example.probes)
+
+
+def _gauge(name: str, help_text: str, points: list[Point]) -> Family:
+    return Family(name, "gauge", help_text, points)

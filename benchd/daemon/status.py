@@ -1,7 +1,6 @@
-"""Is it fine? The data behind the status page."""
+"""The data behind the status page, as `/api/status` returns it."""
 
-import time
-from collections import defaultdict, deque
+from collections import deque
 from typing import Any
 
 import msgspec
@@ -9,169 +8,163 @@ import msgspec
 from benchd import __version__
 from benchd.alarm.description import describe
 from benchd.alarm.detector import ALARM_SIGNALS, RegressionDetector
-from benchd.alarm.status import SignalStatus, recent_blocks, signal_statuses
-from benchd.config.probe import ProbeConfig
-from benchd.config.target import TargetConfig
-from benchd.core.events import (
-    AlarmCleared,
-    Entry,
-    Event,
-    Removed,
-    Resumed,
-    Skipped,
-)
-from benchd.core.record import Outcome, Record, SkipReason
+from benchd.alarm.status import SignalStatus, recent_blocks
+from benchd.core.clock import Clock
+from benchd.core.events import AlarmCleared, Entry, Removed
+from benchd.core.record import Record
 from benchd.core.samples import Sample
-from benchd.core.signals import SignalName
+from benchd.core.signals import SIGNALS, TTFT, SignalName
 from benchd.daemon.fleet import Fleet
+from benchd.daemon.probe_state import STATES
+from benchd.daemon.probe_status import ProbeStatus, probe_statuses
 from benchd.daemon.self_metrics import SelfMetrics
 from benchd.export.metrics import Metrics
 
-# The worst first.
-STATES = ("down", "silent", "regressed", "failing", "starting", "paused", "learning", "ok")
-KEPT_OUTCOMES, KEPT_LINES = 20, 20
-DOWN_AFTER, FAILING_FROM = 3, 2
+KEPT_ROWS = 20  # of failures, and of past alarms
+
+Json = dict[str, Any]
+_Blocks = list[tuple[float, float]]
 
 
-class _Heard:
+class RecentProblems:
+    """The latest failed requests, cleared alarms and energy source errors in the record stream."""
+
     def __init__(self) -> None:
-        self.at = 0.0
-        self.failed: deque[bool] = deque(maxlen=KEPT_OUTCOMES)
-        self.backing_off = False
-
-
-class Status:
-    def __init__(
-        self, fleet: Fleet, watch: RegressionDetector, metrics: Metrics, upkeep: SelfMetrics
-    ) -> None:
-        self._fleet, self._watch, self._metrics, self._upkeep = fleet, watch, metrics, upkeep
-        self._probes: dict[tuple[str, str | None], _Heard] = defaultdict(_Heard)
-        self._failures: deque[dict[str, Any]] = deque(maxlen=KEPT_LINES)
-        self._past_alarms: deque[AlarmCleared] = deque(maxlen=KEPT_LINES)
-        self._energy_problems: dict[str, str | None] = {}
+        self.failures: deque[Json] = deque(maxlen=KEPT_ROWS)
+        self.past_alarms: deque[AlarmCleared] = deque(maxlen=KEPT_ROWS)
+        self.energy_errors: dict[str, str | None] = {}  # by target
 
     def add(self, entry: Entry) -> None:
-        if isinstance(entry, Sample):
-            if entry.source == "energy":
-                self._energy_problems |= dict.fromkeys(entry.targets, entry.error)
-        elif isinstance(entry, Event):
-            self._add_event(entry)
-        elif entry.outcome is not Outcome.CANCELLED:
-            heard = self._probes[entry.target, entry.probe]
-            heard.failed.append(entry.outcome.failed)
-            heard.at, heard.backing_off = time.monotonic(), False
+        if isinstance(entry, Record):
             if entry.outcome.failed:
                 self._add_failure(entry)
-
-    def _add_event(self, event: Event) -> None:
-        match event:
-            case Skipped(reason=SkipReason.BACKOFF):
-                heard = self._probes[event.target, event.probe]
-                heard.at, heard.backing_off = time.monotonic(), True
-            case AlarmCleared():
-                self._past_alarms.appendleft(event)
-            case Resumed():
-                heard = self._probes[event.target, event.probe] = _Heard()
-                heard.at = time.monotonic()
-            case Removed():
-                self._probes.pop((event.target, event.probe), None)
-                self._energy_problems.pop(event.target, None)
+        elif isinstance(entry, Sample) and entry.source == "energy":
+            self.energy_errors |= dict.fromkeys(entry.targets, entry.error)
+        elif isinstance(entry, AlarmCleared):
+            self.past_alarms.appendleft(entry)
+        elif isinstance(entry, Removed):
+            self.energy_errors.pop(entry.target, None)
 
     def _add_failure(self, record: Record) -> None:
-        """Repeats are counted on one line, so that an outage does not push out all else."""
-        kind = {name: getattr(record, name) for name in ("target", "probe", "outcome", "error")}
-        same = next((line for line in self._failures if kind.items() <= line.items()), None)
-        if same:
-            self._failures.remove(same)
-        self._failures.appendleft(
-            kind | {"time": record.time, "count": same["count"] + 1 if same else 1}
-        )
+        """Repeats are counted in one row, so that an outage does not push out all other rows."""
+        failure = {
+            "target": record.target,
+            "probe": record.probe,
+            "outcome": record.outcome,
+            "error": record.error,
+        }
+        count = 1
+        for row in self.failures:
+            if failure.items() <= row.items():
+                count += row["count"]
+                self.failures.remove(row)
+                break
+        self.failures.appendleft(failure | {"time": record.time, "count": count})
 
-    def report(self) -> dict[str, Any]:
-        probes = [self._probe(target, probe) for target, probe in self._fleet.probes()]
-        probes.sort(key=lambda probe: STATES.index(probe["state"]))
-        empty, states = self._upkeep.empty_groups(), [probe["state"] for probe in probes]
-        if empty:
+
+class StatusReport:
+    """Builds the JSON of `/api/status`."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        detector: RegressionDetector,
+        metrics: Metrics,
+        self_metrics: SelfMetrics,
+        recent: RecentProblems,
+        clock: Clock,
+    ) -> None:
+        self._fleet, self._detector, self._metrics = fleet, detector, metrics
+        self._self_metrics, self._recent, self._clock = self_metrics, recent, clock
+
+    def build(self) -> Json:
+        probes = list(probe_statuses(self._fleet, self._detector))
+        probes.sort(key=lambda status: STATES.index(status.state))
+        states = [status.state for status in probes]
+        empty_groups = self._self_metrics.empty_groups()
+        if empty_groups:
             states.append("silent")
-        if not all(group.looked for group in self._upkeep.roster.groups.values()):
+        if self._self_metrics.is_discovering():
             states.append("starting")
         return {
             "v": 1,
             "version": __version__,
-            "time": time.time(),
-            "state": min(states, key=STATES.index, default="idle"),
-            "empty_groups": empty,
-            "problems": list(self._upkeep.problems()),
-            "probes": probes,
-            "past_alarms": [_past(event) for event in self._past_alarms],
-            "failures": list(self._failures),
+            "time": self._clock.wall(),
+            "state": min(states, key=STATES.index) if states else "idle",
+            "empty_groups": empty_groups,
+            "problems": list(self._self_metrics.problems()),
+            "signals": {
+                name: {"label": SIGNALS[name].label, "help": SIGNALS[name].help}
+                for name in ALARM_SIGNALS
+            },
+            "probes": [self._probe(status) for status in probes],
+            "past_alarms": [_past_alarm(event) for event in self._recent.past_alarms],
+            "failures": list(self._recent.failures),
         }
 
-    def _probe(self, target: TargetConfig, probe: ProbeConfig) -> dict[str, Any]:
-        key, server = (target.name, probe.name), self._metrics.detected.get(target.name)
-        rest, heard = self._fleet.rests.get(key), self._probes[key]
-        heard.at = max(heard.at, self._fleet.running_since(*key))
-        signals = signal_statuses(self._watch, target.name, probe, self._fleet.settings, bool(rest))
-        blocks = {signal: recent_blocks(self._watch, *key, signal) for signal in ALARM_SIGNALS}
-        return {
+    def _probe(self, status: ProbeStatus) -> Json:
+        target, probe = status.target, status.probe
+        server = self._metrics.detected(target.name)
+        blocks = {
+            name: recent_blocks(self._detector, target.name, probe.name, name)
+            for name in ALARM_SIGNALS
+        }
+        plotted = next(iter(status.signals), None)
+        report: Json = {
             "target": target.name,
             "group": target.group,
             "probe": probe.name,
             "labels": target.labels,
-            "state": "paused" if rest else _state(probe, heard, list(signals.values())),
-            "paused_until": rest.until if rest else None,
-            "backing_off": heard.backing_off and not rest,
-            **{fact: getattr(server, fact, None) for fact in ("backend", "model", "version")},
-            "signals": {name: _signal(name, own, blocks[name]) for name, own in signals.items()},
-            "ttft": blocks["ttft"],
-            "energy": self._energy(target) if target.energy else None,
+            "state": status.state,
+            "paused_until": status.pause.until if status.pause else None,
+            "backing_off": status.backing_off,
+            "backend": server.backend if server else None,
+            "model": server.model if server else None,
+            "version": server.version if server else None,
+            "signals": {
+                name: _signal(name, signal, blocks[name]) for name, signal in status.signals.items()
+            },
+            "plotted_signal": plotted,
+            "energy": self._energy(target.name) if target.energy else None,
         }
+        # The points of the plot are under the signal's name. Clients rely on TTFT's being there.
+        for name in (TTFT.name, plotted or TTFT.name):
+            report[name] = blocks[name]
+        return report
 
-    def _energy(self, target: TargetConfig) -> dict[str, Any]:
-        cost = self._metrics.costs.estimate(target.name)
+    def _energy(self, target: str) -> Json:
+        cost = self._metrics.costs.estimate(target)
         return {
             "watts": cost.watts if cost else None,
             "joules_per_output_token": cost.joules_per_token if cost else None,
             "basis": cost.basis if cost else None,
-            "problem": self._energy_problems.get(target.name),
+            "problem": self._recent.energy_errors.get(target),
         }
 
 
-def _state(probe: ProbeConfig, heard: _Heard, signals: list[SignalStatus]) -> str:
-    failed = list(heard.failed)
-    gap = 10 / probe.rate if probe.rate else 3600 if probe.open_loop else 2 * probe.pace
-    if time.monotonic() - heard.at > probe.timeout + gap + 10:
-        return "silent"
-    if not failed:
-        return "failing" if heard.backing_off else "starting"
-    if all(failed[-DOWN_AFTER:]):
-        return "down"
-    if any(own.alarm for own in signals):
-        return "regressed"
-    if any(own.blind for own in signals):
-        return "silent"
-    if heard.backing_off or sum(failed) >= FAILING_FROM:
-        return "failing"
-    return "learning" if signals and signals[0].learning else "ok"
-
-
-def _signal(
-    signal: SignalName, own: SignalStatus, blocks: list[tuple[float, float]]
-) -> dict[str, Any]:
-    fields, alarm = msgspec.structs.asdict(own), own.alarm
+def _signal(name: SignalName, status: SignalStatus, blocks: _Blocks) -> Json:
+    fields = msgspec.structs.asdict(status)
     fields["last_block_seconds"] = blocks[-1][1] if blocks else None
-    if alarm:
-        facts = {
-            name: getattr(alarm, name)
-            for name in ("raised_at", "onset", "ratio", "cause", "since", "evidence")
-        }
-        fields["alarm"] = facts | {
-            "summary": describe(signal, alarm.ratio, alarm.cause, alarm.since)
+    if alarm := status.alarm:
+        fields["alarm"] = {
+            "raised_at": alarm.raised_at,
+            "onset": alarm.onset,
+            "ratio": alarm.ratio,
+            "cause": alarm.cause,
+            "since": alarm.since,
+            "evidence": alarm.evidence,
+            "summary": describe(name, alarm.ratio, alarm.cause, alarm.since),
         }
     return fields
 
 
-def _past(event: AlarmCleared) -> dict[str, Any]:
-    summary = describe(event.signal, event.ratio, event.cause, event.since, past=True)
-    facts = {name: getattr(event, name) for name in ("target", "probe", "signal", "onset", "cause")}
-    return facts | {"cleared_at": event.time, "summary": summary}
+def _past_alarm(event: AlarmCleared) -> Json:
+    return {
+        "target": event.target,
+        "probe": event.probe,
+        "signal": event.signal,
+        "onset": event.onset,
+        "cause": event.cause,
+        "cleared_at": event.time,
+        "summary": describe(event.signal, event.ratio, event.cause, event.since, past=True),
+    }

@@ -1,4 +1,9 @@
-"""Decides what in the record stream is worth a log line. Pure."""
+"""Decides which entries of the record stream are worth a log line. It does no I/O.
+
+A probe or a scraped source is logged when its health changes, not for each request. A change needs
+IN_A_ROW results that differ from the logged state and that all succeed or all fail. Failures are
+logged at most once in QUIET_SECONDS, so that a flapping server cannot flood the log.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,51 +25,66 @@ from benchd.core.events import (
 )
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
-from benchd.daemon.pauses import pause_words
+from benchd.core.signals import SIGNALS
+from benchd.daemon.pauses import describe_pause
 
 IN_A_ROW = 3
-# What fails again, or in another way, may be flapping: say so once a minute at most.
 QUIET_SECONDS = 60.0
 
 
 class Health:
+    """The debounced health of one probe or source."""
+
     def __init__(self) -> None:
         self.state: str | None = None  # `ok`, or how it fails
-        self._against = 0
+        self._differing = 0  # results in a row that differ from the state
         self._last_was_ok = False
         self._failed_at: float | None = None
 
     def changes_to(self, state: str, now: float) -> bool:
+        """Takes one result, and returns whether that changes the state."""
         ok = state == "ok"
-        run = self._against if ok == self._last_was_ok else 0
-        self._against, self._last_was_ok = 0 if state == self.state else run + 1, ok
-        if self.state is not None and self._against < IN_A_ROW:
+        if state == self.state:
+            self._differing = 0
+        elif ok == self._last_was_ok:
+            self._differing += 1
+        else:
+            self._differing = 1
+        self._last_was_ok = ok
+        if self.state is not None and self._differing < IN_A_ROW:
             return False
         if not ok:
             if self._failed_at is not None and now - self._failed_at < QUIET_SECONDS:
                 return False
             self._failed_at = now
-        self.state, self._against = state, 0
+        self.state, self._differing = state, 0
         return True
 
 
 class TransitionLogger:
+    """Turns the record stream into log lines."""
+
     def __init__(self) -> None:
         self._probes: dict[tuple[str, str], Health] = defaultdict(Health)
         self._sources: dict[tuple[str, str], Health] = defaultdict(Health)
 
     def lines(self, entry: Entry, now: float) -> Iterator[tuple[int, str]]:
-        """Each with its logging level."""
+        """The lines for this entry, each with its logging level."""
         if isinstance(entry, Record):
             yield from self._of_request(entry, now)
         elif isinstance(entry, Sample):
             yield from self._of_sample(entry, now)
         else:
             if isinstance(entry, Removed):
-                self._probes.pop((entry.target, entry.probe or ""), None)
-                for source in () if entry.probe else ("server", "energy"):
-                    self._sources.pop((entry.target, source), None)
+                self._forget(entry)
             yield from _of_event(entry)
+
+    def _forget(self, removed: Removed) -> None:
+        if removed.probe:
+            self._probes.pop((removed.target, removed.probe), None)
+        else:
+            for source in ("server", "energy"):
+                self._sources.pop((removed.target, source), None)
 
     def _of_request(self, record: Record, now: float) -> Iterator[tuple[int, str]]:
         health, name = self._probes[record.target, record.probe], f"{record.target}/{record.probe}"
@@ -75,7 +95,7 @@ class TransitionLogger:
                 yield INFO, f"{name} is up"
 
     def _of_sample(self, sample: Sample, now: float) -> Iterator[tuple[int, str]]:
-        what = "its energy" if sample.source == "energy" else "its own metrics"
+        what = "GPU energy" if sample.source == "energy" else "the server's metrics"
         for target in sample.targets:
             health = self._sources[target, sample.source]
             first = health.state is None
@@ -83,7 +103,7 @@ class TransitionLogger:
                 if sample.error:
                     yield WARNING, f"{target}: cannot read {what} from {sample.error}"
                 elif not first:
-                    yield INFO, f"{target}: can read {what} again"
+                    yield INFO, f"{target}: reading {what} works again"
 
 
 def _of_event(event: Event) -> Iterator[tuple[int, str]]:
@@ -96,16 +116,14 @@ def _of_event(event: Event) -> Iterator[tuple[int, str]]:
     elif isinstance(event, Removed) and not event.probe:
         yield INFO, f"{event.target} is no longer a target"
     elif isinstance(event, Paused):
-        yield INFO, f"{event.target}/{event.probe} is paused {pause_words(event.until)}"
+        yield INFO, f"{event.target}/{event.probe} is {describe_pause(event.until)}"
     elif isinstance(event, Resumed):
-        yield INFO, f"{event.target}/{event.probe} is resumed"
+        yield INFO, f"{event.target}/{event.probe} has resumed sending requests"
     elif isinstance(event, BaselineAccepted):
-        yield INFO, f"{event.target}/{event.probe}: its latency now is accepted as its baseline"
+        yield INFO, f"{event.target}/{event.probe}: the current latency is now the baseline"
     elif isinstance(event, AlarmCleared):
-        yield (
-            INFO,
-            f"{event.target}/{event.probe}: the {str(event.signal).upper()} alarm has cleared",
-        )
+        label = SIGNALS[event.signal].label
+        yield INFO, f"{event.target}/{event.probe}: the {label} alarm has cleared"
     elif isinstance(event, AlarmRaised):
         what = describe(event.signal, event.ratio, event.cause, event.since, event.evidence)
         yield WARNING, f"{event.target}/{event.probe}: {what}"

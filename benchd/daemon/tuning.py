@@ -3,13 +3,25 @@
 from typing import NamedTuple
 
 from benchd.config.probe import DEFAULT_INTERVAL
+from benchd.daemon.probe_state import RECOVERY_SECONDS
+from benchd.export.jsonl import FLUSH_EVERY
 from benchd.load.target import DEFAULT_TARGET_TUNING, TargetTuning
 from benchd.scrape.scraper import POLL_EVERY
 
 
 class DaemonTuning(NamedTuple):
-    """All times are seconds."""
+    """How often the daemon does its periodic work, and how long it waits. All are seconds."""
 
     stagger: float = DEFAULT_INTERVAL  # the starts of targets and probes are spread over this
     scrape_every: float = POLL_EVERY
+    apply_pauses_every: float = 1.0  # pauses expire, and active hours begin and end
+    check_files_every: float = 2.0  # the configuration file, and the files that it names
+    retry_reload_after: float = 30.0  # a rejected configuration may name a file that comes later
+    prepare_timeout: float = 300.0  # a tokenizer may have to be downloaded
+    recover_after: float = RECOVERY_SECONDS  # of good requests, for a `failing` probe
+    flush_records_every: float = FLUSH_EVERY
+    save_every: float = 60.0
+    save_timeout: float = 20.0
+    drain_timeout: float = 3.0  # at exit, for the open requests
+    final_save_timeout: float = 1.5  # at exit
     target: TargetTuning = DEFAULT_TARGET_TUNING

@@ -1,4 +1,4 @@
-"""The daemon's own port."""
+"""The daemon's web port: the status page, the metrics, the health checks and the admin API."""
 
 import asyncio
 import contextlib
@@ -13,37 +13,45 @@ from aiohttp.typedefs import Handler
 from benchd.core.errors import UserError
 from benchd.core.json_limits import DECODE_ERRORS
 from benchd.daemon.admin import AdminApi, PauseRequest
-from benchd.daemon.auth import WebAuth
+from benchd.daemon.auth import WebAuth, has_admin_token
 from benchd.daemon.pauses import Scope
 from benchd.daemon.reload import Reloader
-from benchd.daemon.status import Status
+from benchd.daemon.status import StatusReport
 from benchd.export import prometheus
-from benchd.export.metrics import Metrics
+from benchd.export.outputs import Outputs
 
 _ASSETS = {"/": "index.html", "/status.js": "status.js", "/status.css": "status.css"}
-_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
-_SAFETY = {
+_CONTENT_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
+_SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-
-
-_OPEN = ("/-/healthy", "/-/ready")  # a kubelet has no password
+_HEALTH_PATHS = ("/-/healthy", "/-/ready")  # a kubelet has no password
 
 S = TypeVar("S", bound=Scope)
 
 
 def application(
-    guard: WebAuth, metrics: Metrics, status: Status, orders: AdminApi, reloader: Reloader
+    auth: WebAuth,
+    admin_token: str | None,
+    outputs: Outputs,
+    status: StatusReport,
+    admin: AdminApi,
+    reloader: Reloader,
 ) -> web.Application:
+    """Without an `admin_token`, every request that would change something is refused."""
+
     @web.middleware
-    async def let_in(request: web.Request, handler: Handler) -> web.StreamResponse:
-        given = request.headers.get("Authorization", "")
-        if request.method not in ("GET", "HEAD") and not guard.may_change(given):
-            return _json({"error": "this needs the token in the daemon's state folder"}, 401)
-        if request.path not in _OPEN and not guard.may_read(given):
-            refusal = _json({"error": "this needs the daemon's password or its token"}, 401)
+    async def authenticate(request: web.Request, handler: Handler) -> web.StreamResponse:
+        authorization = request.headers.get("Authorization", "")
+        if has_admin_token(authorization, admin_token):
+            return await handler(request)
+        if request.method not in ("GET", "HEAD"):
+            error = "this request needs the admin token, from the daemon's state directory"
+            return _json({"error": error}, 401)
+        if request.path not in _HEALTH_PATHS and not auth.may_read(authorization):
+            refusal = _json({"error": "this request needs the web password or admin token"}, 401)
             refusal.headers["WWW-Authenticate"] = 'Basic realm="benchd", charset="UTF-8"'
             return refusal
         return await handler(request)
@@ -51,51 +59,57 @@ def application(
     async def asset(request: web.Request) -> web.Response:
         name = _ASSETS[request.path]
         text = (resources.files("benchd.daemon") / "page" / name).read_text(encoding="utf-8")
-        return web.Response(text=text, content_type=_TYPES[name.split(".")[1]], headers=_SAFETY)
+        content_type = _CONTENT_TYPES[name.rpartition(".")[2]]
+        return web.Response(text=text, content_type=content_type, headers=_SECURITY_HEADERS)
 
-    async def fine(request: web.Request) -> web.Response:
+    async def healthy(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def report(request: web.Request) -> web.Response:
-        return _json(status.report())
+        return _json(status.build())
 
     async def scrape(request: web.Request) -> web.StreamResponse:
         accept = request.headers.get("Accept", "")
-        content_type, pieces = prometheus.render(metrics.families(), accept)
+        content_type, pieces = prometheus.render(outputs.families(), accept)
         response = web.StreamResponse(headers={"Content-Type": content_type})
         with contextlib.suppress(ConnectionError):
             await response.prepare(request)
-            for piece in pieces if request.method == "GET" else ():
-                await response.write(piece)
-                await asyncio.sleep(0)  # replies may be waiting
+            if request.method == "GET":  # and not HEAD
+                for piece in pieces:
+                    await response.write(piece)
+                    await asyncio.sleep(0)  # replies may be waiting
         return response
 
     async def reload(request: web.Request) -> web.Response:
-        problem = await reloader.ask()
+        problem = await reloader.request()
         return _json({"error": problem}, 500) if problem else _json({"reloaded": True})
 
-    def order(kind: type[S], carry_out: Callable[[S], Awaitable[dict[str, Any]]]) -> Handler:
+    def admin_handler(
+        kind: type[S], carry_out: Callable[[S], Awaitable[dict[str, Any]]]
+    ) -> Handler:
         async def handle(request: web.Request) -> web.Response:
             try:
-                asked = msgspec.json.decode(await request.read() or b"{}", type=kind)
-                return _json(await asyncio.shield(carry_out(asked)))
+                body = msgspec.json.decode(await request.read() or b"{}", type=kind)
+                return _json(await asyncio.shield(carry_out(body)))
             except (*DECODE_ERRORS, UserError) as error:
                 return _json({"error": str(error)}, 400)
 
         return handle
 
-    app = web.Application(middlewares=[let_in])
+    app = web.Application(middlewares=[authenticate])
     app.add_routes([web.get(path, asset) for path in _ASSETS])
-    app.add_routes([web.get(path, fine) for path in _OPEN])
+    app.add_routes([web.get(path, healthy) for path in _HEALTH_PATHS])
     app.router.add_get("/metrics", scrape)
     app.router.add_get("/api/status", report)
     app.router.add_post("/-/reload", reload)
-    app.router.add_post("/api/baseline/accept", order(Scope, orders.accept))
-    app.router.add_post("/api/pause", order(PauseRequest, orders.pause))
-    app.router.add_post("/api/resume", order(Scope, orders.resume))
+    app.router.add_post("/api/baseline/accept", admin_handler(Scope, admin.accept))
+    app.router.add_post("/api/pause", admin_handler(PauseRequest, admin.pause))
+    app.router.add_post("/api/resume", admin_handler(Scope, admin.resume))
     return app
 
 
 def _json(content: object, status: int = 200) -> web.Response:
     body = msgspec.json.encode(content)
-    return web.Response(body=body, status=status, content_type="application/json", headers=_SAFETY)
+    return web.Response(
+        body=body, status=status, content_type="application/json", headers=_SECURITY_HEADERS
+    )

@@ -23,7 +23,7 @@ class _Entry(Section, frozen=True, forbid_unknown_fields=True):
 
 
 def read_targets(path: Path, match: Mapping[str, str]) -> list[DiscoveredTarget]:
-    """Raises UserError. An empty file is one too, since it may be half written."""
+    """Raises UserError. An empty file is an error too, since it may be half written."""
     if path.suffix.lower() != ".json":
         return list(_matching(load(path, tuple[_Entry, ...]), match))
     try:
@@ -37,7 +37,8 @@ def _matching(entries: Iterable[_Entry], match: Mapping[str, str]) -> Iterator[D
     for entry in entries:
         labels = entry.labels or {}
         if match.items() <= labels.items():
-            # Those such as __scheme__ tell Prometheus how to scrape. They must not steer a secret.
+            # Labels such as __scheme__ tell Prometheus how to scrape. They must not decide where
+            # benchd sends a secret.
             kept = {k: v for k, v in labels.items() if not (k in OWN_LABELS or k.startswith("__"))}
             yield from (
                 DiscoveredTarget(each.strip(), each.strip(), None, kept)
@@ -46,6 +47,8 @@ def _matching(entries: Iterable[_Entry], match: Mapping[str, str]) -> Iterator[D
 
 
 class Files:
+    """Lists the targets in `file_sd` files, and rereads only the files that have changed."""
+
     def __init__(self, config: FileSd) -> None:
         self._config = config
         self._known: dict[Path, tuple[FileStamp, list[DiscoveredTarget]]] = {}

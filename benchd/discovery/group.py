@@ -1,22 +1,25 @@
-"""The targets of one group, as far as they are known."""
+"""A discovered group: a source of addresses, and the template that makes targets of them."""
+
+from pathlib import Path
 
 from benchd.config.discovery import DiscoveredTarget, GroupConfig
 from benchd.config.target import TargetConfig
 from benchd.core.errors import UserError
 from benchd.core.text import printable
 from benchd.discovery.file_sd import Files
-from benchd.discovery.kubernetes import Pods
+from benchd.discovery.kubernetes import SERVICE_ACCOUNT, Pods
 
 
 class Group:
-    def __init__(self, config: GroupConfig) -> None:
+    """The last known targets of one group. `problem` says what went wrong in the last read."""
+
+    def __init__(self, config: GroupConfig, service_account: Path = SERVICE_ACCOUNT) -> None:
         self.config = config
         self.found: list[DiscoveredTarget] = []
         self.problem: str | None = None
-        self.looked = False  # set by whoever takes its targets, once that is done
         self._source: Pods | Files
         if config.kubernetes:
-            self._source = Pods(config.kubernetes)
+            self._source = Pods(config.kubernetes, service_account)
         else:
             assert config.file_sd is not None
             self._source = Files(config.file_sd)
@@ -24,30 +27,42 @@ class Group:
     def has_source_of(self, other: GroupConfig) -> bool:
         return (self.config.kubernetes, self.config.file_sd) == (other.kubernetes, other.file_sd)
 
+    def reconfigure(self, config: GroupConfig) -> None:
+        """Takes a new template that has the same source, and keeps the addresses found so far."""
+        self.config = config
+
     def has(self, target: TargetConfig) -> bool:
         return target.name.startswith(f"{self.config.group}/")
 
     async def look(self) -> None:
-        """A source that fails leaves the last known targets in place."""
+        """Reads the source. A source that fails leaves the last known targets in place."""
         try:
             listed, problem = await self._source.list()
-            found = sorted({each.name: each for each in reversed(listed)}.values())
+            by_name: dict[str, DiscoveredTarget] = {}
+            for each in listed:
+                by_name.setdefault(each.name, each)  # the first of a name wins
+            found = sorted(by_name.values())
             if len(found) > self.config.max_targets:
                 most = self.config.max_targets
-                raise UserError(f"it lists {len(found):,} targets, and max_targets is {most:,}")
-            self.found, problem = found, problem or _made(self.config, found)[1]
+                raise UserError(
+                    f"the source lists {len(found):,} targets, and max_targets is {most:,}"
+                )
+            self.found = found
+            _, invalid_target = _make_targets(self.config, found)
+            problem = problem or invalid_target
         except UserError as error:
             problem = str(error)
         self.problem = problem and printable(problem)
 
     def targets(self, template: GroupConfig | None = None) -> list[TargetConfig]:
-        return _made(template or self.config, self.found)[0]
+        targets, _ = _make_targets(template or self.config, self.found)
+        return targets
 
 
-def _made(
+def _make_targets(
     template: GroupConfig, found: list[DiscoveredTarget]
 ) -> tuple[list[TargetConfig], str | None]:
-    """One that is no valid target is left out, and never quoted: it may hold a password."""
+    """Also returns why an address was left out. It is never quoted: it may hold a password."""
     targets, problem = [], None
     for each in found:
         try:

@@ -19,8 +19,8 @@ from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure, OutOfResources
 from benchd.transport.http import HttpClient
 
-ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-TIMEOUT = 10.0
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+TIMEOUT = 10.0  # seconds
 MAX_LIST_BYTES = 64 << 20
 
 
@@ -65,14 +65,14 @@ class _PodList(Struct):
 
 
 def ready_pods(page: bytes | bytearray, port: str | None) -> Listing:
-    """No I/O. Raises UserError."""
+    """Parses the API's list of pods. Raises UserError."""
     try:
         check_json(page)
         pods = msgspec.json.decode(page, type=_PodList).items or []
     except OverLimit as error:
-        raise UserError(f"its list of pods {error}") from None
+        raise UserError(f"the Kubernetes API's list of pods {error}") from None
     except DECODE_ERRORS as error:
-        raise UserError(f"its answer is not a list of pods: {error}") from None
+        raise UserError(f"the Kubernetes API's response is not a list of pods: {error}") from None
     found, problem = [], None
     for pod in filter(_is_serving, pods):
         name, status = pod.metadata.name, pod.status
@@ -80,7 +80,8 @@ def ready_pods(page: bytes | bytearray, port: str | None) -> Listing:
             node = _bracketed(status.host_ip) or None
             found.append(DiscoveredTarget(name, f"{_bracketed(status.pod_ip)}:{number}", node))
         else:
-            problem = f"the pod {name} declares no port {port or 'at all'}; set port to a number"
+            missing = f"no port named {port}" if port else "no TCP port"
+            problem = f"pod {name} declares {missing}; set kubernetes.port to a port number"
     return Listing(found, problem)
 
 
@@ -90,12 +91,14 @@ def _is_serving(pod: _Pod) -> bool:
     return ready and bool(pod.status.pod_ip) and pod.metadata.deletion_timestamp is None
 
 
-def _port_of(pod: _Pod, asked: str | None) -> int | None:
-    if asked and asked.isdigit():
-        return int(asked)
+def _port_of(pod: _Pod, wanted: str | None) -> int | None:
+    if wanted and wanted.isdigit():
+        return int(wanted)
     ports = [port for each in pod.spec.containers for port in each.ports if port.protocol == "TCP"]
-    named = [port for port in ports if port.name == (asked or "http")]
-    return next((port.container_port for port in (named if asked else named or ports)), None)
+    named = [port for port in ports if port.name == (wanted or "http")]
+    if named:
+        return named[0].container_port
+    return ports[0].container_port if ports and not wanted else None
 
 
 def _bracketed(ip: str) -> str:
@@ -103,12 +106,14 @@ def _bracketed(ip: str) -> str:
 
 
 class Pods:
-    def __init__(self, config: Kubernetes) -> None:
-        self._config = config
+    """Lists pods through the Kubernetes API. `service_account` holds the pod's own credentials."""
+
+    def __init__(self, config: Kubernetes, service_account: Path) -> None:
+        self._config, self._service_account = config, service_account
 
     async def list(self) -> Listing:
         """Raises UserError."""
-        endpoint, namespace = await read_in_thread(self._access)
+        endpoint, namespace = await read_in_thread(self._endpoint_and_namespace)
         # Version 0 comes from the API server's cache, and so costs etcd nothing.
         query = f"labelSelector={quote(self._config.selector)}&resourceVersion=0"
         path = f"/api/v1/namespaces/{quote(namespace)}/pods?{query}"
@@ -116,22 +121,27 @@ class Pods:
             async with asyncio.timeout(TIMEOUT):
                 page = await HttpClient(endpoint).fetch(path, limit=MAX_LIST_BYTES)
         except TimeoutError:
-            raise UserError(f"the Kubernetes API gave no answer within {TIMEOUT:g} s") from None
+            raise UserError(f"the Kubernetes API did not respond within {TIMEOUT:g} s") from None
         except (Failure, OutOfResources) as error:
-            raise UserError(f"the Kubernetes API: {endpoint.printable(str(error))}") from None
+            reason = endpoint.printable(str(error))
+            raise UserError(f"cannot reach the Kubernetes API: {reason}") from None
         if page.status != 200:
-            words = endpoint.printable(error_text(bytes(page.body)))
-            raise UserError(f"the Kubernetes API answers HTTP {page.status}: {words}")
+            message = endpoint.printable(error_text(bytes(page.body)))
+            raise UserError(f"the Kubernetes API returned HTTP {page.status}: {message}")
         return await read_in_thread(lambda: ready_pods(page.body, self._config.port))
 
-    def _access(self) -> tuple[Endpoint, str]:
+    def _endpoint_and_namespace(self) -> tuple[Endpoint, str]:
         """Read each time: Kubernetes replaces a pod's token within the hour."""
         config = self._config
         url, auth, tls = config.api, config.auth, config.tls
         if url is None:  # the pod's own token goes to its own cluster, and nowhere else
             if not (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
-                raise UserError("benchd is not in a cluster; set kubernetes.api and its auth")
+                raise UserError(
+                    "benchd is not running in a Kubernetes cluster; "
+                    "set kubernetes.api and kubernetes.auth"
+                )
             url = f"https://{_bracketed(host)}:{os.environ.get('KUBERNETES_SERVICE_PORT', 443)}"
-            auth, tls = Auth(token_file=ACCOUNT / "token"), TlsConfig(ca_file=ACCOUNT / "ca.crt")
+            auth = Auth(token_file=self._service_account / "token")
+            tls = TlsConfig(ca_file=self._service_account / "ca.crt")
         endpoint = endpoint_of(TargetConfig(url=url, name="the Kubernetes API", auth=auth, tls=tls))
-        return endpoint, config.namespace or read_secret(None, ACCOUNT / "namespace")
+        return endpoint, config.namespace or read_secret(None, self._service_account / "namespace")

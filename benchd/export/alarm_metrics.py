@@ -1,51 +1,59 @@
-"""The alarm's series."""
+"""The regression detector's metrics."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from benchd.alarm.status import SignalStatus
-from benchd.export.families import Family, Labels
+from benchd.export.families import Family, Labels, Point
 
+# The name, the help text, and the value for a signal. A value of None leaves the series out.
 _GAUGES: tuple[tuple[str, str, Callable[[SignalStatus], float | None]], ...] = (
     (
-        "baseline_learning",
-        "Whether there is no baseline to judge by yet.",
-        lambda s: int(s.learning),
-    ),
-    ("baseline_seconds", "The typical latency that was learned.", lambda s: s.baseline_seconds),
-    (
-        "regression_active",
-        "Whether the alarm is up.",
-        lambda s: None if s.learning else int(bool(s.alarm)),
-    ),
-    ("regression_ratio", "The typical latency now, over the baseline.", lambda s: s.ratio),
-    (
-        "regression_threshold_ratio",
-        "The smallest lasting slowdown that would be caught.",
-        lambda s: s.threshold_ratio,
+        "benchd_baseline_learning",
+        "1 while the probe is still learning its latency baseline for this signal, otherwise 0.",
+        lambda status: int(status.learning),
     ),
     (
-        "regression_onset_timestamp_seconds",
-        "When the slowdown began.",
-        lambda s: s.alarm.onset if s.alarm else None,
+        "benchd_baseline_seconds",
+        "The baseline of this signal: the typical latency that benchd learned, in seconds.",
+        lambda status: status.baseline_seconds,
+    ),
+    (
+        "benchd_regression_active",
+        "1 while a latency regression alarm is active for this signal, otherwise 0.",
+        lambda status: None if status.learning else int(status.alarm is not None),
+    ),
+    (
+        "benchd_regression_ratio",
+        "The current typical latency of this signal divided by its baseline.",
+        lambda status: status.ratio,
+    ),
+    (
+        "benchd_regression_threshold_ratio",
+        "The smallest sustained slowdown that would raise an alarm, as a ratio to the baseline.",
+        lambda status: status.threshold_ratio,
+    ),
+    (
+        "benchd_regression_onset_timestamp_seconds",
+        "Unix time at which the slowdown of the active alarm began.",
+        lambda status: status.alarm.onset if status.alarm else None,
     ),
 )
 
 
-def regression_families(standings: Iterable[tuple[Labels, SignalStatus]]) -> list[Family]:
-    standings = list(standings)
-    families = [
-        Family(
-            f"benchd_{name}",
-            "gauge",
-            about,
-            [(labels, value) for labels, own in standings if (value := read(own)) is not None],
-        )
-        for name, about, read in _GAUGES
-    ]
+def regression_families(statuses: Sequence[tuple[Labels, SignalStatus]]) -> list[Family]:
+    """`statuses` has the labels and the status of each signal of each probe."""
+    families = []
+    for name, help_text, read in _GAUGES:
+        values = ((labels, read(status)) for labels, status in statuses)
+        points = [Point(labels, value) for labels, value in values if value is not None]
+        families.append(Family(name, "gauge", help_text, points))
     causes = [
-        ({**labels, "cause": own.alarm.cause, "since": own.alarm.since or ""}, 1)
-        for labels, own in standings
-        if own.alarm
+        Point({**labels, "cause": status.alarm.cause, "since": status.alarm.since or ""}, 1)
+        for labels, status in statuses
+        if status.alarm
     ]
-    about = "The alarm's likely cause, and the change of the server that it followed."
-    return [*families, Family("benchd_regression_info", "gauge", about, causes)]
+    help_text = (
+        "Always 1 while an alarm is active. The labels give its likely cause, "
+        "and the server change, if any, that preceded the slowdown."
+    )
+    return [*families, Family("benchd_regression_info", "gauge", help_text, causes)]

@@ -1,4 +1,4 @@
-"""Metrics in a form that Prometheus and OTLP are both rendered from."""
+"""The data model of metrics, from which both the Prometheus page and OTLP exports are rendered."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 
 
 class Exemplar(NamedTuple):
+    """One observation of a histogram, with the trace that it came from."""
+
     value: float
     time: float
     trace_id: str
@@ -33,12 +35,14 @@ class Buckets:
                 self.exemplars[bucket] = Exemplar(value, *exemplar)
 
     def __copy__(self) -> "Buckets":
-        twin = Buckets(self.bounds)
-        twin.counts, twin.sum, twin.exemplars = self.counts.copy(), self.sum, self.exemplars.copy()
-        return twin
+        copied = Buckets(self.bounds)
+        copied.counts = self.counts.copy()
+        copied.sum = self.sum
+        copied.exemplars = self.exemplars.copy()
+        return copied
 
     def add_all(self, values: list[float]) -> None:
-        """For a value a token: sorting in C is cheaper than a look-up for each in Python."""
+        """For per-token values: one sort in C is cheaper than a search for each value in Python."""
         ordered, start = sorted(values), 0
         while start < len(ordered):
             bucket = bisect_left(self.bounds, ordered[start])
@@ -50,10 +54,21 @@ class Buckets:
 
 
 Labels = Mapping[str, str | int]
-Point = tuple[Labels, float | Buckets]
+
+
+class Point(NamedTuple):
+    """The current value of one series."""
+
+    labels: Labels
+    value: float | Buckets
+    # For a counter or histogram that can restart while benchd runs: the Unix time at which its
+    # present count began. OTLP backends tell a restart from a falling count by this.
+    start_time: float | None = None
 
 
 class Family(NamedTuple):
+    """A metric and all of its series."""
+
     name: str
     kind: Literal["counter", "gauge", "histogram"]
     help: str

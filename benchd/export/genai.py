@@ -1,17 +1,17 @@
-"""Records in the names of OpenTelemetry's GenAI conventions, version 1.41."""
+"""Span attributes and histograms, named as in OpenTelemetry's GenAI conventions, version 1.41."""
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.config.url import parse_url
-from benchd.core.record import Outcome, Record
-from benchd.core.signals import DURATION, TTFT
-from benchd.export.families import Buckets, Family
-from benchd.export.metrics import GAP_BOUNDS
+from benchd.core.clock import Clock
+from benchd.core.record import Detail, Outcome, Record
+from benchd.core.signals import DURATION, SIGNALS, TTFT
+from benchd.export.families import Buckets, Family, Point
+from benchd.export.probe_metrics import GAP_BOUNDS
 
 SCHEMA_URL = "https://opentelemetry.io/schemas/1.41.1"
 
@@ -20,25 +20,41 @@ _FIRST_CHUNK = "gen_ai.client.operation.time_to_first_chunk"
 _CHUNK_GAP = "gen_ai.client.operation.time_per_output_chunk"
 _TOKENS = "gen_ai.client.token.usage"
 _HISTOGRAMS = {
-    _DURATION: ("GenAI operation duration.", "s", DURATION.buckets),
-    _FIRST_CHUNK: ("Time to the first chunk of any kind.", "s", TTFT.buckets),
-    _CHUNK_GAP: ("Time between chunks of output.", "s", GAP_BOUNDS),
-    _TOKENS: ("Input and output tokens used.", "{token}", tuple(4.0**n for n in range(14))),
+    _DURATION: ("Seconds from sending a request to the end of its reply.", "s", DURATION.buckets),
+    _FIRST_CHUNK: (
+        "Seconds from sending a request to its first chunk, even an empty one.",
+        "s",
+        TTFT.buckets,
+    ),
+    _CHUNK_GAP: ("Seconds between consecutive chunks of output.", "s", GAP_BOUNDS),
+    _TOKENS: ("Input or output tokens per request.", "{token}", tuple(4.0**n for n in range(14))),
 }
 _SAMPLING_FIELDS = {
     **dict.fromkeys(("temperature", "top_p", "top_k"), float),
     **dict.fromkeys(("frequency_penalty", "presence_penalty"), float),
     "seed": int,
 }
+# The span's own length already gives the duration.
+_SPAN_SIGNALS = [signal for signal in SIGNALS.values() if signal is not DURATION]
+
+_Attribute = tuple[str, str]
+
+
+class _Series(NamedTuple):
+    name: str
+    attributes: dict[str, Any]
+    buckets: Buckets
+    start_time: float
 
 
 class GenAi:
-    """The attributes and histograms of one probe."""
+    """The span attributes and GenAI histograms of one probe."""
 
-    def __init__(self, target: TargetConfig, probe: ProbeConfig) -> None:
+    def __init__(self, target: TargetConfig, probe: ProbeConfig, clock: Clock) -> None:
         address, _ = parse_url(target.url)
+        self._clock = clock
         self._extra = probe.extra
-        self._place: dict[str, Any] = {
+        self._probe_attributes: dict[str, Any] = {
             "server.address": address.host,
             "server.port": address.port,
             "benchd.target": target.name,
@@ -46,53 +62,52 @@ class GenAi:
             **({"benchd.group": target.group} if target.group else {}),
             **{f"benchd.label.{name}": value for name, value in target.labels.items()},
         }
-        self._identity: dict[str, Any] = {}
-        self._histograms: dict[tuple[str, tuple[tuple[str, str], ...]], Buckets] = {}
+        self._api: tuple[str, str] | None = None  # the backend and the operation
+        self._server_model: str | None = None
+        self._series: dict[tuple[str, str, _Attribute | None], _Series] = {}
 
     def add(self, record: Record) -> None:
         detail = record.detail
         if detail is None or record.outcome is Outcome.CANCELLED:
             return
-        identity = self._identify(record)
-        if identity != self._identity and record.model is None:
-            self._histograms = {}  # a new model starts new series
-        self._identity = identity
-        error = [("error.type", str(record.outcome))] if record.outcome.failed else []
-        self._histogram(_DURATION, *error).add(
-            detail.ended_after if error else record.duration_seconds
-        )
-        if error:
+        self._drop_outdated_series(record, detail)
+        if record.outcome.failed:
+            error = ("error.type", str(record.outcome))
+            self._histogram(_DURATION, detail, error).add(detail.ended_after)
             return
-        self._histogram(_FIRST_CHUNK).add(detail.first_chunk_seconds)
-        self._histogram(_CHUNK_GAP).add_all(detail.chunk_gaps)
+        self._histogram(_DURATION, detail).add(record.duration_seconds)
+        self._histogram(_FIRST_CHUNK, detail).add(detail.first_chunk_seconds)
+        self._histogram(_CHUNK_GAP, detail).add_all(detail.chunk_gaps)
         for kind, tokens in _usage(record).items():
-            self._histogram(_TOKENS, ("gen_ai.token.type", kind)).add(tokens)
+            self._histogram(_TOKENS, detail, ("gen_ai.token.type", kind)).add(tokens)
 
-    def families(self) -> Iterator[Family]:
-        for (name, more), buckets in list(self._histograms.items()):
-            about, unit, _ = _HISTOGRAMS[name]
-            yield Family(name, "histogram", about, [(self._identity | dict(more), buckets)], unit)
+    def families(self) -> list[Family]:
+        families = []
+        for series in self._series.values():
+            help_text, unit, _ = _HISTOGRAMS[series.name]
+            point = Point(series.attributes, series.buckets, series.start_time)
+            families.append(Family(series.name, "histogram", help_text, [point], unit))
+        return families
 
     def span_attributes(self, record: Record, with_prompt: bool) -> dict[str, Any]:
         detail = record.detail
         assert detail is not None
-        stop = self._extra.get("stop")
-        attributes = self._identify(record) | {
+        attributes = self._common_attributes(detail) | {
             "gen_ai.request.stream": record.stream,
             "gen_ai.request.max_tokens": detail.request.output_tokens,
-            "gen_ai.request.stop_sequences": stop
-            and [str(word) for word in (stop if isinstance(stop, list) else [stop])],
+            "gen_ai.request.stop_sequences": _stop_sequences(self._extra.get("stop")),
             "gen_ai.response.id": detail.response_id or None,
             "gen_ai.response.finish_reasons": record.finish_reason and [record.finish_reason],
             "gen_ai.response.time_to_first_chunk": detail.first_chunk_seconds,
             "gen_ai.usage.cache_read.input_tokens": record.cached_tokens,
             "error.type": str(record.outcome) if record.outcome.failed else None,
             "benchd.outcome": str(record.outcome),
-            "benchd.ttft_seconds": record.ttft_seconds,
-            "benchd.tpot_seconds": record.tpot_seconds,
             "benchd.lag_seconds": record.lag_seconds,
             "benchd.late": record.late,
         }
+        for signal in _SPAN_SIGNALS:
+            # Not `signal.read`: a span also shows what a failed request had measured so far.
+            attributes[f"benchd.{signal.field}"] = getattr(record, signal.field)
         attributes |= {f"gen_ai.usage.{kind}_tokens": n for kind, n in _usage(record).items()}
         for field, kind in _SAMPLING_FIELDS.items():
             if isinstance(value := self._extra.get(field), int | float) and abs(value) < 2**63:
@@ -105,19 +120,41 @@ class GenAi:
             attributes["gen_ai.input.messages"] = msgspec.json.encode([message]).decode()
         return {name: value for name, value in attributes.items() if value is not None}
 
-    def _identify(self, record: Record) -> dict[str, Any]:
-        assert record.detail is not None
-        return self._place | {
-            "gen_ai.operation.name": record.detail.operation,
-            "gen_ai.provider.name": record.detail.backend,
-            "gen_ai.request.model": record.detail.model,
+    def _common_attributes(self, detail: Detail) -> dict[str, Any]:
+        return self._probe_attributes | {
+            "gen_ai.operation.name": detail.operation,
+            "gen_ai.provider.name": detail.backend,
+            "gen_ai.request.model": detail.model,
         }
 
-    def _histogram(self, name: str, *attributes: tuple[str, str]) -> Buckets:
-        attributes += (("gen_ai.request.model", self._identity["gen_ai.request.model"]),)
-        if (name, attributes) not in self._histograms:
-            self._histograms[name, attributes] = Buckets(_HISTOGRAMS[name][2])
-        return self._histograms[name, attributes]
+    def _drop_outdated_series(self, record: Record, detail: Detail) -> None:
+        """Otherwise each new backend or model of the server would add series for ever."""
+        api = detail.backend, detail.operation
+        if api != self._api:
+            self._api = api
+            self._series = {}
+        # A record names a model only if the probe chose it, and then the server has not changed.
+        if record.model is None and detail.model != self._server_model:
+            if self._server_model is not None:
+                self._series = {}
+            self._server_model = detail.model
+
+    def _histogram(self, name: str, detail: Detail, attribute: _Attribute | None = None) -> Buckets:
+        key = name, detail.model, attribute
+        if key not in self._series:
+            attributes = self._common_attributes(detail)
+            if attribute:
+                attributes.update([attribute])
+            _, _, bounds = _HISTOGRAMS[name]
+            self._series[key] = _Series(name, attributes, Buckets(bounds), self._clock.wall())
+        return self._series[key].buckets
+
+
+def _stop_sequences(stop: object) -> list[str] | None:
+    if not stop:
+        return None
+    sequences = stop if isinstance(stop, list) else [stop]
+    return [str(sequence) for sequence in sequences]
 
 
 def _usage(record: Record) -> dict[str, int]:

@@ -1,13 +1,12 @@
 """benchd's metrics, kept up to date from the record stream."""
 
-import copy
 import platform
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from benchd import __version__
 from benchd.config.target import TargetConfig
+from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.events import (
     Entry,
     Event,
@@ -20,175 +19,132 @@ from benchd.core.events import (
     ServerEvent,
     Skipped,
 )
-from benchd.core.record import Outcome, Record, SkipReason
+from benchd.core.record import Record
 from benchd.core.samples import Sample
-from benchd.core.signals import SIGNALS
-from benchd.export.families import Buckets, Family, Point
+from benchd.export.families import Family, Point
+from benchd.export.probe_metrics import ProbeMetrics, probe_families
 from benchd.export.scrape_metrics import ScrapeMetrics
 from benchd.scrape.cost import EnergyCosts
 
-GAP_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 5.0)
-OVERHEAD_BOUNDS = (0.001, 0.0025, 0.01, 0.05, 0.25, 1.0)
+_SERVER_CHANGES = ("restart", "new_version", "new_model")
 
 
-class ProbeMetrics:
-    def __init__(self) -> None:
-        self.labels: dict[str, str] = {}
-        self.requests = dict.fromkeys(Outcome, 0)
-        self.skipped = dict.fromkeys(SkipReason, 0)
-        self.good = self.late = self.input_tokens = self.output_tokens = 0
-        self.last_success: float | None = None
-        self.paused = 0
-        self.paused_until: float | None = None
-        self.signals = {name: Buckets(signal.buckets) for name, signal in SIGNALS.items()}
-        self.chunk_gap = Buckets(GAP_BOUNDS)
-        self.connect, self.lag = Buckets(OVERHEAD_BOUNDS), Buckets(OVERHEAD_BOUNDS)
-        self.count_in_flight: Callable[[], int] = int
-
-    def snapshot(self) -> dict[str, Any]:
-        values = {name: copy.copy(value) for name, value in vars(self).items()}
-        values |= {name: copy.copy(buckets) for name, buckets in self.signals.items()}
-        return values | {"in_flight": self.count_in_flight()}
-
-    def add(self, record: Record) -> None:
-        self.requests[record.outcome] += 1
-        self.good += bool(record.good)
-        self.late += bool(record.late)
-        self.input_tokens += record.input_tokens or 0
-        self.output_tokens += record.output_tokens or 0
-        self.lag.add(record.lag_seconds)
-        self.connect.add(record.connect_seconds)
-        detail = record.detail
-        if not (detail and record.outcome.timed):
-            return
-        ended = record.time + detail.ended_after
-        trace_id, span_id = record.trace_id, detail.span_id
-        exemplar = (ended, trace_id, span_id) if trace_id and span_id else None
-        for name, signal in SIGNALS.items():
-            self.signals[name].add(signal.read(record), exemplar)
-        self.chunk_gap.add_all(detail.chunk_gaps)
-        if record.outcome is Outcome.OK:
-            self.last_success = ended
-
-
-# The name after `benchd_`, the attribute of ProbeMetrics, any further label, and the help text.
-_SPLIT_COUNTERS = (
-    ("requests_total", "requests", "outcome", "Requests by how they ended."),
-    ("skipped_requests_total", "skipped", "reason", "Planned requests that were not sent."),
-)
-_COUNTERS = (
-    ("good_requests_total", "good", "Requests that were ok and within every SLO bound."),
-    ("late_requests_total", "late", "Requests for which benchd itself was late."),
-    ("input_tokens_total", "input_tokens", "Prompt tokens, where the server counts them."),
-    ("output_tokens_total", "output_tokens", "Generated tokens received."),
-)
-_GAUGES = (
-    ("in_flight_requests", "in_flight", "Requests open now."),
-    ("last_success_timestamp_seconds", "last_success", "When a request last ended ok."),
-    ("paused", "paused", "Whether the probe is paused, by an order or outside its active hours."),
-    ("pause_expiry_timestamp_seconds", "paused_until", "When a pause that was ordered ends."),
-)
-_HISTOGRAMS = (
-    *((s.metric.removeprefix("benchd_"), s.name, s.help) for s in SIGNALS.values()),
-    ("chunk_gap_seconds", "chunk_gap", "Time between chunks of output."),
-    ("connect_seconds", "connect", "Time to resolve, connect and set up TLS."),
-    ("schedule_lag_seconds", "lag", "How long after its planned time benchd began a request."),
-)
-_BY_KIND: Mapping[Literal["counter", "gauge", "histogram"], tuple[tuple[str, str, str], ...]] = {
-    "counter": _COUNTERS,
-    "gauge": _GAUGES,
-    "histogram": _HISTOGRAMS,
-}
-
-
-_CHANGES = ("restart", "new_version", "new_model")
+class _Target(NamedTuple):
+    config: TargetConfig
+    labels: dict[str, str]
+    changes: dict[str, int]  # how often each of _SERVER_CHANGES has happened
+    start_time: float
 
 
 class Metrics:
-    def __init__(self) -> None:
-        self.dropped: dict[str, Callable[[], int]] = {}
-        self.more: Callable[[], list[Family]] = list
-        self.detected: dict[str, ServerEvent] = {}
+    """The metrics of all targets and probes. A probe must be added before its first entry."""
+
+    def __init__(self, clock: Clock = SYSTEM_CLOCK) -> None:
         self.costs = EnergyCosts()
-        self._probes: dict[tuple[str, str | None], ProbeMetrics] = {}
-        self._labels: dict[str, dict[str, str]] = {}
-        self._changes: dict[str, Counter[str]] = {}
-        self._telemetry = ScrapeMetrics(self.costs)
+        self._clock = clock
+        self._probes: dict[tuple[str, str], ProbeMetrics] = {}
+        self._targets: dict[str, _Target] = {}
+        self._detected: dict[str, ServerEvent] = {}
+        self._scraped = ScrapeMetrics(self.costs)
 
     def add_probe(self, target: TargetConfig, probe: str, in_flight: Callable[[], int]) -> None:
-        """One that is already known by that name keeps its counts."""
-        labels = self._labels[target.name] = target.series_labels
-        self._changes.setdefault(target.name, Counter())
-        own = self._probes.setdefault((target.name, probe), ProbeMetrics())
-        own.labels, own.count_in_flight = {**labels, "probe": probe}, in_flight
+        """Starts the probe's series. If a probe of that name exists, its counts continue."""
+        self._add_target(target)
+        labels = {**target.series_labels, "probe": probe}
+        if existing := self._probes.get((target.name, probe)):
+            existing.continue_as(labels, in_flight)
+        else:
+            self._probes[target.name, probe] = ProbeMetrics(labels, in_flight, self._clock.wall())
+
+    def _add_target(self, config: TargetConfig) -> None:
+        known = self._targets.get(config.name)
+        if known is None:
+            changes, start_time = dict.fromkeys(_SERVER_CHANGES, 0), self._clock.wall()
+        else:
+            changes, start_time = known.changes, known.start_time
+            if _counter_source(known.config) != _counter_source(config):
+                self._scraped.restart_server_counters(config.name)
+        self._targets[config.name] = _Target(config, config.series_labels, changes, start_time)
+
+    def detected(self, target: str) -> ServerEvent | None:
+        """What the target's server last said that it is."""
+        return self._detected.get(target)
 
     def forget_readings(self, target: str) -> None:
-        """A server that is not read any more must not seem to stand still."""
-        self._telemetry.forget(target)
+        """For a target that is no longer scraped, whose last readings must not look current."""
+        self._scraped.forget_readings(target)
+
+    def forget_server(self, target: str) -> None:
+        """For a target that was reconfigured, and so may lead to another server."""
+        self._detected.pop(target, None)
+        self.forget_readings(target)
 
     def add(self, entry: Entry) -> None:
         self.costs.add(entry)
         if isinstance(entry, Record):
             self._probes[entry.target, entry.probe].add(entry)
         elif isinstance(entry, Sample):
-            self._telemetry.add(entry)
+            self._scraped.add(entry)
         else:
             self._add_event(entry)
 
     def _add_event(self, event: Event) -> None:
         match event:
             case Skipped():
-                self._probes[event.target, event.probe].skipped[event.reason] += event.count
+                self._probes[event.target, event.probe].add_skipped(event.reason, event.count)
             case Paused():
-                own = self._probes[event.target, event.probe]
-                own.paused, own.paused_until = 1, event.until
+                self._probes[event.target, event.probe].pause(event.until)
             case Resumed():
-                own = self._probes[event.target, event.probe]
-                own.paused, own.paused_until = 0, None
-            case Removed(probe=None):
-                del self._labels[event.target], self._changes[event.target]
-                self.detected.pop(event.target, None)
-                self.forget_readings(event.target)
+                self._probes[event.target, event.probe].resume()
+            case Removed(probe=str(probe)):
+                del self._probes[event.target, probe]
             case Removed():
-                del self._probes[event.target, event.probe]
-            case Restart() | NewVersion() | NewModel():
-                self._changes[event.target][event.name] += 1
+                del self._targets[event.target]
+                self.forget_server(event.target)
+                self._scraped.restart_server_counters(event.target)
+            case Restart():
+                self._targets[event.target].changes[event.name] += 1
+                self._scraped.restart_server_counters(event.target)
+            case NewVersion() | NewModel():
+                self._targets[event.target].changes[event.name] += 1
         if isinstance(event, ServerEvent):
-            self.detected[event.target] = event
+            self._detected[event.target] = event
 
     def families(self) -> Iterator[Family]:
-        # Readers take their time, and a probe's series must all tell of the same requests.
-        probes = [probe.snapshot() for probe in self._probes.values()]
-        for name, attribute, label, about in _SPLIT_COUNTERS:
-            yield Family(f"benchd_{name}", "counter", about, _split(probes, attribute, label))
-        for kind, rows in _BY_KIND.items():
-            for name, attribute, about in rows:
-                points = [(p["labels"], p[attribute]) for p in probes if p[attribute] is not None]
-                yield Family(f"benchd_{name}", kind, about, points)
+        # Callers yield to the event loop between families. The snapshots make all of a probe's
+        # series describe the same requests nonetheless.
+        yield from probe_families([probe.snapshot() for probe in self._probes.values()])
         yield Family(
-            "benchd_target_info", "gauge", "What the server says it is.", list(self._info())
+            "benchd_target_info",
+            "gauge",
+            "Always 1. The labels give the backend, model and version that the server reports.",
+            list(self._info_points()),
         )
-        changes = [
-            ({**labels, "event": event}, self._changes[target][event])
-            for target, labels in self._labels.items()
-            for event in _CHANGES
-        ]
-        yield Family("benchd_target_events_total", "counter", "Changes of the server.", changes)
-        yield from self._telemetry.families(self._labels)
-        yield from self.more()
-        dropped = [({"output": output}, count()) for output, count in self.dropped.items()]
-        about = "Traces, metric exports and records that could not be delivered."
-        yield Family("benchd_export_dropped_total", "counter", about, dropped)
-        build = {"version": __version__, "python": platform.python_version()}
-        yield Family("benchd_build_info", "gauge", "benchd's own version.", [(build, 1)])
+        yield Family(
+            "benchd_target_events_total",
+            "counter",
+            "Restarts, new versions and new models that benchd observed in the server.",
+            [
+                Point({**target.labels, "event": event}, count, target.start_time)
+                for target in self._targets.values()
+                for event, count in target.changes.items()
+            ],
+        )
+        yield from self._scraped.families({name: t.labels for name, t in self._targets.items()})
+        yield Family(
+            "benchd_build_info",
+            "gauge",
+            "Always 1. The labels give the versions of benchd and Python.",
+            [Point({"version": __version__, "python": platform.python_version()}, 1)],
+        )
 
-    def _info(self) -> Iterator[Point]:
-        for target, seen in self.detected.items():
-            facts = {"backend": seen.backend, "model": seen.model, "version": seen.version}
-            yield {**self._labels[target], **{k: v for k, v in facts.items() if v}}, 1
+    def _info_points(self) -> Iterator[Point]:
+        for target, server in self._detected.items():
+            facts = {"backend": server.backend, "model": server.model, "version": server.version}
+            known_facts = {label: value for label, value in facts.items() if value}
+            yield Point({**self._targets[target].labels, **known_facts}, 1)
 
 
-def _split(probes: list[dict[str, Any]], attribute: str, label: str) -> Iterator[Point]:
-    for probe in probes:
-        for key, count in probe[attribute].items():
-            yield {**probe["labels"], label: str(key)}, count
+def _counter_source(target: TargetConfig) -> tuple[object, ...]:
+    """The settings that decide whose counters the `benchd_server_*` series show."""
+    return target.url, target.metrics, target.model

@@ -6,8 +6,7 @@ import importlib
 import itertools
 import logging
 import os
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from opentelemetry.sdk.metrics.export import MetricExportResult
@@ -17,31 +16,44 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from benchd import __version__
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
+from benchd.core.clock import Clock
 from benchd.core.errors import UserError
-from benchd.core.events import (
-    Entry,
-    Removed,
-)
+from benchd.core.events import Entry, Removed
 from benchd.core.record import Record
 from benchd.core.request import Trace
 from benchd.core.tasks import in_thread
 from benchd.export import otlp_metrics, otlp_settings
+from benchd.export.families import Family
 from benchd.export.genai import SCHEMA_URL, GenAi
-from benchd.export.metrics import Metrics
 from benchd.export.otlp_traces import Traces, sampler
+from benchd.scrape.cost import EnergyCosts
 
 log = logging.getLogger(__name__)
 
 
 class Otlp:
-    def __init__(self, metrics: Metrics, traces_over: str | None, metrics_over: str | None) -> None:
+    """The OTLP exporters. A protocol of None turns traces or metrics off.
+
+    Metrics are exported periodically from construction until `close`. `families` gives all
+    metrics but the GenAI histograms, which only OTLP has.
+    """
+
+    def __init__(
+        self,
+        families: Callable[[], Iterable[Family]],
+        costs: EnergyCosts,
+        traces_protocol: str | None,
+        metrics_protocol: str | None,
+        clock: Clock,
+    ) -> None:
         # The libraries log every retry, and quote headers that they cannot parse.
         logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-        own = Resource.create({"service.name": "benchd", "service.version": __version__})
-        self._resource = own.merge(OTELResourceDetector().detect())
+        defaults = Resource.create({"service.name": "benchd", "service.version": __version__})
+        self._resource = defaults.merge(OTELResourceDetector().detect())
         self._scope = InstrumentationScope("benchd", __version__, SCHEMA_URL)
-        self._metrics, self._since = metrics, time.time_ns()
+        self._families, self._costs, self._clock = families, costs, clock
+        self._start_time = clock.wall()
         self._probes: dict[tuple[str, str], GenAi] = {}
         self._failing: set[str] = set()
         self._failed_exports = 0
@@ -49,22 +61,31 @@ class Otlp:
             "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
         )
         self._traces = self._metric_exporter = None
-        if traces_over:
-            exporter = _exporter(traces_over, "trace_exporter", "OTLPSpanExporter")
-            report = functools.partial(self._report, "traces")
+        if traces_protocol:
+            exporter = _exporter(traces_protocol, "trace_exporter", "OTLPSpanExporter")
+            report = functools.partial(self._log_transition, "traces")
             self._traces = Traces(exporter, self._resource, self._scope, report)
-            metrics.dropped["traces"] = self._traces.dropped
-        if metrics_over:
+        if metrics_protocol:
             interval = otlp_settings.whole_number("OTEL_METRIC_EXPORT_INTERVAL", 60_000) / 1000
-            self._metric_exporter = _exporter(metrics_over, "metric_exporter", "OTLPMetricExporter")
+            self._metric_exporter = _exporter(
+                metrics_protocol, "metric_exporter", "OTLPMetricExporter"
+            )
             self._exporting = asyncio.create_task(self._keep_exporting(interval))
-            metrics.dropped["metrics"] = lambda: self._failed_exports
+
+    def dropped(self) -> dict[str, int]:
+        """How many traces and metric exports were lost, for those that are turned on."""
+        counts = {}
+        if self._traces:
+            counts["traces"] = self._traces.dropped()
+        if self._metric_exporter:
+            counts["metrics"] = self._failed_exports
+        return counts
 
     def add_probe(self, target: TargetConfig, probe: ProbeConfig) -> None:
-        self._probes[target.name, probe.name] = GenAi(target, probe)
+        self._probes[target.name, probe.name] = GenAi(target, probe, self._clock)
 
     def new_sampler(self) -> Callable[[], Trace | None] | None:
-        return sampler() if self._traces else None
+        return sampler(self._clock.monotonic) if self._traces else None
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Removed) and entry.probe:
@@ -75,7 +96,7 @@ class Otlp:
                 probe.add(entry)
             if self._traces and entry.trace_id:
                 attributes = probe.span_attributes(entry, self._with_prompts)
-                if cost := self._metrics.costs.estimate(entry.target):
+                if cost := self._costs.estimate(entry.target):
                     joules = cost.joules_per_token * (entry.output_tokens or 0)
                     attributes["benchd.energy.estimated_joules"] = joules
                     attributes["benchd.energy.basis"] = cost.basis
@@ -96,23 +117,31 @@ class Otlp:
 
     async def _export_metrics(self) -> None:
         genai = [probe.families() for probe in self._probes.values()]
-        families = itertools.chain(self._metrics.families(), *genai)
-        data = await otlp_metrics.snapshot(families, self._resource, self._scope, self._since)
+        families = itertools.chain(self._families(), *genai)
+        data = await otlp_metrics.snapshot(
+            families, self._resource, self._scope, self._start_time, self._clock.wall()
+        )
         exporter: Any = self._metric_exporter
         try:
-            worked = await in_thread(lambda: exporter.export(data)) is MetricExportResult.SUCCESS
+            result = await in_thread(lambda: exporter.export(data))
         except Exception:
-            worked = False
-        self._failed_exports += not worked
-        self._report("metrics", worked)
+            result = MetricExportResult.FAILURE
+        succeeded = result is MetricExportResult.SUCCESS
+        if not succeeded:
+            self._failed_exports += 1
+        self._log_transition("metrics", succeeded)
 
-    def _report(self, signal: str, worked: bool) -> None:
-        if worked and signal in self._failing:
+    def _log_transition(self, signal: str, succeeded: bool) -> None:
+        if succeeded and signal in self._failing:
             self._failing.discard(signal)
-            log.info("the OTLP collector takes %s again", signal)
-        elif not worked and signal not in self._failing:
+            log.info("exporting %s to the OTLP collector works again", signal)
+        elif not succeeded and signal not in self._failing:
             self._failing.add(signal)
-            log.warning("the OTLP collector does not take %s; they are dropped and counted", signal)
+            log.warning(
+                "cannot export %s to the OTLP collector; they are dropped, "
+                "and counted in benchd_export_dropped_total",
+                signal,
+            )
 
 
 def _exporter(protocol: str, module: str, name: str) -> Any:
@@ -123,4 +152,6 @@ def _exporter(protocol: str, module: str, name: str) -> Any:
         return getattr(exporters, name)()
     except Exception as error:
         kind = type(error).__name__
-        raise UserError(f"an OTEL_EXPORTER_OTLP_* variable is not valid ({kind})") from None
+        raise UserError(
+            f"an OTEL_EXPORTER_OTLP_* environment variable is not valid ({kind})"
+        ) from None

@@ -1,21 +1,21 @@
-"""What the standard OTEL_* variables ask for. Reading them imports nothing of OpenTelemetry."""
+"""Reads the standard OTEL_* environment variables, without importing OpenTelemetry."""
 
 import os
 from typing import Literal
 
 from benchd.core.errors import UserError
 
-Signal = Literal["TRACES", "METRICS"]
+OtlpSignal = Literal["TRACES", "METRICS"]
 
 
-def protocol(signal: Signal) -> str | None:
+def protocol(signal: OtlpSignal) -> str | None:
     """`grpc` or `http/protobuf`, or None if the signal is off."""
     endpoint = _for_signal(signal, "ENDPOINT")
     exporters = (setting(f"OTEL_{signal}_EXPORTER") or "otlp").lower()
     if not endpoint or is_true("OTEL_SDK_DISABLED") or "otlp" not in exporters:
         return None
-    usual = "grpc" if endpoint.rstrip("/").endswith(":4317") else "http/protobuf"
-    chosen = _for_signal(signal, "PROTOCOL").lower() or usual
+    default = "grpc" if endpoint.rstrip("/").endswith(":4317") else "http/protobuf"
+    chosen = _for_signal(signal, "PROTOCOL").lower() or default
     if chosen not in ("grpc", "http/protobuf"):
         raise UserError("OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf")
     if chosen != "grpc" and not endpoint.startswith(("http://", "https://")):
@@ -38,5 +38,5 @@ def whole_number(name: str, default: int) -> int:
     return int(text)
 
 
-def _for_signal(signal: Signal, name: str) -> str:
+def _for_signal(signal: OtlpSignal, name: str) -> str:
     return setting(f"OTEL_EXPORTER_OTLP_{signal}_{name}") or setting(f"OTEL_EXPORTER_OTLP_{name}")

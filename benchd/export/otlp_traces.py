@@ -17,11 +17,16 @@ from benchd.core.record import Record
 from benchd.core.request import Trace
 from benchd.export import otlp_settings
 
-SPANS_A_TRACE = 4
+SPANS_PER_TRACE = 4  # the request, and its phases connect, wait and decode
 
 
 class Traces(SpanExporter):
-    """Stands between the SDK's queue and its exporter, to count what either would lose."""
+    """Turns records into spans, queues them for export, and counts the traces that are lost.
+
+    The SDK drops spans silently when its queue is full or an export fails. So this class keeps its
+    own count of the queue's length, and puts itself between the queue and the real exporter.
+    `report` is told whether each export succeeded.
+    """
 
     def __init__(
         self,
@@ -30,22 +35,19 @@ class Traces(SpanExporter):
         scope: InstrumentationScope,
         report: Callable[[bool], None],
     ) -> None:
-        self._exporter, self._resource, self._scope, self._report = (
-            exporter,
-            resource,
-            scope,
-            report,
-        )
+        self._exporter = exporter
+        self._resource, self._scope = resource, scope
+        self._report = report
         self._capacity = otlp_settings.whole_number("OTEL_BSP_MAX_QUEUE_SIZE", 2048)
         batch = min(
             self._capacity, otlp_settings.whole_number("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 512)
         )
         # Each count is written by one thread only.
-        self._queued = self._overflowed = self._taken = self._refused = 0
+        self._queued = self._overflowed = self._dequeued = self._failed = 0
         self._queue = BatchSpanProcessor(self, self._capacity, max_export_batch_size=batch)
 
     def add(self, record: Record, attributes: dict[str, Any]) -> None:
-        if self._queued - self._taken + SPANS_A_TRACE > self._capacity:
+        if self._queued - self._dequeued + SPANS_PER_TRACE > self._capacity:
             self._overflowed += 1
             return
         for span in self._spans(record, attributes):
@@ -53,19 +55,19 @@ class Traces(SpanExporter):
             self._queue.on_end(span)
 
     def dropped(self) -> int:
-        return self._overflowed + self._refused
+        return self._overflowed + self._failed
 
     def close(self) -> None:
         self._queue.shutdown()  # type: ignore[no-untyped-call]
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
-        self._taken += len(spans)
+        self._dequeued += len(spans)
         result = SpanExportResult.FAILURE
         try:
             result = self._exporter.export(spans)
         finally:
             if result is SpanExportResult.FAILURE:
-                self._refused += sum(span.parent is None for span in spans)
+                self._failed += sum(span.parent is None for span in spans)
             self._report(result is SpanExportResult.SUCCESS)
         return result
 
@@ -107,7 +109,7 @@ class Traces(SpanExporter):
 
 
 def sampler(clock: Callable[[], float] = time.monotonic) -> Callable[[], Trace | None]:
-    """For one probe: as OTEL_TRACES_SAMPLER says, or else at most one request a second."""
+    """Samples one probe's requests as OTEL_TRACES_SAMPLER says, or else at most one per second."""
     configured = None
     if otlp_settings.setting("OTEL_TRACES_SAMPLER"):
         configured = TracerProvider(resource=Resource.get_empty(), shutdown_on_exit=False).sampler

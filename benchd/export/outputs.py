@@ -3,42 +3,75 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
+from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.events import Emit, Entry
 from benchd.core.request import Trace
 from benchd.core.tasks import in_thread
 from benchd.export import otlp_settings
-from benchd.export.jsonl import RecordFile
+from benchd.export.families import Family, Point
+from benchd.export.jsonl import FLUSH_EVERY, RecordFile
 from benchd.export.metrics import Metrics
 
-FLUSH_TIMEOUT = 4.0
+FLUSH_TIMEOUT = 4.0  # seconds
 
 log = logging.getLogger(__name__)
 
 
 class Outputs:
-    def __init__(self, records: Path | None, append: bool, limit: int | None = None) -> None:
-        self.metrics = Metrics()
-        self._readers: list[Emit] = [self.metrics.add]
+    """The metrics, the OTLP exporters if the environment asks for them, and the records file.
+
+    `records` is the path of the records file, or `-` for standard output, and `limit` is its
+    size in bytes together with its rotated files. `extra_families` gives metrics that do not come
+    from the record stream, such as the daemon's own.
+    """
+
+    def __init__(
+        self,
+        records: Path | None,
+        append: bool,
+        limit: int | None = None,
+        *,
+        clock: Clock = SYSTEM_CLOCK,
+        extra_families: Callable[[], Iterable[Family]] = tuple,
+        flush_records_every: float = FLUSH_EVERY,
+    ) -> None:
+        self.metrics = Metrics(clock)
+        self._extra_families = extra_families
+        self._consumers: list[Emit] = [self.metrics.add]
         self._otlp = self._file = None
-        protocols = otlp_settings.protocol("TRACES"), otlp_settings.protocol("METRICS")
-        if any(protocols):
+        traces, metrics = otlp_settings.protocol("TRACES"), otlp_settings.protocol("METRICS")
+        if traces or metrics:
             from benchd.export.otlp import Otlp
 
-            self._otlp = Otlp(self.metrics, *protocols)
-            self._readers.append(self._otlp.add)
+            self._otlp = Otlp(self.families, self.metrics.costs, traces, metrics, clock)
+            self._consumers.append(self._otlp.add)
         if records:
-            self._file = RecordFile(records, append, limit)
-            self._readers.append(self._file.add)
-            self.metrics.dropped["records"] = self._file.dropped
+            self._file = RecordFile(records, append, limit, flush_records_every)
+            self._consumers.append(self._file.add)
 
     @property
     def problem(self) -> str | None:
+        """Why the records cannot be written, if they cannot."""
         return self._file.problem if self._file else None
+
+    def families(self) -> Iterator[Family]:
+        """Every metric of the /metrics page, apart from the standard process metrics."""
+        yield from self.metrics.families()
+        yield from self._extra_families()
+        dropped = self._otlp.dropped() if self._otlp else {}
+        if self._file:
+            dropped["records"] = self._file.dropped()
+        yield Family(
+            "benchd_export_dropped_total",
+            "counter",
+            "Traces, OTLP metric exports and request records that benchd could not deliver.",
+            [Point({"output": output}, count) for output, count in dropped.items()],
+        )
 
     def add_probe(
         self, target: TargetConfig, probe: ProbeConfig, in_flight: Callable[[], int]
@@ -53,8 +86,8 @@ class Outputs:
         return self._otlp.new_sampler() if self._otlp else None
 
     def emit(self, entry: Entry) -> None:
-        for read in self._readers:
-            read(entry)
+        for consume in self._consumers:
+            consume(entry)
 
     async def close(self, flush_otlp: bool = True) -> None:
         closing = [self._otlp.close()] if self._otlp and flush_otlp else []
@@ -63,4 +96,7 @@ class Outputs:
             async with asyncio.timeout(FLUSH_TIMEOUT):
                 await asyncio.gather(*closing, *writing)
             return
-        log.warning("gave up on flushing the exports after %g s", FLUSH_TIMEOUT)
+        log.warning(
+            "the last records or OTLP data were not delivered within %g s, and may be lost",
+            FLUSH_TIMEOUT,
+        )

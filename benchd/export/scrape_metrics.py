@@ -1,130 +1,235 @@
-"""The series that come from samples: GPUs, the servers' own figures, and their sources."""
+"""The metrics that come from samples: of GPUs, of the servers' own metrics, and of scraping."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from benchd.core.samples import GpuState, Sample, ServerState, Throttle
 from benchd.export.families import Family, Point
 from benchd.scrape.cost import EnergyCosts
 
 # The name after `benchd_gpu_`, the field of GpuState, and the help text.
-_GPU = (
-    ("energy_joules_total", "energy_joules", "Energy used since benchd began to watch the GPU."),
-    ("power_watts", "power_watts", "Power drawn."),
-    ("idle_power_watts", "idle_watts", "Power drawn with no work."),
-    ("power_limit_watts", "power_limit_watts", "The power limit in force."),
-    ("utilization_ratio", "utilization_ratio", "Share of the time that a kernel ran."),
-    ("memory_used_bytes", "memory_used_bytes", "Memory in use."),
-    ("memory_total_bytes", "memory_total_bytes", "Memory in all."),
-    ("temperature_celsius", "temperature_celsius", "Temperature of the die."),
-    ("sm_clock_hertz", "sm_clock_hertz", "Clock of the cores."),
-    ("memory_clock_hertz", "memory_clock_hertz", "Clock of the memory."),
+_GPU_METRICS = (
+    ("energy_joules_total", "energy_joules", "Joules used since benchd began to read the GPU."),
+    ("power_watts", "power_watts", "The GPU's power draw, in watts."),
+    ("idle_power_watts", "idle_watts", "The GPU's power draw when it has no work, in watts."),
+    ("power_limit_watts", "power_limit_watts", "The GPU's enforced power limit, in watts."),
+    ("utilization_ratio", "utilization_ratio", "Share of the time that the GPU was busy, 0 to 1."),
+    ("memory_used_bytes", "memory_used_bytes", "GPU memory in use, in bytes."),
+    ("memory_total_bytes", "memory_total_bytes", "Total GPU memory, in bytes."),
+    ("temperature_celsius", "temperature_celsius", "The GPU's temperature, in degrees Celsius."),
+    ("sm_clock_hertz", "sm_clock_hertz", "Clock frequency of the GPU's cores (SMs), in hertz."),
+    ("memory_clock_hertz", "memory_clock_hertz", "Clock frequency of the GPU's memory, in hertz."),
 )
-_SERVER = (
-    ("running_requests", "running", "Requests that the server is working on."),
-    ("waiting_requests", "waiting", "Requests in the server's queue."),
-    ("kv_cache_usage_ratio", "kv_cache_usage", "Share of the KV cache in use."),
-    ("prefix_cache_hits_total", "prefix_cache_hits", "Prompt tokens found in the prefix cache."),
-    ("prefix_cache_queries_total", "prefix_cache_queries", "Prompt tokens looked up there."),
-    ("prefix_cache_hit_ratio", "prefix_cache_hit_ratio", "The server's own recent hit rate."),
-    ("preemptions_total", "preemptions", "Requests put back for lack of KV cache."),
-    ("requests_total", "requests", "Requests that the server finished, for all its users."),
-    ("input_tokens_total", "input_tokens", "Prompt tokens, for all the server's users."),
-    ("output_tokens_total", "output_tokens", "Generated tokens, for all the server's users."),
-    ("ttft_seconds_total", "ttft_seconds", "The sum of TTFTs as the server measures them."),
-    ("first_tokens_total", "first_tokens", "The number of TTFTs in that sum."),
+# The name after `benchd_server_`, the field of ServerState, and the help text.
+_SERVER_GAUGES = (
+    ("running_requests", "running", "Requests that the server is processing, from all clients."),
+    ("waiting_requests", "waiting", "Requests in the server's queue, from all clients."),
+    (
+        "kv_cache_usage_ratio",
+        "kv_cache_usage",
+        "Share of the server's key-value (KV) cache in use, 0 to 1.",
+    ),
+    (
+        "prefix_cache_hit_ratio",
+        "prefix_cache_hit_ratio",
+        "The recent hit rate of the prefix cache as the server reports it, 0 to 1.",
+    ),
 )
+_SERVER_COUNTERS = (
+    (
+        "prefix_cache_hits_total",
+        "prefix_cache_hits",
+        "Prompt tokens that the server found in its prefix cache.",
+    ),
+    (
+        "prefix_cache_queries_total",
+        "prefix_cache_queries",
+        "Prompt tokens that the server looked up in its prefix cache.",
+    ),
+    (
+        "preemptions_total",
+        "preemptions",
+        "Requests that the server preempted because its key-value (KV) cache was full.",
+    ),
+    ("requests_total", "requests", "Requests that the server completed, for all clients."),
+    ("input_tokens_total", "input_tokens", "Prompt tokens that the server read, for all clients."),
+    ("output_tokens_total", "output_tokens", "Tokens that the server generated, for all clients."),
+    (
+        "ttft_seconds_total",
+        "ttft_seconds",
+        "Sum of the times to first token (TTFT) that the server measured, in seconds.",
+    ),
+    (
+        "first_tokens_total",
+        "first_tokens",
+        "Requests whose time to first token is included in benchd_server_ttft_seconds_total.",
+    ),
+)
+# A process start time that moves by no more than this many seconds is rounding, not a restart.
+_START_TIME_JITTER = 1.5
 
-Labels = Mapping[str, dict[str, str]]
+LabelsByTarget = Mapping[str, dict[str, str]]
+
+
+class _Gpu(NamedTuple):
+    state: GpuState
+    start_time: float  # of its energy and token counters, which last until the GPU is released
+
+
+class _SourceHealth(NamedTuple):
+    up: bool
+    errors: int
+    start_time: float
+
+
+class _Counter(NamedTuple):
+    value: float
+    start_time: float
+
+
+class _ServerCounters:
+    """The last value of each of a server's counters, and when benchd first saw its present count.
+
+    This outlasts pauses and failed scrapes, because the server goes on counting through them.
+    """
+
+    def __init__(self) -> None:
+        self.by_field: dict[str, _Counter] = {}
+        self._process_started_at: float | None = None
+
+    def update(self, state: ServerState, now: float) -> None:
+        if state.started_at:
+            before = self._process_started_at
+            if before and abs(state.started_at - before) > _START_TIME_JITTER:
+                self.by_field.clear()
+            self._process_started_at = state.started_at
+        for _, field, _ in _SERVER_COUNTERS:
+            value, last = getattr(state, field), self.by_field.get(field)
+            if value is not None:
+                start_time = last.start_time if last and value >= last.value else now
+                self.by_field[field] = _Counter(value, start_time)
 
 
 class ScrapeMetrics:
+    """The latest readings of every GPU and server, and the health of their sources."""
+
     def __init__(self, costs: EnergyCosts) -> None:
         self._costs = costs
-        self._gpus: dict[str, GpuState] = {}
-        self._servers: dict[str, ServerState | None] = {}
-        self._up: dict[tuple[str, str], bool] = {}
-        self._errors: Counter[tuple[str, str]] = Counter()
+        self._gpus: dict[str, _Gpu] = {}
+        self._servers: dict[str, ServerState] = {}
+        self._server_counters: dict[str, _ServerCounters] = {}
+        self._sources: dict[tuple[str, str], _SourceHealth] = {}
 
     def add(self, sample: Sample) -> None:
         for target in sample.targets:
-            self._up[target, sample.source] = sample.error is None
-            self._errors[target, sample.source] += sample.error is not None
-            if sample.source == "server":
+            self._add_health(target, sample)
+            if sample.server:
                 self._servers[target] = sample.server
-        for gpu in sample.gpus:
-            self._gpus[gpu.uuid] = gpu
-            if not gpu.targets:
-                del self._gpus[gpu.uuid]
+                counters = self._server_counters.setdefault(target, _ServerCounters())
+                counters.update(sample.server, sample.time)
+            elif sample.source == "server":
+                self._servers.pop(target, None)
+        for state in sample.gpus:
+            if state.targets:
+                known = self._gpus.get(state.uuid)
+                self._gpus[state.uuid] = _Gpu(state, known.start_time if known else sample.time)
+            else:
+                self._gpus.pop(state.uuid, None)
 
-    def forget(self, target: str) -> None:
+    def _add_health(self, target: str, sample: Sample) -> None:
+        key, failed = (target, sample.source), sample.error is not None
+        before = self._sources.get(key) or _SourceHealth(True, 0, sample.time)
+        self._sources[key] = _SourceHealth(not failed, before.errors + failed, before.start_time)
+
+    def forget_readings(self, target: str) -> None:
         self._costs.forget(target)
         self._servers.pop(target, None)
         for source in ("server", "energy"):
-            self._up.pop((target, source), None)
-            self._errors.pop((target, source), None)
+            self._sources.pop((target, source), None)
 
-    def families(self, labels: Labels) -> list[Family]:
-        gpus = [({"gpu": uuid}, gpu) for uuid, gpu in self._gpus.items()]
-        servers = [(labels[target], state) for target, state in self._servers.items() if state]
-        sources = {key: {**labels[key[0]], "source": key[1]} for key in self._up}
+    def restart_server_counters(self, target: str) -> None:
+        """Whatever the server reports next is a new count, even if it is higher than the last."""
+        self._servers.pop(target, None)
+        self._server_counters.pop(target, None)
+
+    def families(self, labels: LabelsByTarget) -> list[Family]:
         return [
-            *_figures("benchd_gpu_", _GPU, gpus),
-            *_figures("benchd_server_", _SERVER, servers),
-            _family("benchd_gpu_throttled", "Whether its clocks are held down.", self._throttled()),
-            _family(
-                "benchd_gpu_output_tokens_total", "The GPU's share of the tokens.", self._tokens()
-            ),
-            _family(
-                "benchd_target_gpu_info",
-                "Which GPUs serve a target.",
-                [
-                    ({**labels[t], **own}, 1)
-                    for own, gpu in gpus
-                    for t in gpu.targets
-                    if t in labels
-                ],
-            ),
-            _family(
-                "benchd_telemetry_up",
-                "Whether the source could be read the last time.",
-                [(sources[key], int(up)) for key, up in self._up.items()],
-            ),
-            _family(
-                "benchd_telemetry_errors_total",
-                "Failed readings of a source.",
-                [(sources[key], count) for key, count in self._errors.items()],
-            ),
+            *self._gpu_families(labels),
+            *self._server_families(labels),
+            *self._source_families(labels),
         ]
 
-    def _throttled(self) -> list[Point]:
-        return [
-            ({"gpu": uuid, "reason": str(reason)}, int(reason in gpu.throttled))
-            for uuid, gpu in self._gpus.items()
-            if gpu.throttled is not None
-            for reason in Throttle
-        ]
+    def _gpu_families(self, labels: LabelsByTarget) -> Iterator[Family]:
+        for name, field, help_text in _GPU_METRICS:
+            points = [
+                Point({"gpu": uuid}, value, gpu.start_time)
+                for uuid, gpu in self._gpus.items()
+                if (value := getattr(gpu.state, field)) is not None
+            ]
+            yield _family(f"benchd_gpu_{name}", help_text, points)
+        yield _family(
+            "benchd_gpu_throttled",
+            "1 while the GPU's clocks are throttled for this reason, otherwise 0.",
+            [
+                Point({"gpu": uuid, "reason": str(reason)}, int(reason in gpu.state.throttled))
+                for uuid, gpu in self._gpus.items()
+                if gpu.state.throttled is not None
+                for reason in Throttle
+            ],
+        )
+        yield _family(
+            "benchd_gpu_output_tokens_total",
+            "This GPU's share of the tokens generated by the targets that it serves. "
+            "The basis label says whether the server or benchd's probes counted them.",
+            list(self._gpu_token_points()),
+        )
+        yield _family(
+            "benchd_target_gpu_info",
+            "Always 1. There is a series for each GPU that serves the target.",
+            [
+                Point({**labels[target], "gpu": uuid}, 1)
+                for uuid, gpu in self._gpus.items()
+                for target in gpu.state.targets
+                if target in labels
+            ],
+        )
 
-    def _tokens(self) -> list[Point]:
-        """Only beside its energy, so that their ratio is always of the same time."""
-        return [
-            ({"gpu": uuid, "basis": self._costs.basis(uuid)}, tokens)
-            for uuid, gpu in self._gpus.items()
-            if gpu.energy_joules is not None and (tokens := self._costs.tokens(uuid)) is not None
-        ]
+    def _gpu_token_points(self) -> Iterator[Point]:
+        """Tokens are exported only together with energy, so that both cover the same time."""
+        for uuid, gpu in self._gpus.items():
+            tokens = self._costs.tokens(uuid)
+            if gpu.state.energy_joules is not None and tokens is not None:
+                labels = {"gpu": uuid, "basis": self._costs.basis(uuid)}
+                yield Point(labels, tokens, gpu.start_time)
+
+    def _server_families(self, labels: LabelsByTarget) -> Iterator[Family]:
+        for name, field, help_text in (*_SERVER_GAUGES, *_SERVER_COUNTERS):
+            points = []
+            for target, state in self._servers.items():
+                if (value := getattr(state, field)) is not None:
+                    counter = self._server_counters[target].by_field.get(field)
+                    start_time = counter.start_time if counter else None
+                    points.append(Point(labels[target], value, start_time))
+            yield _family(f"benchd_server_{name}", help_text, points)
+
+    def _source_families(self, labels: LabelsByTarget) -> Iterator[Family]:
+        up, errors = [], []
+        for (target, source), health in self._sources.items():
+            source_labels = {**labels[target], "source": source}
+            up.append(Point(source_labels, int(health.up)))
+            errors.append(Point(source_labels, health.errors, health.start_time))
+        yield _family(
+            "benchd_telemetry_up",
+            "1 if the last read of the server's metrics or energy source succeeded, otherwise 0.",
+            up,
+        )
+        yield _family(
+            "benchd_telemetry_errors_total",
+            "Failed reads of the server's metrics or of the energy source.",
+            errors,
+        )
 
 
-def _figures(
-    prefix: str,
-    rows: tuple[tuple[str, str, str], ...],
-    states: list[tuple[dict[str, str], GpuState]] | list[tuple[dict[str, str], ServerState]],
-) -> Iterator[Family]:
-    for name, field, about in rows:
-        values = ((labels, getattr(state, field)) for labels, state in states)
-        yield _family(prefix + name, about, [point for point in values if point[1] is not None])
-
-
-def _family(name: str, about: str, points: list[Point]) -> Family:
+def _family(name: str, help_text: str, points: list[Point]) -> Family:
     kind: Literal["counter", "gauge"] = "counter" if name.endswith("_total") else "gauge"
-    return Family(name, kind, about, points)
+    return Family(name, kind, help_text, points)

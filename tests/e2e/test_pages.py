@@ -44,12 +44,14 @@ async def test_the_demo_tells_its_whole_story_without_a_reload(tab):
         await tab.goto(url)
         verdict = tab.locator("h1")
         await expect(verdict).to_contain_text("still learning")
-        await expect(verdict).to_have_text("All is well")
+        await expect(verdict).to_have_text("All probes are healthy")
         await expect(verdict).to_have_text("simulator / default is slower than usual")
         await expect(tab.locator(".alarm").first).to_contain_text("simulator-2: prefill is slower")
-        await expect(tab.locator("dl")).to_contain_text("J a token")
+        await expect(tab.locator("dl")).to_contain_text("J per token")
+        await expect(tab.locator("dt")).to_have_text(["TTFT", "TPOT", "Energy"])
+        await expect(tab.locator("header")).to_contain_text("Time to first token (TTFT)")
         assert await tab.locator("svg polyline, svg .baseline").count() == 2
-        await expect(verdict).to_have_text("All is well")
+        await expect(verdict).to_have_text("All probes are healthy")
         await expect(tab.locator("table")).to_contain_text("prefill was slower")
 
         colours = set()
@@ -58,7 +60,7 @@ async def test_the_demo_tells_its_whole_story_without_a_reload(tab):
             colours.add(await tab.evaluate("getComputedStyle(document.body).backgroundColor"))
         assert len(colours) == 2 and all(requested.startswith(url) for requested in tab.requested)
         demo.terminate()
-        await expect(verdict).to_have_text("benchd does not answer")
+        await expect(verdict).to_have_text("benchd is not responding")
 
 
 async def test_a_servers_words_stay_text(tab, server):

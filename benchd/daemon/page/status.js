@@ -1,4 +1,4 @@
-// Draws /api/status. Everything goes in as text nodes, so a server's words cannot become markup.
+// Draws /api/status. Everything goes in as text nodes, so text from a server cannot become markup.
 "use strict";
 
 const REFRESH_MS = 2000;
@@ -6,10 +6,10 @@ const VERDICTS = {
   down: "down",
   silent: "not being measured",
   regressed: "slower than usual",
-  failing: "failing at times",
+  failing: "failing some requests or missing the SLO",
   starting: "waiting for a first reply",
   paused: "paused",
-  learning: "up, and still learning what is normal",
+  learning: "up, and still learning the latency baseline",
 };
 
 function build(namespace) {
@@ -33,12 +33,15 @@ function clock(time) {
   return today ? date.toLocaleTimeString() : date.toLocaleString();
 }
 
-function plot(points, own) {
-  if (!own) return html("p", { class: "dim" }, "It does not stream, so it has no TTFT to judge.");
-  if (points.length < 2) return html("p", { class: "dim" }, "No TTFT to plot yet.");
+function plot(probe, signalTable) {
+  const key = probe.plotted_signal;
+  if (!key) return html("p", { class: "dim" }, "This probe does not stream, so benchd keeps no latency baseline for it.");
+  const [points, signal, signalLabel] = [probe[key], probe.signals[key], signalTable[key].label];
+  if (points.length < 2) return html("p", { class: "dim" }, `Not enough requests yet to plot ${signalLabel}.`);
+  const title = `Typical ${signalLabel}${signal.learning ? "" : ", its baseline (dashed) and the range that raises no alarm"}`;
   const [left, right, top, bottom] = [56, 496, 18, 128];
   const [first, last] = [points[0][0], points.at(-1)[0]];
-  const limit = own.learning ? 0 : own.baseline_seconds * (own.threshold_ratio || 1);
+  const limit = signal.learning ? 0 : signal.baseline_seconds * (signal.threshold_ratio || 1);
   const highest = 1.1 * Math.max(limit, ...points.map((point) => point[1]));
   const x = (time) => left + ((right - left) * Math.max(0, time - first)) / (last - first || 1);
   const y = (seconds) => bottom - ((bottom - top) * seconds) / highest;
@@ -51,53 +54,58 @@ function plot(points, own) {
     svg("rect", { class: kind, x: from, width: right - from, y: upper, height: lower - upper });
   return svg(
     "svg",
-    { viewBox: "0 0 500 146", role: "img", "aria-label": "TTFT against its baseline" },
-    label(left, 10, "start", own.learning ? "Typical TTFT" : "Typical TTFT, its baseline, and the margin above it"),
+    { viewBox: "0 0 500 146", role: "img", "aria-label": title },
+    label(left, 10, "start", title),
     level("axis", 0),
     level("axis", highest),
-    !own.learning && [box("normal", left, y(limit), y(own.baseline_seconds)), level("baseline", own.baseline_seconds)],
-    own.alarm && box("slow", x(own.alarm.onset), top, bottom),
+    !signal.learning && [box("normal", left, y(limit), y(signal.baseline_seconds)), level("baseline", signal.baseline_seconds)],
+    signal.alarm && box("slow", x(signal.alarm.onset), top, bottom),
     svg("polyline", { points: points.map(([time, seconds]) => `${x(time)},${y(seconds)}`).join(" ") }),
     label(left, 143, "start", clock(first)),
     label(right, 143, "end", clock(last)),
   );
 }
 
-function standing(own) {
-  const last = own.last_block_seconds ? `${duration(own.last_block_seconds)}; ` : "";
-  if (own.learning) return `${last}learning, ${Math.floor(own.learned * 100)}% done`;
-  if (own.blind) return `usually ${duration(own.baseline_seconds)}; no recent request could be judged`;
-  const now = own.ratio ? `${duration(own.baseline_seconds * own.ratio)}, ` : "";
-  const caught = `an alarm needs ×${own.threshold_ratio.toFixed(2)}`;
-  return [`${now}usually ${duration(own.baseline_seconds)}`, html("span", { class: "dim" }, `; ${caught}`)];
+function describeSignal(signal) {
+  if (signal.learning) {
+    const latest = signal.last_block_seconds ? `${duration(signal.last_block_seconds)}; ` : "";
+    return `${latest}learning the baseline, ${Math.floor(signal.learned * 100)}% done`;
+  }
+  const baseline = `baseline ${duration(signal.baseline_seconds)}`;
+  if (signal.blind) return `${baseline}; not measured now, because recent requests failed or benchd was late`;
+  const current = signal.ratio ? `${duration(signal.baseline_seconds * signal.ratio)}, ` : "";
+  const threshold = duration(signal.baseline_seconds * signal.threshold_ratio);
+  const alarmAbove = `; alarm above ${threshold} (×${signal.threshold_ratio.toFixed(2)})`;
+  return [current + baseline, html("span", { class: "dim" }, alarmAbove)];
 }
 
-function energy(own) {
-  if (own.problem) return `cannot be read from ${own.problem}`;
-  if (own.watts === null) return "no figure yet";
-  const basis = own.basis === "server" ? "the server's count" : "benchd's tokens only";
-  const cost = `${round(own.watts)} W, ${round(own.joules_per_output_token)} J a token`;
-  return [cost, html("span", { class: "dim" }, `; by ${basis}`)];
+function describeEnergy(energy) {
+  if (energy.problem) return `cannot be read from ${energy.problem}`;
+  if (energy.watts === null) return "not measured yet";
+  const basis = energy.basis === "server" ? "all clients' tokens" : "benchd's tokens only";
+  const cost = `${round(energy.watts)} W, ${round(energy.joules_per_output_token)} J per token`;
+  return [cost, html("span", { class: "dim" }, `; counting ${basis}`)];
 }
 
-function alarm(own) {
+function alarmDetails(alarm) {
   return html(
     "div",
     { class: "alarm" },
-    html("strong", {}, own.summary),
-    html("span", { class: "dim" }, ` · began ${clock(own.onset)}`),
-    html("ul", {}, own.evidence.map((line) => html("li", {}, line))),
+    html("strong", {}, alarm.summary),
+    html("span", { class: "dim" }, ` · began ${clock(alarm.onset)}`),
+    html("ul", {}, alarm.evidence.map((line) => html("li", {}, line))),
   );
 }
 
-function card(probe) {
+function card(probe, signalTable) {
   const signals = Object.entries(probe.signals);
-  const facts = signals.map(([signal, own]) => [signal.toUpperCase(), standing(own)]);
-  if (probe.energy) facts.push(["Energy", energy(probe.energy)]);
+  const facts = signals.map(([key, signal]) => [signalTable[key].label, describeSignal(signal)]);
+  if (probe.energy) facts.push(["Energy", describeEnergy(probe.energy)]);
   const pause = probe.paused_until ? `until ${clock(probe.paused_until)}` : "outside its active hours";
   if (probe.state === "paused") facts.unshift(["Paused", pause]);
-  if (probe.backing_off) facts.unshift(["Load", "held back, since the server says that it is overloaded"]);
-  const server = probe.backend ? `${probe.model} on ${probe.backend} ${probe.version || ""}` : "not detected yet";
+  if (probe.state === "failing") facts.unshift(["Requests", "too many recently failed, were slower than the SLO, or were skipped"]);
+  if (probe.backing_off) facts.unshift(["Load", "backing off, because the server reports that it is overloaded"]);
+  const server = probe.backend ? `${probe.model} on ${probe.backend} ${probe.version || ""}` : "server not detected yet";
   return html(
     "article",
     { class: probe.state },
@@ -108,8 +116,8 @@ function card(probe) {
       html("p", { class: "dim" }, server),
       html("dl", {}, facts.map(([term, text]) => [html("dt", {}, term), html("dd", {}, text)])),
     ),
-    plot(probe.ttft, probe.signals.ttft),
-    signals.map(([, own]) => own.alarm && alarm(own.alarm)),
+    plot(probe, signalTable),
+    signals.map(([, signal]) => signal.alarm && alarmDetails(signal.alarm)),
   );
 }
 
@@ -118,7 +126,7 @@ function table(title, head, rows) {
   return rows.length > 0 && [html("h2", {}, title), html("table", {}, line("th")(head), rows.map(line("td")))];
 }
 
-function announce(state, text) {
+function showVerdict(state, text) {
   const verdict = document.getElementById("verdict");
   if (verdict.textContent !== text) verdict.textContent = text;
   verdict.className = state;
@@ -127,28 +135,30 @@ function announce(state, text) {
 
 function verdictOn(status) {
   const worst = status.probes.filter((probe) => probe.state === status.state);
-  if (status.state === "silent" && status.empty_groups.length) return `No targets in ${status.empty_groups.join(", ")}`;
-  if (!worst.length) return status.state === "idle" ? "This shard has no targets" : "Looking for targets";
-  if (status.state === "ok") return status.problems.length ? "The probes are well, but benchd needs attention" : "All is well";
+  if (status.state === "silent" && status.empty_groups.length) return `No targets in group ${status.empty_groups.join(", ")}`;
+  if (!worst.length) return status.state === "idle" ? "This shard has no targets" : "Discovering targets";
+  if (status.state === "ok") return status.problems.length ? "All probes are healthy, but benchd needs attention" : "All probes are healthy";
   const subject = worst.length === 1 ? `${name(worst[0])} is` : `${worst.length} of ${status.probes.length} probes are`;
   return `${subject} ${VERDICTS[status.state]}`;
 }
 
 function show(status) {
-  announce(status.state === "ok" && status.problems.length ? "failing" : status.state, verdictOn(status));
+  showVerdict(status.state === "ok" && status.problems.length ? "failing" : status.state, verdictOn(status));
   const simulated = status.probes.some((probe) => probe.labels.simulated === "true");
   document.getElementById("about").textContent =
     `benchd ${status.version} · ${clock(status.time)}${simulated ? " · a demo: the server is simulated" : ""}`;
+  const definitions = Object.values(status.signals).map((signal) => html("div", {}, signal.help));
+  document.getElementById("glossary").replaceChildren(...definitions);
   const past = status.past_alarms.map((a) => [name(a), clock(a.onset), clock(a.cleared_at), a.summary]);
   const failures = status.failures.map((f) => [name(f), clock(f.time), f.count, f.outcome, f.error]);
   const content = html(
     "main",
     { id: "content" },
-    status.empty_groups.map((group) => html("article", { class: "silent" }, `${group} has no targets, so nothing of it is measured.`)),
+    status.empty_groups.map((group) => html("article", { class: "silent" }, `Group ${group} has no targets, so benchd is measuring nothing in it.`)),
     status.problems.map((text) => html("article", { class: "failing" }, `benchd: ${text}`)),
-    status.probes.map(card),
-    table("Past alarms", ["Probe", "Began", "Cleared", "What"], past),
-    table("Recent failures", ["Probe", "Last", "Times", "Outcome", "Message"], failures),
+    status.probes.map((probe) => card(probe, status.signals)),
+    table("Past alarms", ["Probe", "Began", "Cleared", "Summary"], past),
+    table("Recent failures", ["Probe", "Last seen", "Count", "Outcome", "Error"], failures),
   );
   document.getElementById("content").replaceWith(content);
 }
@@ -159,7 +169,7 @@ async function refresh() {
     const status = await response.json();
     if (getSelection().isCollapsed) show(status); // someone may be copying a message
   } catch {
-    announce("silent", "benchd does not answer");
+    showVerdict("silent", "benchd is not responding");
     document.getElementById("content").className = "stale";
   }
   setTimeout(refresh, REFRESH_MS);

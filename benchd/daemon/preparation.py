@@ -1,0 +1,80 @@
+"""The first half of a change to the fleet: everything that can fail, with nothing changed yet."""
+
+import weakref
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from benchd.config.probe import ProbeConfig
+from benchd.config.target import TargetConfig
+from benchd.core.clock import Clock
+from benchd.core.files import file_stamp
+from benchd.export.outputs import Outputs
+from benchd.load.probe import Probe
+from benchd.load.stalls import StallMonitor
+from benchd.load.target import Target, TargetTuning
+from benchd.scrape.endpoints import ScrapeEndpoints, scrape_endpoints
+from benchd.transport.credentials import endpoint_of, header_values
+from benchd.transport.endpoint import Endpoint
+from benchd.workload.source import RequestSource
+
+
+class PreparedTarget(NamedTuple):
+    """A target that is ready to start. An unchanged target or probe is the running object."""
+
+    config: TargetConfig
+    target: Target
+    endpoint: Endpoint
+    scrape_endpoints: ScrapeEndpoints
+    probes: list[tuple[Probe, dict[str, str]]]  # each with its headers
+
+
+class TargetPreparer:
+    """Builds targets and probes from their configuration, secrets and datasets."""
+
+    def __init__(self, outputs: Outputs, clock: Clock, tuning: TargetTuning) -> None:
+        self._outputs, self._clock, self._tuning = outputs, clock, tuning
+        self._stalls = StallMonitor()
+        self._shared_sources = weakref.WeakValueDictionary[object, RequestSource]()
+
+    def prepare(
+        self, config: TargetConfig, running: Target | None, running_probes: Mapping[str, Probe]
+    ) -> PreparedTarget:
+        """Reads files, so call it in a thread. Raises UserError."""
+        kept: dict[str, Probe] = {}
+        if running and replace(running.config, probes=config.probes) == config:
+            target = running
+            for name in (probe.name for probe in config.probes if probe in running.config.probes):
+                if not _dataset_changed(running_probes[name]):
+                    kept[name] = running_probes[name]
+        else:
+            target = Target(config, self._clock, self._tuning)
+        probes = [
+            (kept.get(probe.name) or self._new_probe(target, probe), header_values(probe.headers))
+            for probe in config.probes
+        ]
+        endpoint = endpoint_of(config)
+        return PreparedTarget(config, target, endpoint, scrape_endpoints(config, endpoint), probes)
+
+    def _new_probe(self, target: Target, config: ProbeConfig) -> Probe:
+        """A group's replicas share one pool of dataset rows, which can take many megabytes."""
+        key = None
+        if target.config.group and config.dataset:
+            key = target.config.group, repr(config), file_stamp(config.dataset)
+        probe = Probe(
+            target,
+            config,
+            self._stalls,
+            unattended=True,
+            source=self._shared_sources.get(key),
+            sampler=self._outputs.new_sampler(),
+        )
+        if key and not probe.config.speed:  # each replica replays the whole of a trace
+            self._shared_sources[key] = probe.source
+        return probe
+
+
+def _dataset_changed(probe: Probe) -> bool:
+    dataset = probe.config.dataset
+    return dataset is not None and file_stamp(dataset) != probe.source.stamp

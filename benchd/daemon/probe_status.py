@@ -1,0 +1,46 @@
+"""The current status of every probe, for the status page, the metrics and the admin API."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.status import SignalStatus, signal_statuses
+from benchd.config.probe import ProbeConfig
+from benchd.config.target import TargetConfig
+from benchd.core.signals import SignalName
+from benchd.daemon.fleet import Fleet
+from benchd.daemon.pauses import ProbePause
+from benchd.daemon.probe_state import STATES, ProbeState, probe_state
+from benchd.export.alarm_metrics import regression_families
+from benchd.export.families import Family, Point
+
+
+class ProbeStatus(NamedTuple):
+    """One probe at one moment."""
+
+    target: TargetConfig
+    probe: ProbeConfig
+    state: ProbeState
+    pause: ProbePause | None
+    backing_off: bool
+    signals: dict[SignalName, SignalStatus]
+
+
+def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[ProbeStatus]:
+    for target, probe in fleet.probes():
+        pause = fleet.pause_of(target.name, probe.name)
+        paused = pause is not None
+        recent = fleet.recent_requests(target.name, probe.name)
+        signals = signal_statuses(detector, target.name, probe, fleet.alarm_settings, paused)
+        state = probe_state(probe, paused, recent, list(signals.values()))
+        yield ProbeStatus(target, probe, state, pause, recent.backing_off and not paused, signals)
+
+
+def status_families(statuses: Sequence[ProbeStatus]) -> list[Family]:
+    states, signals = [], []
+    for status in statuses:
+        labels = {**status.target.series_labels, "probe": status.probe.name}
+        states += [Point({**labels, "state": name}, int(name == status.state)) for name in STATES]
+        signals += [({**labels, "signal": name}, each) for name, each in status.signals.items()]
+    help_text = "1 for the probe's current state, as on the status page, and 0 for other states."
+    return [Family("benchd_probe_state", "gauge", help_text, states), *regression_families(signals)]

@@ -1,0 +1,152 @@
+"""The metrics that come from a probe's requests."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from benchd.core.record import Outcome, Record, SkipReason
+from benchd.core.signals import SIGNALS
+from benchd.export.families import Buckets, Family, Point
+
+GAP_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 5.0)
+OVERHEAD_BOUNDS = (0.001, 0.0025, 0.01, 0.05, 0.25, 1.0)
+
+
+class _Metric(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+    label: str = ""  # for a counter that has a series for each value of one more label
+
+
+_METRICS = {
+    "benchd_requests_total": _Metric("counter", "Completed requests, by outcome.", "outcome"),
+    "benchd_skipped_requests_total": _Metric(
+        "counter", "Requests that were scheduled but not sent, by reason.", "reason"
+    ),
+    "benchd_good_requests_total": _Metric(
+        "counter", "Requests that succeeded and met the probe's service level objective (SLO)."
+    ),
+    "benchd_late_requests_total": _Metric(
+        "counter", "Requests that benchd itself sent or read late. The alarm ignores them."
+    ),
+    "benchd_input_tokens_total": _Metric(
+        "counter", "Prompt tokens sent, as counted by the server or by the probe's tokenizer."
+    ),
+    "benchd_output_tokens_total": _Metric("counter", "Generated tokens received."),
+    "benchd_in_flight_requests": _Metric("gauge", "Requests that have started and not yet ended."),
+    "benchd_last_success_timestamp_seconds": _Metric(
+        "gauge", "Unix time at which the last successful request ended."
+    ),
+    "benchd_paused": _Metric(
+        "gauge", "1 while the probe is paused or outside its active hours, otherwise 0."
+    ),
+    "benchd_pause_expiry_timestamp_seconds": _Metric(
+        "gauge", "Unix time at which a pause set with `benchd pause` or the API ends."
+    ),
+    **{signal.metric: _Metric("histogram", signal.help) for signal in SIGNALS.values()},
+    "benchd_chunk_gap_seconds": _Metric(
+        "histogram", "Seconds between consecutive chunks of output in a streamed reply."
+    ),
+    "benchd_connect_seconds": _Metric(
+        "histogram", "Seconds spent on DNS resolution, connecting and the TLS handshake."
+    ),
+    "benchd_schedule_lag_seconds": _Metric(
+        "histogram", "Seconds from a request's scheduled time until benchd started it."
+    ),
+}
+
+_Value = float | Buckets | Mapping[Outcome, int] | Mapping[SkipReason, int] | None
+
+
+class ProbeSnapshot(NamedTuple):
+    """A copy of one probe's values at one moment, by metric name."""
+
+    labels: dict[str, str]
+    start_time: float
+    values: dict[str, _Value]
+
+
+class ProbeMetrics:
+    """The counters, gauges and histograms of one probe, counted from `start_time`."""
+
+    def __init__(
+        self, labels: dict[str, str], in_flight: Callable[[], int], start_time: float
+    ) -> None:
+        self._labels, self._in_flight, self._start_time = labels, in_flight, start_time
+        self._requests = dict.fromkeys(Outcome, 0)
+        self._skipped = dict.fromkeys(SkipReason, 0)
+        self._good = self._late = self._input_tokens = self._output_tokens = 0
+        self._last_success: float | None = None
+        self._paused = False
+        self._paused_until: float | None = None
+        self._signals = [(signal, Buckets(signal.buckets)) for signal in SIGNALS.values()]
+        self._chunk_gap = Buckets(GAP_BOUNDS)
+        self._connect, self._lag = Buckets(OVERHEAD_BOUNDS), Buckets(OVERHEAD_BOUNDS)
+
+    def continue_as(self, labels: dict[str, str], in_flight: Callable[[], int]) -> None:
+        """Carries the counts over to a probe that has replaced this one under the same name."""
+        self._labels, self._in_flight = labels, in_flight
+
+    def add(self, record: Record) -> None:
+        self._requests[record.outcome] += 1
+        self._good += bool(record.good)
+        self._late += bool(record.late)
+        self._input_tokens += record.input_tokens or 0
+        self._output_tokens += record.output_tokens or 0
+        self._lag.add(record.lag_seconds)
+        self._connect.add(record.connect_seconds)
+        detail = record.detail
+        if not (detail and record.outcome.timed):
+            return
+        ended = record.time + detail.ended_after
+        trace_id, span_id = record.trace_id, detail.span_id
+        exemplar = (ended, trace_id, span_id) if trace_id and span_id else None
+        for signal, buckets in self._signals:
+            buckets.add(signal.read(record), exemplar)
+        self._chunk_gap.add_all(detail.chunk_gaps)
+        if record.outcome is Outcome.OK:
+            self._last_success = ended
+
+    def add_skipped(self, reason: SkipReason, count: int) -> None:
+        self._skipped[reason] += count
+
+    def pause(self, until: float | None) -> None:
+        self._paused, self._paused_until = True, until
+
+    def resume(self) -> None:
+        self._paused, self._paused_until = False, None
+
+    def snapshot(self) -> ProbeSnapshot:
+        values: dict[str, _Value] = {
+            "benchd_requests_total": self._requests.copy(),
+            "benchd_skipped_requests_total": self._skipped.copy(),
+            "benchd_good_requests_total": self._good,
+            "benchd_late_requests_total": self._late,
+            "benchd_input_tokens_total": self._input_tokens,
+            "benchd_output_tokens_total": self._output_tokens,
+            "benchd_in_flight_requests": self._in_flight(),
+            "benchd_last_success_timestamp_seconds": self._last_success,
+            "benchd_paused": int(self._paused),
+            "benchd_pause_expiry_timestamp_seconds": self._paused_until,
+            "benchd_chunk_gap_seconds": copy.copy(self._chunk_gap),
+            "benchd_connect_seconds": copy.copy(self._connect),
+            "benchd_schedule_lag_seconds": copy.copy(self._lag),
+        }
+        for signal, buckets in self._signals:
+            values[signal.metric] = copy.copy(buckets)
+        return ProbeSnapshot(self._labels, self._start_time, values)
+
+
+def probe_families(probes: Sequence[ProbeSnapshot]) -> Iterator[Family]:
+    for name, metric in _METRICS.items():
+        yield Family(name, metric.kind, metric.help, _points(probes, name, metric.label))
+
+
+def _points(probes: Sequence[ProbeSnapshot], name: str, label: str) -> Iterator[Point]:
+    for labels, start_time, values in probes:
+        value = values[name]
+        if isinstance(value, Mapping):
+            for key, count in value.items():
+                yield Point({**labels, label: str(key)}, count, start_time)
+        elif value is not None:
+            yield Point(labels, value, start_time)
