@@ -21,12 +21,6 @@ tests:
       - expr: &minutes sum by (alertname, severity) (count_over_time(ALERTS{alertstate="firing"}[2d]))
         eval_time: 2h
         exp_samples: []
-      - expr: max(probe:benchd_state:code)
-        eval_time: 5m
-        exp_samples: [{labels: '{}', value: 1}]
-      - expr: max(probe:benchd_state:code)
-        eval_time: 32m
-        exp_samples: [{labels: '{}', value: 0}]
 
   - name: benchd restarts, and is away for four minutes
     interval: 1m
@@ -41,9 +35,6 @@ tests:
       - expr: *minutes
         eval_time: 2h
         exp_samples: []
-      - expr: max(probe:benchd_state:code)
-        eval_time: 33m
-        exp_samples: [{labels: '{}', value: 5}]
 
   - name: the server restarts, and is away for two minutes
     interval: 1m
@@ -89,9 +80,6 @@ tests:
         eval_time: 2h
         exp_samples:
           - {labels: '{alertname="BenchdTargetDown",severity="critical"}', value: 28}
-      - expr: max(probe:benchd_state:code)
-        eval_time: 40m
-        exp_samples: [{labels: '{}', value: 4}]
     alert_rule_test:
       - eval_time: 40m
         alertname: BenchdTargetDown
@@ -161,9 +149,6 @@ tests:
         eval_time: 2h
         exp_samples:
           - {labels: '{alertname="BenchdErrors",severity="critical"}', value: 33}
-      - expr: max(probe:benchd_state:code)
-        eval_time: 50m
-        exp_samples: [{labels: '{}', value: 2}]
     alert_rule_test:
       - eval_time: 50m
         alertname: BenchdErrors
@@ -250,9 +235,6 @@ tests:
         exp_samples:
           - {labels: '{alertname="BenchdLatencyRegression",severity="critical"}', value: 34}
           - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 34}
-      - expr: max(probe:benchd_state:code)
-        eval_time: 40m
-        exp_samples: [{labels: '{}', value: 3}]
     alert_rule_test:
       - eval_time: 40m
         alertname: BenchdLatencyRegression
@@ -406,7 +388,7 @@ tests:
         eval_time: 9m
         exp_samples: [{labels: '{job="b",instance="i",target="t",team="s",probe="p"}', value: 0.75}]
 
-  - name: energy a token is up on t; u is only quieter, and v is little changed
+  - name: energy per token is up on t; u is only quieter, and v is little changed
     interval: 1m
     input_series:
       - *up
@@ -508,9 +490,6 @@ tests:
         eval_time: 2h
         exp_samples:
           - {labels: '{alertname="BenchdProbeSilent",severity="critical"}', value: 74}
-      - expr: max(probe:benchd_state:code)
-        eval_time: 40m
-        exp_samples: [{labels: '{}', value: 5}]
     alert_rule_test:
       - eval_time: 50m
         alertname: BenchdProbeSilent
@@ -576,9 +555,6 @@ tests:
       - expr: *minutes
         eval_time: 2h
         exp_samples: []
-      - expr: max(probe:benchd_state:code)
-        eval_time: 50m
-        exp_samples: [{labels: '{}', value: -1}]
 
   - name: a target that is still down after a pause pages
     interval: 1m
@@ -624,9 +600,6 @@ tests:
         eval_time: 2h
         exp_samples:
           - {labels: '{alertname="BenchdTargetDown",severity="critical"}', value: 88}
-      - expr: max(probe:benchd_state:code)
-        eval_time: 60m
-        exp_samples: [{labels: '{}', value: 4}]
 
   - name: a young pod fails while it is replaced
     interval: 1m

@@ -281,7 +281,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "benchd at {{ $labels.instance }} cannot write its state file or request records, or has a damaged file in its state folder."
+          summary: "benchd at {{ $labels.instance }} cannot write its state file or request records, or has a damaged file in its state directory."
           runbook_url: docs/runbook.md#benchdstoragetrouble
 
       - alert: BenchdLate

@@ -1,6 +1,6 @@
 rule_files: [recording.yaml]
 tests:
-  - name: two targets share a GPU of 300 W that makes 100 tokens a second
+  - name: two targets share a GPU of 300 W that makes 100 tokens per second
     interval: 1m
     input_series:
       - {series: 'benchd_gpu_energy_joules_total{gpu="a"}', values: 0+18000x20}
@@ -49,3 +49,66 @@ tests:
       - expr: target:benchd_joules_per_output_token:rate10m + 0
         eval_time: 15m
         exp_samples: [{labels: '{target="x",basis="server"}', value: 3}]
+
+  - name: each state has its code, and a probe that is removed has none
+    interval: 1m
+    input_series:
+      - {series: 'up{job="b",instance="i"}', values: 1x10}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",team="s",probe="p",state="starting"}', values: 1 0 0 0 0 0 0 0 stale}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",team="s",probe="p",state="learning"}', values: 0 1 0 0 0 0 0 0 stale}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",team="s",probe="p",state="ok"}', values: 0 0 1 0 0 0 0 0 stale}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",team="s",probe="p",state="failing"}', values: 0 0 0 1 0 0 0 0 stale}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",team="s",probe="p",state="regressed"}', values: 0 0 0 0 1 0 0 0 stale}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",team="s",probe="p",state="down"}', values: 0 0 0 0 0 1 0 0 stale}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",team="s",probe="p",state="silent"}', values: 0 0 0 0 0 0 1 0 stale}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",team="s",probe="p",state="paused"}', values: 0 0 0 0 0 0 0 1 stale}
+    promql_expr_test:
+      - expr: &code probe:benchd_state:code + 0
+        eval_time: 0m  # starting
+        exp_samples: [{labels: '{job="b",instance="i",target="t",team="s",probe="p"}', value: 5}]
+      - expr: *code
+        eval_time: 1m  # learning
+        exp_samples: [{labels: '{job="b",instance="i",target="t",team="s",probe="p"}', value: 1}]
+      - expr: *code
+        eval_time: 2m  # ok
+        exp_samples: [{labels: '{job="b",instance="i",target="t",team="s",probe="p"}', value: 0}]
+      - expr: *code
+        eval_time: 3m  # failing
+        exp_samples: [{labels: '{job="b",instance="i",target="t",team="s",probe="p"}', value: 2}]
+      - expr: *code
+        eval_time: 4m  # regressed
+        exp_samples: [{labels: '{job="b",instance="i",target="t",team="s",probe="p"}', value: 3}]
+      - expr: *code
+        eval_time: 5m  # down
+        exp_samples: [{labels: '{job="b",instance="i",target="t",team="s",probe="p"}', value: 4}]
+      - expr: *code
+        eval_time: 6m  # silent
+        exp_samples: [{labels: '{job="b",instance="i",target="t",team="s",probe="p"}', value: 5}]
+      - expr: *code
+        eval_time: 7m  # paused
+        exp_samples: [{labels: '{job="b",instance="i",target="t",team="s",probe="p"}', value: -1}]
+      - {expr: *code, eval_time: 8m, exp_samples: []}
+
+  - name: the probes of a daemon that cannot be scraped are silent, paused or not
+    interval: 1m
+    input_series:
+      - {series: 'up{job="b",instance="i"}', values: 1x4 0x29 1x5}
+      - {series: 'benchd_probe_state{job="b",instance="i",probe="p",state="ok"}', values: 1x4 stale _x29 1x5}
+      - {series: 'benchd_probe_state{job="b",instance="i",probe="q",state="ok"}', values: 0x4 stale _x29 0x5}
+      - {series: 'benchd_probe_state{job="b",instance="i",probe="q",state="paused"}', values: 1x4 stale _x29 1x5}
+      - {series: 'up{job="b",instance="j"}', values: 1x40}
+      - {series: 'benchd_probe_state{job="b",instance="j",probe="r",state="ok"}', values: 1x40}
+    promql_expr_test:
+      - expr: *code
+        eval_time: 5m
+        exp_samples: &silent
+          - {labels: '{job="b",instance="i",probe="p"}', value: 5}
+          - {labels: '{job="b",instance="i",probe="q"}', value: 5}
+          - {labels: '{job="b",instance="j",probe="r"}', value: 0}
+      - {expr: *code, eval_time: 34m, exp_samples: *silent}
+      - expr: *code
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{job="b",instance="i",probe="p"}', value: 0}
+          - {labels: '{job="b",instance="i",probe="q"}', value: -1}
+          - {labels: '{job="b",instance="j",probe="r"}', value: 0}

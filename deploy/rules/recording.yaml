@@ -100,20 +100,21 @@ groups:
             + sum by (job, instance) (rate(benchd_skipped_requests_total{reason=~"late|resources"}[10m]))
             > 0
           )
-      # The first that fits: -1 paused, 5 silent, 4 down, 3 regressed, 2 failing, 1 learning, 0 ok.
+      # Each probe's state as one number, for the dashboards. benchd decides the state; this rule
+      # adds only what benchd cannot say, which is that it cannot be scraped. A probe that is
+      # `starting` has measured nothing yet, so it has the code of `silent`.
       - record: probe:benchd_state:code
         expr: |
-          -1 * (benchd_paused == 1)
-          or 5 * group without (outcome) (
-            last_over_time(benchd_requests_total{outcome="ok"}[1h]) and on (job, instance) up == 0
-            or sum without (outcome) (increase(benchd_requests_total[3m])) == 0
-            unless ignoring (reason) increase(benchd_skipped_requests_total{reason=~"paused|backoff"}[3m]) > 0
+          max without (state) (
+            -1 * (benchd_probe_state{state="paused"} == 1)
+            or 0 * (benchd_probe_state{state="ok"} == 1)
+            or 1 * (benchd_probe_state{state="learning"} == 1)
+            or 2 * (benchd_probe_state{state="failing"} == 1)
+            or 3 * (benchd_probe_state{state="regressed"} == 1)
+            or 4 * (benchd_probe_state{state="down"} == 1)
+            or 5 * (benchd_probe_state{state="silent"} == 1)
+            or 5 * (benchd_probe_state{state="starting"} == 1)
           )
-          or 4 * group without (outcome) (
-            increase(benchd_requests_total{outcome="ok"}[3m]) == 0
-            unless ignoring (outcome) max_over_time(benchd_paused[3m]) == 1
+          or 5 * group without (state) (
+            last_over_time(benchd_probe_state{state="ok"}[1h]) and on (job, instance) up == 0
           )
-          or 3 * group without (signal) (benchd_regression_active == 1)
-          or 2 * group without () (probe:benchd_error_ratio:rate10m > 0.05 or probe:benchd_good_ratio:rate5m < 0.856)
-          or max without (signal) (benchd_baseline_learning{signal="ttft"})
-          and probe:benchd_good_ratio:rate5m
