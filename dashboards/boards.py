@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from benchd.core.signals import SIGNALS, TTFT, Signal
 from dashboards.grafana import (
     Json,
     annotation,
@@ -18,7 +19,11 @@ from dashboards.grafana import (
 
 PROBE = "{{target}} {{probe}}"
 STATE = "probe:benchd_state:code{TARGET}"
-ABOUT_STATE = "Over the last few minutes. A gap means that there was no data."
+ABOUT_STATE = (
+    "The state that benchd's status page shows. A probe is also silent before its first request "
+    "has ended, and while Prometheus cannot scrape benchd. A gap means that there was no data."
+)
+SIGNALS_WITH_ALARM = [signal for signal in SIGNALS.values() if signal.has_alarm]
 TARGETS = "benchd_requests_total{DAEMON}"
 
 
@@ -31,7 +36,7 @@ def quantile(share: float, name: str, by: str, matchers: str = "TARGET") -> str:
 
 
 def daemons_down() -> Json:
-    about = "Scrapes of benchd that fail. Nothing is known of those daemons' targets."
+    about = "Daemons that Prometheus cannot scrape. Their targets are not being monitored."
     return stat("Daemons down", about, "short", "sum(1 - up{DAEMON})", bad_from=1)
 
 
@@ -39,61 +44,89 @@ def fleet() -> Json:
     def probes(title: str, about: str, test: str, bad_from: int | None = 1) -> Json:
         return stat(title, about, "short", f"sum({STATE} {test})", bad_from)
 
-    def slowdown(signal: str) -> Json:
-        ratio = query(f'benchd_regression_ratio{{TARGET,signal="{signal}"}}', PROBE)
-        about = "Typical latency over the baseline: 1 is normal. Absent while learning."
-        return graph(f"{signal.upper()} against baseline", about, "none", ratio)
+    def slowdown(signal: Signal) -> Json:
+        ratio = query(f'benchd_regression_ratio{{TARGET,signal="{signal.name}"}}', PROBE)
+        about = (
+            f"{signal.help} The graph shows its typical value divided by the baseline, so 1 is "
+            "normal. There is no value while a probe is learning its baseline."
+        )
+        return graph(f"{signal.label} relative to baseline", about, "none", ratio)
 
     counts = [
-        probes("Ok", "Probes that answer within their baseline.", "== bool 0", None),
-        probes("Learning", "Probes that cannot be judged yet.", "== bool 1", None),
-        probes("Paused", "By an order, or outside their active hours.", "== bool -1", None),
-        probes("Failing", "Probes with errors, or that miss their SLO.", "== bool 2"),
-        probes("Regressed", "Probes whose alarm is up.", "== bool 3"),
-        probes("Down or silent", "Probes with no success for three minutes.", ">= bool 4"),
+        probes(
+            "Ok", "Probes whose requests succeed, with no latency regression.", "== bool 0", None
+        ),
+        probes(
+            "Learning", "Probes that are still learning their latency baseline.", "== bool 1", None
+        ),
+        probes(
+            "Paused",
+            "Probes that an operator paused, or that are outside their active hours.",
+            "== bool -1",
+            None,
+        ),
+        probes(
+            "Failing",
+            "Probes with failed requests, or that miss their service level objective (SLO).",
+            "== bool 2",
+        ),
+        probes("Regressed", "Probes with an active latency regression alarm.", "== bool 3"),
+        probes(
+            "Down or silent",
+            "Probes whose last requests all failed, or that are measuring nothing.",
+            ">= bool 4",
+        ),
         daemons_down(),
     ]
     alarms = table(
-        "Open alarms",
-        "Also empty while probes learn or benchd is down: see their states.",
+        "Active alarms",
+        "Latency regressions that benchd has detected. The table is also empty while probes are "
+        "learning or benchd is down, so check the probes' states too.",
         "none",
         "max by (target, probe, signal, cause, since) "
         "(signal:benchd_regression_ratio:active{TARGET})",
         "times baseline",
     )
-    p95 = query(quantile(0.95, "benchd_ttft_seconds", "target, probe"), PROBE)
+    p95 = query(quantile(0.95, TTFT.metric, "target, probe"), PROBE)
+    about_p95 = f"{TTFT.help} Requests that timed out are included."
     rows = [
         counts,
         [states("State of each probe", ABOUT_STATE, STATE), alarms],
-        [slowdown("ttft"), slowdown("tpot")],
-        [graph("TTFT, 95th percentile", "Timeouts included.", "s", p95), good_requests()],
+        [slowdown(signal) for signal in SIGNALS_WITH_ALARM],
+        [graph(f"{TTFT.label}, 95th percentile", about_p95, "s", p95), good_requests()],
     ]
     return dashboard("fleet", "Fleet", rows, [variable("target", TARGETS)])
 
 
 def good_requests() -> Json:
-    about = "The share that was ok and within the SLO, over five minutes."
+    about = (
+        "The share of requests in the last five minutes that succeeded and met the probe's "
+        "service level objective (SLO)."
+    )
     good = query("probe:benchd_good_ratio:rate5m{TARGET}", PROBE)
     return graph("Good requests", about, "percentunit", good)
 
 
 def target() -> Json:
-    def latency(signal: str) -> Json:
-        name, own = f"benchd_{signal}_seconds", f'{{TARGET,signal="{signal}"}}'
-        baseline = f"benchd_baseline_seconds{own}"
+    def latency(signal: Signal) -> Json:
+        name, matchers = signal.metric, f'{{TARGET,signal="{signal.name}"}}'
+        baseline = f"benchd_baseline_seconds{matchers}"
         return graph(
-            signal.upper(),
-            "A median that stays over the limit raises the alarm. Dots lead to traces.",
+            signal.label,
+            f"{signal.help} benchd raises an alarm if the typical value stays above the threshold. "
+            "The dots are exemplars, which link to traces.",
             "s",
             *(
                 query(quantile(n / 100, name, "probe"), f"{{{{probe}}}} p{n}", exemplar=n == 99)
                 for n in (50, 95, 99)
             ),
             query(baseline, "{{probe}} baseline"),
-            query(f"{baseline} * benchd_regression_threshold_ratio{own}", "{{probe}} limit"),
+            query(
+                f"{baseline} * benchd_regression_threshold_ratio{matchers}", "{{probe}} threshold"
+            ),
         )
 
-    spread = rate("benchd_ttft_seconds_bucket", "le", function="increase")
+    spread = rate(f"{TTFT.metric}_bucket", "le", function="increase")
     outcomes = query(rate("benchd_requests_total", "outcome") + " > 0", "{{outcome}}")
     queue = [
         query(f"benchd_server_{what}_requests{{TARGET}}", what) for what in ("running", "waiting")
@@ -105,16 +138,26 @@ def target() -> Json:
         query(f"{hits} / {queries}", "prefix cache hits"),
     ]
     preemptions = query(rate("benchd_server_preemptions_total", "target"), "preemptions")
-    own = "From the server's own metrics, for all its users. Not every server reports it."
+    from_server = "From the server's metrics, for all of its clients. Not every server reports it."
+    about_queue = f"Requests that are running, and that are waiting in the queue. {from_server}"
+    about_caches = (
+        "The share of the key-value (KV) cache in use, and the share of prompt tokens found in "
+        f"the prefix cache. {from_server}"
+    )
+    about_preemptions = f"Requests per second preempted for lack of KV cache. {from_server}"
+    about_spread = f"{TTFT.help} Two separate bands mean that a minority of requests is slow."
     rows = [
         [states("State", ABOUT_STATE, STATE)],
-        [latency("ttft"), latency("tpot")],
-        [heatmap("TTFT of each request", "Two bands mean a slow minority.", spread)],
-        [graph("Requests", "By how they ended.", "reqps", outcomes), good_requests()],
+        [latency(signal) for signal in SIGNALS_WITH_ALARM],
+        [heatmap(f"{TTFT.label} of each request", about_spread, spread)],
         [
-            graph("Server's queue", own, "short", *queue),
-            graph("Server's caches", own, "percentunit", *cache),
-            graph("Preemptions", own, "ops", preemptions),
+            graph("Requests", "Completed requests per second, by outcome.", "reqps", outcomes),
+            good_requests(),
+        ],
+        [
+            graph("Server's queue", about_queue, "short", *queue),
+            graph("Server's caches", about_caches, "percentunit", *cache),
+            graph("Preemptions", about_preemptions, "ops", preemptions),
         ],
     ]
     changes = rate("benchd_target_events_total", "event", function="increase") + " > 0"
@@ -130,13 +173,14 @@ def target() -> Json:
 
 def energy() -> Json:
     def gpu(name: str, legend: str = "{{gpu}}") -> Json:
-        mine = "and on (job, instance, gpu) benchd_target_gpu_info{TARGET}"
-        return query(f"benchd_gpu_{name}{{DAEMON}} {mine}", legend)
+        of_target = "and on (job, instance, gpu) benchd_target_gpu_info{TARGET}"
+        return query(f"benchd_gpu_{name}{{DAEMON}} {of_target}", legend)
 
     def joules(title: str, rule: str, legend: str) -> Json:
         return graph(
             title,
-            "Over ten minutes. Basis `probes` overstates the cost on a shared server.",
+            "GPU energy in joules, averaged over ten minutes. With basis `probes`, only benchd's "
+            "tokens are counted, which overstates the cost on a server that has other clients.",
             "joule",
             query(f"{rule}:rate10m{{TARGET}}", legend + " ({{basis}})"),
             query(f"{rule}_above_idle:rate10m{{TARGET}}", legend + " above idle ({{basis}})"),
@@ -152,18 +196,42 @@ def energy() -> Json:
     throttled = gpu("throttled", "{{gpu}} {{reason}}")
     rows = [
         [
-            joules("Energy a token", "target:benchd_joules_per_output_token", "{{target}}"),
-            joules("Energy a request", "probe:benchd_joules_per_request", PROBE),
+            joules("Energy per token", "target:benchd_joules_per_output_token", "{{target}}"),
+            joules("Energy per request", "probe:benchd_joules_per_request", PROBE),
         ],
         [
-            graph("Power", "Each GPU, with its idle power and its limit.", "watt", *power),
-            graph("Tokens a second", "Fewer tokens cost more each.", "short", tokens),
+            graph(
+                "Power",
+                "Each GPU's power draw, idle power and power limit, in watts.",
+                "watt",
+                *power,
+            ),
+            graph(
+                "Tokens per second",
+                "Output tokens generated. At a lower rate, idle power makes each token cost more.",
+                "short",
+                tokens,
+            ),
         ],
         [
-            graph("Utilisation", "Time that a kernel ran.", "percentunit", busy),
-            graph("Temperature", "Of the die.", "celsius", gpu("temperature_celsius")),
-            graph("Clock", "Of the cores.", "hertz", gpu("sm_clock_hertz")),
-            graph("Throttling", "1 while clocks are held down.", "short", throttled),
+            graph(
+                "Utilisation", "The share of the time that each GPU was busy.", "percentunit", busy
+            ),
+            graph(
+                "Temperature",
+                "The temperature of each GPU, in degrees Celsius.",
+                "celsius",
+                gpu("temperature_celsius"),
+            ),
+            graph(
+                "Clock", "The clock frequency of each GPU's cores.", "hertz", gpu("sm_clock_hertz")
+            ),
+            graph(
+                "Throttling",
+                "1 while a GPU's clocks are throttled for that reason, otherwise 0.",
+                "short",
+                throttled,
+            ),
         ],
     ]
     metered = variable("target", "benchd_target_gpu_info{DAEMON}")
@@ -194,43 +262,98 @@ def health() -> Json:
     rows = [
         [
             daemons_down(),
-            stat("Late requests", "The worst daemon, over ten minutes.", "percentunit", late, 0.1),
-            stat("Sources unread", "Servers' metrics and energy sources.", "short", unread, 1),
+            stat(
+                "Late requests",
+                "The share of requests for which benchd itself was late in the last ten minutes, "
+                "on the worst daemon.",
+                "percentunit",
+                late,
+                0.1,
+            ),
+            stat(
+                "Failing sources",
+                "Server metrics endpoints and energy sources whose last read failed.",
+                "short",
+                unread,
+                1,
+            ),
         ],
         [
             stat(
-                "Reloads refused",
-                "Daemons that run an older configuration than their file.",
+                "Failed reloads",
+                "Daemons whose last reload failed, so that they run their previous configuration.",
                 "short",
                 "sum(1 - benchd_config_last_reload_successful{DAEMON})",
                 1,
             ),
             stat(
-                "Storage troubles",
-                "State that cannot be saved, and damaged files.",
+                "Storage problems",
+                "Daemons that cannot save their state, plus damaged files in state directories.",
                 "short",
                 "sum(1 - benchd_state_last_save_successful{DAEMON} "
                 "+ benchd_state_damaged_files{DAEMON})",
                 1,
             ),
             graph(
-                "Targets", "By group, discovered or configured.", "short", query(sizes, "{{group}}")
+                "Targets",
+                "The number of targets in each group, whether discovered or configured.",
+                "short",
+                query(sizes, "{{group}}"),
             ),
         ],
         [
-            graph("Lag, 99th percentile", "From a request's plan to its start.", "s", lag),
-            graph("Skipped requests", "Planned but not sent.", "reqps", skipped),
-            graph("Open requests", "Sent and not yet ended.", "short", open_now),
+            graph(
+                "Schedule lag, 99th percentile",
+                "How long after their scheduled time benchd started requests.",
+                "s",
+                lag,
+            ),
+            graph(
+                "Skipped requests",
+                "Requests per second that were scheduled but not sent, by reason.",
+                "reqps",
+                skipped,
+            ),
+            graph(
+                "Open requests", "Requests that have started and not yet ended.", "short", open_now
+            ),
         ],
         [
-            graph("CPU", "Of one core. Near all of it, benchd is late.", "percentunit", cpu),
-            graph("Memory", "Resident.", "bytes", memory),
-            graph("File descriptors", "The share of the limit in use.", "percentunit", files),
+            graph(
+                "CPU",
+                "CPU use as a share of one core. Near 100%, benchd starts requests late.",
+                "percentunit",
+                cpu,
+            ),
+            graph("Memory", "The resident memory of each daemon.", "bytes", memory),
+            graph(
+                "File descriptors",
+                "Open file descriptors, as a share of the process's limit.",
+                "percentunit",
+                files,
+            ),
         ],
         [
-            graph("Dropped exports", "Absent without OTLP or records.", "ops", dropped),
-            graph("Failed readings", "Of servers' metrics and energy.", "ops", errors),
-            table("Daemons", "Their versions, and time since they started.", "s", started, "up"),
+            graph(
+                "Dropped exports",
+                "Traces, metric exports and request records lost per second. There is no data "
+                "unless OpenTelemetry export or a records file is turned on.",
+                "ops",
+                dropped,
+            ),
+            graph(
+                "Failed reads",
+                "Failed reads per second of server metrics and of energy sources.",
+                "ops",
+                errors,
+            ),
+            table(
+                "Daemons",
+                "Each daemon's versions, and the time since it started.",
+                "s",
+                started,
+                "uptime",
+            ),
         ],
     ]
     return dashboard("health", "Health", rows)

@@ -12,6 +12,7 @@ SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 DAEMON = 'job=~"$job",instance=~"$instance"'
 TARGET = DAEMON + ',target=~"$target"'
 COLUMNS = 24
+# In the order of the codes of probe:benchd_state:code, from -1.
 STATES = (
     ("paused", "text"),
     ("ok", "green"),
@@ -50,13 +51,13 @@ def graph(title: str, about: str, unit: str, *queries: Json) -> Json:
     custom = {"spanNulls": False, "showPoints": "auto"}
     panel = _panel("timeseries", title, about, queries, unit=unit, min=0, custom=custom)
     dashed = {"id": "custom.lineStyle", "value": {"fill": "dash", "dash": [8, 8]}}
-    references = {"id": "byRegexp", "options": "/.* (baseline|limit|idle)$/"}
+    references = {"id": "byRegexp", "options": "/.* (baseline|threshold|limit|idle)$/"}
     panel["fieldConfig"]["overrides"] = [{"matcher": references, "properties": [dashed]}]
     return panel
 
 
 def stat(title: str, about: str, unit: str, expr: str, bad_from: float | None = None) -> Json:
-    """Of this instant, so that an old value is never shown as the present one."""
+    """An instant query, so that an old value is never shown as the present one."""
     # Grafana paints a missing value in the first colour, so that one is never green.
     steps: list[Json] = [{"value": None, "color": "text"}]
     if bad_from is not None:
