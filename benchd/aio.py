@@ -162,7 +162,7 @@ async def sweep(
     good_share = read_value("--good", good, Fraction)
     if good_share is not None and not (search and good_share > 0):
         raise UserError("--good needs --search, and must be more than 0")
-    if state.power_note.exists():
+    if state.saved_power_limits.exists():
         with state.claimed():  # restores the power limits that a killed plan left changed
             pass
 

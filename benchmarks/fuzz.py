@@ -55,7 +55,7 @@ with atheris.instrument_imports(include=["benchd"]) if _GUIDED else contextlib.n
     from benchd.scrape import gpu_metrics, page, server_metrics
     from benchd.transport import exchange
     from benchd.transport.credentials import endpoint_of
-    from benchd.transport.failure import LONGEST_WAIT, Failure, retry_after
+    from benchd.transport.failure import MAX_RETRY_AFTER, Failure, retry_after
     from benchd.transport.http import WholeReply
     from benchd.transport.sse import EventParser
     from benchd.transport.timing import Timing
@@ -263,7 +263,7 @@ def grpc_message(**outputs):
 @harness(
     lambda: [
         grpc_message(text_output=("BYTES", b"\1\0\0\0a"), **{name: (datatype, raw)})
-        for name in triton.Response.__struct_fields__[1:]
+        for name in triton.TritonResponse.__struct_fields__[1:]
         for datatype, raw in (("INT32", b"\2\0\0\0"), ("INT8", b"\1\2"))
     ]
 )
@@ -313,7 +313,7 @@ def http(data):
 @harness(lambda: [b"1.5", b"Wed, 21 Oct 2026 07:28:00 GMT\nWednesday, 21-Oct-26 07:27:00 +0100"])
 def waits(data):
     asked, _, date = data.partition(b"\n")
-    assert 0 <= (retry_after({b"retry-after": asked, b"date": date}) or 0) <= LONGEST_WAIT
+    assert 0 <= (retry_after({b"retry-after": asked, b"date": date}) or 0) <= MAX_RETRY_AFTER
 
 
 class _Pages:
@@ -351,7 +351,7 @@ def detection(data):
                 dialect_for(found, probe).encode(REQUEST)
 
 
-_WANTED = page.wanted([*server_metrics.NAMES, *gpu_metrics.NAMES])
+_WANTED = page.series_pattern([*server_metrics.NAMES, *gpu_metrics.NAMES])
 
 
 def _metrics():

@@ -33,10 +33,10 @@ if __name__ == "__main__":
         table(
             [
                 "Noise, correlation",
-                "Requests",
-                "Its own kind fails",
-                "30% slower fails",
-                "TTFT alone 30% slower",
+                "Requests per run",
+                "False failure rate",
+                "Detection rate, TTFT and TPOT 30% slower",
+                "Detection rate, only TTFT 30% slower",
             ],
             rows,
         )

@@ -100,7 +100,15 @@ def streams(peers: list[tools.Tool]) -> list[Row]:
     found = {name: [median(runs[name, rate]) for rate in RATES] for name in ways}
     ours = {name: found[name] for name in (tools.BENCH.name, DAEMON)}
     found = ours | found
-    head = ["Tool", "Asked, req/s", "Sent", "Error of p99 TTFT", "CPU a token", "Memory", "Start"]
+    head = [
+        "Tool",
+        "Requested rate, req/s",
+        "Achieved rate, req/s",
+        "Error of p99 TTFT",
+        "CPU per token",
+        "Peak memory",
+        "Startup",
+    ]
     cells = "{:.0f}|{:,.3f} ms|{:.1f} µs|{:,.0f} MiB|{:.1f} s".format
     lines = [
         [
@@ -126,7 +134,7 @@ def streams(peers: list[tools.Tool]) -> list[Row]:
         share = heavy.cpu_us / min(found[peer.name][1].cpu_us for peer in peers)
         rows.append(
             (
-                "CPU a token at 400 req/s, over the cheapest peer's",
+                "CPU per token at 400 req/s, as a ratio to the lowest of the other tools",
                 "0.4",
                 f"{share:.2f}",
                 share <= 0.4,
@@ -145,7 +153,7 @@ def tls() -> list[Row]:
 
 
 def triton_throughput(command: Callable[[int, Path], harness.Command]) -> float:
-    """Tokens a second by the server's own count, so that both clients are judged alike."""
+    """Tokens per second by the server's own count, so that both clients are judged alike."""
     folder, port = new_folder(), free_port()
 
     def generated() -> tuple[float, float]:
@@ -181,7 +189,7 @@ def triton() -> list[Row]:
 
 
 def canary(targets: int, seconds: int) -> tuple[float, float, float]:
-    """Default probes, scraped every 15 s: the share of a core, MiB, and seconds a scrape."""
+    """Default probes, scraped every 15 s: the share of a core, MiB, and seconds per scrape."""
     folder, port, scrapes = new_folder(), free_port(), list[float]()
 
     def scrape_now_and_then() -> None:
@@ -242,7 +250,7 @@ def main() -> int:
         for row in PARTS[part]()
     ]
     lines = [[*row[:3], "yes" if row[3] else "**no**"] for row in rows]
-    print(harness.table(["Measure", "Target", "Measured", "Met"], lines))
+    print(harness.table(["Measurement", "Goal", "Measured", "Met"], lines))
     return 0 if all(row[3] for row in rows) else 1
 
 

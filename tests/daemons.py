@@ -13,7 +13,7 @@ from benchd.core.clock import Clock
 from benchd.core.files import file_stamp, replace_file
 from benchd.daemon.daemon import Options, run_daemon
 from benchd.daemon.reload import ConfigSource
-from benchd.daemon.state import StateFolder
+from benchd.daemon.state import StateDirectory
 from benchd.daemon.tuning import DaemonTuning
 from benchd.load.target import TargetTuning
 from benchd.transport.tuning import TransportTuning
@@ -119,7 +119,7 @@ def daemon(tmp_path):
         if config:
             live.write(**config)
         prepare(live)
-        stamp, folder = file_stamp(live.file), StateFolder(live.state)
+        stamp, folder = file_stamp(live.file), StateDirectory(live.state)
         source = ConfigSource(load_config(live.file), live.file, stamp)
         usual = {"listen": ("127.0.0.1", live.port), "folder": folder, "records": live.records}
         usual["tuning"] = quick

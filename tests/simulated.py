@@ -37,7 +37,7 @@ class SimulatedTarget(Target):
     async def transmit(self, path, body, headers, reply, timing):
         request = json.loads(body)
         prompt, tokens = request["messages"][0]["content"].split(), request["max_tokens"]
-        timing.connected = timing.sent = timing.handed = self.clock.monotonic()
+        timing.connected = timing.sent = timing.send_returned = self.clock.monotonic()
         reply.head(200, {})
         if tokens > 1 and self.engine.next_fault() == "hang":
             await asyncio.Future()
@@ -69,9 +69,9 @@ class TextSource:
     async def poll(self):
         if (text := self._text()) is None:
             raise Failure(Outcome.UNREACHABLE, "down")
-        reader = page.PageReader(page.wanted([*server_metrics.NAMES, *gpu_metrics.NAMES]))
+        reader = page.PageReader(page.series_pattern([*server_metrics.NAMES, *gpu_metrics.NAMES]))
         reader.feed(0, text.encode())
-        return sources.Polled(gpu_metrics.readings_of(found := reader.finish()), found)
+        return sources.PollResult(gpu_metrics.readings_of(found := reader.finish()), found)
 
 
 # For each cause: the probe, the healthy simulator, and what is done to it.

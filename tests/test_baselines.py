@@ -1,4 +1,4 @@
-"""The alarm inside the daemon: its metrics, its state folder and its commands."""
+"""The alarm inside the daemon: its metrics, its state directory and its commands."""
 
 import json
 import time
@@ -10,7 +10,7 @@ from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import replay
 from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
-from benchd.daemon.state import State, StateFolder, encode_state
+from benchd.daemon.state import State, StateDirectory, encode_state
 from tests.helpers import cli, ended, eventually, free_port, get, read_lines, scraped, started
 from tests.histories import HOUR, START, history, step
 
@@ -25,7 +25,7 @@ def regressed_state(folder, target="t"):
     records = history(2 * HOUR, 1, step(2, HOUR), target=target, workload=workload)
     replay((msgspec.structs.replace(r, time=r.time + shift) for r in records), detector)
     folder.mkdir()
-    StateFolder(folder).save(encode_state(State(detector)))
+    StateDirectory(folder).save(encode_state(State(detector)))
 
 
 async def test_an_alarm_survives_restarts_until_it_is_accepted(server, tmp_path):
@@ -93,8 +93,8 @@ async def test_a_command_with_no_daemon_says_so(tmp_path):
 )
 def test_a_damaged_file_is_set_aside_and_never_overwritten(tmp_path, caplog, damage):
     regressed_state(state := tmp_path / "s")
-    folder, file = StateFolder(state), state / "state.json"
-    assert folder.load().watch.targets
+    folder, file = StateDirectory(state), state / "state.json"
+    assert folder.load().detector.targets
     file.write_bytes(damaged := damage(file.read_bytes()))
     assert folder.load() == State() and "set aside" in caplog.text
     folder.save(encode_state(State()))
@@ -103,20 +103,20 @@ def test_a_damaged_file_is_set_aside_and_never_overwritten(tmp_path, caplog, dam
 
 def test_a_file_that_was_only_laid_out_anew_is_whole(tmp_path):
     regressed_state(state := tmp_path / "s")
-    file, before = state / "state.json", StateFolder(state).load()
+    file, before = state / "state.json", StateDirectory(state).load()
     laid_out = msgspec.json.format(file.read_text()).replace("\n", "\r\n")
     file.write_text(laid_out, encoding="utf-8-sig")
-    assert StateFolder(state).load() == before
+    assert StateDirectory(state).load() == before
 
 
 def test_a_newer_file_is_left_alone(tmp_path):
     (tmp_path / "state.json").write_text('{"v":2}')
     with pytest.raises(UserError, match="newer benchd"):
-        StateFolder(tmp_path).load()
+        StateDirectory(tmp_path).load()
 
 
 def test_a_damaged_token_is_replaced(tmp_path):
     (tmp_path / "token").write_bytes(bytes(43))
-    with (folder := StateFolder(tmp_path)).claimed():
+    with (folder := StateDirectory(tmp_path)).claimed():
         assert len(folder.read_token()) == 43 and folder.read_token().isprintable()
     assert len(folder.damaged()) == 1

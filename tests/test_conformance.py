@@ -21,7 +21,7 @@ FLAWS = {
     "overrun": "The length limit holds",
     "echo": "The prompt is not echoed",
     "miscount": "Reported counts match",
-    "frozen_counters": "Its counters move by what was sent",
+    "frozen_counters": "The metrics count what was sent",
     "accept_any_length": "An over-long prompt is refused",
     "ignore_cancel": "A cancelled request frees its slot",
 }

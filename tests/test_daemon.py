@@ -116,7 +116,7 @@ async def test_sigterm_ends_it_cleanly_with_every_request_recorded(server, tmp_p
     async with started(*run, "--records", tmp_path / "r.jsonl", "--records-limit=10MB") as process:
         await eventually(lambda: len(server.measured) == 4)
         status, output = await cli(*run)
-        assert status == 2 and "another benchd is using the state folder" in output
+        assert status == 2 and "another benchd is using the state directory" in output
         process.terminate()
         assert (await ended(process))[0] == 0
     outcomes = [line["outcome"] for line in read_lines(tmp_path / "r.jsonl") if "kind" not in line]

@@ -8,7 +8,7 @@ from benchd.config.shard import Shard
 from benchd.config.yaml_reader import load_config
 from benchd.core.errors import UserError
 from benchd.core.files import replace_file
-from benchd.daemon.state import StateFolder
+from benchd.daemon.state import StateDirectory
 from benchd.discovery import kubernetes
 from benchd.discovery.group import Group
 from tests.daemons import QUICK, probed
@@ -196,7 +196,7 @@ async def test_pods_come_and_go_and_each_token_goes_to_its_own(
         {None},
         {None},
     )
-    watch = StateFolder(live.state).load().watch
+    watch = StateDirectory(live.state).load().detector
     assert (list(watch.targets), len(watch.workloads)) == (["t"], 2)
 
 

@@ -17,7 +17,7 @@ import pytest
 from aiohttp import web
 
 from benchd.core.record import Outcome
-from benchd.daemon.state import StateFolder
+from benchd.daemon.state import StateDirectory
 from benchd.export.rotation import DEFAULT_LIMIT
 from benchd.transport.listener import serving
 from tests.daemons import Live, probed
@@ -202,12 +202,12 @@ from benchd.cli import process
 from benchd.config.yaml_reader import load_config
 from benchd.daemon.daemon import Options, run_daemon
 from benchd.daemon.reload import ConfigSource
-from benchd.daemon.state import StateFolder
+from benchd.daemon.state import StateDirectory
 from benchd.daemon.tuning import DaemonTuning
 
 config, state, records = map(Path, sys.argv[1:4])
 port, limit = map(int, sys.argv[4:])
-folder = StateFolder(state)
+folder = StateDirectory(state)
 tuning = DaemonTuning(stagger=0, save_every=0.002, flush_records_every=0.002)
 options = Options(("127.0.0.1", port), None, folder, records, limit, tuning=tuning)
 with folder.claimed():
@@ -254,9 +254,9 @@ async def survives_a_full_disk(live, server, fill, make_room):
     await live.sees("ok", 10)
     assert len((await live.status())["problems"]) == 2
     assert "a restart would undo this" in (await live.command("resume"))[1]
-    assert (live.state / "state.json").read_bytes() == state and StateFolder(
+    assert (live.state / "state.json").read_bytes() == state and StateDirectory(
         live.state
-    ).load().watch.targets
+    ).load().detector.targets
     make_room()
     await live.reaches(1, "state_last_save_successful")
     await eventually(lambda: live.records.stat().st_size > len(earlier) + 2000)
@@ -292,7 +292,8 @@ async def test_a_daemon_that_is_killed_again_and_again(server, tmp_path):
         written, _ = requests_in(*sorted(tmp_path.glob("records.jsonl*"), reverse=True))
         assert written[: len(kept)] == kept and len(written) > len(kept)
         assert (
-            StateFolder(live.state).load().watch.targets and not StateFolder(live.state).damaged()
+            StateDirectory(live.state).load().detector.targets
+            and not StateDirectory(live.state).damaged()
         )
         kept = written
     assert len({line["time"] for line in kept}) == len(kept) <= len(server.measured)

@@ -18,7 +18,12 @@ from tests.helpers import in_virtual_time
 def figures(times, *spans, kernel=True, jump=0.0, handed=10.02, outcome=Outcome.OK, **slo):
     """A request that began at 10 s and was sent 20 ms later."""
     timing, reply, stalls = Timing(10.0), Reply(), Stalls()
-    timing.connected, timing.sent, timing.handed, timing.kernel = 10.02, 10.02, handed, kernel
+    timing.connected, timing.sent, timing.send_returned, timing.kernel = (
+        10.02,
+        10.02,
+        handed,
+        kernel,
+    )
     reply.output_times = times
     for span in spans:
         stalls.add(*span)
@@ -101,7 +106,7 @@ def test_a_timeout_keeps_its_wait_whatever_else_happened():
 def test_the_monitor_sees_a_stall_before_its_timer_fires_and_rests_when_idle():
     async def scenario():
         loop, monitor = asyncio.get_running_loop(), StallMonitor()
-        with monitor.watching():
+        with monitor.monitoring():
             await asyncio.sleep(1.005)
             assert not monitor.loop_stalls().stalls.within(0, 2)
             loop.now += 0.5
@@ -118,7 +123,7 @@ def test_under_load_the_monitor_sees_a_stall_of_one_token_wherever_it_falls():
         loop, monitor = asyncio.get_running_loop(), StallMonitor()
         with contextlib.ExitStack() as stack:
             for _ in range(100):
-                stack.enter_context(monitor.watching())
+                stack.enter_context(monitor.monitoring())
             await asyncio.sleep(1 + phase)
             loop.now += 0.005
             stalls, short_stalls = monitor.loop_stalls()

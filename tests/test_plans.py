@@ -136,7 +136,7 @@ def test_after_a_kill_the_next_start_restores_what_it_can_and_keeps_the_note_unt
 ):
     workshop = PlanState(tmp_path)
     with workshop.claimed():
-        power.PowerLimits(workshop.power_note).set(GPUS, 200)
+        power.PowerLimits(workshop.saved_power_limits).set(GPUS, 200)
         with pytest.raises(UserError, match="another plan"), PlanState(tmp_path).claimed():
             pass
     assert nvml.limits == [200, 200]
@@ -146,4 +146,4 @@ def test_after_a_kill_the_next_start_restores_what_it_can_and_keeps_the_note_unt
     assert nvml.limits == [200, 400]
     nvml.gpus[0].error = 0
     with workshop.claimed():
-        assert nvml.limits == [400, 400] and not workshop.power_note.exists()
+        assert nvml.limits == [400, 400] and not workshop.saved_power_limits.exists()

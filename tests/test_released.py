@@ -18,7 +18,7 @@ from benchd.config.keys import Key
 from benchd.config.plan import Plan
 from benchd.config.probe import ProbeConfig
 from benchd.config.yaml_reader import load
-from benchd.daemon.state import StateFolder
+from benchd.daemon.state import StateDirectory
 from benchd.experiment.plans.state import row_key
 from benchd.export.jsonl import encode_line
 from benchd.results.builder import runs_from_records
@@ -111,7 +111,7 @@ async def test_a_half_finished_plan_resumes(folder):
 
 
 def test_the_pause_is_kept(folder):
-    [pause] = StateFolder(folder / "state").load().pauses
+    [pause] = StateDirectory(folder / "state").load().pauses
     assert (pause.scope.target, pause.scope.probe) == ("llama", "short")
     assert pause.until == stored("state/state.json")["state"]["pauses"][0]["until"]
 

@@ -10,7 +10,7 @@ import trustme
 from benchd.config.target import TargetConfig
 from benchd.core.files import replace_file
 from benchd.daemon import reload
-from benchd.daemon.state import StateFolder
+from benchd.daemon.state import StateDirectory
 from benchd.load.target import Target, TargetTuning
 from tests.daemons import QUICK, Live, probed
 from tests.helpers import ended, eventually, get, read_lines, started
@@ -263,7 +263,7 @@ async def test_a_probe_whose_dataset_is_gone_sends_nothing_in_its_place(daemon, 
 
 async def test_a_disk_that_hangs_is_reported_and_blocks_no_request(daemon, server, monkeypatch):
     options = {"tuning": QUICK._replace(save_timeout=0.05)}
-    monkeypatch.setattr(StateFolder, "save", lambda *_: answers.wait())
+    monkeypatch.setattr(StateDirectory, "save", lambda *_: answers.wait())
     answers = threading.Event()
     async with daemon(options, targets=[probed("t", server.url)]) as live:
         assert "does not answer" in (await live.order("/api/pause"))[1]["not_stored"]

@@ -36,7 +36,7 @@ def triton(kind=HttpReply, **config):
 def play(reply, writes, status=200, then="end"):
     """What the record would say of these (milliseconds, bytes), with a timeout of 2 s."""
     timing = Timing(0.0)
-    timing.connected = timing.sent = timing.handed = ended = 0.0
+    timing.connected = timing.sent = timing.send_returned = ended = 0.0
     outcome, error = {"end": "ok", "reset": "bad_stream", "hang": "timeout"}[then], None
     try:
         if not isinstance(reply, GrpcReply):

@@ -14,7 +14,7 @@ from benchd.scrape.server_metrics import RestartDetector
 from benchd.transport.failure import Failure
 from tests.scripted import capture
 
-WANTED = page.wanted([*server_metrics.NAMES, *gpu_metrics.NAMES])
+WANTED = page.series_pattern([*server_metrics.NAMES, *gpu_metrics.NAMES])
 ENSEMBLE = ModelConfig(input=(Tensor("text_input"), Tensor("max_tokens")))
 
 

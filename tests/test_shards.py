@@ -18,7 +18,7 @@ from benchd.core.errors import UserError
 from benchd.core.record import Outcome
 from benchd.core.runs import Split
 from benchd.load.runner import Runner
-from benchd.load.schedule import arrivals, own_requests
+from benchd.load.schedule import arrivals, shard_requests
 from benchd.results.builder import merge_shards
 from benchd.results.report.notes import notes_on
 from benchd.results.summary import Summary
@@ -72,11 +72,11 @@ def test_a_count_is_shared_so_that_all_end_together():
         ProbeConfig(rate=30),
         [Shard(n, 2) for n in (0, 1)],
     )
-    assert [own_requests(closed, 120, shard) for shard in shards] == [80, 40]
+    assert [shard_requests(closed, 120, shard) for shard in shards] == [80, 40]
     sent = [
         at
         for s in shards
-        for at in islice(arrivals(poisson, None, False, s), own_requests(poisson, 150, s))
+        for at in islice(arrivals(poisson, None, False, s), shard_requests(poisson, 150, s))
     ]
     assert sorted(sent) == list(islice(arrivals(poisson, random.Random(0), False), 150))
 

@@ -14,7 +14,7 @@ from benchd.alarm.status import recent_blocks, signal_statuses
 from benchd.config.probe import ProbeConfig
 from benchd.core.events import AlarmCleared, AlarmRaised, AlarmSettings
 from benchd.daemon import state_format
-from benchd.daemon.state import State, StateFolder, decode_state, encode_state
+from benchd.daemon.state import State, StateDirectory, decode_state, encode_state
 from benchd.daemon.state_format import STORED_SIGNALS, StoredState
 from tests.histories import START, eventful_fleet
 from tests.scripted import DATA
@@ -28,12 +28,12 @@ def stored_json(path):
 
 def load(name, folder):
     shutil.copy(RELEASED / name, folder / "state.json")
-    return StateFolder(folder).load()
+    return StateDirectory(folder).load()
 
 
 @pytest.mark.parametrize("name", ["state.json", "every-field.json"])
 def test_a_released_file_is_saved_as_the_same_json(tmp_path, name):
-    state, folder = load(name, tmp_path), StateFolder(tmp_path)
+    state, folder = load(name, tmp_path), StateDirectory(tmp_path)
     folder.save(encode_state(state))
     assert json.loads((tmp_path / "state.json").read_text())["v"] == 1
     assert stored_json(tmp_path / "state.json") == stored_json(RELEASED / name)
@@ -98,7 +98,7 @@ def test_a_restored_detector_goes_on_as_one_that_was_never_stored():
             restored = decode_state(encode_state(restored))
             assert restored == unbroken
         expected = unbroken.watch.add(entry)
-        assert restored.watch.add(entry) == expected
+        assert restored.detector.add(entry) == expected
         events += expected
     raised = {event.target for event in events if isinstance(event, AlarmRaised)}
     cleared = {event.target for event in events if isinstance(event, AlarmCleared)}

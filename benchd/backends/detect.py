@@ -40,7 +40,7 @@ _VERSION_PAGES = {
 _NO_SUCH_PAGE = (400, 404, 405, 501)
 
 
-class Mismatch(Failure):
+class ModelMismatch(Failure):
     """The server answers, but does not serve what the configuration asks for."""
 
     def __init__(self, message: str) -> None:
@@ -122,13 +122,17 @@ def _choose_model(asked: str | None, names: list[str], candidates: list[str]) ->
     offered = list(dict.fromkeys(candidates or names))
     if asked is None:
         choices = ", ".join(offered[:MAX_SUGGESTIONS])
-        raise Mismatch(f"the server has several models; set model (--model) to one of {choices}")
+        raise ModelMismatch(
+            f"the server has several models; set model (--model) to one of {choices}"
+        )
     compared = [name[:MAX_COMPARED_CHARS] for name in offered[:MAX_COMPARED_NAMES]]
     similar = difflib.get_close_matches(
         asked[:MAX_COMPARED_CHARS], compared, n=MAX_SUGGESTIONS, cutoff=0
     )
     choices = ", ".join(similar)
-    raise Mismatch(f"the server does not list the model {asked}; set model to one of {choices}")
+    raise ModelMismatch(
+        f"the server does not list the model {asked}; set model to one of {choices}"
+    )
 
 
 async def _get(client: HttpClient, path: str, kind: type[T], body: bytes | None = None) -> T | None:
@@ -202,4 +206,4 @@ class _HttpRepository:
         path = f"/v2/models/{quote(model, safe='')}/config"
         if config := await _get(self._client, path, ModelConfig):
             return config
-        raise Mismatch(f"Triton has no model {model}; check the model's name (model, --model)")
+        raise ModelMismatch(f"Triton has no model {model}; check the model's name (model, --model)")

@@ -23,7 +23,7 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from benchd.core.json_limits import DECODE_ERRORS, SURELY_WITHIN, OverLimit, check_json
+from benchd.core.json_limits import ALWAYS_SAFE_BYTES, DECODE_ERRORS, OverLimit, check_json
 from benchd.core.record import Outcome, TokenSource
 from benchd.core.request import Request
 from benchd.transport.failure import Failure, error_in_stream, refusal, retry_after
@@ -197,7 +197,7 @@ class Reply:
         if self._event_count > self._chunk_limit:
             self._check_chunks(self._event_count)
         try:
-            if len(data) > SURELY_WITHIN:
+            if len(data) > ALWAYS_SAFE_BYTES:
                 self._check_bytes(len(data))
                 if self.is_json:
                     check_json(data)

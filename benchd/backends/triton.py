@@ -71,7 +71,7 @@ def usable_model(server: Server, probe: ProbeConfig) -> ModelConfig:
     return model
 
 
-class Response(Struct, gc=False):
+class TritonResponse(Struct, gc=False):
     """The output tensors of one Triton response.
 
     Each has one element per beam. Over HTTP, a tensor of one element is a scalar.
@@ -129,7 +129,7 @@ class TritonReply(Reply):
         )
         self.input_tokens = len(self._prompt_ids) or None
 
-    def response(self, at: float, response: Response) -> None:
+    def response(self, at: float, response: TritonResponse) -> None:
         item, sequence = (
             next(iter(_as_list(index)), 0)
             for index in (response.batch_index, response.sequence_index)
@@ -186,7 +186,7 @@ class TritonReply(Reply):
         return beams
 
 
-_decode = msgspec.json.Decoder(Response).decode
+_decode = msgspec.json.Decoder(TritonResponse).decode
 
 
 class HttpReply(TritonReply):

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
 from benchd.backends.dialect import Dialect, Server
-from benchd.backends.triton import Response, TritonReply, usable_model
+from benchd.backends.triton import TritonReply, TritonResponse, usable_model
 from benchd.backends.triton_inputs import Input, inputs_for
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig
@@ -35,7 +35,7 @@ _STRUCT_FORMATS = {
     "UINT32": "I",
     "UINT64": "Q",
 }
-_READ_OUTPUTS = set(Response.__struct_fields__)
+_READ_OUTPUTS = set(TritonResponse.__struct_fields__)
 
 
 def dialect(server: Server, probe: ProbeConfig) -> Dialect:
@@ -114,7 +114,7 @@ class GrpcReply(TritonReply):
         except (DecodeError, KeyError, ValueError, struct.error):
             raise Failure(Outcome.BAD_STREAM, "a gRPC message is malformed") from None
         if outputs:
-            self.response(at, msgspec.convert(outputs, Response))
+            self.response(at, msgspec.convert(outputs, TritonResponse))
         if response.parameters["triton_final_response"].bool_param:
             self.complete = self.done = True
 

@@ -17,7 +17,7 @@ from benchd.core.signals import SIGNALS
 from benchd.core.text import printable
 from benchd.core.units import format_duration
 from benchd.daemon.pauses import DEFAULT_PAUSE, describe_pause
-from benchd.daemon.state import StateFolder
+from benchd.daemon.state import StateDirectory
 from benchd.transport.endpoint import Endpoint, TlsCredentials
 from benchd.transport.failure import Failure
 from benchd.transport.http import HttpClient, WholeReply
@@ -197,8 +197,8 @@ def _call_daemon(state_dir: Path, listen: Listen, path: str, body: object = None
 
 
 def _daemon_endpoint(state_dir: Path, listen: Listen, needs_token: bool) -> Endpoint:
-    folder = StateFolder(state_dir)
-    published = folder.door()
+    folder = StateDirectory(state_dir)
+    published = folder.read_address()
     if listen:
         host, port = listen
     elif published:

@@ -21,7 +21,7 @@ from benchd.config.shard import Shard, parse_shard
 from benchd.core.errors import UserError
 from benchd.core.files import file_stamp
 from benchd.core.units import parse_size
-from benchd.daemon.state import StateFolder
+from benchd.daemon.state import StateDirectory
 from benchd.export.rotation import DEFAULT_LIMIT, LEAST_LIMIT
 
 _listen = click.option(
@@ -97,11 +97,14 @@ def run(
     subject = subject_of(argument, target, or_file="a configuration file")
     path = config_path(subject)
     stamp = file_stamp(path) if path else None
-    origin = ConfigSource(config_from(subject, given(flags, *TARGET_SECTIONS)), path, stamp)
-    guard, folder = WebAuth(web_cert_file, web_key_file, web_password_file), StateFolder(state_dir)
-    options = Options(listen, guard, folder, records, records_limit or DEFAULT_LIMIT, shard)
-    with folder.claimed():
-        process.run(lambda stop: run_daemon(origin, options, stop))
+    source = ConfigSource(config_from(subject, given(flags, *TARGET_SECTIONS)), path, stamp)
+    auth, directory = (
+        WebAuth(web_cert_file, web_key_file, web_password_file),
+        StateDirectory(state_dir),
+    )
+    options = Options(listen, auth, directory, records, records_limit or DEFAULT_LIMIT, shard)
+    with directory.claimed():
+        process.run(lambda stop: run_daemon(source, options, stop))
 
 
 @click.command()

@@ -15,7 +15,7 @@ import msgspec
 
 MAX_DEPTH = 256
 MAX_VALUES, MAX_FILE_VALUES = 2_000_000, 50_000_000
-SURELY_WITHIN = 2 * MAX_DEPTH  # valid JSON of up to this many bytes cannot exceed a limit
+ALWAYS_SAFE_BYTES = 2 * MAX_DEPTH  # valid JSON of up to this many bytes cannot exceed a limit
 TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels"
 
 _BLOCK_BYTES = 256 << 10

@@ -23,7 +23,7 @@ from benchd.daemon.reconciler import Reconciler
 from benchd.daemon.reload import ConfigSource, Reloader
 from benchd.daemon.saver import StateSaver
 from benchd.daemon.self_metrics import SelfMetrics
-from benchd.daemon.state import ListenAddress, StateFolder
+from benchd.daemon.state import ListenAddress, StateDirectory
 from benchd.daemon.status import RecentProblems, StatusReport
 from benchd.daemon.transitions import TransitionLogger
 from benchd.daemon.tuning import DaemonTuning
@@ -43,7 +43,9 @@ class Options(NamedTuple):
 
     listen: tuple[str, int]
     auth: WebAuth | None = None
-    folder: StateFolder | None = None  # without one, nothing is saved and there is no admin token
+    folder: StateDirectory | None = (
+        None  # without one, nothing is saved and there is no admin token
+    )
     records: Path | None = None
     records_limit: int | None = None
     shard: Shard = WHOLE
@@ -138,7 +140,7 @@ class _Daemon:
         folder, address = self._options.folder, self._address
         if folder and address:
             host = _LOOPBACK_FOR_WILDCARD.get(address.host, address.host)
-            folder.note_door(ListenAddress(host, address.port, self._auth.certificate))
+            folder.write_address(ListenAddress(host, address.port, self._auth.certificate))
 
     def _probe_names(self) -> set[tuple[str, str]]:
         return {(target.name, probe.name) for target, probe in self._fleet.probes()}

@@ -78,8 +78,8 @@ class Fleet:
     def problems(self) -> Iterator[str]:
         for target, running in self._targets.items():
             for name, each in running.probes.items():
-                if each.probe.source.starved:
-                    yield f"probe {target}/{name} sends no requests: {each.probe.source.trouble}"
+                if each.probe.source.has_no_rows:
+                    yield f"probe {target}/{name} sends no requests: {each.probe.source.read_error}"
 
     async def run(self) -> None:
         """Scrapes the targets and keeps their pauses up to date, until it is cancelled."""
@@ -109,7 +109,7 @@ class Fleet:
             self._start_target(each, self._tuning.stagger * index / len(prepared))
         for name in removed:
             self._remove_probes(name, list(self._targets[name].probes))
-            self._scraper.drop(name)
+            self._scraper.remove_target(name)
             del self._targets[name]
             self._emit_event(Removed, name)
         self.apply_pauses()
@@ -168,7 +168,7 @@ class Fleet:
         config, target, name = prepared.config, prepared.target, prepared.config.name
         running = self._targets.get(name)
         target.reconfigure(config, prepared.endpoint)
-        self._scraper.watch(target, prepared.scrape_endpoints)
+        self._scraper.add_target(target, prepared.scrape_endpoints)
         if running is None or running.target is not target:
             target.require_detection()
             detection = self._tasks.create_task(self._detect(target, delay))

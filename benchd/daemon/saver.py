@@ -4,11 +4,10 @@ import asyncio
 import logging
 from collections.abc import Callable, Collection
 
-
 from benchd.alarm.detector import RegressionDetector
 from benchd.core.clock import Clock
 from benchd.core.tasks import in_thread
-from benchd.daemon.state import State, StateFolder, encode_state
+from benchd.daemon.state import State, StateDirectory, encode_state
 from benchd.daemon.tuning import DaemonTuning
 
 log = logging.getLogger(__name__)
@@ -17,7 +16,7 @@ log = logging.getLogger(__name__)
 class StateSaver:
     """Loads the state and writes it back. Without a state directory, nothing is saved."""
 
-    def __init__(self, folder: StateFolder | None, clock: Clock, tuning: DaemonTuning) -> None:
+    def __init__(self, folder: StateDirectory | None, clock: Clock, tuning: DaemonTuning) -> None:
         self.state = folder.load() if folder else State()
         self.damaged = folder.damaged() if folder else []
         self.problem: str | None = None
@@ -27,7 +26,7 @@ class StateSaver:
 
     @property
     def detector(self) -> RegressionDetector:
-        return self.state.watch
+        return self.state.detector
 
     async def run(self, probe_names: Callable[[], Collection[tuple[str, str]]]) -> None:
         """Before each save, drops old baselines that none of the named probes uses."""
@@ -61,6 +60,6 @@ class StateSaver:
                     log.warning("%s", problem)
                 self.problem = problem
 
-    def _write(self, folder: StateFolder, encoded: bytes) -> None:
+    def _write(self, folder: StateDirectory, encoded: bytes) -> None:
         self.damaged = folder.damaged()
         folder.save(encoded)

@@ -1,4 +1,4 @@
-"""The daemon's state folder: its baselines and pauses, its admin token and its listen address."""
+"""The state directory: the daemon's baselines and pauses, its token and its address."""
 
 import contextlib
 import logging
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 class State(Struct):
     """What the daemon keeps across restarts. `state_format` declares its stored form."""
 
-    watch: RegressionDetector = field(default_factory=RegressionDetector)
+    detector: RegressionDetector = field(default_factory=RegressionDetector)
     pauses: list[Pause] = []
 
 
@@ -45,8 +45,8 @@ class _Envelope(Struct):
 
 
 def encode_state(state: State) -> bytes:
-    """A snapshot of the state as JSON, for `StateFolder.save`."""
-    return to_stored_json(state.watch, state.pauses)
+    """A snapshot of the state as JSON, for `StateDirectory.save`."""
+    return to_stored_json(state.detector, state.pauses)
 
 
 def decode_state(encoded: bytes | msgspec.Raw) -> State:
@@ -55,8 +55,8 @@ def decode_state(encoded: bytes | msgspec.Raw) -> State:
     return State(detector, pauses)
 
 
-class StateFolder:
-    """Reads and writes the files of a state folder. A damaged file is renamed and kept."""
+class StateDirectory:
+    """Reads and writes the files of a state directory. A damaged file is renamed and kept."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -72,11 +72,11 @@ class StateFolder:
                 self._make_token()
             except BlockingIOError:
                 raise UserError(
-                    f"another benchd is using the state folder {self._path}; {hint}"
+                    f"another benchd is using the state directory {self._path}; {hint}"
                 ) from None
             except OSError as error:
                 raise UserError(
-                    f"cannot use the state folder {self._path} ({error.strerror}); {hint}"
+                    f"cannot use the state directory {self._path} ({error.strerror}); {hint}"
                 ) from None
             yield
 
@@ -96,11 +96,11 @@ class StateFolder:
                 "run this as the daemon's user, with its --state-dir"
             ) from None
 
-    def note_door(self, door: ListenAddress) -> None:
+    def write_address(self, address: ListenAddress) -> None:
         with contextlib.suppress(OSError):  # a full disk must not stop the load
-            replace_file(self._path / "address", msgspec.json.encode(door))
+            replace_file(self._path / "address", msgspec.json.encode(address))
 
-    def door(self) -> ListenAddress | None:
+    def read_address(self) -> ListenAddress | None:
         try:
             return msgspec.json.decode((self._path / "address").read_bytes(), type=ListenAddress)
         except (OSError, *DECODE_ERRORS):

@@ -5,7 +5,7 @@ that form, so never add, rename or remove a field here. The structs use none of 
 which are free to change: only the two conversions below them have to follow.
 
 To introduce format 2, declare its structs in a module of their own, write a function from a
-`StoredState` to them, and have `StateFolder.load` choose the schema by the file's version. The
+`StoredState` to them, and have `StateDirectory.load` choose the schema by the file's version. The
 structs here then stay as the reader of old files, and the conversions go.
 
 Times are Unix times in seconds. A "log latency" is the natural logarithm of a latency in seconds.

@@ -23,7 +23,7 @@ from benchd.experiment.progress import Observer, Progress
 from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
-from benchd.load.schedule import own_requests
+from benchd.load.schedule import shard_requests
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
 from benchd.results.energy import RunEnergy
@@ -66,7 +66,7 @@ class Bench:
         if shard.number:
             probe.reseed_for_shard(shard.number)
         self._length = length.for_probe(probe.config)
-        self._requests = length.requests and own_requests(probe.config, length.requests, shard)
+        self._requests = length.requests and shard_requests(probe.config, length.requests, shard)
         self._runner = Runner(probe, self._sink, rng, shard)
         self._scraper = Scraper([target], self._on_scraped, target.clock)
         self._energy_before = RunEnergy()

@@ -215,7 +215,7 @@ async def check_conformance(
         "The length limit holds": checks.length_limit,
         "The prompt is not echoed": checks.no_echo,
         "Reported counts match": checks.counts,
-        "Its counters move by what was sent": checks.counters,
+        "The metrics count what was sent": checks.counters,
         "An over-long prompt is refused": checks.overlong_prompt,
         "A cancelled request frees its slot": checks.cancellation,
     }

@@ -19,8 +19,8 @@ from benchd.core.request import Request
 from benchd.load.client import Call, Client
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
-from benchd.transport.failure import Failure, OutOfResources, unforeseen
-from benchd.workload.calibration import Fit, fit, next_trial
+from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
+from benchd.workload.calibration import PromptFit, fit, next_trial
 from benchd.workload.synthetic import prompt
 from benchd.workload.tokenizer import tokenizer_of
 
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 class Calibration(Struct, frozen=True):
     """How to size a probe's prompts for one server, and whether its output can be forced."""
 
-    fit: Fit
+    fit: PromptFit
     force_length: bool = True
     failure: Failure | None = None
 
@@ -88,7 +88,7 @@ async def calibrate(
     except OutOfResources as error:
         failure = Failure(Outcome.UNREACHABLE, f"benchd cannot open a connection: {error}")
     except Exception as error:
-        failure = error if isinstance(error, Failure) else unforeseen(error)
+        failure = error if isinstance(error, Failure) else unexpected_failure(error)
     if tokenizer and not counts:
         while words := next_trial(wanted, counts):
             counts[words] = len(tokenizer.encode(prompt(words), special=True))

@@ -19,9 +19,9 @@ from benchd.core.request import Request, Trace
 from benchd.load.figures import figures_of
 from benchd.load.stalls import LATE_AFTER, StallMonitor
 from benchd.load.target import Target
-from benchd.transport.failure import Failure, OutOfResources, unforeseen
+from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
 from benchd.transport.timing import Timing
-from benchd.workload.expectations import Answer, excerpt, fault_in
+from benchd.workload.expectations import Answer, excerpt, failed_expectation
 from benchd.workload.tokenizer import Tokenizer
 
 NO_EXPECTATION = Expect()
@@ -131,7 +131,7 @@ class Client:
 
         timer = loop.call_at(timing.started + self._probe.timeout, expire)
         try:
-            with self._stalls.watching():
+            with self._stalls.monitoring():
                 async with asyncio.timeout(None) as limit:
                     yield
         finally:
@@ -148,7 +148,9 @@ class Client:
         if tokenizer and expect.token_ids and not ids:
             ids = tokenizer.encode(text)
         asked = request.output_tokens * reply.sequences
-        fault = fault_in(Answer(text, ids, reply.tokens()[0], asked, reply.finish_reason), expect)
+        fault = failed_expectation(
+            Answer(text, ids, reply.tokens()[0], asked, reply.finish_reason), expect
+        )
         if fault is None:
             return
         problem, start = fault
@@ -166,7 +168,7 @@ class Client:
         if isinstance(error, Failure):
             return error
         if not isinstance(error, TimeoutError):
-            return unforeseen(error)
+            return unexpected_failure(error)
         if timing.sent is None:
             missing = "no connection"
         elif reply.output_times:

@@ -69,7 +69,7 @@ def figures_of(
         # A hung server must never improve a percentile, so its wait is always kept.
         figures.duration = ended - sent
         figures.ttft = None if times or not reply.streamed else figures.duration
-    if timing.sent is None or timing.handed is None:
+    if timing.sent is None or timing.send_returned is None:
         return figures
     if abs(clock_jump) > (CLOCK_STEP if timing.kernel else SUSPEND):
         figures.late = True
@@ -81,7 +81,7 @@ def figures_of(
         stall = stalls.around(moment)
         return stall if not timing.kernel or stall > LONG_STALL else 0.0
 
-    send_seconds = timing.handed - sent
+    send_seconds = timing.send_returned - sent
     if send_seconds > LATE_AFTER:
         sent_uncertainty = send_seconds
     else:

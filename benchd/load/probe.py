@@ -141,7 +141,7 @@ class Probe:
         """Sends one request. Emits exactly one record or skip, also if it is cancelled."""
         if self._client is None:
             emit(self._unsent(planned, self.problem))
-        elif self.unattended and self.source.starved:  # repeating one row is another workload
+        elif self.unattended and self.source.has_no_rows:  # repeating one row is another workload
             emit(self.skipped(SkipReason.RESOURCES))
         else:
             try:

@@ -46,7 +46,7 @@ def shard_share(items: Iterable[T], shard: Shard) -> Iterator[T]:
     return itertools.islice(items, shard.number, None, shard.of)
 
 
-def own_requests(probe: ProbeConfig, total: int, shard: Shard) -> int:
+def shard_requests(probe: ProbeConfig, total: int, shard: Shard) -> int:
     """How many of a run's requests are this shard's, so that all shards end together."""
     if probe.open_loop:
         return total if shard == WHOLE else sum(itertools.islice(_is_in_shard(probe, shard), total))

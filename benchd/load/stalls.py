@@ -73,7 +73,7 @@ class StallMonitor:
         self._timer: asyncio.TimerHandle | None = None
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def monitoring(self) -> Iterator[None]:
         """Keeps the timer running for the duration of one request."""
         self._open_requests += 1
         if self._timer is None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from benchd.backends.detect import Mismatch, detect_http, detect_triton
+from benchd.backends.detect import ModelMismatch, detect_http, detect_triton
 from benchd.backends.dialect import Dialect, Server
 from benchd.backends.reply import Reply
 from benchd.config.target import TargetConfig
@@ -17,7 +17,7 @@ from benchd.core.record import Outcome
 from benchd.load.backoff import MAX_WAIT, Backoff
 from benchd.transport.credentials import endpoint_of
 from benchd.transport.endpoint import Endpoint
-from benchd.transport.failure import Failure, OutOfResources, unforeseen
+from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
 from benchd.transport.http import HttpClient
 from benchd.transport.timing import Timing
 from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
@@ -149,7 +149,7 @@ class Target:
         try:
             async with asyncio.timeout(timeout):
                 self._adopt(await self._identify())
-        except Mismatch as mismatch:
+        except ModelMismatch as mismatch:
             self.server, self.problem = None, mismatch
         except Failure as failure:
             self.problem = failure
@@ -162,7 +162,7 @@ class Target:
         except OutOfResources as error:
             self.problem = Failure(Outcome.UNREACHABLE, f"benchd cannot open a connection: {error}")
         except Exception as error:
-            self.problem = unforeseen(error)
+            self.problem = unexpected_failure(error)
 
     async def keep_detected(self, emit: Emit) -> None:
         """Detects the server again and again, and emits each new version or model."""
@@ -216,7 +216,7 @@ class Target:
     async def _identify(self) -> Server:
         if self.server and not self.config.model:
             # A second model on the server is no reason to leave the first.
-            with contextlib.suppress(Mismatch):
+            with contextlib.suppress(ModelMismatch):
                 return await self._identify_with(self.server.model)
         return await self._identify_with(self.config.model)
 

@@ -18,7 +18,7 @@ from benchd.core.events import (
     Skipped,
 )
 from benchd.core.files import decompressed, open_file, unreadable
-from benchd.core.json_limits import DECODE_ERRORS, SURELY_WITHIN, OverLimit, check_json
+from benchd.core.json_limits import ALWAYS_SAFE_BYTES, DECODE_ERRORS, OverLimit, check_json
 from benchd.core.record import Record
 from benchd.core.samples import Sample
 from benchd.results.plausibility import check_plausible
@@ -80,7 +80,7 @@ class RecordsReader:
             raise UserError(f"no records, one JSON object a line, at {self._first_problem}")
 
     def _entry(self, line: str, number: int) -> Entry | None:
-        if len(line) > SURELY_WITHIN:
+        if len(line) > ALWAYS_SAFE_BYTES:
             check_json(line)
         head = _read_kind(line)
         if head.v > RECORDS_VERSION:

@@ -21,7 +21,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from benchd.core.samples import GpuState
-from benchd.scrape.gpu_metrics import Reading, throttles
+from benchd.scrape.gpu_metrics import GpuReading, throttles
 
 MAX_WATTS = 10_000  # more than any GPU draws
 SLOWEST_UPDATE, STALE_MARGIN, OUTAGE_AFTER = 60.0, 3.0, 5.0
@@ -55,7 +55,7 @@ class EnergyMeter:
         self._mean_watts: float | None = None
         self._read_at = 0.0
 
-    def read(self, reading: Reading, at: float, active_at: float) -> GpuState:
+    def read(self, reading: GpuReading, at: float, active_at: float) -> GpuState:
         """`active_at` is when the GPU was last known to have work."""
         gauges: dict[str, Any] = dict(reading.figures)
         counter, watts = gauges.pop("counter_joules", None), gauges.get("power_watts")

@@ -19,7 +19,7 @@ _THROTTLE_BITS = {
 }
 
 
-class Reading(NamedTuple):
+class GpuReading(NamedTuple):
     """One GPU's raw figures at one moment. `number` is its index on its host, if known."""
 
     uuid: str
@@ -52,7 +52,7 @@ _SERIES = {
 NAMES = list(_SERIES)
 
 
-def readings_of(series: ScrapedSeries) -> list[Reading]:
+def readings_of(series: ScrapedSeries) -> list[GpuReading]:
     figures: dict[str, dict[str, float]] = defaultdict(dict)
     indices = {}
     for name, (figure, factor) in _SERIES.items():
@@ -71,7 +71,7 @@ def readings_of(series: ScrapedSeries) -> list[Reading]:
             free := gpu_figures.pop("memory_free_bytes", None)
         ) is not None and "memory_used_bytes" in gpu_figures:
             gpu_figures["memory_total_bytes"] = gpu_figures["memory_used_bytes"] + free
-    return [Reading(uuid, indices[uuid], gpu_figures) for uuid, gpu_figures in figures.items()]
+    return [GpuReading(uuid, indices[uuid], gpu_figures) for uuid, gpu_figures in figures.items()]
 
 
 def throttles(bits: float) -> tuple[Throttle, ...]:

@@ -7,7 +7,7 @@ import msgspec
 
 from benchd.core.samples import GpuState
 from benchd.scrape.energy_meter import EnergyMeter
-from benchd.scrape.gpu_metrics import Reading
+from benchd.scrape.gpu_metrics import GpuReading
 
 # A GPU that several sources report is read from only one, so its energy counts once. Another
 # source takes over when that one has not reported the GPU for this many seconds.
@@ -38,7 +38,7 @@ class _Gpu:
             self.source = source
             self._meter.forget_source()
 
-    def read(self, reading: Reading, at: float, active_at: float) -> GpuState:
+    def read(self, reading: GpuReading, at: float, active_at: float) -> GpuState:
         self._seen_at = at
         return self._meter.read(reading, at, active_at)
 
@@ -50,7 +50,7 @@ class GpuTracker:
         self._gpus: dict[str, _Gpu] = {}
 
     def states(
-        self, source: str, readings: Sequence[Reading], uses: Mapping[str, GpuUse], at: float
+        self, source: str, readings: Sequence[GpuReading], uses: Mapping[str, GpuUse], at: float
     ) -> tuple[GpuState, ...]:
         """The states of the GPUs that are read from this source, and of those just released."""
         reported = {reading.uuid: reading for reading in readings if reading.uuid in uses}
@@ -88,7 +88,7 @@ class GpuSelection:
         self._configured = configured
         self.uuids: list[str] = []
 
-    def update(self, readings: Sequence[Reading]) -> str | None:
+    def update(self, readings: Sequence[GpuReading]) -> str | None:
         """Returns a problem, if any. A GPU that vanishes stays selected, so it shows as missing."""
         present = [reading.uuid for reading in readings]
         if not present:
@@ -117,13 +117,13 @@ class GpuSelection:
         return problem
 
 
-def _matches(reading: Reading, name: str) -> bool:
+def _matches(reading: GpuReading, name: str) -> bool:
     if name.isdecimal():
         return name == reading.number
     return reading.uuid.lower().removeprefix("gpu-").startswith(name.lower().removeprefix("gpu-"))
 
 
-def _listed(readings: Sequence[Reading]) -> str:
+def _listed(readings: Sequence[GpuReading]) -> str:
     return ", ".join(
         f"{r.number} ({r.uuid[:_SHORT_UUID_CHARS]})" if r.number else r.uuid[:_SHORT_UUID_CHARS]
         for r in readings

@@ -8,7 +8,7 @@ from typing import Any
 import pynvml
 
 from benchd.core.record import Outcome
-from benchd.scrape.gpu_metrics import MHZ, Reading
+from benchd.scrape.gpu_metrics import MHZ, GpuReading
 from benchd.transport.failure import Failure
 
 # pynvml deprecates some of these calls, but they are the ones that old drivers have too.
@@ -38,7 +38,7 @@ class Nvml:
     def __init__(self) -> None:
         self._started = False
 
-    def read(self) -> list[Reading]:
+    def read(self) -> list[GpuReading]:
         """A GPU that is lost, or closed to this process, is left out."""
         try:
             if not self._started:
@@ -73,7 +73,7 @@ def explain(error: pynvml.NVMLError) -> str:
     return f"NVML reports an error: {error}"
 
 
-def _read(index: int) -> Reading:
+def _read(index: int) -> GpuReading:
     gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
     uuid, figures = pynvml.nvmlDeviceGetUUID(gpu), {}
     for figure, call in _CALLS.items():
@@ -82,4 +82,4 @@ def _read(index: int) -> Reading:
         except pynvml.NVMLError as error:
             if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
                 raise
-    return Reading(uuid, str(index), figures)
+    return GpuReading(uuid, str(index), figures)

@@ -27,7 +27,7 @@ class ScrapedValue(NamedTuple):
 ScrapedSeries = Mapping[str, list[ScrapedValue]]
 
 
-def wanted(names: Iterable[str]) -> re.Pattern[bytes]:
+def series_pattern(names: Iterable[str]) -> re.Pattern[bytes]:
     """A pattern for the lines of these metrics. Parsing a whole page every second is too slow."""
     return re.compile(rb"\n((?:%s)[{ \t][^\n]*)" % "|".join(map(re.escape, names)).encode())
 

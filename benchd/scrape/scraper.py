@@ -22,7 +22,7 @@ from benchd.scrape import sources
 from benchd.scrape.endpoints import ScrapeEndpoints, scrape_endpoints
 from benchd.scrape.gpus import GpuSelection, GpuTracker, GpuUse
 from benchd.scrape.server_metrics import RestartDetector, server_state
-from benchd.scrape.sources import Polled, Source
+from benchd.scrape.sources import PollResult, Source
 from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure
 
@@ -122,7 +122,7 @@ class Scraper:
         self._sources: dict[object, Source] = {}
         self._polling: dict[object, asyncio.Task[None]] = {}
 
-    def watch(self, target: ScrapedTarget, endpoints: ScrapeEndpoints) -> None:
+    def add_target(self, target: ScrapedTarget, endpoints: ScrapeEndpoints) -> None:
         """Adds a target, or updates the endpoints of a known one after its credentials changed."""
         known = self._scrapes.get(target.config.name)
         if known and known.target is target:
@@ -130,7 +130,7 @@ class Scraper:
         else:
             self._scrapes[target.config.name] = _TargetScrape(target, endpoints)
 
-    def drop(self, name: str) -> None:
+    def remove_target(self, name: str) -> None:
         del self._scrapes[name]
 
     async def run(self) -> None:
@@ -201,7 +201,7 @@ class Scraper:
         try:
             polled, problem = await source.poll(), None
         except Failure as failure:
-            polled, problem = Polled([]), failure
+            polled, problem = PollResult([]), failure
         by_model = defaultdict(list)
         for scrape in self._active(job.for_server):
             if scrape.target.server:
@@ -215,7 +215,7 @@ class Scraper:
         self,
         source: Source,
         scrapes: list[_TargetScrape],
-        polled: Polled,
+        polled: PollResult,
         failure: Failure | None,
     ) -> None:
         server, now = scrapes[0].target.server, self._clock.monotonic()
@@ -262,7 +262,7 @@ class Scraper:
         self,
         source: Source,
         scrapes: list[_TargetScrape],
-        polled: Polled,
+        polled: PollResult,
         failure: Failure | None,
     ) -> None:
         problems = {

@@ -7,22 +7,22 @@ from typing import NamedTuple, Protocol, TypeVar
 from benchd.core.record import Outcome
 from benchd.core.tasks import in_thread
 from benchd.scrape import gpu_metrics, page, server_metrics
-from benchd.scrape.gpu_metrics import Reading
+from benchd.scrape.gpu_metrics import GpuReading
 from benchd.transport.endpoint import Endpoint
-from benchd.transport.failure import Failure, OutOfResources, unforeseen
+from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
 from benchd.transport.http import HttpClient
 
 T = TypeVar("T")
 
 TIMEOUT = 5.0  # seconds
 _MAX_START_TIME_DIGITS = 18
-_WANTED = page.wanted([*server_metrics.NAMES, *gpu_metrics.NAMES])
+_WANTED = page.series_pattern([*server_metrics.NAMES, *gpu_metrics.NAMES])
 
 
-class Polled(NamedTuple):
+class PollResult(NamedTuple):
     """What one poll of a source returned: its GPUs, and the series of a metrics page."""
 
-    gpus: list[Reading]
+    gpus: list[GpuReading]
     series: page.ScrapedSeries = {}
 
 
@@ -35,7 +35,7 @@ class Source(Protocol):
     def printable(self, text: str) -> str:
         """The text without the source's secrets, for a message."""
 
-    async def poll(self) -> Polled:
+    async def poll(self) -> PollResult:
         """Raises a Failure."""
 
 
@@ -50,7 +50,7 @@ class PageSource:
     def printable(self, text: str) -> str:
         return self._client.endpoint.printable(text)
 
-    async def poll(self) -> Polled:
+    async def poll(self) -> PollResult:
         reader = page.PageReader(_WANTED)
         await _with_timeout(self._client.get("", reader), self._timeout)
         series = dict(reader.finish())
@@ -58,7 +58,7 @@ class PageSource:
         started = reader.headers.get(b"process-start-time-unix", b"")[:_MAX_START_TIME_DIGITS]
         if started.isdigit():
             series.setdefault("process_start_time_seconds", [page.ScrapedValue({}, float(started))])
-        return Polled(gpu_metrics.readings_of(series), series)
+        return PollResult(gpu_metrics.readings_of(series), series)
 
 
 class NvmlSource:
@@ -71,16 +71,16 @@ class NvmlSource:
 
         self._timeout = timeout
         self._nvml = Nvml()
-        self._reading: asyncio.Future[list[Reading]] | None = None
+        self._reading: asyncio.Future[list[GpuReading]] | None = None
 
     def printable(self, text: str) -> str:
         return text
 
-    async def poll(self) -> Polled:
+    async def poll(self) -> PollResult:
         # A faulty GPU can hang a call for ever, so never start a second one beside it.
         if self._reading is None or self._reading.done():
             self._reading = in_thread(self._nvml.read)
-        return Polled(await _with_timeout(asyncio.shield(self._reading), self._timeout))
+        return PollResult(await _with_timeout(asyncio.shield(self._reading), self._timeout))
 
 
 def open_source(page: Endpoint | None, timeout: float = TIMEOUT) -> Source:
@@ -101,4 +101,4 @@ async def _with_timeout(work: Awaitable[T], timeout: float) -> T:
     except Failure:
         raise
     except Exception as error:
-        raise unforeseen(error) from None
+        raise unexpected_failure(error) from None

@@ -88,7 +88,7 @@ class Exchange:
             timing.kernel = True
             timing.sent = self._arrived_at = monotonic()
             unsent = self._send(unsent)
-            timing.handed = monotonic()
+            timing.send_returned = monotonic()
             if unsent:
                 self._loop.add_writer(fd, self._send_rest, unsent)
             await self._ended

@@ -7,7 +7,7 @@ from email.utils import mktime_tz, parsedate_tz
 
 from benchd.core.record import Outcome
 
-LONGEST_WAIT = 86_400.0  # seconds; a longer Retry-After is cut to this
+MAX_RETRY_AFTER = 86_400.0  # seconds; a longer Retry-After is cut to this
 # Several servers report a full queue as a 500, a 422 or inside a 200.
 _OVERLOAD_MESSAGE = re.compile(
     r"overloaded|maximum queue size|queue is full|server busy|too many requests"
@@ -33,7 +33,7 @@ class OutOfResources(Exception):
     """This machine could not open a connection. That is not the server's fault."""
 
 
-def unforeseen(error: Exception) -> Failure:
+def unexpected_failure(error: Exception) -> Failure:
     """Wraps an unexpected exception, so one server's reply cannot stop the load on the others."""
     return Failure(Outcome.BAD_STREAM, f"benchd could not read the reply: {error!r}")
 
@@ -56,11 +56,11 @@ def retry_after(headers: Mapping[bytes, bytes]) -> float | None:
     """The Retry-After header in seconds. A date in it is compared with the server's own Date."""
     value = headers.get(b"retry-after", b"").strip()
     if re.fullmatch(rb"\d+(\.\d+)?", value):
-        return min(float(value), LONGEST_WAIT)
+        return min(float(value), MAX_RETRY_AFTER)
     retry_at, now = _date(value), _date(headers.get(b"date", b""))
     if retry_at is None:
         return None
-    return min(max(0.0, retry_at - (now or time.time())), LONGEST_WAIT)
+    return min(max(0.0, retry_at - (now or time.time())), MAX_RETRY_AFTER)
 
 
 def _date(text: bytes) -> float | None:

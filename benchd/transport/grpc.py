@@ -109,7 +109,7 @@ class GrpcClient:
         async with self._channel() as channel:
             timing.connected = timing.sent = monotonic()
             call = channel.unary_stream(method)(request, metadata=self._metadata(headers))
-            timing.handed = monotonic()
+            timing.send_returned = monotonic()
             bytes_left = MAX_REPLY_BYTES
             try:
                 while (message := await call.read()) is not grpc.aio.EOF:

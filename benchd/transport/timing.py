@@ -28,9 +28,9 @@ class Timing:
     __slots__ = (
         "connected",
         "deferred",
-        "handed",
         "kernel",
         "received",
+        "send_returned",
         "sent",
         "started",
         "wall_offset",
@@ -42,7 +42,7 @@ class Timing:
         self.connected: float | None = None
         # Just before and just after the first send call. They are far apart only after a stall.
         self.sent: float | None = None
-        self.handed: float | None = None
+        self.send_returned: float | None = None
         self.received: float | None = None  # when the latest bytes of the reply arrived
         self.kernel = False  # whether every arrival time so far is the kernel's own
         self.deferred = False  # whether chunks in mid-stream were read several at a time

@@ -21,7 +21,7 @@ MIN_TOKENS_PER_WORD, MAX_TOKENS_PER_WORD = 0.25, 2
 MAX_CORRECTION = 2
 
 
-class Fit(Struct, frozen=True):
+class PromptFit(Struct, frozen=True):
     """A calibration line: `words` words make `tokens` tokens, at a slope of `tokens_per_word`."""
 
     tokens: int
@@ -32,23 +32,23 @@ class Fit(Struct, frozen=True):
         return max(UNIQUE_WORDS, self.words + round((tokens - self.tokens) / self.tokens_per_word))
 
 
-def fit(tokens: int, counts: dict[int, int]) -> Fit:
+def fit(tokens: int, counts: dict[int, int]) -> PromptFit:
     """The best line for a goal of `tokens`. `counts` maps words to tokens, oldest trial first."""
     if not counts:
-        return Fit(tokens, tokens)
+        return PromptFit(tokens, tokens)
     (words, counted), *earlier = reversed(counts.items())
     slope = 1.0
     if earlier:
         previous_words, previous_counted = earlier[0]
         slope = (counted - previous_counted) / (words - previous_words)
     if slope < MIN_TOKENS_PER_WORD:
-        return Fit(tokens, tokens)
+        return PromptFit(tokens, tokens)
     if earlier and slope <= MAX_TOKENS_PER_WORD:
         fewest_words = UNIQUE_WORDS
     else:
         fewest_words = max(tokens // MAX_CORRECTION, UNIQUE_WORDS)
     estimate = round(words + (tokens - counted) / slope)
-    return Fit(tokens, max(fewest_words, min(estimate, MAX_CORRECTION * tokens)), slope)
+    return PromptFit(tokens, max(fewest_words, min(estimate, MAX_CORRECTION * tokens)), slope)
 
 
 def next_trial(tokens: int, counts: dict[int, int]) -> int | None:

@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     finish_reason: str | None
 
 
-def fault_in(answer: Answer, expect: Expect) -> tuple[str, int | None] | None:
+def failed_expectation(answer: Answer, expect: Expect) -> tuple[str, int | None] | None:
     """The first expectation that the answer fails, or None.
 
     Returns a message, and the offset from which to quote the output. The offset is None if a

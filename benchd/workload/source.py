@@ -24,7 +24,7 @@ from benchd.core.errors import UserError
 from benchd.core.files import file_stamp
 from benchd.core.request import Attachment, Message, Request
 from benchd.workload import media, synthetic
-from benchd.workload.calibration import Fit
+from benchd.workload.calibration import PromptFit
 from benchd.workload.dataset import Dataset
 from benchd.workload.digest import dataset_digest
 from benchd.workload.rows import TOKENS_PER_WORD, DatasetRow, Unusable
@@ -68,8 +68,8 @@ class RequestSource:
             media.Attachments(config, kind, self.rng) for kind, config in kinds.items() if config
         ]
         self.dataset = Dataset(probe.dataset, self._check) if probe.dataset else None
-        self.trouble: str | None = None  # the error that last cut a pass through the file short
-        self.starved = False  # the file yields no rows now, so its last good row is repeated
+        self.read_error: str | None = None  # the error that last cut a pass through the file short
+        self.has_no_rows = False  # the file yields no rows now, so its last good row is repeated
         self.first = PlannedRow(DatasetRow(prompt=probe.prompt or ""))
         self.planned: Iterator[PlannedRow] = itertools.repeat(self.first)
         self.digest: str | None = None
@@ -83,7 +83,10 @@ class RequestSource:
     @property
     def notes(self) -> list[str]:
         """Notes for the user on the rows skipped and the errors met in the file so far."""
-        return [*(self.dataset.skip_notes if self.dataset else ()), *filter(None, [self.trouble])]
+        return [
+            *(self.dataset.skip_notes if self.dataset else ()),
+            *filter(None, [self.read_error]),
+        ]
 
     def timed(self, again: bool) -> Iterator[tuple[float, PlannedRow]]:
         """A trace's rows, each with its offset in seconds. The trace repeats if `again` is set."""
@@ -99,7 +102,9 @@ class RequestSource:
             else:
                 return
 
-    def request(self, planned: PlannedRow, fit: Fit, force_length: bool) -> tuple[Request, Expect]:
+    def request(
+        self, planned: PlannedRow, fit: PromptFit, force_length: bool
+    ) -> tuple[Request, Expect]:
         row, probe = planned.row, self.probe
         expect = probe.expect
         if row.expect:
@@ -126,7 +131,7 @@ class RequestSource:
         ), expect
 
     def _prompt(
-        self, planned: PlannedRow, fit: Fit, expect: Expect
+        self, planned: PlannedRow, fit: PromptFit, expect: Expect
     ) -> tuple[tuple[Message, ...], str, tuple[int, ...]]:
         """The history, the prompt and the token IDs to send for a row."""
         row, probe = planned.row, self.probe
@@ -182,19 +187,19 @@ class RequestSource:
             raise Unusable("the row has no timestamp")
 
     def _passes(self, dataset: Dataset) -> Iterator[PlannedRow]:
-        """Endless passes. If the file goes bad during a run, the pass ends and `trouble` is set."""
+        """Endless passes. If the file goes bad, the pass ends and `read_error` is set."""
         last: PlannedRow | None = None
         for number in itertools.count():
             salt = "" if self.probe.repeat else os.urandom(8).hex()
             has_rows = False
             try:
                 for row in _shuffled(dataset.rows(), random.Random(f"{self.probe.seed} {number}")):
-                    has_rows, self.starved = True, False
+                    has_rows, self.has_no_rows = True, False
                     yield (last := PlannedRow(row, salt))
             except UserError as error:
                 if last is None:
                     raise
-                self.trouble, self.starved = str(error), not has_rows
+                self.read_error, self.has_no_rows = str(error), not has_rows
                 yield last
             if self.probe.speed:
                 yield PlannedRow(DatasetRow())  # a row with no time marks the end of a pass

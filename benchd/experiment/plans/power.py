@@ -15,7 +15,7 @@ from benchd.scrape.nvml import Nvml, explain
 from benchd.transport.failure import Failure
 
 
-class _Note(Struct, kw_only=True):
+class _SavedLimits(Struct, kw_only=True):
     v: int = 1
     milliwatts: dict[str, int]  # by UUID
 
@@ -65,8 +65,8 @@ def check_range(uuids: Iterable[str], limits: Iterable[float]) -> None:
 class PowerLimits:
     """Sets power limits, after saving the old ones in a file that survives a crash."""
 
-    def __init__(self, note: Path) -> None:
-        self._note = note
+    def __init__(self, path: Path) -> None:
+        self._path = path
 
     def set(self, uuids: Sequence[str], watts: float | None) -> None:
         """Without `watts`, it restores the original limits."""
@@ -74,13 +74,13 @@ class PowerLimits:
             self.restore()
             return
         with _nvml("set the power limit"):
-            if not self._note.exists():
+            if not self._path.exists():
                 gpus = {uuid: pynvml.nvmlDeviceGetHandleByUUID(uuid) for uuid in uuids}
                 old = {
                     uuid: pynvml.nvmlDeviceGetPowerManagementLimit(gpu)
                     for uuid, gpu in gpus.items()
                 }
-                replace_file(self._note, msgspec.json.encode(_Note(milliwatts=old)))
+                replace_file(self._path, msgspec.json.encode(_SavedLimits(milliwatts=old)))
             for uuid in uuids:
                 _set(uuid, round(watts * 1000))
                 enforced = (
@@ -93,25 +93,25 @@ class PowerLimits:
                     )
 
     def restore(self) -> bool:
-        """Returns whether there was anything to restore. The note stays until all of it is."""
+        """Returns whether there was anything to restore. The file stays until all is restored."""
         try:
-            note = msgspec.json.decode(self._note.read_bytes(), type=_Note)
+            saved = msgspec.json.decode(self._path.read_bytes(), type=_SavedLimits)
         except FileNotFoundError:
             return False
         except (OSError, msgspec.DecodeError):
             raise UserError(
-                f"{self._note} is unreadable; check the GPUs' power limits, then delete it"
+                f"{self._path} is unreadable; check the GPUs' power limits, then delete it"
             ) from None
         problems = []
-        for uuid, milliwatts in note.milliwatts.items():
+        for uuid, milliwatts in saved.milliwatts.items():
             try:
                 with _nvml(f"restore {uuid} to {milliwatts / 1000:g} W"):
                     _set(uuid, milliwatts)
             except UserError as error:
                 problems.append(str(error))
         if problems:
-            raise UserError(f"{'; '.join(problems)}; the next sweep tries again, from {self._note}")
-        self._note.unlink()
+            raise UserError(f"{'; '.join(problems)}; the next sweep tries again, from {self._path}")
+        self._path.unlink()
         return True
 
 

@@ -73,7 +73,7 @@ class PlanRun:
         self._gpus = _check(plan)
         self._engine = DockerEngine(state.owner)
         self._server = ManagedServer(plan.server, self._gpus, self._engine)
-        self._limits = power.PowerLimits(state.power_note)
+        self._limits = power.PowerLimits(state.saved_power_limits)
         # A tag such as :latest may have been built again.
         image, earlier = self._engine.image_id(plan.server.image), state.finished(path)
         self._finished = {k: r for k, r in earlier.items() if r.row and r.row.image_id == image}
@@ -171,7 +171,7 @@ class PlanRun:
             url=url, name=plan.server.preset, model=plan.model, energy=energy, probes=(probe,)
         )
         measuring = asyncio.create_task(sequence.measure(target, probe, plan.level, row=described))
-        tasks = [measuring, watching := asyncio.create_task(self._server.watch())]
+        tasks = [measuring, watching := asyncio.create_task(self._server.raise_when_dead())]
         try:
             done, _ = await asyncio.wait(
                 tasks, timeout=plan.row_timeout, return_when=asyncio.FIRST_COMPLETED

@@ -74,7 +74,7 @@ class ManagedServer:
         ) is not None:
             raise ServerFailed(f"the server exited with status {status}")
 
-    async def watch(self) -> NoReturn:
+    async def raise_when_dead(self) -> NoReturn:
         while True:
             await asyncio.sleep(4 * POLL_EVERY)
             await self.check_alive()

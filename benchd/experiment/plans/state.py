@@ -72,7 +72,7 @@ class PlanState:
 
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir.resolve() / "plans"
-        self.power_note = self._folder / "power-limits.json"
+        self.saved_power_limits = self._folder / "power-limits.json"
         self.owner = digest([socket.gethostname(), str(self._folder)])
 
     @contextlib.contextmanager
@@ -87,10 +87,10 @@ class PlanState:
                 raise UserError(
                     f"cannot use {self._folder} ({error.strerror}); set --state-dir"
                 ) from None
-            if self.power_note.exists():
+            if self.saved_power_limits.exists():
                 from benchd.experiment.plans.power import PowerLimits
 
-                PowerLimits(self.power_note).restore()
+                PowerLimits(self.saved_power_limits).restore()
                 log.warning("restored the power limits that an earlier plan had left changed")
             yield
 
