@@ -98,9 +98,9 @@ def read_lines(path):
 
 
 @contextlib.asynccontextmanager
-async def started(*arguments, **options):
+async def started(*arguments, launcher=(), **options):
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "benchd", *map(str, arguments)),
+        *(*launcher, sys.executable, "-m", "benchd", *map(str, arguments)),
         stdout=asyncio.subprocess.PIPE,
         **{"stderr": asyncio.subprocess.STDOUT} | options,
     )

@@ -7,7 +7,6 @@ import gzip
 import itertools
 import json
 import os
-import resource
 import threading
 from pathlib import Path
 
@@ -51,11 +50,9 @@ RECORD = b'{"time":1,"target":"t%d","probe":"p","outcome":"ok","ttft_seconds":1}
 
 async def capped(*arguments, mebibytes=96, **options):
     """benchd takes about 40 MiB of the cap before it has read anything."""
-
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (mebibytes * MIB,) * 2)
-
-    return await cli(*arguments, preexec_fn=cap, **options)
+    # Not with preexec_fn: the forked copy of pytest is over the cap, and would abort before exec.
+    launcher = "sh", "-c", f'ulimit -d {mebibytes * 1024} && exec "$@"', "sh"
+    return await cli(*arguments, launcher=launcher, **options)
 
 
 def nested(depth):

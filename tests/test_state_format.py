@@ -71,7 +71,7 @@ def test_the_fixture_gives_every_stored_field_a_value():
 
 def test_a_released_file_means_what_it_meant(tmp_path):
     """A round trip would not notice two fields that are swapped in both directions."""
-    detector = load("every-field.json", tmp_path).watch
+    detector = load("every-field.json", tmp_path).detector
 
     def status(target):
         settings = AlarmSettings(learning_blocks=16)
@@ -97,7 +97,7 @@ def test_a_restored_detector_goes_on_as_one_that_was_never_stored():
         if number % 97 == 0:
             restored = decode_state(encode_state(restored))
             assert restored == unbroken
-        expected = unbroken.watch.add(entry)
+        expected = unbroken.detector.add(entry)
         assert restored.detector.add(entry) == expected
         events += expected
     raised = {event.target for event in events if isinstance(event, AlarmRaised)}
