@@ -207,7 +207,7 @@ def test_stopping_and_storing_it_changes_no_answer():
     unbroken, stored, events = RegressionDetector(), RegressionDetector(), []
     for number, record in enumerate(records):
         if number % 333 == 0:
-            stored = decode_state(encode_state(State(stored))).watch
+            stored = decode_state(encode_state(State(stored))).detector
         events += (expected := unbroken.add(record))
         assert stored.add(record) == expected
     assert len(events) == 2

@@ -81,6 +81,7 @@ async def test_check_sends_one_request_a_probe(server, tmp_path):
         (["bench", "localhost:1", "--timeout=soon"], "such as 500ms"),
         (["bench", "localhost:1", "--input-tokens=0"], "--input-tokens must be more than 0"),
         (["bench", "localhost:1", "--json=no/such/folder.json"], "cannot write"),
+        (["bnech"], "Did you mean 'bench'?"),
         (["simulate", "--slots=0"], "--slots"),
     ],
 )

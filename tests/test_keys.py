@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated
 
+import click
 import jsonschema
 import pytest
 import yaml
@@ -58,7 +59,9 @@ def test_a_probe_key_must_say_whether_it_is_part_of_the_workload():
 
 def test_every_probe_key_is_in_the_docs_and_every_flag_has_help():
     assert [name for name in keys_of(ProbeConfig) if not re.search(f"`{name}[`:]", DOCS)] == []
-    for command in benchd.commands.values():
+    context = click.Context(benchd)
+    for name in benchd.list_commands(context):
+        command = benchd.get_command(context, name)
         flags = [each for each in command.params if each.param_type_name == "option"]
         assert [flag.name for flag in flags if not flag.help] == [], command.name
 

@@ -1,5 +1,7 @@
-"""The `benchd` command. Subcommands import slow libraries only when they need them."""
+"""The `benchd` command."""
 
+import difflib
+import importlib
 import io
 import logging
 import sys
@@ -7,38 +9,48 @@ import sys
 import click
 
 from benchd import __version__
-from benchd.cli.bench import bench
-from benchd.cli.check import check
-from benchd.cli.compare import compare
-from benchd.cli.control import baseline, pause, reload, resume
-from benchd.cli.daemon import demo, run
 from benchd.cli.exit_status import INTERRUPTED, USAGE
-from benchd.cli.replay import replay
-from benchd.cli.report import report
-from benchd.cli.schema import schema
-from benchd.cli.simulate import simulate
-from benchd.cli.sweep import sweep
 from benchd.config.url import without_credentials
 from benchd.core.errors import UserError
 
+# Each command, in the order of --help, and the module of this package that defines it.
+_MODULES = {
+    "run": "daemon",
+    "check": "check",
+    "bench": "bench",
+    "sweep": "sweep",
+    "compare": "compare",
+    "report": "report",
+    "replay": "replay",
+    "baseline": "control",
+    "pause": "control",
+    "resume": "control",
+    "reload": "control",
+    "schema": "schema",
+    "demo": "daemon",
+    "simulate": "simulate",
+}
+
+
+class _LazyGroup(click.Group):
+    """Imports only the command that is run, so that each starts quickly and stays small."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            nearest = difflib.get_close_matches(cmd_name[:100], _MODULES, n=1)
+            if nearest and not ctx.resilient_parsing:
+                ctx.fail(f"No such command {cmd_name!r}. Did you mean {nearest[0]!r}?")
+            return None
+        module = importlib.import_module(f"benchd.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
 
 @click.group(
-    commands=[
-        run,
-        check,
-        bench,
-        sweep,
-        compare,
-        report,
-        replay,
-        baseline,
-        pause,
-        resume,
-        reload,
-        schema,
-        demo,
-        simulate,
-    ],
+    cls=_LazyGroup,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="benchd")

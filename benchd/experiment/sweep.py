@@ -132,7 +132,7 @@ async def run_sequence(
     environment: Environment = REAL_ENVIRONMENT,
 ) -> AsyncIterator[RunSequence]:
     """Opens the records file and the exports, and flushes them at the end."""
-    outputs = Outputs(records, append)
+    outputs = Outputs(records, append, scraped=False)
     sequence = RunSequence(outputs, stop or asyncio.Event(), observer, announcement, environment)
     try:
         yield sequence

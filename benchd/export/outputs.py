@@ -27,7 +27,8 @@ class Outputs:
 
     `records` is the path of the records file, or `-` for standard output, and `limit` is its
     size in bytes together with its rotated files. `extra_families` gives metrics that do not come
-    from the record stream, such as the daemon's own.
+    from the record stream, such as the daemon's own. If nothing will scrape /metrics, the metrics
+    are kept up to date only for OTLP.
     """
 
     def __init__(
@@ -36,15 +37,18 @@ class Outputs:
         append: bool,
         limit: int | None = None,
         *,
+        scraped: bool = True,
         clock: Clock = SYSTEM_CLOCK,
         extra_families: Callable[[], Iterable[Family]] = tuple,
         flush_records_every: float = FLUSH_EVERY,
     ) -> None:
         self.metrics = Metrics(clock)
         self._extra_families = extra_families
-        self._consumers: list[Emit] = [self.metrics.add]
+        self._consumers: list[Emit] = []
         self._otlp = self._file = None
         traces, metrics = otlp_settings.protocol("TRACES"), otlp_settings.protocol("METRICS")
+        if scraped or traces or metrics:
+            self._consumers.append(self.metrics.add)
         if traces or metrics:
             from benchd.export.otlp import Otlp
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections import Counter
+from collections import defaultdict
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -46,14 +46,14 @@ class Histogram:
         self.count = 0
         self.sum = 0.0
         self.min, self.max = math.inf, -math.inf
-        self._ratio = ratio
-        self._counts: Counter[int] = Counter()
+        self._ratio, self._log_ratio = ratio, math.log(ratio)
+        self._counts: dict[int, int] = defaultdict(int)
 
     @classmethod
     def restored(cls, stored: StoredHistogram) -> "Histogram":
         histogram = cls(stored.ratio)
         histogram._counts.update(dict(zip(stored.buckets, stored.counts, strict=False)))
-        histogram.count, histogram.sum = histogram._counts.total(), stored.sum
+        histogram.count, histogram.sum = sum(histogram._counts.values()), stored.sum
         histogram.min, histogram.max = stored.min, stored.max
         return histogram
 
@@ -61,11 +61,16 @@ class Histogram:
         self._counts[self._bucket(value)] += 1
         self.count += 1
         self.sum += value
-        self.min, self.max = min(self.min, value), max(self.max, value)
+        # Every request passes here several times, and comparing is cheaper than min() and max().
+        if value < self.min:
+            self.min = value
+        if value > self.max:
+            self.max = value
 
     def merge(self, other: "Histogram") -> None:
         if other._ratio == self._ratio:
-            self._counts += other._counts
+            for bucket, count in other._counts.items():
+                self._counts[bucket] += count
         else:  # as a file from elsewhere may have it
             for bucket, count in other._counts.items():
                 self._counts[self._bucket(other._ratio ** (bucket - 0.5))] += count
@@ -89,7 +94,7 @@ class Histogram:
         return sum(count for bucket, count in self._counts.items() if bucket <= last)
 
     def _bucket(self, value: float) -> int:
-        return math.ceil(math.log(max(value, SMALLEST), self._ratio))
+        return math.ceil(math.log(max(value, SMALLEST)) / self._log_ratio)
 
     def stored(self) -> StoredHistogram:
         buckets = sorted(self._counts)
