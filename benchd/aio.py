@@ -2,7 +2,7 @@
 
 Keywords are the commands' flags, with underscores. A value may be the flag's text, or a number,
 path, list or dict. A mistake in them raises `UserError`; a failing server raises nothing, and
-shows in the result. Nothing here prints, handles signals or changes the process's settings.
+shows in the result. Nothing here prints, handles signals or changes resource limits.
 """
 
 import asyncio
@@ -37,7 +37,8 @@ from benchd.config.url import names_a_file
 from benchd.config.yaml_reader import load
 from benchd.core.errors import ResultError, UserError
 from benchd.core.files import check_writable, default_state_dir
-from benchd.core.tasks import in_thread
+from benchd.core.tasks import in_thread, run_until
+from benchd.core.text import format_time
 from benchd.experiment.check import CheckResult, check_offline, check_online
 from benchd.experiment.plans.state import PlanState
 from benchd.experiment.progress import Observer, describe_sending_time
@@ -49,13 +50,14 @@ from benchd.results.report.formats import write_verdicts
 from benchd.results.result_files import read_reference, read_results, write_json
 from benchd.results.schema import Results, Run
 from benchd.results.thresholds import Threshold
-from benchd.workload.source import with_trace_timing
+from benchd.workload.source import trace_span, with_trace_timing
 
 __all__ = ["bench", "check", "compare", "sweep"]
 
 File = str | os.PathLike[str]
 
 DEFAULT_GOOD_SHARE = 0.95
+TRACE_ROWS_TIMED = 5_000  # read ahead, to say how long a trace takes without delaying its start
 LARGEST_ATOL = 1e12
 _LOAD_OPTIONS = {"rate", "stages", "speed", "concurrency", "interval"}
 _Thresholds = Annotated[
@@ -72,7 +74,7 @@ async def bench(
     rate: float | str | None = None,
     concurrency: int | str | None = None,
     all_at_once: bool = False,
-    threshold: str | Iterable[str] = (),
+    threshold: str | Iterable[str] | None = None,
     reference: File | None = None,
     reference_key: str | None = None,
     rtol: float | str = 0.05,
@@ -93,6 +95,7 @@ async def bench(
     ends the run early and returns the figures so far.
     """
     options = given({**keywords, "rate": rate, "concurrency": concurrency}, *RUN_SECTIONS)
+    all_at_once = read_value("--all-at-once", all_at_once, bool)
     length = section_from(RunLength, options)
     target = target_from(url, _with_default_load(options, length, all_at_once))
     bounds = _thresholds(threshold, _path(reference), reference_key, rtol, atol)
@@ -107,15 +110,16 @@ async def bench(
     outputs = map(_path, (json, records, markdown, junit))
     check_writable(outputs, read=[_path(reference), probe.dataset])
 
-    announcement = describe_sending_time([probe], length)
+    announcement = await _describe_bench_time(probe, length, start)
     async with run_sequence(_path(records), stop, observer, announcement) as sequence:
         run = await sequence.measure(target, probe, length, shard=own_shard, start_at=start)
     if not run.interrupted:
         run = replace(run, verdicts=list(thresholds.judge(run, bounds)))
-    with _keeping(run):
+    with _attaching_result(run):
         write_json(_path(json), Results(runs=[run]))
         if run.verdicts:
             write_verdicts("benchd bench", run.verdicts, [], _path(markdown), _path(junit))
+        sequence.check_records()
     return run
 
 
@@ -140,8 +144,9 @@ async def sweep(
     `bench`.
     """
     options = given({**keywords, "rate": rate, "concurrency": concurrency}, *RUN_SECTIONS)
+    search, fresh = read_value("--search", search, bool), read_value("--fresh", fresh, bool)
     state = PlanState(_path(state_dir) or default_state_dir())
-    plan = Path(url_or_plan) if names_a_file(url_or_plan) else None
+    plan = _path(url_or_plan) if names_a_file(url_or_plan) else None
     check_writable([_path(json), _path(records)], read=[plan, _path(options.get("dataset"))])
     if plan:
         stray = [*options, *(["search"] if search else []), *([] if good is None else ["good"])]
@@ -174,8 +179,9 @@ async def sweep(
             results = await search_rate(sequence, target, length, good_share or DEFAULT_GOOD_SHARE)
         else:
             results = await sweep_levels(sequence, target, probes, length)
-    with _keeping(results):
+    with _attaching_result(results):
         write_json(_path(json), results)
+        sequence.check_records()
     return results
 
 
@@ -194,13 +200,14 @@ async def check(
     `offline` sends nothing. `deep` also checks that each server behaves as its API promises.
     """
     options = given({**keywords, "rate": rate, "concurrency": concurrency}, *TARGET_SECTIONS)
+    offline, deep = read_value("--offline", offline, bool), read_value("--deep", deep, bool)
     if offline and deep:
         raise UserError("--deep cannot be set together with --offline")
     config = config_from(url_or_config, options)
     datasets = [p.dataset for each in (*config.targets, *config.discovery) for p in each.probes]
     check_writable([_path(json)], read=[config_path(url_or_config), *datasets])
     result = await (check_offline(config) if offline else check_online(config, deep))
-    with _keeping(result):
+    with _attaching_result(result):
         write_json(_path(json), result)
     return result
 
@@ -223,13 +230,13 @@ async def compare(
         raise UserError(
             "--tolerance must be above 0 and under 100%, or throughput could fall to zero unnoticed"
         )
-    files = [None if isinstance(each, Run | Results) else Path(each) for each in (base, new)]
+    files = [None if isinstance(each, Run | Results) else _path(each) for each in (base, new)]
     check_writable(map(_path, (json, markdown, junit)), read=files)
     names = str(files[0] or "the base"), str(files[1] or "the new result")
     comparison = await in_thread(
         lambda: compare_results(_results(base), _results(new), share, names)
     )
-    with _keeping(comparison):
+    with _attaching_result(comparison):
         write_json(_path(json), comparison)
         verdicts, notes = comparison.verdicts, comparison.notes
         write_verdicts("benchd compare", verdicts, notes, _path(markdown), _path(junit))
@@ -241,7 +248,7 @@ def _path(file: File | None) -> Path | None:
 
 
 @contextlib.contextmanager
-def _keeping(result: object) -> Iterator[None]:
+def _attaching_result(result: object) -> Iterator[None]:
     """A result that took an hour to measure must not be lost to a full disk."""
     try:
         yield
@@ -256,7 +263,18 @@ def _results(given: Run | Results | File) -> Results:
         return given
     if "://" in str(given):
         raise UserError("compare takes two result files; write them with bench --json FILE")
-    return read_results(Path(given))
+    return read_results(Path(os.path.expanduser(given)))
+
+
+async def _describe_bench_time(probe: ProbeConfig, length: RunLength, start: float | None) -> str:
+    trace = None
+    if probe.speed:
+        rows = min(length.requests or TRACE_ROWS_TIMED, TRACE_ROWS_TIMED)
+        trace = await in_thread(lambda: trace_span(probe, rows))
+        if rows == length.requests:  # the run ends with those rows
+            trace = trace._replace(whole=True)
+    text = describe_sending_time([probe], length, trace=trace)
+    return f"Waiting until {format_time(start)}. {text}" if start else text
 
 
 def _with_default_load(
@@ -271,9 +289,13 @@ def _with_default_load(
 
 
 def _thresholds(
-    bounds: str | Iterable[str], reference: Path | None, key: str | None, rtol: object, atol: object
+    bounds: str | Iterable[str] | None,
+    reference: Path | None,
+    key: str | None,
+    rtol: object,
+    atol: object,
 ) -> list[Threshold]:
-    found = list(read_value("--threshold", bounds, _Thresholds))
+    found = list(read_value("--threshold", bounds, _Thresholds) or ())
     relative, absolute = read_value("--rtol", rtol, Fraction), read_value("--atol", atol, float)
     if not 0 <= absolute <= LARGEST_ATOL:
         raise UserError(f"--atol must be from 0 to {LARGEST_ATOL:g}")
@@ -329,7 +351,11 @@ async def _sweep_plan(
     plan = load(path, Plan)
     if fresh:
         state.forget(path)
-    run = await in_thread(lambda: PlanRun(plan, path, state))
+    # Docker may never answer, and Ctrl-C must work meanwhile.
+    stop, preparing = stop or asyncio.Event(), in_thread(lambda: PlanRun(plan, path, state))
+    if not await run_until(stop, asyncio.shield(preparing)):
+        return Results(runs=[])
+    run = preparing.result()
     try:
         async with run_sequence(
             records, stop, observer, run.describe_time(), append=run.resumes
@@ -339,8 +365,10 @@ async def _sweep_plan(
     except UserError as error:
         raise ResultError(str(error), run.results()) from None
     finally:
-        with _keeping(results := run.results()):
+        with _attaching_result(results := run.results()):
             write_json(json, results)
-    if not (sequence.stop.is_set() or results.failed_rows):
+    if not (stop.is_set() or results.failed_rows):
         state.forget(path)
+    with _attaching_result(results):
+        sequence.check_records()
     return results

@@ -47,6 +47,7 @@ with atheris.instrument_imports(include=["benchd"]) if _GUIDED else contextlib.n
     from benchd.core import units
     from benchd.core.errors import UserError
     from benchd.core.request import Request
+    from benchd.core.text import without_credentials
     from benchd.discovery import file_sd, kubernetes
     from benchd.results import result_files, schema
     from benchd.results.builder import runs_from_records
@@ -417,7 +418,7 @@ def configuration(data):
 @harness(lambda: [b"https://me:p%40@[::1]:80/a b/v1?key=1#a", "grpc://bücher.example".encode()])
 def urls(data):
     text = data.decode(errors="surrogateescape")  # as an argument arrives
-    url.without_credentials(text)
+    without_credentials(text)
     for is_page in (False, True):
         with contextlib.suppress(ValueError):
             address, _ = url.parse_url(text, is_page)

@@ -5,7 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from benchd.config.keys import Fraction, PathOrName, Seconds, alternatives, split_annotation
+from benchd.config.keys import (
+    Fraction,
+    PathOrName,
+    Seconds,
+    bare_type,
+)
 from benchd.config.options import TARGET_SECTIONS, Option, options_of
 from benchd.config.probe import Media
 from benchd.config.run_length import RunLength
@@ -42,7 +47,7 @@ def _type_of(option: Option) -> str:
     key = option.declared.key
     if key.parse_flag:
         return f"str | {'Sequence[str] | ' if key.repeatable else ''}Mapping[str, Any]"
-    kind = split_annotation(alternatives(split_annotation(option.declared.type)[0])[0])[0]
+    kind = bare_type(option.declared.type)
     if typing.get_origin(kind) is Literal:
         choices = ", ".join(f'"{choice}"' for choice in typing.get_args(kind))
         return f"Literal[{choices}]"

@@ -1,11 +1,14 @@
 """The Python API, as a user's program or test calls it."""
 
 import asyncio
+import contextlib
 import gc
+import io
 import json
 import re
 import resource
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -152,6 +155,7 @@ async def test_keywords_as_text_as_python_values_and_as_flags_are_the_same(serve
         ({"slo": 0.5}, "--slo must be text"),
         ({"expect": "contains"}, "--expect: contains needs a value"),
         ({"extra": {"a": object()}}, "--extra cannot be sent as JSON"),
+        ({"extra": {"a": float("nan")}}, "--extra cannot be sent as JSON"),
         ({"threshold": "ttft.p96<1s"}, "did you mean ttft.p9"),
         ({"gpus": [0]}, "--gpus needs --energy"),
     ],
@@ -159,6 +163,40 @@ async def test_keywords_as_text_as_python_values_and_as_flags_are_the_same(serve
 def test_a_wrong_value_is_a_user_error(keywords, message):
     with pytest.raises(benchd.UserError, match=re.escape(message)):
         benchd.bench("localhost:1", **keywords)
+
+
+@pytest.mark.parametrize("argument", ["me:hunter2@localhost", "no-such/v1?key=hunter2"])
+def test_an_error_does_not_quote_a_secret(argument):
+    with pytest.raises(benchd.UserError) as raised:
+        benchd.check(argument)
+    assert "hunter2" not in str(raised.value)
+
+
+async def test_empty_values_a_home_path_and_a_text_only_standard_output(
+    server, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    await benchd.aio.bench(server.url, requests=1, tokenizer="", threshold=None, json="~/r.json")
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        await benchd.aio.compare("~/r.json", "~/r.json", json="-")
+    assert json.loads(printed.getvalue())["result"] == "inconclusive"
+
+
+async def test_a_call_that_reaches_no_server_leaves_no_exporter_running(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    threads = set(threading.enumerate())
+    await benchd.aio.bench(f"127.0.0.1:{free_port()}")
+    await eventually(
+        lambda: len(asyncio.all_tasks()) == 1 and set(threading.enumerate()) <= threads
+    )
+
+
+async def test_a_plan_can_be_stopped_while_docker_does_not_answer(tmp_path, monkeypatch):
+    (plan := tmp_path / "plan.yaml").write_text("server: {preset: triton, image: i, model_path: .}")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("DOCKER_HOST", f"tcp://127.0.0.1:{silent.getsockname()[1]}")
+        (stop := asyncio.Event()).set()
+        assert (await benchd.aio.sweep(plan, stop=stop)).runs == []
 
 
 def test_a_wrong_keyword_is_a_type_error():
@@ -170,6 +208,7 @@ def test_a_server_that_is_down_is_a_result_that_does_not_pass():
     url = f"127.0.0.1:{free_port()}"
     run, checked = benchd.bench(url), benchd.check(url)
     assert (run.passed, run.requests["unreachable"], run.ttft_seconds) == (False, 1, None)
+    assert not benchd.check(url, offline="false").passed
     assert not checked.passed and "connection refused" in checked.targets[0].error
 
 
@@ -180,9 +219,10 @@ async def test_thresholds_are_verdicts_in_the_result(server):
     assert not run.passed
 
 
-async def test_a_result_survives_a_file_that_cannot_be_written(server):
+@pytest.mark.parametrize("output", ["json", "records"])
+async def test_a_result_survives_a_file_that_cannot_be_written(server, output):
     with pytest.raises(benchd.ResultError, match="No space left") as raised:
-        await benchd.aio.bench(server.url, requests=3, json="/dev/full")
+        await benchd.aio.bench(server.url, requests=3, **{output: "/dev/full"})
     assert raised.value.result.requests["ok"] == 3
 
 

@@ -2,7 +2,6 @@
 
 import json
 import signal
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -10,8 +9,11 @@ import pytest
 from benchd.config.probe import ProbeConfig
 from benchd.config.run_length import RunLength
 from benchd.experiment.progress import describe_sending_time
+from benchd.workload.source import TraceSpan, trace_span
 from tests.helpers import cli, cli_streams, ended, eventually, free_port, read_lines, started
 from tests.scripted import DATA, Answer, fine, page
+
+TRACE = DATA / "released/trace.jsonl"  # two rows, 1.5 s apart
 
 
 async def test_bench_prints_a_table_and_writes_its_files(server, tmp_path):
@@ -81,6 +83,7 @@ async def test_check_sends_one_request_a_probe(server, tmp_path):
         (["bench", "localhost:1", "--timeout=soon"], "such as 500ms"),
         (["bench", "localhost:1", "--input-tokens=0"], "--input-tokens must be more than 0"),
         (["bench", "localhost:1", "--json=no/such/folder.json"], "cannot write"),
+        (["bench", "localhost:1", "--slo=x-ttft=1s"], "unknown key"),
         (["bnech"], "Did you mean 'bench'?"),
         (["simulate", "--slots=0"], "--slots"),
     ],
@@ -155,8 +158,13 @@ async def test_a_file_is_never_looked_up_as_a_host(tmp_path, arguments, message)
             ["bench", "--stable=5%", "--window=15000"],
             "up to 41 h 40 min: until three windows of 4 h",
         ),
+        (["bench", f"--dataset={TRACE}", "--speed=0.001"], "for 25 min: until the trace ends"),
+        (["bench", "--start-at=1000000000"], "Waiting until 2001-09-09 01:46:40Z"),
         (["sweep", "--rate=1,2", "--duration=45m"], "1 h 30 min: 2 levels, each for 45 min"),
-        (["sweep", "--search", "--slo=ttft=1s", "--duration=1h"], "16 h: 16 levels, each for 1 h"),
+        (
+            ["sweep", "--search", "--slo=ttft=1s", "--duration=1h"],
+            "up to 16 h: up to 16 levels, each for 1 h",
+        ),
     ],
 )
 async def test_a_run_says_first_how_long_it_may_take(server, arguments, words):
@@ -168,13 +176,27 @@ async def test_a_run_says_first_how_long_it_may_take(server, arguments, words):
     ("probe", "length", "words"),
     [
         ({}, {}, "Sending requests for 10 s."),
-        ({"rate": 5}, {"duration": 60, "warmup": 30}, "for 1 min 30 s: for 1 min, after a warm-up"),
+        (
+            {"rate": 5},
+            {"duration": 60, "warmup": 30},
+            "for 1 min 30 s, including 30 s of warm-up.",
+        ),
         ({"rate": 5}, {"requests": 600}, "for about 2 min"),
-        ({"rate": 5}, {"requests": 600, "duration": 30}, "for up to 30 s"),
-        ({"concurrency": 10}, {"requests": 25}, "for at most 3 min"),
+        ({"rate": 5}, {"requests": 600, "duration": 30}, "for up to 30 s."),
+        (
+            {"concurrency": 10},
+            {"requests": 25},
+            "for up to 3 min 3 s: until 25 requests have ended",
+        ),
         ({"stages": "1..10:1m,5:30s"}, {}, "for up to 1 min 30 s: until the stages end"),
-        ({"dataset": Path("trace"), "speed": 1}, {}, "Sending requests until the trace ends."),
     ],
 )
 def test_how_long_a_run_may_take(probe, length, words):
     assert words in describe_sending_time([ProbeConfig(**probe)], RunLength(**length))
+
+
+def test_a_long_trace_is_timed_by_its_first_rows():
+    probe = ProbeConfig(dataset=TRACE, speed=2)
+    assert [trace_span(probe, rows) for rows in (1, 2)] == [(0, False), (0.75, True)]
+    text = describe_sending_time([probe], RunLength(), trace=TraceSpan(7200, False))
+    assert "for at least 2 h: until the trace ends" in text

@@ -39,7 +39,7 @@ async def refreshed_group(*files, **keys):
     group = Group(
         GroupConfig(group="g", file_sd=FileSd(files=files, match=keys.pop("match", {})), **keys)
     )
-    await group.look()
+    await group.refresh()
     return group
 
 
@@ -104,10 +104,10 @@ async def test_a_file_that_goes_bad_keeps_its_targets_and_holds_up_no_other(tmp_
     bad.unlink() if text is None else bad.write_text(text)
     write_targets(good, "c:1")
     for _ in range(2):
-        await group.look()
+        await group.refresh()
         assert [each.name for each in group.found] == ["a:1", "c:1"] and "bad.json" in group.problem
     bad.write_text("[]")
-    await group.look()
+    await group.refresh()
     assert [each.name for each in group.found] == ["c:1"] and group.problem is None
 
 
@@ -115,7 +115,7 @@ async def test_too_many_targets_are_refused_whole(tmp_path):
     write_targets(tmp_path / "t.json", "a:1")
     group = await refreshed_group(tmp_path / "t.json")
     write_targets(tmp_path / "t.json", *(f"a:{port}" for port in range(1, 252)))
-    await group.look()
+    await group.refresh()
     assert len(group.found) == 1 and "251 targets, and max_targets is 250" in group.problem
 
 

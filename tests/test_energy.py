@@ -91,7 +91,7 @@ class ScrapedRun:
             e for e in self.entries if isinstance(e, Sample) and e.time - 1000 <= end + 0.9
         ):
             at = sample.time - 1000 - start
-            energy.add(sample, None if at <= 0.9 else at, over=at > end - start)
+            energy.add(sample, None if at <= 0.9 else at, run_ended=at > end - start)
         return energy.result(end - start, tokens, requests)
 
 

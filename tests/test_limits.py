@@ -21,12 +21,13 @@ from benchd.backends.openai import OpenAiReply
 from benchd.backends.reply import ReplyOptions
 from benchd.backends.tgi import TgiReply
 from benchd.config.distributions import parse_lengths, parse_stages
-from benchd.config.url import Address, parse_url, without_credentials
+from benchd.config.url import Address, parse_url
 from benchd.config.yaml_limits import tree_of
 from benchd.core import json_limits
 from benchd.core.errors import UserError
 from benchd.core.files import read_file
 from benchd.core.record import Outcome
+from benchd.core.text import without_credentials
 from benchd.core.units import parse_duration
 from benchd.results.histogram import Histogram
 from benchd.results.records_file import RecordsReader

@@ -74,7 +74,7 @@ async def test_a_paused_target_is_sent_nothing_at_all(daemon, server):
 
             status, output = await live.command("resume", "t")
             assert status == 2 and "a wider pause still holds" in output
-            assert await live.command("resume", "g") == (0, "t/default: running\n")
+            assert await live.command("resume", "g") == (0, "t/default: resumed\n")
             await live.sees("ok", target="t")
             await live.reaches(1, "server_running_requests")
     assert live.outcomes("t").keys() <= {"ok", "cancelled"}

@@ -59,7 +59,7 @@ def test_files_as_they_come(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"time,target\n1,t\n", "no records, one JSON object a line"),
+        (b"time,target\n1,t\n", "found no records, which are one JSON object per line"),
         (b'{"v":2}\n', "from a newer benchd"),
         (b"x" * (2 << 20), "over the limit"),
     ],

@@ -1,13 +1,16 @@
 """A run is the same whether it is built live or from its records, with streaming or without."""
 
+import functools
+
 import msgspec
 import pytest
 from pytest import approx
 
-from benchd.config.probe import ProbeConfig
+from benchd.config.probe import ProbeConfig, Slo
 from benchd.config.run_length import RunLength
 from benchd.core.events import RunEnded, Started
-from benchd.experiment.sweep import RunSequence, sweep_levels
+from benchd.core.runs import PlanRow
+from benchd.experiment.sweep import RunSequence, search_rate, sweep_levels
 from benchd.export.jsonl import encode_line
 from benchd.results.builder import runs_from_records
 from benchd.results.comparison import compare_results
@@ -81,10 +84,33 @@ def test_a_sweeps_records_give_its_knee_and_its_ideal(read_back):
     assert levels_table(Results(runs=built)) == levels_table(live)
 
 
-def test_a_huge_prompt_does_not_make_the_records_unreadable(read_back):
-    live = measured(RunLength(requests=1), {}, lines := [], prompt="a" * (2 << 20))
-    [built] = read_back(lines)
-    assert len(live.settings["prompt"]) == 2 << 20 and built.workload == live.workload
+def test_the_records_hold_no_prompt_or_extra_but_still_pair_with_the_result(read_back):
+    probe = {"prompt": "hunter2 " + "a" * (2 << 20), "extra": {"key": "hunter2"}}
+    live = measured(RunLength(requests=1), {}, lines := [], **probe)
+    assert b"hunter2" not in b"".join(lines) and live.settings["extra"] == {"key": "hunter2"}
+    pair = Results(runs=read_back(lines)), Results(runs=[live])
+    assert compare_results(*pair, 0.1, ("a", "b")).result == "inconclusive"  # and not refused
+
+
+def test_a_searchs_records_give_its_levels_in_order(read_back):
+    probe = ProbeConfig(rate=4, arrival="steady", slo=Slo(ttft=0.1))
+    live = simulated_runs(
+        search_rate, RunLength(requests=50), 0.9, probe=probe, records=(lines := [])
+    )
+    assert levels_table(Results(runs=read_back(lines))).rows == levels_table(live).rows
+
+
+def test_only_the_last_attempt_at_a_plans_row_counts(read_back):
+    def attempt(users):
+        probe, lines = ProbeConfig().at(None, users), []
+        measure = functools.partial(RunSequence.measure, row=PlanRow("i", {}, None, "", probe.name))
+        simulated_runs(measure, probe, RunLength(requests=8), probe=probe, records=lines)
+        return lines
+
+    killed_at_once = attempt(1)[:2]
+    one, two, four = read_back([*killed_at_once, *attempt(1), *attempt(2), *attempt(4)[:-1]])
+    assert (one.ok_requests, two.scaling.measured_over_ideal) == (8, approx(1))
+    assert four.interrupted and four.scaling is None
 
 
 def test_a_daemons_probe_is_not_taken_for_a_level_and_starts_with_its_first_request(read_back):

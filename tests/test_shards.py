@@ -135,7 +135,10 @@ def test_a_missing_or_doubled_shard_is_refused(split):
     first, second, third = split[0]
     for runs, problem in (
         ([first, third], "1/3 is missing"),
-        ([first, second, replace(third, server_version="2")], "met m on openai and m on openai 2"),
+        (
+            [first, second, replace(third, server_version="2")],
+            "different servers: m on openai and m on openai 2",
+        ),
         ([first, second, second, third], "1/3 is given twice"),
         (
             [first, second, replace(third, settings={"rate": 1})],

@@ -80,7 +80,7 @@ async def test_tls_and_its_renewal(daemon, server, tmp_path):
         await live.reaches(0, "config_last_reload_successful")
         live.client = {"ssl": issue(tmp_path)}
         await live.reaches(1, "config_last_reload_successful")
-        assert await live.command("resume") == (0, "t/default: running\n")
+        assert await live.command("resume") == (0, "t/default: resumed\n")
 
 
 async def test_a_daemon_without_a_token_takes_no_admin_request(daemon, server):

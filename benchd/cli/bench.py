@@ -11,7 +11,7 @@ from benchd.cli.options import (
     key_flags,
     output_flag,
     server_argument,
-    subject_of,
+    url_or_file,
     verdict_flags,
 )
 from benchd.cli.progress import ProgressLine
@@ -45,7 +45,7 @@ from benchd.results.schema import Run
     "--atol",
     metavar="NUMBER",
     default="50",
-    help="Absolute tolerance for --reference. Default: 50.",
+    help="Absolute tolerance for --reference, in each figure's unit there. Default: 50.",
 )
 @verdict_flags
 @click.option(
@@ -56,15 +56,15 @@ from benchd.results.schema import Run
 @click.option(
     "--start-at",
     metavar="TIME",
-    help="Start the load at this time: Unix seconds, or such as 2027-03-01T09:30:00Z.",
+    help="Start the load at this time: Unix seconds, or ISO 8601 such as 2027-03-01T09:30:00Z.",
 )
 def bench(argument: str | None, target: str | None, **flags: Any) -> int:
-    """Measure one run against the server at URL.
+    """Run one benchmark against the server at URL.
 
     It reports the time to first token (TTFT), the time per output token (TPOT) and throughput.
     With no --rate or --concurrency, one user sends requests back to back.
     """
-    url, echo = subject_of(argument, target), output.echo_beside(flags.values())
+    url, echo = url_or_file(argument, target), output.echo_beside(flags.values())
 
     def show(run: Run) -> None:
         if error := output.only_error(run):

@@ -9,7 +9,7 @@ import msgspec
 
 from benchd import aio
 from benchd.cli import exit_status, output
-from benchd.cli.options import key_flags, output_flag, server_argument, subject_of
+from benchd.cli.options import key_flags, output_flag, server_argument, url_or_file
 from benchd.config.options import TARGET_SECTIONS
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
@@ -27,9 +27,10 @@ from benchd.experiment.check import CheckResult, GroupCheck, ProbeCheck, TargetC
 def check(argument: str | None, target: str | None, **flags: Any) -> int:
     """Detect the server at URL, or every target in the file CONFIG, and send one request per probe.
 
-    It says what it found, or what to fix. The flags that describe a probe work only with a URL.
+    A target is a server, and a probe is one stream of requests to it. The command says what it
+    found, or what to fix. The flags that describe a probe work only with a URL.
     """
-    subject = subject_of(argument, target, or_file="a configuration file")
+    subject = url_or_file(argument, target, or_file="a configuration file")
     echo = output.echo_beside(flags.values())
 
     def show(result: CheckResult) -> None:

@@ -18,7 +18,7 @@ _STATUS = {
 }
 
 
-@click.command(short_help="The deploy gate: fail if a new result is worse than a base.")
+@click.command(short_help="Compare two results, and fail if the new one is worse.")
 @click.argument("base")
 @click.argument("new")
 @click.option(
@@ -30,7 +30,7 @@ _STATUS = {
 @output_flag("--json", "the verdict as JSON")
 @verdict_flags
 def compare(base: str, new: str, **flags: Any) -> int:
-    """Fail if NEW is worse than BASE, beyond the tolerance and beyond chance.
+    """Fail if NEW is worse than BASE by more than the tolerance, with 95% confidence.
 
     Both are files that `bench --json` or `sweep --json` wrote. The exit status is 0 if NEW is no
     worse, 1 if it is, and 3 if there are too few requests to tell.

@@ -87,7 +87,7 @@ def resume(target: str | None, probe: str | None, state_dir: Path, listen: Liste
 
 def _show_pauses(pauses: dict[str, Any]) -> None:
     for name, each in pauses.items():
-        state = describe_pause(each["until"]) if each else "running"
+        state = describe_pause(each["until"]) if each else "resumed"
         click.echo(printable(f"{name}: {state}"))
     if not pauses:
         click.echo("No target matches now. This applies to matching targets that appear later.")

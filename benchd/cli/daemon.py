@@ -14,7 +14,7 @@ from benchd.cli.options import (
     key_flags,
     server_argument,
     state_dir_flag,
-    subject_of,
+    url_or_file,
 )
 from benchd.config.options import TARGET_SECTIONS, config_from, config_path, given
 from benchd.config.shard import Shard, parse_shard
@@ -33,7 +33,7 @@ _listen = click.option(
 )
 
 
-@click.command(short_help="Run the canary: keep load on servers and export what it shows.")
+@click.command(short_help="Run the daemon: monitor servers and export metrics.")
 @server_argument("URL|CONFIG")
 @_listen
 @state_dir_flag
@@ -51,7 +51,7 @@ _listen = click.option(
     "--shard",
     type=Parsed(parse_shard, "index/count"),
     default="0/1",
-    help="Probe only this share of the targets, such as 0/3.",
+    help="Probe only this share of the targets, such as 0/3. Indices start at 0.",
 )
 @click.option(
     "--web-cert-file", type=FILE, help="Serve the web port over TLS, with this certificate."
@@ -82,8 +82,10 @@ def run(
 ) -> None:
     """Keep a light load on the server at URL, or on every target in the file CONFIG.
 
-    The daemon learns each probe's normal latency, raises an alarm when it regresses, and serves
-    a status page and Prometheus metrics. The flags that describe a probe work only with a URL.
+    A target is a server, and a probe is one stream of requests to it: by default, one request
+    every 2 s. The daemon learns each probe's normal latency, raises an alarm when it regresses,
+    and serves a status page and Prometheus metrics. The flags that describe a probe work only
+    with a URL.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # SIGHUP must not end it before it can reload
     from benchd.daemon.auth import WebAuth
@@ -94,7 +96,7 @@ def run(
         raise UserError("--web-key-file needs --web-cert-file")
     if records_limit is not None and not (records and records_limit >= LEAST_LIMIT):
         raise UserError("--records-limit needs --records, and must be 100kB or more")
-    subject = subject_of(argument, target, or_file="a configuration file")
+    subject = url_or_file(argument, target, or_file="a configuration file")
     path = config_path(subject)
     stamp = file_stamp(path) if path else None
     source = ConfigSource(config_from(subject, given(flags, *TARGET_SECTIONS)), path, stamp)

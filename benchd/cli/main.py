@@ -10,8 +10,8 @@ import click
 
 from benchd import __version__
 from benchd.cli.exit_status import INTERRUPTED, USAGE
-from benchd.config.url import without_credentials
 from benchd.core.errors import UserError
+from benchd.core.text import without_credentials
 
 # Each command, in the order of --help, and the module of this package that defines it.
 _MODULES = {
@@ -72,7 +72,7 @@ def main() -> None:
     except click.ClickException as error:
         click.echo(f"Error: {without_credentials(error.format_message())}", err=True)
     except UserError as error:
-        click.echo(f"Error: {without_credentials(str(error))}", err=True)
+        click.echo(f"Error: {error}", err=True)
     except click.Abort:
         sys.exit(INTERRUPTED)
     sys.exit(USAGE)

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 import click
 
-from benchd.config.keys import Fraction, Seconds, alternatives, split_annotation
+from benchd.config.keys import Fraction, Seconds, bare_type
 from benchd.config.options import Option, options_of
 from benchd.config.section import Section
 from benchd.config.url import server_url
@@ -74,13 +74,15 @@ def verdict_flags(command: F) -> F:
 
 
 def server_argument(metavar: str) -> Callable[[F], F]:
-    """The command gets `argument` and `target`, of which `subject_of` takes the one given."""
+    """The command gets `argument` and `target`, of which `url_or_file` takes the one given."""
     argument = click.argument("argument", metavar=metavar, required=False)
-    flag = click.option("--target", metavar="URL", help="The server, in place of the argument.")
+    flag = click.option(
+        "--target", metavar="URL", help="The server's URL; the same as giving it as the argument."
+    )
     return lambda command: argument(flag(command))
 
 
-def subject_of(argument: str | None, target: str | None, or_file: str = "") -> str:
+def url_or_file(argument: str | None, target: str | None, or_file: str = "") -> str:
     """The URL or file that a command is to work on. `--target` is always a URL."""
     if bool(argument) == bool(target):
         other = f", or {or_file}" if or_file else ""
@@ -106,7 +108,7 @@ def key_flags(*sections: type[Section], **lists: str) -> Callable[[F], F]:
 
 def _key_flag(option: Option) -> Callable[[F], F]:
     flag, key = option.flag, option.declared.key
-    kind = split_annotation(alternatives(split_annotation(option.declared.type)[0])[0])[0]
+    kind = bare_type(option.declared.type)
     about = re.sub(r"`(\w+)`", r"--\1", key.help)  # another key is named by its flag here
     if kind is bool:
         names = f"{flag}/--no-{flag.removeprefix('--')}" if option.declared.default else flag

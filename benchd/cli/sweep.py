@@ -8,20 +8,21 @@ import click
 
 from benchd import aio
 from benchd.cli import exit_status, output, process
-from benchd.cli.options import key_flags, output_flag, server_argument, state_dir_flag, subject_of
+from benchd.cli.options import key_flags, output_flag, server_argument, state_dir_flag, url_or_file
 from benchd.cli.progress import ProgressLine
 from benchd.config.options import RUN_SECTIONS, flag_of, options_of
 from benchd.config.plan import Plan
 from benchd.config.url import names_a_file
 from benchd.config.yaml_reader import load
 from benchd.core.errors import UserError
+from benchd.core.files import STANDARD_OUTPUT
 from benchd.experiment.plans.state import PlanState
 from benchd.results.report.formats import as_text
 from benchd.results.report.levels import levels_table
 from benchd.results.schema import Results
 
 
-@click.command(short_help="Measure a server at several loads, or run a plan.")
+@click.command(short_help="Measure a server at several loads, or with several settings.")
 @server_argument("URL|PLAN")
 @output_flag("--json", "the result as JSON")
 @output_flag("--records", "one JSON line per request")
@@ -39,7 +40,7 @@ from benchd.results.schema import Results
     help="For --search: the share of the requests that must meet --slo. Default: 95%.",
 )
 @click.option("--dry-run", is_flag=True, help="For a plan: print what would run, and run nothing.")
-@click.option("--fresh", is_flag=True, help="For a plan: run every row, also those that finished.")
+@click.option("--fresh", is_flag=True, help="For a plan: discard saved progress and run every row.")
 @state_dir_flag
 def sweep(argument: str | None, target: str | None, dry_run: bool, **flags: Any) -> int:
     """Measure one run for each load level against the server at URL, or for each row of PLAN.
@@ -47,7 +48,7 @@ def sweep(argument: str | None, target: str | None, dry_run: bool, **flags: Any)
     A plan is a YAML file that starts a server in Docker and varies its settings and the GPUs'
     power limits. --duration and --requests apply to each level.
     """
-    subject = subject_of(argument, target, or_file="a plan file")
+    subject = url_or_file(argument, target, or_file="a plan file")
     is_plan, echo = names_a_file(subject), output.echo_beside(flags.values())
     if dry_run:
         if not is_plan:
@@ -82,8 +83,10 @@ def sweep(argument: str | None, target: str | None, dry_run: bool, **flags: Any)
 def _dry_run(plan: Path, flags: dict[str, Any]) -> str:
     from benchd.experiment.plans.runner import dry_run  # the Docker SDK is slow to import
 
-    for keyword in options_of(*RUN_SECTIONS):
-        if flags[keyword] not in (None, ()):
+    for keyword in (*options_of(*RUN_SECTIONS), "search", "good"):
+        if flags[keyword] not in (None, ()) and (keyword, flags[keyword]) != ("search", False):
             raise UserError(f"{flag_of(keyword)} works only with a URL; set it in the plan instead")
+    if STANDARD_OUTPUT in flags.values():
+        raise UserError("--dry-run prints text, so no other output can go to standard output")
     finished = {} if flags["fresh"] else PlanState(flags["state_dir"]).finished(plan)
     return "\n".join(dry_run(load(plan, Plan), finished))

@@ -77,6 +77,12 @@ def alternatives(kind: Any) -> list[Any]:
     return [kind]
 
 
+def bare_type(kind: Any) -> Any:
+    """The type without annotations and without None. Of a union, its first member."""
+    first = alternatives(split_annotation(kind)[0])[0]
+    return split_annotation(first)[0]
+
+
 @functools.cache
 def keys_of(section: type[msgspec.Struct]) -> dict[str, Declared]:
     """Raises TypeError if a field has no `Key`."""

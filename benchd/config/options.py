@@ -7,6 +7,7 @@ the same. Messages name an option by its flag.
 
 import difflib
 import functools
+import json
 import numbers
 import os
 import typing
@@ -119,7 +120,7 @@ def config_path(subject: str | os.PathLike[str]) -> Path | None:
     """For a command that takes a configuration file or a URL: the file, or None for a URL."""
     if isinstance(subject, str) and not names_a_file(subject) and names_a_server(subject):
         return None
-    return Path(subject)
+    return Path(os.path.expanduser(subject))
 
 
 def config_from(subject: str | os.PathLike[str], options: Mapping[str, Any]) -> Config:
@@ -166,10 +167,10 @@ def _parse_flag(option: Option, value: object) -> dict[str, Any]:
 def _as_json(flag: str, fields: Mapping[str, Any]) -> Any:
     """A copy of free-form request fields, as the server will get them."""
     try:
-        check_json(encoded := msgspec.json.encode(dict(fields), enc_hook=os.fspath))
+        check_json(encoded := json.dumps(dict(fields), allow_nan=False, default=os.fspath))
+        return msgspec.json.decode(encoded)
     except (TypeError, ValueError, RecursionError) as error:
         raise UserError(f"{flag} cannot be sent as JSON: {error}") from None
-    return msgspec.json.decode(encoded)
 
 
 def _node(flag: str, value: object) -> yaml.Node:

@@ -172,7 +172,7 @@ class ProbeConfig(Section, frozen=True):
     speed: Annotated[
         float | None,
         Key(
-            "How many times faster than its own timestamps to replay a trace.",
+            "The replay speed of a traffic trace in `dataset`: 2 is twice as fast.",
             flag="--speed",
             workload=True,
         ),
@@ -196,7 +196,8 @@ class ProbeConfig(Section, frozen=True):
     max_in_flight: Annotated[
         int | None,
         Key(
-            "Open loop: requests are skipped while this many are open. Default: rate × timeout.",
+            "Open loop: requests are skipped while this many are in flight. "
+            "Default: rate × timeout.",
             flag="--max-in-flight",
             workload=False,
         ),
@@ -283,7 +284,7 @@ class ProbeConfig(Section, frozen=True):
     dataset: Annotated[
         Path | None,
         Key(
-            "A file of prompts, or a trace. Its format is recognised from its content.",
+            "A file of prompts, or a trace. Its format is recognized from its content.",
             flag="--dataset",
             workload=True,
         ),

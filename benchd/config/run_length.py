@@ -31,7 +31,7 @@ class RunLength(Section, frozen=True):
     stable: Annotated[
         Fraction | None,
         Key(
-            "Run until three windows in a row agree within this share, such as 5%.",
+            "Run until three windows in a row agree in mean latency within this share, such as 5%.",
             flag="--stable",
         ),
     ] = None

@@ -47,7 +47,9 @@ def parse_start_time(text: str) -> float:
         else:
             at = parsed.timestamp()
     except ValueError:
-        raise ValueError("must be Unix seconds, or such as 2027-03-01T09:30:00Z") from None
+        raise ValueError(
+            "must be Unix seconds, or a time with its zone, such as 2027-03-01T09:30:00Z"
+        ) from None
     if at > time.time() + 86_400:
         raise ValueError("must be within a day from now")
     return at

@@ -9,12 +9,9 @@ from msgspec import Struct
 from benchd.core.errors import UserError
 
 MAX_URL_CHARS, MAX_HOST_CHARS = 8192, 253
-MAX_MESSAGE_CHARS = 4000
 _DEFAULT_PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443}
 _FILE_SUFFIXES = (".yaml", ".yml", ".json", ".jsonl", ".csv", ".gz")
 _API_SUFFIX = re.compile(r"/v1(/chat/completions|/completions|/models)?$")
-_LOGIN = re.compile(r"(?<=://)\S*@|[^\s'\"(/:]+:\S*@")
-_QUERY = re.compile(r"\?\S+=[^\s'\")]*")
 
 
 class Address(Struct, frozen=True):
@@ -106,11 +103,3 @@ def server_url(argument: str) -> str:
             f"{argument} names a file, but a server's URL is needed here, as in http://host:8000"
         )
     return argument
-
-
-def without_credentials(text: str) -> str:
-    """For messages that quote what the user typed. A long one is cut: the patterns backtrack."""
-    if len(text) > MAX_MESSAGE_CHARS:
-        # At a space, since half a URL may be a password with no @ after it.
-        text = text[: text.rfind(" ", 0, MAX_MESSAGE_CHARS) + 1] + "..."
-    return _QUERY.sub("?<secret>", _LOGIN.sub("<secret>@", text))

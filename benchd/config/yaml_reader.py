@@ -114,7 +114,7 @@ class NodeReader:
             return parse_fraction(text)
         if kind is PathOrName:
             path = self._folder / text
-            return str(path.resolve()) if os.path.exists(path) else text
+            return str(path.resolve()) if text and os.path.exists(path) else text
         if kind is Path:
             if "\0" in text:
                 raise ValueError("is not a valid file name")
@@ -147,7 +147,7 @@ class NodeReader:
         fields, pairs = _fields(kind), self._pairs(node, key)
         values = {}
         for field_name, (name_node, value) in pairs.items():
-            if field_name.startswith("x-"):  # a place for anchors
+            if field_name.startswith("x-") and name_node.start_mark:  # a file's place for anchors
                 continue
             if field_name not in fields:
                 raise self._error(name_node, _unknown_key(field_name, list(fields)))

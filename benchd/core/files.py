@@ -110,12 +110,16 @@ def check_writable(paths: Iterable[Path | None], read: Iterable[Path | None] = (
 def write_output(path: Path, data: bytes) -> None:
     try:
         if path == STANDARD_OUTPUT:
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
+            if hasattr(sys.stdout, "buffer"):
+                sys.stdout.buffer.write(data)
+            else:  # a notebook's, or one that a program has redirected
+                sys.stdout.write(data.decode())
+            sys.stdout.flush()
         else:
             path.write_bytes(data)
     except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from None
+        name = "to standard output" if path == STANDARD_OUTPUT else path
+        raise UserError(f"cannot write {name}: {error.strerror}") from None
 
 
 def default_state_dir() -> Path:

@@ -1,10 +1,30 @@
 """What a measured run was, beyond its requests. Both records files and results carry this."""
 
+import hashlib
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from benchd.core.samples import TokenBasis
+
+LONGEST_RECORDED_SETTING = 64 << 10  # bytes; a line of a records file is limited to 1 MiB
+_FREE_TEXT_SETTINGS = ("prompt", "extra")
+_DIGEST_PREFIX = "sha256:"
+
+
+def recorded_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings as a records file has them, with digests for its texts and long values.
+
+    Records are often sent to a log system, which the content of requests must not reach.
+    """
+    recorded = dict(settings)
+    for name, value in settings.items():
+        encoded = msgspec.json.encode(value, order="sorted")
+        hidden = (name in _FREE_TEXT_SETTINGS and value) or len(encoded) > LONGEST_RECORDED_SETTING
+        if hidden and not (isinstance(value, str) and value.startswith(_DIGEST_PREFIX)):
+            recorded[name] = _DIGEST_PREFIX + hashlib.sha256(encoded).hexdigest()
+    return recorded
 
 
 class Energy(Struct, frozen=True, kw_only=True):

@@ -22,9 +22,9 @@ class Signal(NamedTuple):
     help: str
     buckets: tuple[float, ...]  # the histogram's upper bounds, in seconds
     needs_stream: bool
+    has_alarm: bool  # its baseline is stored, so a new one needs a new format of the state
     least_output_tokens: int = 1
     includes_queueing: bool = True  # whether time in the server's queue is a part of it
-    has_alarm: bool = True
 
     @property
     def noun(self) -> str:
@@ -55,6 +55,7 @@ TTFT = Signal(
     # Prometheus interpolates a quantile inside one bucket, so 5% buckets make it right to 5%.
     buckets=(0.0025, 0.005, *geometric(0.0098, 61.0, 1.05, digits=4), 120.0, 300.0),
     needs_stream=True,
+    has_alarm=True,
 )
 TPOT = Signal(
     name="tpot",
@@ -64,6 +65,7 @@ TPOT = Signal(
     help="Time per output token (TPOT): a request's mean seconds per token after the first.",
     buckets=(0.0005, *geometric(0.001, 1.0, 1.19), 2.5),
     needs_stream=True,
+    has_alarm=True,
     least_output_tokens=2,
     includes_queueing=False,
 )

@@ -1,5 +1,6 @@
 """Text for a terminal or a log."""
 
+import re
 from datetime import UTC, datetime
 
 
@@ -11,3 +12,18 @@ def printable(text: str) -> str:
 def format_time(time: float) -> str:
     """A Unix time as a date and time in UTC."""
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S}Z"
+
+
+MAX_MESSAGE_CHARS = 4000
+
+_LOGIN = re.compile(r"(?<=://)\S*@|[^\s'\"(/:]+:\S*@")
+
+_QUERY = re.compile(r"\?\S+=[^\s'\")]*")
+
+
+def without_credentials(text: str) -> str:
+    """For messages that quote what the user typed. A long one is cut: the patterns backtrack."""
+    if len(text) > MAX_MESSAGE_CHARS:
+        # At a space, since half a URL may be a password with no @ after it.
+        text = text[: text.rfind(" ", 0, MAX_MESSAGE_CHARS) + 1] + "..."
+    return _QUERY.sub("?<secret>", _LOGIN.sub("<secret>@", text))

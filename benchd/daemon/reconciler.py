@@ -78,7 +78,7 @@ class Reconciler:
                 if known:
                     with_new_source.append(groups[template.group])
         # Targets that the old source found must not get the credentials meant for the new one's.
-        await asyncio.gather(*(group.look() for group in with_new_source))
+        await asyncio.gather(*(group.refresh() for group in with_new_source))
         async with self._changing:
             targets = [t for t in config.targets if self.shard.owns(t.group or t.name)]
             targets += [t for each in templates for t in groups[each.group].targets(each)]
@@ -113,7 +113,7 @@ class Reconciler:
     async def _keep_refreshing(self, group: Group) -> None:
         applied = None
         while True:
-            await group.look()
+            await group.refresh()
             problem = group.problem
             if group.found != applied:
                 try:

@@ -13,7 +13,6 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from benchd.config.root import Config
-from benchd.config.url import without_credentials
 from benchd.config.yaml_reader import load_config
 from benchd.core.clock import Clock
 from benchd.core.errors import UserError
@@ -104,7 +103,7 @@ class Reloader:
             try:
                 await step()
             except UserError as error:
-                problems.append(printable(without_credentials(str(error))))
+                problems.append(printable(str(error)))
         previous_problem = self.problem
         self.problem = "; ".join(problems) or None
         if self.problem is None:

@@ -34,7 +34,7 @@ class Group:
     def has(self, target: TargetConfig) -> bool:
         return target.name.startswith(f"{self.config.group}/")
 
-    async def look(self) -> None:
+    async def refresh(self) -> None:
         """Reads the source. A source that fails leaves the last known targets in place."""
         try:
             listed, problem = await self._source.list()

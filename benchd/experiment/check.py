@@ -100,7 +100,7 @@ async def check_online(config: Config, deep: bool = False) -> CheckResult:
 
 async def _check_group(template: GroupConfig) -> tuple[GroupCheck, list[TargetConfig]]:
     group = Group(template)
-    await group.look()
+    await group.refresh()
     members, error = group.targets(), group.problem
     passed = bool(members) and not error
     return GroupCheck(

@@ -5,16 +5,14 @@ then cover only those three. Since that is not known in advance, a `MeasurementW
 each boundary, and counts from there to the end of the run.
 """
 
-import hashlib
-
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from benchd import __version__
 from benchd.config.run_length import RunLength
 from benchd.core.events import Emit, RunEnded, RunStarted, Skipped, WindowStarted
 from benchd.core.record import Outcome, Record
-from benchd.core.runs import Energy, PlanRow, RunEnding, RunSetup, Split
+from benchd.core.runs import Energy, PlanRow, RunEnding, RunSetup, Split, recorded_settings
 from benchd.core.samples import Sample
 from benchd.load.figures import CLOCK_STEP
 from benchd.load.probe import Probe
@@ -23,8 +21,6 @@ from benchd.results.energy import RunEnergy
 from benchd.results.schema import Run
 from benchd.results.stability import AGREEING_WINDOWS, Stability
 from benchd.results.summary import Summary
-
-LONGEST_RECORDED_SETTING = 64 << 10  # bytes; a line of a records file is limited to 1 MiB
 
 
 def describe_run(
@@ -48,15 +44,6 @@ def describe_run(
         split=split,
         row=row,
     )
-
-
-def _for_records(setup: RunSetup) -> RunSetup:
-    """With a digest in place of each very long setting, such as a huge prompt."""
-    settings = dict(setup.settings)
-    for name, value in settings.items():
-        if len(encoded := msgspec.json.encode(value, order="sorted")) > LONGEST_RECORDED_SETTING:
-            settings[name] = f"sha256:{hashlib.sha256(encoded).hexdigest()}"
-    return msgspec.structs.replace(setup, settings=settings)
 
 
 class MeasurementWindow:
@@ -95,7 +82,10 @@ class Measurement:
         self._stability = Stability(length.stable or 0, judge_throughput=not probe.config.open_loop)
         self._stable = False
         self._ended: float | None = None
-        name, recorded = probe.config.name, _for_records(setup)
+        name, recorded = (
+            probe.config.name,
+            replace(setup, settings=recorded_settings(setup.settings)),
+        )
         emit(RunStarted(time=began_at, target=self._target, probe=name, setup=recorded))
 
     @property
@@ -108,21 +98,27 @@ class Measurement:
 
     def add(self, entry: Record | Skipped, warm_up: bool) -> None:
         """A request of the warm-up is not counted, but may have kept its user from sending."""
-        started = -1.0
+        started = None
         if not warm_up:
             self._emit(entry)
-            started = self._build_with(entry)
-        if isinstance(entry, Record):
-            self._stability.add(entry)
-            config = self._probe.config
-            if not config.open_loop and (entry.duration_seconds or 0) >= config.pace:
-                for place, window in enumerate(self._windows):
-                    if warm_up or (place > 0 and started < window.opened):
-                        window.carry_over(self.elapsed, self._users)
+            started = self._add_to_builder(entry)
+        if not isinstance(entry, Record):
+            return
+        self._stability.add(entry)
+        # A user sends nothing for a new window until its earlier request has ended. Unless the
+        # user would have been waiting for its interval anyway, that time is not the server's.
+        config = self._probe.config
+        if config.open_loop or (entry.duration_seconds or 0) < config.pace:
+            return
+        for window in self._windows:
+            if started is None or (window.opened > 0 and started < window.opened):
+                window.carry_over(self.elapsed, self._users)
 
     def add_sample(self, sample: Sample) -> None:
         for window in self._windows:
-            window.energy.add(sample, self.elapsed - window.opened, over=self._ended is not None)
+            window.energy.add(
+                sample, self.elapsed - window.opened, run_ended=self._ended is not None
+            )
 
     def close_window(self) -> bool:
         """Returns whether the run is stable now."""
@@ -134,7 +130,7 @@ class Measurement:
         event = WindowStarted(time=round(self._clock.wall(), 6), target=self._target, probe=name)
         self._emit(event)
         energy = self._energy_before.fork(amid_load=True)
-        self._windows.append(MeasurementWindow(self._build_with(event), energy))
+        self._windows.append(MeasurementWindow(self._add_to_builder(event), energy))
         del self._windows[1:-AGREEING_WINDOWS]
 
     def stop(self) -> None:
@@ -169,7 +165,7 @@ class Measurement:
         tokens, requests = self.summary.output_tokens, self.summary.requests[Outcome.OK]
         return window.energy.result(seconds - window.carried_over, tokens, requests, seconds)
 
-    def _build_with(self, entry: Record | Skipped | WindowStarted) -> float:
+    def _add_to_builder(self, entry: Record | Skipped | WindowStarted) -> float:
         """Timestamps give the same run as the records file will, unless the wall clock stepped."""
         stepped = abs(self._clock.wall_offset() - self._wall_offset) > CLOCK_STEP
         return self._builder.add(entry, ended=self.elapsed if stepped else None)

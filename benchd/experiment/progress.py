@@ -8,8 +8,10 @@ from benchd.config.distributions import parse_stages
 from benchd.config.probe import ProbeConfig
 from benchd.config.run_length import RunLength
 from benchd.core.units import format_span
+from benchd.load.schedule import JITTER, MAX_FAILURE_WAIT
 from benchd.results.schema import Run
 from benchd.results.summary import Summary
+from benchd.workload.source import TraceSpan
 
 
 class Progress(NamedTuple):
@@ -39,54 +41,61 @@ class Observer(Protocol):
 
 
 class _SendingTime(NamedTuple):
-    seconds: float  # infinite if it is not known
-    qualifier: str  # such as "up to"
-    reason: str
+    seconds: float
+    qualifier: str  # such as "up to "
+    until: str | None  # what ends the run, unless that is simply the time
 
 
 def describe_sending_time(
-    probes: Sequence[ProbeConfig], length: RunLength, parts: str = "levels"
+    probes: Sequence[ProbeConfig],
+    length: RunLength,
+    *,
+    parts: str = "levels",
+    may_stop: bool = False,
+    trace: TraceSpan | None = None,
 ) -> str:
-    """A sentence on how long these probes send requests, if they run one after another."""
-    times = [_sending_time(probe, length.for_probe(probe)) for probe in probes]
+    """Says how long these probes may take, if they run one after another.
+
+    With `may_stop`, the later ones may not run at all. `trace` is for a probe that replays one.
+    """
+    times = [_sending_time(probe, length.for_probe(probe), trace) for probe in probes]
     longest = max(times, key=lambda time: time.seconds)
-    total = sum(time.seconds + length.warmup for time in times)
-    reason = longest.reason
+    total = format_span(sum(time.seconds + length.warmup for time in times))
+    text = f"Sending requests for {'up to ' if may_stop else longest.qualifier}{total}"
     if length.warmup:
-        reason += f", after a warm-up of {format_span(length.warmup)}"
+        text += f", including {format_span(length.warmup * len(probes))} of warm-up"
     if len(probes) > 1:
-        reason = f"{len(probes):,} {parts}, each {reason}"
-    if math.isinf(total):
-        return f"Sending requests {reason}."
-    if len(probes) == 1 and not (longest.qualifier or length.warmup):
-        return f"Sending requests for {format_span(total)}."
-    return f"Sending requests for {longest.qualifier}{format_span(total)}: {reason}."
+        each = f"until {longest.until}" if longest.until else f"for {format_span(longest.seconds)}"
+        text += f": {'up to ' if may_stop else ''}{len(probes):,} {parts}, each {each}"
+    elif longest.until:
+        text += f": until {longest.until}"
+    return f"{text}. Slow replies can add time; the timeout is {format_span(probes[0].timeout)}."
 
 
-def _sending_time(probe: ProbeConfig, length: RunLength) -> _SendingTime:
+def _sending_time(probe: ProbeConfig, length: RunLength, trace: TraceSpan | None) -> _SendingTime:
     """By whichever of the run's limits comes first."""
     limits = []
+    counted = "1 request has" if length.requests == 1 else f"{length.requests or 0:,} requests have"
+    or_counted = f", or {counted} been sent" if length.requests else ""
     if length.duration and length.window:
-        reason = f"until three windows of {format_span(length.window)} in a row agree"
-        limits.append(_SendingTime(length.duration, "up to ", reason))
+        agreeing = f"three windows of {format_span(length.window)} in a row agree"
+        limits.append(_SendingTime(length.duration, "up to ", agreeing))
     elif length.duration:
         qualifier = "up to " if length.requests or probe.speed else ""
-        limits.append(
-            _SendingTime(length.duration, qualifier, f"for {format_span(length.duration)}")
-        )
+        limits.append(_SendingTime(length.duration, qualifier, None))
     if length.requests and probe.rate:
-        reason = f"until {length.requests:,} requests are sent"
-        limits.append(_SendingTime(length.requests / probe.rate, "about ", reason))
+        limits.append(_SendingTime(length.requests / probe.rate, "about ", f"{counted} been sent"))
     elif length.requests and not probe.open_loop:
+        failing, paced = probe.timeout + MAX_FAILURE_WAIT, probe.pace * (1 + JITTER)
+        ended = f"{counted} ended"
+        if failing > paced:
+            ended += " (that long only if every request times out)"
         turns = math.ceil(length.requests / probe.users)
-        reason = f"until {length.requests:,} requests have ended"
-        if probe.timeout > probe.pace:
-            reason += " (that long only if all of them time out)"
-        limits.append(_SendingTime(turns * max(probe.timeout, probe.pace), "at most ", reason))
+        limits.append(_SendingTime(turns * max(failing, paced), "up to ", ended))
     if probe.stages:
         seconds = sum(stage.seconds for stage in parse_stages(probe.stages))
-        limits.append(_SendingTime(seconds, "up to ", "until the stages end"))
-    if probe.speed:
-        sooner = f" or {length.requests:,} requests are sent" if length.requests else ""
-        limits.append(_SendingTime(math.inf, "", f"until the trace ends{sooner}"))
+        limits.append(_SendingTime(seconds, "up to ", f"the stages end{or_counted}"))
+    if trace and (trace.whole or not limits):
+        qualifier = "" if trace.whole else "at least "
+        limits.append(_SendingTime(trace.seconds, qualifier, f"the trace ends{or_counted}"))
     return min(limits, key=lambda limit: limit.seconds)

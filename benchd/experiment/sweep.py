@@ -13,6 +13,7 @@ from benchd.config.probe import ProbeConfig
 from benchd.config.run_length import RunLength
 from benchd.config.shard import WHOLE, Shard
 from benchd.config.target import TargetConfig
+from benchd.core.errors import UserError
 from benchd.core.runs import PlanRow
 from benchd.core.tasks import in_thread
 from benchd.experiment.bench import Bench
@@ -27,7 +28,7 @@ from benchd.workload.source import RequestSource, with_trace_timing
 
 
 class Environment(NamedTuple):
-    """Where runs get their target, with its clock, and their chance. Tests supply their own."""
+    """Where runs get their target, with its clock, and their random numbers. Tests replace it."""
 
     new_target: Callable[[TargetConfig], Target] = Target
     new_stall_monitor: Callable[[], StallMonitor] = StallMonitor
@@ -56,8 +57,14 @@ class RunSequence:
         self._idle_watts: float | None = None
 
     @property
-    def over(self) -> bool:
+    def should_stop(self) -> bool:
         return self.stop.is_set() or self._misconfigured
+
+    def check_records(self) -> None:
+        """Once the outputs are closed: raises UserError if the records file is incomplete."""
+        if lost := self._outputs.dropped_records:
+            reason = self._outputs.problem or "the disk was too slow or full for a while"
+            raise UserError(f"{lost:,} lines are missing from the records file: {reason}")
 
     def announce(self) -> None:
         """Says how long the load may last, unless that has been said."""
@@ -132,7 +139,7 @@ async def run_sequence(
     environment: Environment = REAL_ENVIRONMENT,
 ) -> AsyncIterator[RunSequence]:
     """Opens the records file and the exports, and flushes them at the end."""
-    outputs = Outputs(records, append, scraped=False)
+    outputs = Outputs(records, append, serves_metrics=False)
     sequence = RunSequence(outputs, stop or asyncio.Event(), observer, announcement, environment)
     try:
         yield sequence
@@ -167,8 +174,7 @@ async def search_rate(
 
 def describe_search_time(first: ProbeConfig, length: RunLength) -> str:
     if length.for_probe(first).duration:
-        every = describe_sending_time([first] * search.MAX_LEVELS, length)
-        return f"{every} The search stops sooner once it has its answer."
+        return describe_sending_time([first] * search.MAX_LEVELS, length, may_stop=True)
     one = describe_sending_time([first], length)
     return f"{one} That is the first of up to {search.MAX_LEVELS} levels; lower rates take longer."
 
@@ -180,7 +186,7 @@ async def _measure_each(
     length: RunLength,
 ) -> list[Run]:
     runs: list[Run] = []
-    while not sequence.over and (probe := next_probe(runs)):
+    while not sequence.should_stop and (probe := next_probe(runs)):
         sequence.report_start(probe.name)
         runs.append(await sequence.measure(target, probe, length))
         sequence.report_finish(runs[-1])

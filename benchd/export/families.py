@@ -5,6 +5,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 
 class Exemplar(NamedTuple):
     """One observation of a histogram, with the trace that it came from."""
@@ -56,8 +58,8 @@ class Buckets:
 Labels = Mapping[str, str | int]
 
 
-class Point(NamedTuple):
-    """The current value of one series."""
+class Point(Struct, frozen=True, gc=False):
+    """The current value of one series. A scrape makes thousands, and structs are quick to make."""
 
     labels: Labels
     value: float | Buckets

@@ -17,8 +17,9 @@ from benchd.core.events import (
     ServerEvent,
     Started,
 )
+from benchd.core.files import STANDARD_OUTPUT
 from benchd.core.record import Record
-from benchd.export.rotation import STANDARD_OUTPUT, LineFile
+from benchd.export.rotation import LineFile
 
 FLUSH_EVERY = 0.2  # seconds
 MAX_WAITING_LINES = 50_000

@@ -102,11 +102,14 @@ class Otlp:
                     attributes["benchd.energy.basis"] = cost.basis
                 self._traces.add(entry, attributes)
 
-    async def close(self) -> None:
+    async def close(self, export_metrics: bool) -> None:
+        """Ends the exporters' task and threads, after they have sent what is left."""
         flushed = in_thread(self._traces.close) if self._traces else None
         if self._metric_exporter:
             self._exporting.cancel()
-            await self._export_metrics()
+            if export_metrics:
+                await self._export_metrics()
+            await in_thread(self._metric_exporter.shutdown)
         if flushed:
             await flushed
 
@@ -118,13 +121,13 @@ class Otlp:
     async def _export_metrics(self) -> None:
         genai = [probe.families() for probe in self._probes.values()]
         families = itertools.chain(self._families(), *genai)
-        data = await otlp_metrics.snapshot(
-            families, self._resource, self._scope, self._start_time, self._clock.wall()
-        )
         exporter: Any = self._metric_exporter
         try:
+            data = await otlp_metrics.snapshot(
+                families, self._resource, self._scope, self._start_time, self._clock.wall()
+            )
             result = await in_thread(lambda: exporter.export(data))
-        except Exception:
+        except Exception:  # counted and logged, since the exports must not end in silence
             result = MetricExportResult.FAILURE
         succeeded = result is MetricExportResult.SUCCESS
         if not succeeded:

@@ -63,7 +63,7 @@ def _metric(family: Family, points: list[Any]) -> otel.Metric:
 def _data_point(
     point: Point, default_start_time: float, now: float
 ) -> otel.NumberDataPoint | otel.HistogramDataPoint:
-    labels, value, start_time = point
+    labels, value, start_time = point.labels, point.value, point.start_time
     start_ns = _nanoseconds(default_start_time if start_time is None else start_time)
     # The series may have begun during this snapshot, or the clock may have been set back.
     now_ns = max(_nanoseconds(now), start_ns)

@@ -37,7 +37,7 @@ class Outputs:
         append: bool,
         limit: int | None = None,
         *,
-        scraped: bool = True,
+        serves_metrics: bool = True,
         clock: Clock = SYSTEM_CLOCK,
         extra_families: Callable[[], Iterable[Family]] = tuple,
         flush_records_every: float = FLUSH_EVERY,
@@ -47,7 +47,7 @@ class Outputs:
         self._consumers: list[Emit] = []
         self._otlp = self._file = None
         traces, metrics = otlp_settings.protocol("TRACES"), otlp_settings.protocol("METRICS")
-        if scraped or traces or metrics:
+        if serves_metrics or traces or metrics:
             self._consumers.append(self.metrics.add)
         if traces or metrics:
             from benchd.export.otlp import Otlp
@@ -62,6 +62,11 @@ class Outputs:
     def problem(self) -> str | None:
         """Why the records cannot be written, if they cannot."""
         return self._file.problem if self._file else None
+
+    @property
+    def dropped_records(self) -> int:
+        """How many lines could not be written to the records file."""
+        return self._file.dropped() if self._file else 0
 
     def families(self) -> Iterator[Family]:
         """Every metric of the /metrics page, apart from the standard process metrics."""
@@ -94,7 +99,7 @@ class Outputs:
             consume(entry)
 
     async def close(self, flush_otlp: bool = True) -> None:
-        closing = [self._otlp.close()] if self._otlp and flush_otlp else []
+        closing = [self._otlp.close(export_metrics=flush_otlp)] if self._otlp else []
         writing = [in_thread(self._file.close)] if self._file else []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(FLUSH_TIMEOUT):

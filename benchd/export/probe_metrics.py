@@ -1,7 +1,7 @@
 """The metrics that come from a probe's requests."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from benchd.core.record import Outcome, Record, SkipReason
@@ -55,7 +55,7 @@ _METRICS = {
     ),
 }
 
-_Value = float | Buckets | Mapping[Outcome, int] | Mapping[SkipReason, int] | None
+_Value = float | Buckets | dict[Outcome, int] | dict[SkipReason, int] | None
 
 
 class ProbeSnapshot(NamedTuple):
@@ -145,7 +145,7 @@ def probe_families(probes: Sequence[ProbeSnapshot]) -> Iterator[Family]:
 def _points(probes: Sequence[ProbeSnapshot], name: str, label: str) -> Iterator[Point]:
     for labels, start_time, values in probes:
         value = values[name]
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             for key, count in value.items():
                 yield Point({**labels, label: str(key)}, count, start_time)
         elif value is not None:

@@ -43,17 +43,17 @@ def _texts(families: Iterable[Family], openmetrics: bool) -> Iterator[str]:
 
 
 def _lines(name: str, point: Point, with_exemplars: bool) -> str:
-    labels = ",".join([f'{key}="{_escaped(text)}"' for key, text in sorted(point[0].items())])
-    value = point[1]
+    labels = ",".join([f'{key}="{_escaped(text)}"' for key, text in sorted(point.labels.items())])
+    value = point.value
     if not isinstance(value, Buckets):
         return f"{name}{{{labels}}} {value}\n" if labels else f"{name} {value}\n"
-    start, totals = f'{name}_bucket{{{labels},le="', list(itertools.accumulate(value.counts))
-    lines = [f'{start}{le}"}} {n}' for le, n in zip(_les(value.bounds), totals, strict=True)]
+    start, totals = f'{name}_bucket{{{labels},le="', tuple(itertools.accumulate(value.counts))
+    ends = (_bucket_line_ends(value.bounds) % totals).split("\n")
     for bucket, seen in value.exemplars.items() if with_exemplars else ():
         ids = f'span_id="{seen.span_id}",trace_id="{seen.trace_id}"'
-        lines[bucket] += f" # {{{ids}}} {seen.value} {seen.time:.3f}"
-    lines += f"{name}_count{{{labels}}} {totals[-1]}", f"{name}_sum{{{labels}}} {value.sum}\n"
-    return "\n".join(lines)
+        ends[bucket] += f" # {{{ids}}} {seen.value} {seen.time:.3f}"
+    buckets = start + f"\n{start}".join(ends)
+    return f"{buckets}\n{name}_count{{{labels}}} {totals[-1]}\n{name}_sum{{{labels}}} {value.sum}\n"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,5 +62,6 @@ def _escaped(text: str | int) -> str:
 
 
 @functools.cache
-def _les(bounds: tuple[float, ...]) -> list[str]:
-    return [*map(floatToGoString, bounds), "+Inf"]
+def _bucket_line_ends(bounds: tuple[float, ...]) -> str:
+    """What follows `le="` on each bucket's line, as one template that takes all the counts."""
+    return "\n".join(f'{le}"}} %d' for le in [*map(floatToGoString, bounds), "+Inf"])

@@ -11,9 +11,10 @@ import select
 from collections.abc import Callable
 from pathlib import Path
 
+from benchd.core.files import STANDARD_OUTPUT
+
 DEFAULT_LIMIT, LEAST_LIMIT = 1 << 30, 100_000
 FILES = 5  # FILE, and FILE.1 to FILE.4 from the newest to the oldest
-STANDARD_OUTPUT = Path("-")
 
 
 class LineFile:

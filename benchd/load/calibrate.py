@@ -108,14 +108,14 @@ class Calibrator:
         self._answers_since_failure = 0
 
     async def follow(
-        self, server: Server, headers: Mapping[str, str], patience: float | None
+        self, server: Server, headers: Mapping[str, str], longest_wait: float | None
     ) -> None:
-        """Calibrates if the model is new. Waits only for the first, for `patience` seconds."""
+        """Calibrates if the model is new. Waits only for the first, for `longest_wait` seconds."""
         before, self._model = self._model, (server.backend, server.model)
         if before != self._model:
             task = self._start(server, headers)
             if before is None:
-                await asyncio.wait([task], timeout=patience)
+                await asyncio.wait([task], timeout=longest_wait)
 
     def retry_if_failed(self, server: Server, headers: Mapping[str, str]) -> None:
         """Call it for each answer. It retries after the 1st, 2nd, 4th, 8th and so on."""

@@ -105,7 +105,7 @@ class Client:
         elif failure.outcome is Outcome.TIMEOUT and stalls.around(now):
             ended = timing.started + self._probe.timeout
         record = self._record(call, reply, timing, others, failure, max(ended, timing.sent or 0))
-        # After a stall the caller was due again when the reply arrived, so its next lag shows it.
+        # If benchd stalled, the end is the reply's arrival, so the next lag shows the stall.
         return Response(
             record, reply, failure, timing.started, ended if stalls.around(ended) else now
         )
@@ -241,7 +241,7 @@ class Client:
             stream=probe.stream,
             finish_reason=printable(reply.finish_reason) if reply.finish_reason else None,
             status=failure.status if failure else None,
-            error=printable(failure.message) or None if failure else None,
+            error=printable(failure.message) if failure and failure.message else None,
             trace_id=trace.trace_id if trace else None,
             detail=detail,
         )

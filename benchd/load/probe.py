@@ -24,8 +24,8 @@ from benchd.transport.credentials import header_values
 from benchd.transport.failure import Failure, OutOfResources
 from benchd.workload.source import PlannedRow, RequestSource, with_trace_timing
 
-# Seconds for which the daemon delays its load for a first calibration. A hung server must show.
-CALIBRATION_PATIENCE = 3.0
+# The most seconds that the daemon waits, so that a hung server still gives failed requests.
+FIRST_CALIBRATION_WAIT = 3.0
 
 Sampler = Callable[[], Trace | None]  # gives the IDs for the next request, if it is to be traced
 
@@ -126,8 +126,8 @@ class Probe:
                 self._unusable = Failure(Outcome.REJECTED, str(error))
                 return
             self._client = client
-            patience = CALIBRATION_PATIENCE if self.unattended else None
-            await self._calibrator.follow(server, self._headers, patience)
+            longest_wait = FIRST_CALIBRATION_WAIT if self.unattended else None
+            await self._calibrator.follow(server, self._headers, longest_wait)
 
     def skipped(self, reason: SkipReason, count: int = 1) -> Skipped:
         target, probe = self.target.config.name, self.config.name

@@ -27,7 +27,7 @@ from benchd.core.events import (
     WindowStarted,
 )
 from benchd.core.record import Record
-from benchd.core.runs import RunEnding, RunSetup, Split
+from benchd.core.runs import RunEnding, RunSetup, Split, recorded_settings
 from benchd.core.text import printable
 from benchd.results.scaling import level, with_scaling
 from benchd.results.schema import Run
@@ -63,7 +63,7 @@ class RunBuilder:
     def extend_back_to(self, time: float) -> None:
         """For records without a RunStarted event, where the earliest start may come on any line."""
         if time < self._began:
-            self._summaries[0][1].delay(self._began - time)
+            self._summaries[0][1].shift_times(self._began - time)
             self._began = time
 
     def summary(self, stable: bool | None = None) -> Summary:
@@ -133,7 +133,18 @@ def runs_from_records(entries: Iterable[Entry]) -> list[Run]:
     for (target, probe), builder in unannounced.items():
         setup = _inferred_setup(target, probe, servers.get(target), from_daemon)
         runs.append(builder.build_without_ending(setup, interrupted=False))
-    return with_scaling(runs) if sum(level(run) > 0 for run in runs) > 1 else runs
+    return _as_sweep(runs) if sum(level(run) > 0 for run in runs) > 1 else runs
+
+
+def _as_sweep(runs: list[Run]) -> list[Run]:
+    """The runs in the order, and with the scaling, that the sweep's own result has."""
+    if not any(run.row for run in runs):
+        return with_scaling(sorted(runs, key=level))  # a search tries its rates in another order
+    # A plan that is resumed runs an unfinished row again. Only its last attempt counts.
+    last_attempts = list({run.label: run for run in runs}.values())
+    finished = [run for run in last_attempts if run.ok_requests and not run.interrupted]
+    scaled = {run.label: run for run in with_scaling(finished)}
+    return [scaled.get(run.label, run) for run in last_attempts]
 
 
 def _inferred_setup(
@@ -160,7 +171,7 @@ def merge_shards(runs: Iterable[Run], allow_partial: bool = False) -> list[Run]:
     groups: dict[object, list[Run]] = defaultdict(list)
     for place, run in enumerate(runs):
         if (split := run.split) and split.shard is not None:
-            settings = msgspec.json.encode(run.settings, order="sorted")
+            settings = msgspec.json.encode(recorded_settings(run.settings), order="sorted")
             groups[run.url, settings, split.shards, split.start_at].append(run)
         else:
             groups[place].append(run)
@@ -188,7 +199,8 @@ def _check_shards(shards: Sequence[Run], count: int) -> None:
         if run.ok_requests
     }
     if len(servers) > 1:
-        raise UserError(printable(f"{refusal}: its shards met {' and '.join(sorted(servers))}"))
+        names = " and ".join(sorted(servers))
+        raise UserError(printable(f"{refusal}: its shards measured different servers: {names}"))
 
 
 def _merged(shards: Sequence[Run], split: Split) -> Run:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from benchd.core.errors import UserError
+from benchd.core.runs import recorded_settings
 from benchd.core.signals import judged_signals
 from benchd.core.text import printable
 from benchd.core.units import Unit, format_percent
@@ -116,10 +117,12 @@ def _workload_differences(base: Run, new: Run) -> list[str]:
     def shown(run: Run, key: str) -> object:
         return "unset" if run.settings.get(key) is None else run.settings[key]
 
+    # A run that was rebuilt from records has digests of some settings.
+    before, now = recorded_settings(base.settings), recorded_settings(new.settings)
     return [
         f"{key} is {shown(base, key)} in BASE and {shown(new, key)} in NEW"
         for key in sorted((base.settings.keys() | new.settings.keys()) - _NOT_WORKLOAD)
-        if base.settings.get(key) != new.settings.get(key)
+        if before.get(key) != now.get(key)
     ]
 
 

@@ -32,10 +32,10 @@ class _Steps:
         self.pace: float | None = None
         self.idle_watts: float | None = None
 
-    def add(self, gpu: GpuState, at: float | None, over: bool) -> None:
+    def add(self, gpu: GpuState, at: float | None, run_ended: bool) -> None:
         if gpu.idle_watts is not None and (at is None or self.idle_watts is None):
             self.idle_watts = gpu.idle_watts
-        if gpu.step_joules is not None and gpu.step_seconds and not over:
+        if gpu.step_joules is not None and gpu.step_seconds and not run_ended:
             self.pace = gpu.step_seconds
             if at is not None and at >= gpu.step_seconds:
                 self.joules += gpu.step_joules
@@ -79,18 +79,18 @@ class RunEnergy:
         fork._amid_load = amid_load
         return fork
 
-    def add(self, sample: Sample, at: float | None, over: bool = False) -> None:
-        """`at` is the time since the run began, or None before. `over` is set once it has ended."""
+    def add(self, sample: Sample, at: float | None, run_ended: bool = False) -> None:
+        """`at` is the time since the run began, or None before."""
         if sample.source == "server":
             self._add_server(
                 sample.server.output_tokens if sample.server else None, at, sample.time
             )
             return
-        if not over:
+        if not run_ended:
             self._problem = sample.error or self._problem
             self.readable |= sample.error is None
         for gpu in sample.gpus:
-            self._gpus[gpu.uuid].add(gpu, at, over)
+            self._gpus[gpu.uuid].add(gpu, at, run_ended)
 
     def _add_server(self, count: float | None, at: float | None, time: float) -> None:
         self._server_is_current = count is not None

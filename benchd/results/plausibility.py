@@ -41,4 +41,4 @@ def check_plausible(value: Any, name: str = "") -> None:
 
 def _require(holds: bool, name: str) -> None:
     if not holds:
-        raise msgspec.ValidationError(f"`{name}` holds what cannot have been measured")
+        raise msgspec.ValidationError(f"`{name}` has a value that cannot have been measured")

@@ -74,10 +74,12 @@ class RecordsReader:
             elif number - last_entry > MAX_USELESS_LINES:
                 raise UserError(
                     f"{self._path}:{last_entry + 1} starts over {MAX_USELESS_LINES:,} lines "
-                    "in a row that are no records"
+                    "in a row that are not records"
                 )
         if not self.requests and self.skipped:
-            raise UserError(f"no records, one JSON object a line, at {self._first_problem}")
+            raise UserError(
+                f"found no records, which are one JSON object per line: {self._first_problem}"
+            )
 
     def _entry(self, line: str, number: int) -> Entry | None:
         if len(line) > ALWAYS_SAFE_BYTES:

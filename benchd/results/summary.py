@@ -56,7 +56,7 @@ class _Window:
         for name, seconds in latencies:
             self.histograms[name].add(seconds)
 
-    def delay(self, seconds: float) -> None:
+    def shift_times(self, seconds: float) -> None:
         self.end += seconds
 
     def extended(self, later: "_Window") -> "_Window":
@@ -171,13 +171,13 @@ class Summary:
         if record.outcome is not Outcome.CANCELLED:
             self._open_window().add(record, latencies, self._last_end)
 
-    def delay(self, seconds: float) -> None:
-        """The run turns out to have begun so much earlier."""
+    def shift_times(self, seconds: float) -> None:
+        """The run began `seconds` earlier than was assumed."""
         self._last_start += seconds
         self._last_answer += seconds
         self._last_end += seconds
         for window in self._windows:
-            window.delay(seconds)
+            window.shift_times(seconds)
 
     def _open_window(self) -> _Window:
         if not self._windows or self._windows[-1].requests >= self._window_requests:

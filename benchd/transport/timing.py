@@ -10,6 +10,7 @@ clock. They are converted with `wall_offset`, the difference between the two clo
 started. load/figures.py discards the latencies if that difference changes during the request.
 """
 
+import atexit
 import functools
 import socket
 import struct
@@ -68,4 +69,5 @@ def _stamping_socket() -> socket.socket | None:
     except OSError:
         sock.close()
         return None
+    atexit.register(sock.close)
     return sock

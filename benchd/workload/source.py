@@ -10,6 +10,7 @@ UNIQUE_WORDS random words, so that the server's prefix cache cannot answer it. R
 prefixes as recorded, in blocks of BLOCK_TOKENS tokens, but only within one pass.
 """
 
+import contextlib
 import itertools
 import os
 import random
@@ -54,6 +55,22 @@ def with_trace_timing(probe: ProbeConfig) -> ProbeConfig:
     if probe.speed:
         raise UserError(f"speed applies only to a trace, and {probe.dataset} has no timestamps")
     return probe
+
+
+class TraceSpan(NamedTuple):
+    """The seconds that a trace's first rows take to replay, and whether those are all its rows."""
+
+    seconds: float
+    whole: bool
+
+
+def trace_span(probe: ProbeConfig, most_rows: int) -> TraceSpan:
+    """Reads at most so many rows, since a trace may have millions."""
+    assert probe.dataset and probe.speed
+    with contextlib.closing(Dataset(probe.dataset).rows()) as rows:
+        times = [row.at for row, _ in itertools.islice(rows, most_rows + 1) if row.at is not None]
+    counted = times[:most_rows]
+    return TraceSpan((max(counted) - counted[0]) / probe.speed, len(times) <= most_rows)
 
 
 class RequestSource:

@@ -86,7 +86,9 @@ class PlanRun:
         rows = [row for row in plan.expanded() if row_key(plan, row) not in self._finished]
         if not rows:
             return None
-        sending = describe_sending_time([plan.probe_for(row) for row in rows], plan.level, "rows")
+        sending = describe_sending_time(
+            [plan.probe_for(row) for row in rows], plan.level, parts="rows"
+        )
         return f"{sending} Starting the server takes more time."
 
     def results(self) -> Results:

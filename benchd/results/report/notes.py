@@ -55,9 +55,9 @@ def _own_lateness(run: Run, brief: bool) -> list[str]:
             f"benchd itself fell behind and skipped {skipped:,} requests, so the server got less "
             "load than you asked for. Give benchd a core of its own."
         )
-    if starved := run.skipped[SkipReason.RESOURCES]:
+    if unsent := run.skipped[SkipReason.RESOURCES]:
         notes.append(
-            f"benchd itself ran out of file descriptors or local ports and skipped {starved:,} "
+            f"benchd itself ran out of file descriptors or local ports and skipped {unsent:,} "
             "requests. Raise `ulimit -n`, or use --reuse-connections."
         )
     return notes
