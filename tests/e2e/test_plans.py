@@ -124,7 +124,7 @@ async def test_an_interrupted_plan_restores_the_limits_and_resumes(
 ):
     # Docker would ask a real driver for the fake GPUs, so the container gets none.
     (nvml.folder / "sitecustomize.py").write_text(
-        "from benchd.experiment.plans.docker_engine import Engine\n"
+        "from benchd.experiment.plans.docker_engine import DockerEngine\n"
         "start = DockerEngine.start\n"
         "DockerEngine.start = lambda self, spec, *more: (\n"
         "    start(self, spec._replace(gpus=[]), *more))\n"
