@@ -37,10 +37,17 @@ def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[Probe
 
 
 def status_families(statuses: Sequence[ProbeStatus]) -> list[Family]:
-    states, signals = [], []
-    for status in statuses:
-        labels = {**status.target.series_labels, "probe": status.probe.name}
-        states += [Point({**labels, "state": name}, int(name == status.state)) for name in STATES]
-        signals += [({**labels, "signal": name}, each) for name, each in status.signals.items()]
+    labelled = [({**s.target.series_labels, "probe": s.probe.name}, s) for s in statuses]
+    # Made as they are rendered: thousands held at once would set off the garbage collector.
+    states = (
+        Point({**labels, "state": name}, int(name == status.state))
+        for labels, status in labelled
+        for name in STATES
+    )
+    signals = [
+        ({**labels, "signal": name}, signal)
+        for labels, status in labelled
+        for name, signal in status.signals.items()
+    ]
     help_text = "1 for the probe's current state, as on the status page, and 0 for other states."
     return [Family("benchd_probe_state", "gauge", help_text, states), *regression_families(signals)]

@@ -43,7 +43,7 @@ def _texts(families: Iterable[Family], openmetrics: bool) -> Iterator[str]:
 
 
 def _lines(name: str, point: Point, with_exemplars: bool) -> str:
-    labels = ",".join([f'{key}="{_escaped(text)}"' for key, text in sorted(point.labels.items())])
+    labels = ",".join(itertools.starmap(_label, sorted(point.labels.items())))
     value = point.value
     if not isinstance(value, Buckets):
         return f"{name}{{{labels}}} {value}\n" if labels else f"{name} {value}\n"
@@ -57,8 +57,8 @@ def _lines(name: str, point: Point, with_exemplars: bool) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _escaped(text: str | int) -> str:
-    return str(text).translate(_ESCAPES)
+def _label(name: str, value: str | int) -> str:
+    return f'{name}="{str(value).translate(_ESCAPES)}"'
 
 
 @functools.cache
