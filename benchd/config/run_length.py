@@ -9,7 +9,9 @@ from benchd.config.probe import ProbeConfig
 from benchd.config.section import Section
 
 DEFAULT_DURATION = DEFAULT_WINDOW = Seconds(10.0)
-LEAST_WINDOWS, DEFAULT_WINDOWS = 3, 10
+# A level is stable once this many windows in a row agree, so no run can settle in fewer.
+AGREEING_WINDOWS = 3
+DEFAULT_WINDOWS = 10
 
 
 class RunLength(Section, frozen=True):
@@ -50,7 +52,7 @@ class RunLength(Section, frozen=True):
             self.stable is not None or not self.window, "window", "applies only with stable"
         )
         if self.stable is not None and self.duration:
-            enough = self.duration >= LEAST_WINDOWS * (self.window or DEFAULT_WINDOW) - 1e-6
+            enough = self.duration >= AGREEING_WINDOWS * (self.window or DEFAULT_WINDOW) - 1e-6
             self.require(enough, "duration", "must be three windows or more")
 
     def for_probe(self, probe: ProbeConfig) -> "RunLength":

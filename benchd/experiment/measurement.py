@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from benchd import __version__
-from benchd.config.run_length import RunLength
+from benchd.config.run_length import AGREEING_WINDOWS, RunLength
 from benchd.core.events import Emit, RunEnded, RunStarted, Skipped, WindowStarted
 from benchd.core.record import Outcome, Record
 from benchd.core.runs import Energy, PlanRow, RunEnding, RunSetup, Split, recorded_settings
@@ -19,7 +19,7 @@ from benchd.load.probe import Probe
 from benchd.results.builder import RunBuilder
 from benchd.results.energy import RunEnergy
 from benchd.results.schema import Run
-from benchd.results.stability import AGREEING_WINDOWS, Stability
+from benchd.results.stability import Stability
 from benchd.results.summary import Summary
 
 

@@ -16,6 +16,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from benchd import __version__
+from benchd.config.run_length import AGREEING_WINDOWS
 from benchd.core.errors import UserError
 from benchd.core.events import (
     Entry,
@@ -31,7 +32,6 @@ from benchd.core.runs import RunEnding, RunSetup, Split, recorded_settings
 from benchd.core.text import printable
 from benchd.results.scaling import level, with_scaling
 from benchd.results.schema import Run
-from benchd.results.stability import AGREEING_WINDOWS
 from benchd.results.summary import Summary, seconds_open
 
 _LEVEL_NAME = re.compile(r"(?P<users>[1-9]\d{0,5}) users?|(?P<rate>\d{1,6}(\.\d{1,9})?) req/s")
