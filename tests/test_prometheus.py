@@ -14,7 +14,7 @@ from benchd.core.request import Request
 from benchd.core.signals import TTFT
 from benchd.daemon.probe_state import STATES
 from benchd.export import prometheus
-from benchd.export.families import Buckets
+from benchd.export.families import Buckets, Family, Point
 from benchd.export.metrics import Metrics
 from benchd.export.probe_metrics import GAP_BOUNDS
 from tests.helpers import record, total
@@ -74,6 +74,22 @@ def test_adding_many_is_adding_each(values):
     for value in values:
         each.add(value)
     assert (many.counts, many.sum) == (each.counts, approx(each.sum))
+
+
+@given(st.lists(st.sampled_from([0.5, 1.5, 2.5, 3.5])), st.booleans())
+def test_every_bucket_has_its_line_whichever_are_empty(values, traced):
+    buckets = Buckets((1.0, 2.0, 3.0))
+    for value in values:
+        buckets.add(value, (7, "t", "s") if traced else None)
+    family = Family("h", "histogram", "Help.", [Point({"a1": "x", "a": 'y"\n'}, buckets)])
+    text = b"".join(prometheus.render([family], "application/openmetrics-text; version=1.0.0")[1])
+    labels, lines = r'a="y\"\n",a1="x"', ["# HELP h Help.", "# TYPE h histogram"]
+    for bound, inside in {"1.0": 0.5, "2.0": 1.5, "3.0": 2.5, "+Inf": 3.5}.items():
+        lines.append(f'h_bucket{{{labels},le="{bound}"}} {sum(v <= inside for v in values)}')
+        if traced and inside in values:
+            lines[-1] += f' # {{span_id="s",trace_id="t"}} {inside} 7.000'
+    lines += f"h_count{{{labels}}} {len(values)}", f"h_sum{{{labels}}} {float(sum(values))}"
+    assert text.decode().splitlines()[: len(lines)] == lines
 
 
 def test_counters_start_at_zero_and_unknown_gauges_are_absent():

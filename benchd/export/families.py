@@ -36,7 +36,7 @@ class Buckets:
             if exemplar:
                 self.exemplars[bucket] = Exemplar(value, *exemplar)
 
-    def __copy__(self) -> "Buckets":
+    def copy(self) -> "Buckets":
         copied = Buckets(self.bounds)
         copied.counts = self.counts.copy()
         copied.sum = self.sum

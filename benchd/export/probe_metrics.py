@@ -1,6 +1,5 @@
 """The metrics that come from a probe's requests."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -128,12 +127,12 @@ class ProbeMetrics:
             "benchd_last_success_timestamp_seconds": self._last_success,
             "benchd_paused": int(self._paused),
             "benchd_pause_expiry_timestamp_seconds": self._paused_until,
-            "benchd_chunk_gap_seconds": copy.copy(self._chunk_gap),
-            "benchd_connect_seconds": copy.copy(self._connect),
-            "benchd_schedule_lag_seconds": copy.copy(self._lag),
+            "benchd_chunk_gap_seconds": self._chunk_gap.copy(),
+            "benchd_connect_seconds": self._connect.copy(),
+            "benchd_schedule_lag_seconds": self._lag.copy(),
         }
         for signal, buckets in self._signals:
-            values[signal.metric] = copy.copy(buckets)
+            values[signal.metric] = buckets.copy()
         return ProbeSnapshot(self._labels, self._start_time, values)
 
 

@@ -5,16 +5,20 @@ prometheus-client takes ten times as long for a line, and a probe has over 300 o
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from prometheus_client import PROCESS_COLLECTOR
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.utils import floatToGoString
 
-from benchd.export.families import Buckets, Family, Point
+from benchd.export.families import Buckets, Family, Labels
 
 PIECE_CHARS = 64 << 10
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+# The text of each label on the page so far, by its name and value. Series share nearly all of them.
+_KnownLabels = defaultdict[str, dict[str | int, str]]
 
 
 def render(families: Iterable[Family], accept: str) -> tuple[str, Iterator[bytes]]:
@@ -22,46 +26,73 @@ def render(families: Iterable[Family], accept: str) -> tuple[str, Iterator[bytes
     encode, content_type = choose_encoder(accept)
 
     def pieces() -> Iterator[bytes]:
-        piece = ""
-        for text in _texts(families, openmetrics="openmetrics" in content_type):
-            piece += text
-            if len(piece) >= PIECE_CHARS:
-                yield piece.encode()
-                piece = ""
-        yield piece.encode() + encode(PROCESS_COLLECTOR)  # which also ends the page
+        yield from _pieces(families, openmetrics="openmetrics" in content_type)
+        yield encode(PROCESS_COLLECTOR)  # which also ends the page
 
     return content_type, pieces()
 
 
-def _texts(families: Iterable[Family], openmetrics: bool) -> Iterator[str]:
+def _pieces(families: Iterable[Family], openmetrics: bool) -> Iterator[bytes]:
+    known_labels: _KnownLabels = defaultdict(dict)
+    texts: list[str] = []
+    size = 0
     for family in families:
-        name = family.name.removesuffix("_total") if openmetrics else family.name
-        head = f"# HELP {name} {family.help}\n# TYPE {name} {family.kind}\n"
+        name = family.name
+        listed = name.removesuffix("_total") if openmetrics else name
+        head = f"# HELP {listed} {family.help}\n# TYPE {listed} {family.kind}\n"
         for point in family.points:
-            yield head + _lines(family.name, point, openmetrics)
+            labels, value = _labels_text(point.labels, known_labels), point.value
+            if isinstance(value, Buckets):
+                text = head + _histogram(name, labels, value, with_exemplars=openmetrics)
+            elif labels:
+                text = f"{head}{name}{{{labels}}} {value}\n"
+            else:
+                text = f"{head}{name} {value}\n"
             head = ""
+            texts.append(text)
+            size += len(text)
+            if size >= PIECE_CHARS:
+                yield "".join(texts).encode()
+                texts, size = [], 0
+    yield "".join(texts).encode()
 
 
-def _lines(name: str, point: Point, with_exemplars: bool) -> str:
-    labels = ",".join(itertools.starmap(_label, sorted(point.labels.items())))
-    value = point.value
-    if not isinstance(value, Buckets):
-        return f"{name}{{{labels}}} {value}\n" if labels else f"{name} {value}\n"
-    start, totals = f'{name}_bucket{{{labels},le="', tuple(itertools.accumulate(value.counts))
-    ends = (_bucket_line_ends(value.bounds) % totals).split("\n")
-    for bucket, seen in value.exemplars.items() if with_exemplars else ():
+def _labels_text(labels: Labels, known: _KnownLabels) -> str:
+    texts = []
+    for name in sorted(labels):
+        value = labels[name]
+        text = known[name].get(value)
+        if text is None:
+            text = known[name][value] = f'{name}="{str(value).translate(_ESCAPES)}"'
+        texts.append(text)
+    return ",".join(texts)
+
+
+def _histogram(name: str, labels: str, buckets: Buckets, with_exemplars: bool) -> str:
+    """An empty bucket repeats the total before it, so one join makes a whole run of such lines."""
+    bounds, counts = _bound_texts(buckets.bounds), buckets.counts
+    start = f'{name}_bucket{{{labels},le="'
+    texts, first, total = [start], 0, counts[0]
+    for bucket in itertools.compress(itertools.count(1), counts[1:]):  # those that are not empty
+        between = f'"}} {total}\n{start}'
+        texts += between.join(bounds[first:bucket]), between
+        first, total = bucket, total + counts[bucket]
+    texts += (
+        f'"}} {total}\n{start}'.join(bounds[first:]),
+        f'"}} {total}\n{name}_count{{{labels}}} {total}\n{name}_sum{{{labels}}} {buckets.sum}\n',
+    )
+    text = "".join(texts)
+    return _add_exemplars(text, buckets) if with_exemplars and buckets.exemplars else text
+
+
+def _add_exemplars(histogram: str, buckets: Buckets) -> str:
+    lines = histogram.split("\n")
+    for bucket, seen in buckets.exemplars.items():
         ids = f'span_id="{seen.span_id}",trace_id="{seen.trace_id}"'
-        ends[bucket] += f" # {{{ids}}} {seen.value} {seen.time:.3f}"
-    buckets = start + f"\n{start}".join(ends)
-    return f"{buckets}\n{name}_count{{{labels}}} {totals[-1]}\n{name}_sum{{{labels}}} {value.sum}\n"
-
-
-@functools.lru_cache(maxsize=4096)
-def _label(name: str, value: str | int) -> str:
-    return f'{name}="{str(value).translate(_ESCAPES)}"'
+        lines[bucket] += f" # {{{ids}}} {seen.value} {seen.time:.3f}"
+    return "\n".join(lines)
 
 
 @functools.cache
-def _bucket_line_ends(bounds: tuple[float, ...]) -> str:
-    """What follows `le="` on each bucket's line, as one template that takes all the counts."""
-    return "\n".join(f'{le}"}} %d' for le in [*map(floatToGoString, bounds), "+Inf"])
+def _bound_texts(bounds: tuple[float, ...]) -> list[str]:
+    return [*map(floatToGoString, bounds), "+Inf"]
