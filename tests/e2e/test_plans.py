@@ -1,9 +1,11 @@
 """Plans, with a real Docker engine and the real llama.cpp in an image made on the spot."""
 
+import hashlib
 import io
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import tarfile
@@ -14,13 +16,14 @@ import yaml
 
 from tests.e2e import parts
 from tests.e2e.parts import RIG
-from tests.helpers import cli, ended, eventually, started
+from tests.helpers import cli, ended, eventually, read_lines, started
+from tests.test_released import RELEASED, assert_holds
 from tests.test_workloads import EXAMPLES
 
 IMAGE = "benchd-test/llamacpp:1"
 
 
-def make_image(client):
+def make_image(client, mounted_at=RIG / "llamacpp"):
     """Only the C library: llama.cpp itself is mounted."""
     program = RIG / "llamacpp/bin/llama-server"
     linked = subprocess.run(["ldd", program], capture_output=True, text=True, check=True).stdout
@@ -36,7 +39,7 @@ def make_image(client):
             tar.add(path)
     repository, tag = IMAGE.split(":")
     client.api.import_image_from_data(
-        data.getvalue(), repository, tag, changes=[f'ENTRYPOINT ["{program}"]']
+        data.getvalue(), repository, tag, changes=[f'ENTRYPOINT ["{mounted_at}/bin/llama-server"]']
     )
 
 
@@ -149,3 +152,47 @@ async def test_an_interrupted_plan_restores_the_limits_and_resumes(
         how == signal.SIGKILL
     )
     assert [run["row"]["power_limit_watts"] for run in results(tmp_path)["runs"]] == [200, 300]
+
+
+@pytest.fixture
+def released_image_id(client):
+    """For one test, the image's tag is on an image that suits the released plan's mount."""
+    usual = client.images.get(IMAGE)
+    make_image(client, mounted_at="/opt/llamacpp")
+    yield client.images.get(IMAGE).id
+    usual.tag(IMAGE)
+
+
+async def test_a_plan_that_the_released_version_left_half_finished_resumes(
+    client, released_image_id, tmp_path
+):
+    shutil.copy(RELEASED / "plan/plan.yaml", tmp_path)
+    (tmp_path / "llamacpp").symlink_to(RIG / "llamacpp")
+    # A row is saved under the model's modification time, so that must be what it was then.
+    model = shutil.copy(RIG / "smol-q8.gguf", tmp_path / "model.gguf")
+    os.utime(model, (1_700_000_000, 1_700_000_000))
+    # A row of another image is run again, and no image can be made with the stored ID.
+    progress = json.loads((RELEASED / "plan/progress.json").read_text())
+    [stored] = progress["runs"].values()
+    stored["row"]["image_id"] = released_image_id
+    name = hashlib.sha256(json.dumps(str(tmp_path / "plan.yaml")).encode()).hexdigest()[:16]
+    saved = tmp_path / f"state/plans/{name}.json"
+    saved.parent.mkdir(parents=True)
+    saved.write_text(json.dumps(progress))
+
+    outputs = "--json", "out.json", "--records", "records.jsonl"
+    status, output = await cli("sweep", "plan.yaml", "--state-dir", "state", *outputs, cwd=tmp_path)
+
+    assert status == 0, output
+    first, second = results(tmp_path)["runs"]
+    assert "1/2 batch_limit=2 1 user: finished earlier" in output
+    assert stored.pop("scaling") is None  # which is computed over all rows, and never saved
+    assert_holds(first, stored)
+    assert (second["concurrency"], second["backend"]) == (2, "llamacpp")
+    assert second["output_tokens"] == 4 * second["requests"]["ok"] > 0
+    assert second["scaling"]["ideal_output_tokens_per_second"] == pytest.approx(
+        2 * stored["output_tokens_per_second"]
+    )
+    sent = [line for line in read_lines(tmp_path / "records.jsonl") if "outcome" in line]
+    assert {line["probe"] for line in sent} == {"batch_limit=2 2 users"}
+    assert not saved.exists() and not client.containers.list(all=True)
