@@ -8,6 +8,7 @@ import pytest
 
 from benchd.config.probe import ProbeConfig
 from benchd.config.run_length import RunLength
+from benchd.core.text import plural
 from benchd.experiment.progress import describe_sending_time
 from benchd.workload.source import TraceSpan, trace_span
 from tests.helpers import cli, cli_streams, ended, eventually, free_port, read_lines, started
@@ -193,6 +194,11 @@ async def test_a_run_says_first_how_long_it_may_take(server, arguments, words):
 )
 def test_how_long_a_run_may_take(probe, length, words):
     assert words in describe_sending_time([ProbeConfig(**probe)], RunLength(**length))
+
+
+def test_a_noun_agrees_with_its_number():
+    texts = [plural(number, "run") for number in (0, 1, 1.0, 1.5, 1200)]
+    assert texts == ["0 runs", "1 run", "1 run", "1.5 runs", "1,200 runs"]
 
 
 def test_a_long_trace_is_timed_by_its_first_rows():

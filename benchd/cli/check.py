@@ -14,6 +14,7 @@ from benchd.config.options import TARGET_SECTIONS
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
 from benchd.core.signals import judged_signals
+from benchd.core.text import plural
 from benchd.core.units import format_duration
 from benchd.experiment.check import CheckResult, GroupCheck, ProbeCheck, TargetCheck
 
@@ -49,7 +50,7 @@ def check(argument: str | None, target: str | None, **flags: Any) -> int:
 
 
 def _describe_group(group: GroupCheck) -> str:
-    found = "1 target" if group.targets == 1 else f"{group.targets or 'no'} targets"
+    found = plural(group.targets, "target") if group.targets else "no targets"
     return f"{group.name}: {found}" + (f"; {group.error}" if group.error else "")
 
 
@@ -81,10 +82,10 @@ def _describe_success(record: Record) -> str:
         if (seconds := signal.read(record)) is not None:
             parts.append(f"{signal.noun} {format_duration(seconds)}")
     if record.input_tokens is not None:
-        parts.append(f"{record.input_tokens} tokens in")
+        parts.append(f"{plural(record.input_tokens, 'token')} in")
     if record.output_tokens:
-        unit = "chunks" if record.token_source == "chunks" else "tokens"
-        parts.append(f"{record.output_tokens} {unit} out")
+        unit = "chunk" if record.token_source == "chunks" else "token"
+        parts.append(f"{plural(record.output_tokens, unit)} out")
     return ", ".join(parts)
 
 

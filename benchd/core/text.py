@@ -9,6 +9,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
 
 
+def plural(number: float, noun: str) -> str:
+    """The number with its noun, such as `1 target` or `1,200 targets`."""
+    return f"1 {noun}" if number == 1 else f"{number:,.12g} {noun}s"
+
+
 def format_time(time: float) -> str:
     """A Unix time as a date and time in UTC."""
     return f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d %H:%M:%S}Z"

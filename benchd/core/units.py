@@ -91,6 +91,6 @@ def describe_load(rate: float | None, users: int | None) -> str:
     """The name of a sweep's level, such as `5 req/s` or `4 users`."""
     if rate:
         return f"{rate:g} req/s"
-    if users:
+    if users:  # not `plural`: stored files name their levels without a thousands separator
         return "1 user" if users == 1 else f"{users} users"
     return ""

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from benchd.config.distributions import parse_stages
 from benchd.config.probe import ProbeConfig
 from benchd.config.run_length import RunLength
+from benchd.core.text import plural
 from benchd.core.units import format_span
 from benchd.load.schedule import JITTER, MAX_FAILURE_WAIT
 from benchd.results.schema import Run
@@ -75,7 +76,9 @@ def describe_sending_time(
 def _sending_time(probe: ProbeConfig, length: RunLength, trace: TraceSpan | None) -> _SendingTime:
     """By whichever of the run's limits comes first."""
     limits = []
-    counted = "1 request has" if length.requests == 1 else f"{length.requests or 0:,} requests have"
+    counted = plural(length.requests or 0, "request") + (
+        " has" if length.requests == 1 else " have"
+    )
     or_counted = f", or {counted} been sent" if length.requests else ""
     if length.duration and length.window:
         agreeing = f"three windows of {format_span(length.window)} in a row agree"

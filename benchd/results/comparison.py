@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from benchd.core.errors import UserError
 from benchd.core.runs import recorded_settings
 from benchd.core.signals import judged_signals
-from benchd.core.text import printable
+from benchd.core.text import plural, printable
 from benchd.core.units import Unit, format_percent
 from benchd.results import confidence
 from benchd.results.builder import merge_shards
@@ -103,7 +103,7 @@ def _paired(
         after = [by_label[run.label] for run in before]
     if len(before) != len(after) or not (before or lost_rows):
         raise UserError(
-            f"{names[0]} has {len(before)} runs and {names[1]} has {len(after)}, "
+            f"{names[0]} has {plural(len(before), 'run')} and {names[1]} has {len(after)}, "
             "which cannot be paired"
         )
     pairs = list(zip(before, after, strict=True))

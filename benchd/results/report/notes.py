@@ -2,6 +2,7 @@
 
 from benchd.core.record import SkipReason
 from benchd.core.signals import judged_signals
+from benchd.core.text import plural
 from benchd.core.units import format_duration
 from benchd.results.schema import Run
 
@@ -52,13 +53,13 @@ def _own_lateness(run: Run, brief: bool) -> list[str]:
         )
     if skipped := run.skipped[SkipReason.LATE]:
         notes.append(
-            f"benchd itself fell behind and skipped {skipped:,} requests, so the server got less "
-            "load than you asked for. Give benchd a core of its own."
+            f"benchd itself fell behind and skipped {plural(skipped, 'request')}, so the server "
+            "got less load than you asked for. Give benchd a core of its own."
         )
     if unsent := run.skipped[SkipReason.RESOURCES]:
         notes.append(
-            f"benchd itself ran out of file descriptors or local ports and skipped {unsent:,} "
-            "requests. Raise `ulimit -n`, or use --reuse-connections."
+            f"benchd itself ran out of file descriptors or local ports and skipped "
+            f"{plural(unsent, 'request')}. Raise `ulimit -n`, or use --reuse-connections."
         )
     return notes
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from benchd.core.runs import Energy
 from benchd.core.signals import SIGNALS
+from benchd.core.text import plural
 from benchd.core.units import describe_load, format_number, format_percent, format_seconds
 from benchd.results.report.formats import Table, as_text
 from benchd.results.report.notes import notes_on
@@ -71,7 +72,7 @@ def _totals(run: Run) -> Iterator[tuple[str, str]]:
 
 
 def _energy(energy: Energy) -> Iterator[tuple[str, str]]:
-    gpus = f"{len(energy.gpus)} GPU{'s' if len(energy.gpus) > 1 else ''}"
+    gpus = plural(len(energy.gpus), "GPU")
     idle = "" if energy.idle_watts is None else f" ({energy.idle_watts:.0f} W when idle)"
     yield "Energy", f"{energy.joules:,.0f} J, {energy.mean_watts:.0f} W{idle} on {gpus}"
     for unit, gross, net in (
