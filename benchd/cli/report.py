@@ -56,7 +56,13 @@ def report(
 
 def _read_all(paths: tuple[Path, ...]) -> Results:
     stems_differ = len({path.stem for path in paths}) == len(paths)
-    files = {path.stem if stems_differ else str(path): _read(path) for path in paths}
+    result_paths = set(filter(holds_results, paths))
+    files = {
+        path.stem if stems_differ else str(path): (
+            read_results(path) if path in result_paths else _read_records(path)
+        )
+        for path in paths
+    }
     results = next(iter(files.values()))
     if len(files) > 1:
         results = Results(
@@ -64,13 +70,10 @@ def _read_all(paths: tuple[Path, ...]) -> Results:
             failed_rows=[row for each in files.values() for row in each.failed_rows],
         )
     # One shard's records may be looked at alone. Its note says that it is only a part.
-    only_records = not any(map(holds_results, paths))
-    return replace(results, runs=merge_shards(results.runs, allow_partial=only_records))
+    return replace(results, runs=merge_shards(results.runs, allow_partial=not result_paths))
 
 
-def _read(path: Path) -> Results:
-    if holds_results(path):
-        return read_results(path)
+def _read_records(path: Path) -> Results:
     reader = RecordsReader(path)
     runs = runs_from_records(reader)
     if reader.warning:

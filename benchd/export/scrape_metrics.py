@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from benchd.core.samples import GpuState, Sample, ServerState, Throttle
 from benchd.export.families import Family, Point
 from benchd.scrape.cost import EnergyCosts
+from benchd.scrape.server_metrics import START_TIME_JITTER
 
 # The name after `benchd_gpu_`, the field of GpuState, and the help text.
 _GPU_METRICS = (
@@ -65,8 +66,6 @@ _SERVER_COUNTERS = (
         "Requests whose time to first token is included in benchd_server_ttft_seconds_total.",
     ),
 )
-# A process start time that moves by no more than this many seconds is rounding, not a restart.
-_START_TIME_JITTER = 1.5
 
 LabelsByTarget = Mapping[str, dict[str, str]]
 
@@ -100,7 +99,7 @@ class _ServerCounters:
     def update(self, state: ServerState, now: float) -> None:
         if state.started_at:
             before = self._process_started_at
-            if before and abs(state.started_at - before) > _START_TIME_JITTER:
+            if before and abs(state.started_at - before) > START_TIME_JITTER:
                 self.by_field.clear()
             self._process_started_at = state.started_at
         for _, field, _ in _SERVER_COUNTERS:

@@ -86,7 +86,7 @@ def _figures(runs: Sequence[Run]) -> list[str]:
             [Line(run.label, points(run), colour) for colour, run in enumerate(runs)],
         )
 
-    signals, lasts = shown_signals(runs), Axis("Duration of a request, p95", format_seconds)
+    signals, duration_axis = shown_signals(runs), Axis("Duration of a request, p95", format_seconds)
     return [
         *(
             figure(
@@ -102,7 +102,7 @@ def _figures(runs: Sequence[Run]) -> list[str]:
         *(over_time(signal) for signal in signals if signal.includes_queueing),
         figure(
             "Energy against latency",
-            lasts,
+            duration_axis,
             Axis("Joules per output token", format_number),
             lines(read["duration.p95"], read["joules_per_output_token"], best_settings),
         ),
