@@ -36,7 +36,7 @@ from benchd.config.target import TargetConfig
 from benchd.config.url import names_a_file
 from benchd.config.yaml_reader import load
 from benchd.core.errors import ResultError, UserError
-from benchd.core.files import check_writable, default_state_dir
+from benchd.core.files import check_writable, default_state_dir, user_path
 from benchd.core.tasks import in_thread, run_until
 from benchd.core.text import format_time
 from benchd.experiment.check import CheckResult, check_offline, check_online
@@ -244,7 +244,7 @@ async def compare(
 
 
 def _path(file: File | None) -> Path | None:
-    return None if file is None else Path(os.path.expanduser(file))
+    return None if file is None else user_path(file)
 
 
 @contextlib.contextmanager
@@ -263,7 +263,7 @@ def _results(given: Run | Results | File) -> Results:
         return given
     if "://" in str(given):
         raise UserError("compare takes two result files; write them with bench --json FILE")
-    return read_results(Path(os.path.expanduser(given)))
+    return read_results(user_path(given))
 
 
 async def _describe_bench_time(probe: ProbeConfig, length: RunLength, start: float | None) -> str:

@@ -19,6 +19,9 @@ import msgspec
 import pytest
 
 import benchd
+from benchd.config.plan import Plan
+from benchd.config.yaml_reader import load
+from benchd.experiment.plans.state import PlanState, row_key
 from tests.helpers import cli, eventually, free_port, read_lines
 from tests.runs import run as made_up_run
 from tests.scripted import Answer, ScriptedServer, fine
@@ -180,6 +183,19 @@ async def test_empty_values_a_home_path_and_a_text_only_standard_output(
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         await benchd.aio.compare("~/r.json", "~/r.json", json="-")
     assert json.loads(printed.getvalue())["result"] == "inconclusive"
+
+
+async def test_a_dry_run_finds_a_plan_and_its_progress_under_the_home_directory(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = tmp_path / "plan.yaml"
+    path.write_text("server: {preset: vllm, image: i, model: m}")
+    plan = load(path, Plan)
+    with (state := PlanState(tmp_path / "state")).claimed():
+        state.save_finished(path, {row_key(plan, plan.expanded()[0]): made_up_run()})
+    status, output = await cli("sweep", "~/plan.yaml", "--dry-run", "--state-dir=~/state")
+    assert status == 0 and "1 user (finished)" in output, output
 
 
 async def test_a_call_that_reaches_no_server_leaves_no_exporter_running(monkeypatch):

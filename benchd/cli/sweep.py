@@ -15,7 +15,7 @@ from benchd.config.plan import Plan
 from benchd.config.url import names_a_file
 from benchd.config.yaml_reader import load
 from benchd.core.errors import UserError
-from benchd.core.files import STANDARD_OUTPUT
+from benchd.core.files import STANDARD_OUTPUT, user_path
 from benchd.experiment.plans.state import PlanState
 from benchd.results.report.formats import as_text
 from benchd.results.report.levels import levels_table
@@ -53,7 +53,7 @@ def sweep(argument: str | None, target: str | None, dry_run: bool, **flags: Any)
     if dry_run:
         if not is_plan:
             raise UserError("--dry-run works only with a plan")
-        click.echo(_dry_run(Path(subject), flags))
+        click.echo(_dry_run(user_path(subject), flags))
         return exit_status.OK
 
     def show(results: Results) -> None:
@@ -88,5 +88,5 @@ def _dry_run(plan: Path, flags: dict[str, Any]) -> str:
             raise UserError(f"{flag_of(keyword)} works only with a URL; set it in the plan instead")
     if STANDARD_OUTPUT in flags.values():
         raise UserError("--dry-run prints text, so no other output can go to standard output")
-    finished = {} if flags["fresh"] else PlanState(flags["state_dir"]).finished(plan)
+    finished = {} if flags["fresh"] else PlanState(user_path(flags["state_dir"])).finished(plan)
     return "\n".join(dry_run(load(plan, Plan), finished))

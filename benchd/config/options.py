@@ -29,6 +29,7 @@ from benchd.config.target import Auth, EnergyConfig, TargetConfig, TlsConfig
 from benchd.config.url import names_a_file, names_a_server, server_url
 from benchd.config.yaml_reader import NULL_TAG, SWITCH_TAG, NodeReader, load_config
 from benchd.core.errors import UserError
+from benchd.core.files import user_path
 from benchd.core.json_limits import check_json
 
 S = TypeVar("S", bound=Section)
@@ -120,7 +121,7 @@ def config_path(subject: str | os.PathLike[str]) -> Path | None:
     """For a command that takes a configuration file or a URL: the file, or None for a URL."""
     if isinstance(subject, str) and not names_a_file(subject) and names_a_server(subject):
         return None
-    return Path(os.path.expanduser(subject))
+    return user_path(subject)
 
 
 def config_from(subject: str | os.PathLike[str], options: Mapping[str, Any]) -> Config:

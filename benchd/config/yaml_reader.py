@@ -33,7 +33,7 @@ from benchd.config.root import Config
 from benchd.config.section import Invalid, Section
 from benchd.config.yaml_limits import tree_of
 from benchd.core.errors import UserError
-from benchd.core.files import read_file
+from benchd.core.files import read_file, user_path
 from benchd.core.units import parse_duration, parse_fraction
 
 MAX_WORDS = 10_000
@@ -118,7 +118,7 @@ class NodeReader:
         if kind is Path:
             if "\0" in text:
                 raise ValueError("is not a valid file name")
-            return self._folder / os.path.expanduser(text)
+            return self._folder / user_path(text)
         if typing.get_origin(kind) is Literal:
             choices = typing.get_args(kind)
             if (choice := re.sub(r"[.\s]", "", text.lower())) not in choices:

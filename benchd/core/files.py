@@ -17,6 +17,11 @@ MAX_FILE_BYTES = 4 << 20
 STANDARD_OUTPUT = Path("-")
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, it leaves an unknown `~name` as it is."""
+    return Path(os.path.expanduser(name))
+
+
 def open_file(path: Path, again: bool = False) -> BufferedReader:
     """Raises OSError. A pipe will do, unless the file is to be read `again`."""
     try:
