@@ -42,7 +42,13 @@ from benchd.core.text import format_time
 from benchd.experiment.check import CheckResult, check_offline, check_online
 from benchd.experiment.plans.state import PlanState
 from benchd.experiment.progress import Observer, describe_sending_time
-from benchd.experiment.sweep import describe_search_time, run_sequence, search_rate, sweep_levels
+from benchd.experiment.sweep import (
+    describe_search_time,
+    open_source,
+    run_sequence,
+    search_rate,
+    sweep_levels,
+)
 from benchd.keywords import RunKeywords, TargetKeywords
 from benchd.results import thresholds
 from benchd.results.comparison import Comparison, compare_results
@@ -50,7 +56,7 @@ from benchd.results.report.formats import write_verdicts
 from benchd.results.result_files import read_reference, read_results, write_json
 from benchd.results.schema import Results, Run
 from benchd.results.thresholds import Threshold
-from benchd.workload.source import trace_span, with_trace_timing
+from benchd.workload.source import trace_span
 
 __all__ = ["bench", "check", "compare", "sweep"]
 
@@ -104,15 +110,18 @@ async def bench(
     own_shard = read_value("--shard", shard, Annotated[Shard, ParsedBy(parse_shard)]) or WHOLE
     start_at = start_at.isoformat() if isinstance(start_at, datetime) else start_at
     start = read_value("--start-at", start_at, Annotated[float, ParsedBy(parse_start_time)])
-    probe = with_trace_timing(target.probes[0])
+    outputs = map(_path, (json, records, markdown, junit))
+    check_writable(outputs, read=[_path(reference), target.probes[0].dataset])
+    source = await open_source(target.probes[0])
+    probe = source.probe  # which has the timing of its trace, if it replays one
     if own_shard != WHOLE:
         _check_divisible(target, probe, length, own_shard, judged=bool(bounds))
-    outputs = map(_path, (json, records, markdown, junit))
-    check_writable(outputs, read=[_path(reference), probe.dataset])
 
     announcement = await _describe_bench_time(probe, length, start)
     async with run_sequence(_path(records), stop, observer, announcement) as sequence:
-        run = await sequence.measure(target, probe, length, shard=own_shard, start_at=start)
+        run = await sequence.measure(
+            target, probe, length, source=source, shard=own_shard, start_at=start
+        )
     if not run.interrupted:
         run = replace(run, verdicts=list(thresholds.judge(run, bounds)))
     with _attaching_result(run):

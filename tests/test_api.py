@@ -198,6 +198,15 @@ async def test_a_dry_run_finds_a_plan_and_its_progress_under_the_home_directory(
     assert status == 0 and "1 user (finished)" in output, output
 
 
+async def test_a_dataset_that_is_refused_leaves_the_old_records_alone(server, tmp_path):
+    dataset, records = tmp_path / "prompts.jsonl", tmp_path / "records.jsonl"
+    dataset.write_text("")
+    records.write_text("earlier\n")
+    with pytest.raises(benchd.UserError, match=r"prompts\.jsonl"):
+        await benchd.aio.bench(server.url, rate=1, dataset=dataset, records=records)
+    assert records.read_text() == "earlier\n"
+
+
 async def test_a_call_that_reaches_no_server_leaves_no_exporter_running(monkeypatch):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{free_port()}")
     threads = set(threading.enumerate())

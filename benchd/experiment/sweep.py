@@ -86,13 +86,15 @@ class RunSequence:
         probe: ProbeConfig,
         length: RunLength,
         *,
+        source: RequestSource | None = None,
         shard: Shard = WHOLE,
         start_at: float | None = None,
         row: PlanRow | None = None,
     ) -> Run:
+        """`source` is the probe's, if the caller has opened it already."""
         if config.energy and self._idle_watts:  # a GPU that has just worked is not idle yet
             config = replace(config, energy=replace(config.energy, idle_watts=self._idle_watts))
-        source = await open_source(probe)
+        source = source or await open_source(probe)
         target = self._environment.new_target(config)
         try:
             bench = Bench(
