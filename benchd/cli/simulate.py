@@ -94,7 +94,7 @@ _DEFAULTS = Settings()
     type=click.Choice(typing.get_args(Fault)),
     default=_DEFAULTS.fault,
     help="Failure to inject: never answer (hang), HTTP 503 (overloaded), HTTP 500 (error), or, "
-    "halfway through the reply, an error event (error_in_stream), a dropped connection "
+    "halfway through the response, an error event (error_in_stream), a dropped connection "
     "(cut) or invalid JSON (garbage).",
 )
 @click.option(
@@ -106,7 +106,7 @@ _DEFAULTS = Settings()
     "--flaw",
     type=click.Choice(typing.get_args(Flaw)),
     default=_DEFAULTS.flaw,
-    help="Defect for `benchd check --deep` to find: streamed and whole replies differ "
+    help="Defect for `benchd check --deep` to find: streamed and whole responses differ "
     "(disagree), stop sequences are ignored (ignore_stop), one token too many is generated "
     "(overrun), the prompt is repeated (echo), the reported token count is wrong "
     "(miscount), generation goes on after a disconnect (ignore_cancel), an overlong prompt "

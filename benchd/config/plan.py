@@ -20,7 +20,7 @@ _NAME = re.compile(r"-{0,2}[A-Za-z][\w.-]*")
 
 
 class Mount(Section, frozen=True):
-    """A file or folder of this host that the server's container can see."""
+    """A file or directory of this host that the server's container can see."""
 
     source: Annotated[Path, Key("The path on this host.")]
     target: Annotated[str, Key("The absolute path in the container.")]
@@ -37,7 +37,8 @@ class ServerConfig(Section, frozen=True):
     image: Annotated[str, Key("The Docker image.")]
     model: Annotated[str | None, Key("The model's name on Hugging Face.")] = None
     model_path: Annotated[
-        Path | None, Key("The model's file or folder on this host, or Triton's model repository.")
+        Path | None,
+        Key("The model's file or directory on this host, or Triton's model repository."),
     ] = None
     revision: Annotated[
         str | None, Key("The model's revision on Hugging Face, for vllm and tgi.")
@@ -50,9 +51,9 @@ class ServerConfig(Section, frozen=True):
         dict[str, str | Secret],
         Key("Environment variables for the server. A secret is {env: NAME} or {file: PATH}."),
     ] = {}
-    mounts: Annotated[tuple[Mount, ...], Key("More files or folders for the container.")] = ()
+    mounts: Annotated[tuple[Mount, ...], Key("More files or directories for the container.")] = ()
     cache: Annotated[
-        Path | None, Key("The folder for downloaded models. Default: the server's usual cache.")
+        Path | None, Key("The directory for downloaded models. Default: the server's usual cache.")
     ] = None
     shm_size: Annotated[
         str | None, Key("The container's shared memory, such as 2g. Default: the preset's.")

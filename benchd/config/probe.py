@@ -112,7 +112,7 @@ class Cancel(Section, frozen=True):
 class Media(Section, frozen=True):
     """The images or audio to attach to each request: from files, or generated."""
 
-    path: Annotated[Path | None, Key("A file, or a folder to choose files from at random.")] = None
+    path: Annotated[Path | None, Key("A file, or a directory to pick files from at random.")] = None
     size: Annotated[
         str | None,
         Key(
@@ -205,7 +205,7 @@ class ProbeConfig(Section, frozen=True):
     concurrency: Annotated[
         int | None,
         Key(
-            "Closed loop: the number of users, who each wait for their reply.",
+            "Closed loop: the number of users, who each wait for their response.",
             flag="--concurrency",
             workload=True,
         ),
@@ -240,7 +240,7 @@ class ProbeConfig(Section, frozen=True):
     stream: Annotated[
         bool,
         Key(
-            "Whether replies are streamed. Without streaming there is a duration, but no time to "
+            "Whether responses are streamed. Without streaming there is a duration, but no time to "
             "first token (TTFT) or time per output token (TPOT).",
             flag="--stream",
             workload=True,
@@ -292,7 +292,7 @@ class ProbeConfig(Section, frozen=True):
     image_folder: Annotated[
         Path | None,
         Key(
-            "The folder of the images that the dataset names. Default: the dataset's folder.",
+            "The directory of the images that the dataset names. Default: the dataset's directory.",
             flag="--image-folder",
             workload=False,
         ),
@@ -317,7 +317,8 @@ class ProbeConfig(Section, frozen=True):
     tokenizer: Annotated[
         PathOrName | None,
         Key(
-            "A tokenizer's folder or Hugging Face name, for a server that reports no token counts.",
+            "A tokenizer's directory or Hugging Face name, "
+            "for a server that reports no token counts.",
             flag="--tokenizer",
             workload=False,
         ),
@@ -325,7 +326,7 @@ class ProbeConfig(Section, frozen=True):
     images: Annotated[
         Media | None,
         Key(
-            "Images to attach: a size to generate, such as 512x512, a file or a folder.",
+            "Images to attach: a size to generate, such as 512x512, a file or a directory.",
             flag="--images",
             workload=True,
             metavar="SIZE|PATH",
@@ -334,7 +335,7 @@ class ProbeConfig(Section, frozen=True):
     audio: Annotated[
         Media | None,
         Key(
-            "Audio to attach: a length to generate, such as 5s, a file or a folder.",
+            "Audio to attach: a length to generate, such as 5s, a file or a directory.",
             flag="--audio",
             workload=True,
             metavar="LENGTH|PATH",
@@ -556,7 +557,7 @@ class ProbeConfig(Section, frozen=True):
 
         Baselines and results are stored with this, so its value for a given configuration must
         never change. That is why a workload key counts only where it is not at its default.
-        `rows` is the digest of the dataset, whose folder may then differ.
+        `rows` is the digest of the dataset, whose directory may then differ.
         """
         settings = self._resolved_settings()
         for declared in workload_keys(type(self)):
