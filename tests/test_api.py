@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import gzip
 import io
 import json
 import re
@@ -205,6 +206,14 @@ async def test_a_dataset_that_is_refused_leaves_the_old_records_alone(server, tm
     with pytest.raises(benchd.UserError, match=r"prompts\.jsonl"):
         await benchd.aio.bench(server.url, rate=1, dataset=dataset, records=records)
     assert records.read_text() == "earlier\n"
+
+
+async def test_a_trace_that_is_damaged_far_down_still_runs(server, tmp_path):
+    rows = [{"timestamp": 10 * n, "input_length": 20, "output_length": 2} for n in range(4000)]
+    text = "".join(f"{json.dumps(row):500}\n" for row in rows)  # longer than is read at once
+    (trace := tmp_path / "trace.jsonl.gz").write_bytes(gzip.compress(text.encode())[:-20])
+    run = await benchd.aio.bench(server.url, dataset=trace, duration=0.1)
+    assert run.ok_requests
 
 
 async def test_a_call_that_reaches_no_server_leaves_no_exporter_running(monkeypatch):

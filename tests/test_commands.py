@@ -196,6 +196,13 @@ def test_how_long_a_run_may_take(probe, length, words):
     assert words in describe_sending_time([ProbeConfig(**probe)], RunLength(**length))
 
 
+def test_a_row_without_a_time_does_not_make_a_long_trace_look_short(tmp_path):
+    rows = [{"timestamp": 1000 * n, "input_length": 20, "output_length": 2} for n in range(9)]
+    rows.insert(1, {"prompt": "no time"})
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert trace_span(ProbeConfig(dataset=trace, speed=1), 3) == (1, False)
+
+
 def test_a_noun_agrees_with_its_number():
     texts = [plural(number, "run") for number in (0, 1, 1.0, 1.5, 1200)]
     assert texts == ["0 runs", "1 run", "1 run", "1.5 runs", "1,200 runs"]

@@ -67,10 +67,14 @@ class TraceSpan(NamedTuple):
 def trace_span(probe: ProbeConfig, most_rows: int) -> TraceSpan:
     """Reads at most so many rows, since a trace may have millions."""
     assert probe.dataset and probe.speed
-    with contextlib.closing(Dataset(probe.dataset).rows()) as rows:
-        times = [row.at for row, _ in itertools.islice(rows, most_rows + 1) if row.at is not None]
-    counted = times[:most_rows]
-    return TraceSpan((max(counted) - counted[0]) / probe.speed, len(times) <= most_rows)
+    times: list[float | None] = []
+    # A file that goes bad ends the trace there, and the run then has a note on it.
+    with contextlib.suppress(UserError), contextlib.closing(Dataset(probe.dataset).rows()) as rows:
+        for row, _ in itertools.islice(rows, most_rows + 1):
+            times.append(row.at)
+    counted = [at for at in times[:most_rows] if at is not None]
+    seconds = max(counted) - counted[0] if counted else 0.0
+    return TraceSpan(seconds / probe.speed, len(times) <= most_rows)
 
 
 class RequestSource:
