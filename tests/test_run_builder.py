@@ -92,6 +92,11 @@ def test_the_records_hold_no_prompt_or_extra_but_still_pair_with_the_result(read
     assert compare_results(*pair, 0.1, ("a", "b")).result == "inconclusive"  # and not refused
 
 
+def test_a_prompt_that_only_starts_like_a_digest_is_not_recorded():
+    measured(RunLength(requests=1), {}, lines := [], prompt="sha256: explain it, hunter2")
+    assert lines and b"hunter2" not in b"".join(lines)
+
+
 def test_a_searchs_records_give_its_levels_in_order(read_back):
     probe = ProbeConfig(rate=4, arrival="steady", slo=Slo(ttft=0.1))
     live = simulated_runs(

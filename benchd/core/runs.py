@@ -1,6 +1,7 @@
 """What a measured run was, beyond its requests. Both records files and results carry this."""
 
 import hashlib
+import re
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ from benchd.core.samples import TokenBasis
 
 LONGEST_RECORDED_SETTING = 64 << 10  # bytes; a line of a records file is limited to 1 MiB
 _FREE_TEXT_SETTINGS = ("prompt", "extra")
-_DIGEST_PREFIX = "sha256:"
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 
 def recorded_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -22,8 +23,8 @@ def recorded_settings(settings: dict[str, Any]) -> dict[str, Any]:
     for name, value in settings.items():
         encoded = msgspec.json.encode(value, order="sorted")
         hidden = (name in _FREE_TEXT_SETTINGS and value) or len(encoded) > LONGEST_RECORDED_SETTING
-        if hidden and not (isinstance(value, str) and value.startswith(_DIGEST_PREFIX)):
-            recorded[name] = _DIGEST_PREFIX + hashlib.sha256(encoded).hexdigest()
+        if hidden and not (isinstance(value, str) and _DIGEST.fullmatch(value)):
+            recorded[name] = f"sha256:{hashlib.sha256(encoded).hexdigest()}"
     return recorded
 
 
