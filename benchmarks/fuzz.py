@@ -556,6 +556,9 @@ def _records():
         request | {"time": 9 * n, "ttft_seconds": 0.1 if n < 9 else 0.9, "tpot_seconds": 0.01}
         for n in range(30)
     ]
+    diagnostic = {"kind": "diagnostic", "target": "t", "probe": "p", "outcome": "ok"}
+    diagnostic |= {"round_trip_seconds": 0.01, "minimal_seconds": 0.05, "repeated_seconds": 0.04}
+    diagnostic |= {"extra_words": 32, "extra_tokens": 33, "minimal_tokens": 6}
     requests[12] |= {"outcome": "timeout", "duration_seconds": 2, "input_tokens": 3, "error": "a"}
     return [
         lines(
@@ -563,6 +566,7 @@ def _records():
             event | {"event": "detected", "backend": "vllm", "model": "m", "version": "1"},
             sample | {"server": state},
             *requests[:14],
+            *(diagnostic | {"time": 120 + n, "long_seconds": 0.2 + n // 6} for n in range(16)),
             sample | {"server": state | {"requests": 9}, "time": 99},
             event | {"event": "skipped", "probe": "p", "reason": "in_flight_cap", "count": 1},
             *requests[14:],

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchd.core.signals import SIGNALS, TTFT, Signal
+from benchd.core.signals import DURATION, TTFT, Signal, judged_signals
 from dashboards.grafana import (
     Json,
     annotation,
@@ -23,7 +23,7 @@ ABOUT_STATE = (
     "The state that benchd's status page shows. A probe is also silent before its first request "
     "has ended, and while Prometheus cannot scrape benchd. A gap means that there was no data."
 )
-SIGNALS_WITH_ALARM = [signal for signal in SIGNALS.values() if signal.has_alarm]
+STREAM_SIGNALS = judged_signals(stream=True)
 TARGETS = "benchd_requests_total{DAEMON}"
 
 
@@ -83,7 +83,7 @@ def fleet() -> Json:
         "Latency regressions that benchd has detected. The table is also empty while probes are "
         "learning or benchd is down, so check the probes' states too.",
         "none",
-        "max by (target, probe, signal, cause, since) "
+        "max by (target, probe, signal, severity, cause, since) "
         "(signal:benchd_regression_ratio:active{TARGET})",
         "times baseline",
     )
@@ -92,7 +92,7 @@ def fleet() -> Json:
     rows = [
         counts,
         [states("State of each probe", ABOUT_STATE, STATE), alarms],
-        [slowdown(signal) for signal in SIGNALS_WITH_ALARM],
+        [slowdown(signal) for signal in STREAM_SIGNALS],
         [graph(f"{TTFT.label}, 95th percentile", about_p95, "s", p95), good_requests()],
     ]
     return dashboard("fleet", "Fleet", rows, [variable("target", TARGETS)])
@@ -105,6 +105,37 @@ def good_requests() -> Json:
     )
     good = query("probe:benchd_good_ratio:rate5m{TARGET}", PROBE)
     return graph("Good requests", about, "percentunit", good)
+
+
+def ttft_split() -> list[Json]:
+    def part(name: str, legend: str) -> Json:
+        return query(f"benchd_diagnostic_{name}{{TARGET}}", legend)
+
+    source = "From diagnostic requests, so there is no value where those are not sent."
+    baseline = query('benchd_baseline_seconds{TARGET,signal="prefill"}', "baseline")
+    return [
+        graph(
+            "Network and fixed cost",
+            "The parts of time to first token that do not depend on the prompt: a round trip, and "
+            f"the server's fixed cost with any time in its queue. {source}",
+            "s",
+            part("network_seconds", "network"),
+            part("fixed_seconds", "fixed cost and queue"),
+        ),
+        graph(
+            "Prefill per token",
+            f"The time that each token of a long prompt adds to time to first token. {source}",
+            "s",
+            part("prefill_token_seconds", "prefill"),
+            baseline,
+        ),
+        graph(
+            "Saving from the prefix cache",
+            f"The share of a long prompt's prefill that repeating the prompt saves. {source}",
+            "percentunit",
+            part("cache_saving_ratio", "saved"),
+        ),
+    ]
 
 
 def target() -> Json:
@@ -148,8 +179,9 @@ def target() -> Json:
     about_spread = f"{TTFT.help} Two separate bands mean that a minority of requests is slow."
     rows = [
         [states("State", ABOUT_STATE, STATE)],
-        [latency(signal) for signal in SIGNALS_WITH_ALARM],
-        [heatmap(f"{TTFT.label} of each request", about_spread, spread)],
+        [latency(signal) for signal in STREAM_SIGNALS],
+        [latency(DURATION), heatmap(f"{TTFT.label} of each request", about_spread, spread)],
+        ttft_split(),
         [
             graph("Requests", "Completed requests per second, by outcome.", "reqps", outcomes),
             good_requests(),
@@ -161,7 +193,7 @@ def target() -> Json:
         ],
     ]
     changes = rate("benchd_target_events_total", "event", function="increase") + " > 0"
-    alarm = "{{probe}} {{signal}} regressed: {{cause}}"
+    alarm = "{{probe}} {{signal}} regressed ({{severity}}): {{cause}}"
     marks = [
         annotation("Restarts and new versions", "blue", changes, "{{event}}"),
         annotation("Alarms", "red", "benchd_regression_info{TARGET}", alarm),

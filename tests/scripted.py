@@ -107,7 +107,8 @@ class ScriptedServer:
         body = await reader.readexactly(int(headers.get("content-length", 0)))
         request = Received(start.split()[1], headers, json.loads(body) if body else None)
         self.received.append(request)
-        answer = {"probe": self.answer, "calibration": self.calibration}.get(
+        diagnostic = {"diagnostic": self.calibration} if body else {}  # else it is a round trip
+        answer = {"probe": self.answer, "calibration": self.calibration, **diagnostic}.get(
             headers.get("x-benchd"), self.pages.get(request.path, page({}, 404))
         )
         answer = answer(request) if callable(answer) else answer

@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import json
 import random
+from typing import NamedTuple
 
+from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import replay
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import EnergyConfig, TargetConfig
+from benchd.core.events import AlarmRaised, AlarmSettings, Started
 from benchd.core.record import Outcome
 from benchd.experiment.sweep import Environment, RunSequence
 from benchd.export.jsonl import encode_line
 from benchd.export.outputs import Outputs
+from benchd.load.diagnostics import DiagnosticSender
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
 from benchd.load.stalls import StallMonitor
@@ -22,6 +26,7 @@ from benchd.scrape.scraper import Scraper
 from benchd.simulator.engine import Settings, SimulatedEngine
 from benchd.simulator.pages import gpu_page, server_page
 from benchd.transport.failure import Failure
+from benchd.transport.timing import Timing
 from tests.helpers import LoopClock, in_virtual_time
 from tests.scripted import chat, sse, usage
 
@@ -32,14 +37,23 @@ class SimulatedTarget(Target):
         self.engine = SimulatedEngine(Settings(**settings), random.Random(seed))
 
     async def detect(self, timeout=0):
-        self.server = self.server or Server("vllm", "simulated", self.engine.settings.version)
+        self.server = self.server or Server(
+            "vllm", "simulated", self.engine.settings.version, context_tokens=32_768
+        )
+
+    async def round_trip(self, headers):
+        timing = Timing(self.clock.monotonic(), self.clock)
+        timing.sent = timing.started
+        await asyncio.sleep(max(self.engine.settings.network_ms / 1000, 1e-6))
+        timing.received = self.clock.monotonic()
+        return timing
 
     async def transmit(self, path, body, headers, reply, timing):
         request = json.loads(body)
         prompt, tokens = request["messages"][0]["content"].split(), request["max_tokens"]
         timing.connected = timing.sent = timing.send_returned = self.clock.monotonic()
         reply.head(200, {})
-        if tokens > 1 and self.engine.next_fault() == "hang":
+        if headers["X-Benchd"] != "calibration" and self.engine.next_fault() == "hang":
             await asyncio.Future()
         async with contextlib.aclosing(self.engine.generate(prompt, tokens)) as generated:
             async for cached in generated:  # noqa: B007
@@ -87,33 +101,57 @@ STAGED = {
 }
 
 
-def staged(cause, seed=0, healthy=900, slow=240, changes=None, **settings):
-    """The alarms from the real load and scraper against the simulator, in virtual time."""
-    probe, before, trouble = STAGED[cause]
-    entries = []
-    config = TargetConfig(url="server", name="t", energy=EnergyConfig(source="http://gpu"))
+class Monitored(NamedTuple):
+    entries: list
+    alarms: list
+
+
+def monitored(stages, probe=None, seed=0, metrics=True, diagnostics=True, block=15, **settings):
+    """The daemon's load, diagnostics, scraper and alarm against the simulator, in virtual time.
+
+    Each stage has its seconds, and changes to the simulator or a function to call with the probe.
+    """
+    entries, detector = [], RegressionDetector()
+    energy = EnergyConfig(source="http://gpu")
+    config = TargetConfig(url="server", name="t", energy=energy, diagnostics=diagnostics)
 
     async def scenario():
-        target = SimulatedTarget(seed, config, **{"noise": 0.2} | before | settings)
+        target = SimulatedTarget(seed, config, **{"noise": 0.2} | settings)
 
         def open_source(endpoint):
             render = gpu_page if endpoint.address.host == "gpu" else server_page
             return TextSource(endpoint, lambda: render(target.engine))
 
+        def emit(entry):
+            entries.append(entry)
+            if any(isinstance(event, AlarmRaised) for event in detector.add(entry)):
+                sender.hurry()
+
         await target.detect()
-        load = Probe(target, ProbeConfig(**probe), no_stalls())
-        runner = Runner(load, lambda: entries.append, random.Random(seed))
-        scraper = Scraper([target], entries.append, target.clock, open_source=open_source)
-        tasks = [asyncio.create_task(each.run()) for each in (runner, scraper)]
-        await asyncio.sleep(healthy)
-        target.engine.change(**trouble | (changes or {}))
-        await asyncio.sleep(slow)
+        load = Probe(target, ProbeConfig(**probe or {}), no_stalls(), unattended=True)
+        sender = DiagnosticSender(load, no_stalls(), emit, lambda: block)
+        emit(Started(time=0, target="t", settings=AlarmSettings(block=block)))
+        parts = [Runner(load, lambda: emit, random.Random(seed)), sender]
+        if metrics:
+            parts.append(Scraper([target], emit, target.clock, open_source=open_source))
+        tasks = [asyncio.create_task(each.run()) for each in parts]
+        for seconds, change in stages:
+            change(load) if callable(change) else target.engine.change(**change)
+            await asyncio.sleep(seconds)
         for task in tasks:
-            task.cancel()
+            assert task.cancel(), task.result()
         await asyncio.wait(tasks)
 
     in_virtual_time(scenario())
-    return replay(entries)
+    finished = [entry for entry in entries if getattr(entry, "outcome", "") != Outcome.CANCELLED]
+    return Monitored(finished, replay(entries))
+
+
+def staged(cause, seed=0, healthy=900, slow=240, changes=None, **settings):
+    """The alarms for one of the STAGED causes."""
+    probe, before, trouble = STAGED[cause]
+    stages = [(healthy, {}), (slow, trouble | (changes or {}))]
+    return monitored(stages, probe, seed, **before | settings).alarms
 
 
 class RecordedOutputs(Outputs):

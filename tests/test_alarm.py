@@ -93,8 +93,7 @@ def test_a_new_workload_starts_anew():
         return replace(record, workload="b") if record.time > START + 2 * HOUR else record
 
     detector = RegressionDetector()
-    [alarm] = replay(map(changed, history(3 * HOUR, 5, step(3, HOUR), workload="a")), detector)
-    assert alarm.cleared_at - START == approx(2 * HOUR, abs=10)
+    assert not replay(map(changed, history(3 * HOUR, 5, step(3, 2 * HOUR), workload="a")), detector)
     detector.forget(START + 31 * 24 * HOUR, probed={("t", "p")})
     assert len(detector.workloads) == 1
     assert ttft(detector).baseline_seconds == approx(0.6, rel=0.1)
@@ -146,8 +145,8 @@ def test_an_edit_that_is_taken_back_does_not_hide_a_regression():
         )
         for each in history(2 * HOUR, 1, step(2, HOUR))
     )
-    first, second = replay(records)
-    assert first.cleared_at and second.cleared_at is None and second.since is None
+    [alarm] = replay(records)
+    assert alarm.cleared_at is None and alarm.ratio == approx(2, rel=0.1)
 
 
 def test_what_is_no_longer_probed_is_forgotten_in_time():
@@ -210,7 +209,7 @@ def test_stopping_and_storing_it_changes_no_answer():
             stored = decode_state(encode_state(State(stored))).detector
         events += (expected := unbroken.add(record))
         assert stored.add(record) == expected
-    assert len(events) == 2
+    assert [events[0].name, events[-1].name] == ["alarm_raised", "alarm_cleared"]
 
 
 def test_its_state_levels_off():
@@ -245,8 +244,11 @@ def test_each_staged_cause_is_named(cause):
 
 
 def test_an_alarm_says_what_it_followed():
-    [alarm] = staged("slower_prefill", healthy=700, slow=150, changes={"restart": True})
-    assert alarm.since == "the restart"
+    alarms = staged("slower_prefill", healthy=700, slow=150, changes={"restart": True})
+    assert {(a.signal, a.since) for a in alarms} == {
+        ("ttft", "the restart"),
+        ("prefill", "the restart"),
+    }
     versions = at(0, "detected", model="m", version="1") + at(
         HOUR, "detected", model="m", version="2"
     )

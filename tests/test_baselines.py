@@ -110,7 +110,7 @@ def test_a_file_that_was_only_laid_out_anew_is_whole(tmp_path):
 
 
 def test_a_newer_file_is_left_alone(tmp_path):
-    (tmp_path / "state.json").write_text('{"v":2}')
+    (tmp_path / "state.json").write_text('{"v":3}')
     with pytest.raises(UserError, match="newer benchd"):
         StateDirectory(tmp_path).load()
 

@@ -34,7 +34,9 @@ class Timeline:
         self.interval, self.now, self.history = interval, 0.0, RequestHistory(0.0)
 
     def state(self, after=0.0):
-        return probe_state(self.probe, False, self.history.recent(self.now + after), [LEARNED])
+        return probe_state(
+            self.probe, False, self.history.recent(self.now + after), {"ttft": LEARNED}
+        )
 
     def play(self, entries):
         """Returns the state after each entry."""
@@ -66,12 +68,16 @@ OK = RecentRequests(failed=(False,))
         ("down", RecentRequests(failed=(False, True, True, True)), [IN_ALARM]),
         ("regressed", OK._replace(miss_share=1), [LEARNED, IN_ALARM]),
         ("silent", OK, [BLIND]),
+        ("silent", OK, [LEARNED, BLIND]),
+        ("ok", OK, [LEARNED, LEARNED, BLIND]),
+        ("regressed", OK, [LEARNED, LEARNED, IN_ALARM]),
         ("silent", OK._replace(seconds_since_result=75), [IN_ALARM]),
         ("failing", RecentRequests(failed=(True, True, False)), [LEARNING]),
         ("failing", RecentRequests(backing_off=True), [LEARNING]),
     ],
 )
 def test_the_first_state_that_fits(state, recent, signals):
+    signals = dict(zip(("ttft", "tpot", "prefill"), signals, strict=False))
     assert probe_state(ProbeConfig(), False, recent, signals) == state
     assert probe_state(ProbeConfig(), True, recent, signals) == "paused"
 

@@ -6,14 +6,16 @@ from hypothesis import strategies as st
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 from pytest import approx
 
-from benchd.alarm.detector import ALARM_SIGNALS
+from benchd.alarm.active_alarm import Alarm
+from benchd.alarm.status import SignalStatus
 from benchd.config.target import TargetConfig
 from benchd.core.events import Detected, Skipped
 from benchd.core.record import Detail, Outcome, SkipReason
 from benchd.core.request import Request
-from benchd.core.signals import TTFT
+from benchd.core.signals import TTFT, judged_signals
 from benchd.daemon.probe_state import STATES
 from benchd.export import prometheus
+from benchd.export.alarm_metrics import regression_families
 from benchd.export.families import Buckets, Family, Point
 from benchd.export.metrics import Metrics
 from benchd.export.probe_metrics import GAP_BOUNDS
@@ -119,7 +121,12 @@ def test_values_and_the_series_budget():
         "last_success_timestamp_seconds": 1e9 + 0.5,
     }
     assert {name: total(text, f"benchd_{name}") for name in expected} == expected
-    of_alarm, pause_expiry = 7 * len(ALARM_SIGNALS), 1
+    alarm = Alarm(raised_at=0, onset=0)
+    fullest = SignalStatus(
+        learning=False, baseline_seconds=1, ratio=2, threshold_ratio=1, alarm=alarm
+    )
+    of_signal = sum(len(list(each.points)) for each in regression_families([({}, fullest)]))
+    of_alarm, pause_expiry = of_signal * len(judged_signals(stream=True)), 1
     assert text.count('probe="p"') + of_alarm + len(STATES) + pause_expiry < 350
 
 

@@ -73,9 +73,16 @@ def test_each_line_of_the_records_is_read_and_written_as_the_same_json(name):
 
 
 async def test_the_records_replay_to_the_same_alarms(folder):
+    """The ratio is now the peak, and the evidence is measured for a little longer."""
     status, _ = await cli("replay", folder / "records.jsonl.gz", "--json", folder / "now.json")
     assert status == 1
-    assert_holds(json.loads((folder / "now.json").read_text()), stored("alarms.json"))
+    now = json.loads((folder / "now.json").read_text())["alarms"]
+    for alarm, then in zip(now, stored("alarms.json")["alarms"], strict=True):
+        assert alarm["ratio"] == approx(then.pop("ratio"), rel=0.01)
+        assert alarm["onset"] == approx(then.pop("onset"), abs=0.001)
+        subjects = [[line.split(":")[0] for line in each["evidence"]] for each in (alarm, then)]
+        assert subjects[0] == subjects[1] and then.pop("evidence")
+        assert_holds(alarm, then)
 
 
 async def test_a_daemon_keeps_the_baselines_and_open_alarms(daemon, folder):

@@ -5,11 +5,13 @@ import random
 import statistics
 from collections import Counter
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from pytest import approx
 
 from benchd.config.probe import ProbeConfig
+from benchd.load.exclusive import ExclusiveUse
 from benchd.load.probe import AttemptEnd
 from benchd.load.runner import Runner
 from benchd.workload.source import RequestSource
@@ -19,6 +21,7 @@ from tests.helpers import in_virtual_time
 class FakeProbe:
     unprepared = unattended = False
     withheld = None
+    target = SimpleNamespace(exclusive=ExclusiveUse())
 
     def __init__(self, takes=0.01, ok=lambda now: True, **config):
         self.config, self.takes, self.ok = ProbeConfig(**config), takes, ok

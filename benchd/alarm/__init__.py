@@ -2,13 +2,16 @@
 
 From the bottom up:
 
-- `blocks` groups requests into blocks of time, and summarises each block.
-- `noise` learns how much those summaries vary on a healthy server.
-- `baseline` holds a signal's healthy level, and derives the thresholds from the noise.
-- `signal_detector` compares one signal's blocks with a baseline, and raises an `active_alarm`.
+- `blocks` groups requests into blocks of time, and `statistic` lists what is judged of each block.
+- `baseline` holds what is healthy for each statistic: its level, its `noise`, the `thresholds` that
+  follow from the noise, and its daily `pattern`. `learning` chooses the blocks that it starts from.
+- `shift` finds and ends a lasting move of one statistic, and `own_part` says whether the signal or
+  its control made it. `statistic_detector` applies both to one replica's blocks.
+- `signal_detector` has an `active_alarm` while any statistic has regressed, and `improvement` lets
+  the baseline follow the other shifts.
 - `evidence` and `diagnosis` name the likely cause, `attribution` and `server_changes` name the
   change that the alarm followed, and `description` puts both in a sentence.
 - `probe_detector`, `workload_baselines` and `target_context` hold the state of a probe, of the
   replicas that share a workload, and of a target.
-- `detector` routes the record stream to them. `status` and `replay` read the results.
+- `detector` routes the record stream to them. `alarm_events`, `status` and `replay` report results.
 """

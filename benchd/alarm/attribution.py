@@ -2,35 +2,47 @@
 
 A restart, a new version or a new model is named if it came between the last healthy block and the
 onset, give or take CHANGE_WITHIN_BLOCKS. A replica that joins a group counts as such a change.
+
+An alarm that returns within RETURN_BLOCKS, with the same cause and no such change, is intermittent.
 """
 
-from benchd.alarm.active_alarm import Alarm
 from benchd.alarm.diagnosis import diagnose
 from benchd.alarm.probe_detector import ProbeDetector
 from benchd.alarm.server_changes import RESTART, identity_change, most_specific
 from benchd.alarm.target_context import TargetContext
 from benchd.alarm.workload_baselines import WorkloadBaselines
-from benchd.core.signals import SignalName
+from benchd.core.signals import AlarmSignalName
 
 CHANGE_WITHIN_BLOCKS = 4
+RETURN_BLOCKS = 32
 
 
 def explain(
-    alarm: Alarm,
-    signal: SignalName,
+    signal: AlarmSignalName,
     target: TargetContext,
     probe: ProbeDetector,
     workload: WorkloadBaselines,
+    now: float,
 ) -> None:
-    """Gives the alarm its cause, its evidence and the change that it followed."""
-    cause, evidence = diagnose(signal, workload.healthy_evidence.values(), probe.evidence.values())
+    """Gives the signal's alarm its cause, its evidence and the change that it followed."""
+    detector, block_seconds = probe.signals[signal], target.settings.block
+    alarm = detector.alarm
+    assert alarm is not None
     changes = list(target.changes)
     if probe.joined_at is not None:
         difference = identity_change(workload.healthy_identity, target.identity)
         changes.append((probe.joined_at, difference or RESTART))
-    margin = CHANGE_WITHIN_BLOCKS * target.settings.block
+    margin = CHANGE_WITHIN_BLOCKS * block_seconds
     # The server may have been down for a while between its last healthy block and the onset.
-    earliest = probe.signals[signal].last_block_before(alarm.onset) - margin
-    latest = alarm.onset + margin
-    nearby = [change for time, change in changes if earliest <= time <= latest]
-    alarm.explain(cause, evidence, most_specific(nearby))
+    earliest = detector.last_block_before(alarm.onset) - margin
+    change = most_specific([name for at, name in changes if earliest <= at <= alarm.onset + margin])
+
+    current, measured_from = probe.evidence.since(alarm.onset)
+    healthy = workload.healthy_evidence.values()
+    cause, findings = diagnose(signal, healthy, current, alarm.ratio, bool(alarm.since or change))
+    alarm.explain(cause, findings, (measured_from, round(now, 3)), change)
+
+    if detector.last_cleared and not alarm.blocks_since_raised and not change:
+        cleared_at, last_cause = detector.last_cleared
+        if cause == last_cause and abs(alarm.onset - cleared_at) < RETURN_BLOCKS * block_seconds:
+            alarm.mark_intermittent()

@@ -1,212 +1,198 @@
-"""The healthy level of one signal, and the thresholds above it that raise an alarm.
+"""What is healthy for one signal: a level, a noise model and a pattern for each statistic.
 
-A baseline has a noise model for each judged statistic of a block: the typical log latency and the
-tail share. It starts from the blocks of the learning period, and then learns from healthy blocks.
-The variances keep learning. The levels are fixed after LEVEL_FIXED_AFTER_SECONDS, one daily cycle,
-so that a gradual slowdown cannot drag them upwards.
+A baseline starts from the blocks of the learning period, and then learns from healthy blocks. The
+noise keeps being learned. A level is fixed after LEVEL_FIXED_AFTER_SECONDS, one daily cycle, so
+that a gradual slowdown cannot drag it upwards.
 
-There is a threshold for each of LATENCY_SPANS and TAIL_SPANS. It is the largest of three figures:
-
-- What the noise model allows, widened by 1 + SAFETY_BLOCKS / age while its estimates are rough.
-- The smallest change that matters. For latency that is the `min_slowdown` setting, which applies
-  from SUSTAINED_SPAN and is larger for shorter windows. For the tail it is MIN_TAIL_THRESHOLD.
-- A floor for a young baseline, which may have seen only a calm period: YOUNG_LATENCY_THRESHOLD or
-  YOUNG_TAIL_THRESHOLD. The floor starts to fall at an age of YOUNG_BLOCKS.
-
-When the server becomes faster, the baseline follows it down on probation. If latency returns to the
-previous level within PROBATION_BLOCKS, the improvement was only a quiet period, and that level is
-restored with no alarm. A quiet period does not explain a LARGE_IMPROVEMENT, so its probation lasts
-only SHORT_PROBATION_BLOCKS.
+An adjusted statistic is judged only while its control is worth it: when the adjustment lowers the
+threshold to CONTROL_BENEFIT of the raw latency's, or less.
 """
 
 import math
+import statistics
+from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from benchd.alarm.blocks import Block, OverlapCosts, RawBlock, learn_overlap_costs, trimmed_mean
-from benchd.alarm.noise import HISTORY_BLOCKS, NoiseModel, RunningMean
+from benchd.alarm.blocks import Block, OverlapCosts, trimmed_mean
+from benchd.alarm.noise import LastWindows, NoiseModel, Pair, RunningMean
+from benchd.alarm.pattern import Pattern, slot_of
+from benchd.alarm.statistic import ADJUSTED, STATISTICS, Statistic, pair_of
+from benchd.alarm.thresholds import (
+    MIN_TAIL_THRESHOLD,
+    SHORTEST_SPAN,
+    Thresholds,
+    capped_for_host,
+    latency_limits,
+    tail_limits,
+    young_wander,
+)
 
-LATENCY_SPANS, TAIL_SPANS = (8, 16, 32, 64, 128), (32, 64, 128)
-SHORTEST_SPAN, SUSTAINED_SPAN, LONGEST_SPAN = LATENCY_SPANS[0], 32, LATENCY_SPANS[-1]
 LEVEL_FIXED_AFTER_SECONDS = 86_400.0
+LEAST_FIXED_LEVEL_BLOCKS = 240  # an outage may have filled that day
 
-SAFETY_BLOCKS = 12
-SHORT_SPAN_EXPONENT = 0.35  # how fast the smallest slowdown that matters grows as windows shorten
-MIN_TAIL_THRESHOLD = 0.08
-YOUNG_LATENCY_THRESHOLD, YOUNG_TAIL_THRESHOLD = math.log(1.8), 0.2
-YOUNG_BLOCKS, YOUNG_DECAY_EXPONENT = 40, 0.8
-# The thresholds are recomputed once the age has grown by a fiftieth, or by this many blocks.
-REFRESH_AGE_DIVISOR, MAX_REFRESH_BLOCKS = 50, 240
-
+CONTROL_BENEFIT, LEAST_CONTROL_BLOCKS = 0.85, 16
+# The thresholds are recomputed once the blocks learned have grown by this share, or this number.
+REFRESH_SHARE, MAX_REFRESH_BLOCKS = 0.02, 240
 # A block is learned as at most this far from the level: so many sigmas, or else this log ratio.
 LEARNING_CLIP_SIGMAS, MIN_LEARNING_CLIP = 3.5, 0.35
-
-LARGE_IMPROVEMENT = math.log(1.5)
-PROBATION_BLOCKS, SHORT_PROBATION_BLOCKS = 5760, 120  # a day and half an hour, at 15 seconds
-
-SAME_BLOCK_SECONDS = 1  # replicas' blocks that start this close together add to the age once
 CLOCK_STEP_SECONDS = 86_400.0  # a block that is this far in the past means the clock was set back
 
-
-class Thresholds(Struct, frozen=True):
-    """For each span of blocks, the mean excess over the baseline that raises an alarm."""
-
-    latency: dict[int, float] = {}  # as the logarithm of a ratio
-    tail: dict[int, float] = {}  # as a difference between shares
-    # What they were computed from.
-    latency_sigmas: dict[int, float] = {}
-    age: int = 0
-    min_slowdown: float = 0.0
+Windows = dict[Statistic, LastWindows]
 
 
-class PreviousLevel(Struct, frozen=True):
-    """The levels before an improvement that is still on probation."""
+class StatisticBaseline(Struct):
+    """The healthy level and noise of one statistic, and its daily and weekly pattern."""
 
-    latency: RunningMean
-    tail: RunningMean
-    level_set_at: float
-    until_age: int  # the baseline's age at which the probation ends
+    level: RunningMean = field(default_factory=RunningMean)
+    control_level: RunningMean = field(default_factory=RunningMean)
+    level_set_at: float = 0.0
+    noise: NoiseModel = field(default_factory=NoiseModel)
+    pattern: Pattern = field(default_factory=Pattern)
+    thresholds: Thresholds = field(default_factory=Thresholds)  # has no limits if it is not judged
 
+    def excess(self, pair: Pair) -> float:
+        """How far the value is above its level, less what the control explains."""
+        explained = self.thresholds.control_weight * (pair[1] - self.control_level.value)
+        return pair[0] - self.level.value - explained
 
-class BlockHistory(Struct):
-    """The last consecutive blocks that one replica added to a baseline, for the Allan variance."""
+    def move_to(self, statistic: Statistic, blocks: Sequence[Block]) -> None:
+        """Takes the level from these blocks, and keeps the noise."""
+        values, controls = [], []
+        for block in blocks:
+            if pair := pair_of(statistic, block):
+                values.append(pair[0] - self.pattern.allowance(slot_of(block.start)))
+                controls.append(pair[1])
+        if values:
+            mean = trimmed_mean if statistic == "latency" else statistics.fmean
+            self.level = RunningMean(mean(values), len(values))
+            self.control_level = RunningMean(mean(controls), len(values))
+            self.level_set_at = blocks[0].start
 
-    log_latencies: list[float] = []
-    tail_shares: list[float] = []
+    def lower_level(self, by: float) -> None:
+        self.level = RunningMean(self.level.value - by, self.level.weight)
 
-    def append(self, log_latency: float, tail_share: float) -> None:
-        self.log_latencies.append(log_latency)
-        self.tail_shares.append(tail_share)
-        del self.log_latencies[:-HISTORY_BLOCKS]
-        del self.tail_shares[:-HISTORY_BLOCKS]
+    def learn(self, pair: Pair, start: float, windows: LastWindows, clips: bool) -> None:
+        if clips and self.thresholds.limits:
+            # Judging clips a burst, so learning must clip it too, or it would widen the thresholds.
+            clip = max(LEARNING_CLIP_SIGMAS * self.thresholds.sigmas[1], MIN_LEARNING_CLIP)
+            excess = self.excess(pair)
+            pair = pair[0] - excess + min(max(excess, -clip), clip), pair[1]
+        if not self.level.weight:
+            self.level_set_at = start
+        is_fixed = (
+            start - self.level_set_at >= LEVEL_FIXED_AFTER_SECONDS
+            and self.level.weight >= LEAST_FIXED_LEVEL_BLOCKS
+        )
+        if not is_fixed:
+            self.level.add(pair[0])
+            self.control_level.add(pair[1])
+        self.noise.learn(pair, windows, None if is_fixed else self.levels)
+
+    @property
+    def levels(self) -> Pair:
+        return self.level.value, self.control_level.value
+
+    def set_thresholds(self, thresholds: Thresholds) -> None:
+        self.thresholds = thresholds
 
 
 class Baseline(Struct):
     """What is healthy for one signal of one probe, or of a group of replicas."""
 
-    latency: NoiseModel  # of a block's typical log latency
-    tail: NoiseModel  # of a block's tail share
+    statistics: dict[Statistic, StatisticBaseline]
     overlap_costs: OverlapCosts
-    level_set_at: float
-    age: int  # in blocks
-    aged_until: float = 0.0  # only a block that starts after this time adds to the age
-    previous_level: PreviousLevel | None = None
-    thresholds: Thresholds = field(default_factory=Thresholds)
+    block_requests: RunningMean  # how many requests a block has
+    age: int  # in blocks. The blocks that replicas add for the same time count once
+    aged_until: float = 0.0  # only a block that starts at this time or later adds to the age
+    unrefreshed_blocks: int = 0  # learned since the thresholds were computed
 
     @classmethod
-    def from_learning(cls, raw_blocks: list[RawBlock], history: BlockHistory) -> "Baseline":
-        """The initial baseline from a learning period. Its blocks are appended to `history`."""
-        overlap_costs = learn_overlap_costs(raw_blocks)
-        blocks = [block.summary(overlap_costs) for block in raw_blocks]
-        latency, tail = _levels(blocks)
-        baseline = cls(
-            latency=NoiseModel(latency),
-            tail=NoiseModel(tail),
-            overlap_costs=overlap_costs,
-            level_set_at=blocks[0].start,
-            age=len(blocks),
-        )
-        for block in blocks:
-            baseline._learn_variances(block, history)
+    def from_learning(
+        cls, blocks: Sequence[Block], overlap_costs: OverlapCosts, windows: Windows
+    ) -> "Baseline":
+        """The first baseline. Its blocks are also added to their replica's `windows`."""
+        requests = statistics.fmean(block.requests for block in blocks)
+        baseline = cls({}, overlap_costs, RunningMean(requests, len(blocks)), len(blocks))
+        for statistic in STATISTICS:
+            if pairs := [pair for block in blocks if (pair := pair_of(statistic, block))]:
+                part = baseline.statistics[statistic] = StatisticBaseline()
+                part.move_to(statistic, blocks)
+                windows[statistic] = LastWindows()
+                for pair in pairs:
+                    part.noise.learn(pair, windows[statistic], part.levels)
         return baseline
 
-    def learn(self, block: Block, history: BlockHistory) -> None:
-        """Learns from a healthy block, and appends it to its replica's `history`."""
-        self._learn_variances(block, history)
-        if not self._is_level_fixed(block):
-            self.latency.learn_level(history.log_latencies[-1])  # as it was clipped
-            self.tail.learn_level(block.tail_share)
-        self.advance_age(block)
+    @property
+    def latency(self) -> StatisticBaseline:
+        return self.statistics["latency"]
 
-    def _learn_variances(self, block: Block, history: BlockHistory) -> None:
-        # Judging clips a burst, so learning must clip it too, or it would widen the thresholds.
-        level = self.latency.level.value
-        clip = max(LEARNING_CLIP_SIGMAS * self.latency.block_sigma, MIN_LEARNING_CLIP)
-        history.append(min(max(block.log_latency, level - clip), level + clip), block.tail_share)
-        self.latency.learn_noise(history.log_latencies)
-        self.tail.learn_noise(history.tail_shares)
-        if not self._is_level_fixed(block):
-            self.latency.learn_drift(history.log_latencies)
-            self.tail.learn_drift(history.tail_shares)
-
-    def _is_level_fixed(self, block: Block) -> bool:
-        return block.start - self.level_set_at >= LEVEL_FIXED_AFTER_SECONDS
-
-    def advance_age(self, block: Block) -> None:
-        """Counts the block, unless its time is counted already, and ends an expired probation."""
-        clock_was_set_back = self.aged_until - block.start > CLOCK_STEP_SECONDS
-        if block.start > self.aged_until or clock_was_set_back:
+    def learn(
+        self, block: Block, windows: Windows, skipped: Sequence[Statistic], block_seconds: float
+    ) -> None:
+        """Learns from a healthy block, except for the `skipped` statistics and the usual hours."""
+        slot = slot_of(block.start)
+        for statistic in STATISTICS:
+            if statistic in skipped or not (pair := pair_of(statistic, block)):
+                continue
+            if statistic not in self.statistics:
+                self.statistics[statistic] = StatisticBaseline()
+            if statistic not in windows:
+                windows[statistic] = LastWindows()
+            part = self.statistics[statistic]
+            if not part.pattern.allowance(slot):
+                part.learn(pair, block.start, windows[statistic], clips=statistic != "tail")
+        self.block_requests.add(block.requests, LEAST_FIXED_LEVEL_BLOCKS)
+        self.unrefreshed_blocks += 1
+        is_new_time = not 0 < self.aged_until - block.start < CLOCK_STEP_SECONDS
+        if is_new_time and "latency" not in skipped:
             self.age += 1
-            self.aged_until = block.start + SAME_BLOCK_SECONDS
-        if self.previous_level and self.age > self.previous_level.until_age:
-            self.previous_level = None
+            self.aged_until = (block.start // block_seconds + 1) * block_seconds
 
-    def move_to(self, blocks: list[Block]) -> None:
-        """Takes the levels from these blocks, and keeps the variances."""
-        latency, tail = _levels(blocks)
-        self._set_levels(latency, tail, blocks[0].start)
-
-    def follow_improvement(self, blocks: list[Block]) -> None:
-        """Moves down to these faster blocks, on probation."""
-        latency, tail, level_set_at = self.latency.level, self.tail.level, self.level_set_at
-        self.move_to(blocks)
-        is_large = latency.value - self.latency.level.value > LARGE_IMPROVEMENT
-        probation = SHORT_PROBATION_BLOCKS if is_large else PROBATION_BLOCKS
-        self.previous_level = PreviousLevel(latency, tail, level_set_at, self.age + probation)
-
-    def revert_improvement(self, log_latency: float) -> bool:
-        """Restores the previous level if this latency is healthy by it. Returns whether it did."""
-        previous = self.previous_level
-        if previous is None:
-            return False
-        if log_latency > previous.latency.value + self.thresholds.latency[SUSTAINED_SPAN]:
-            return False
-        self._set_levels(previous.latency, previous.tail, previous.level_set_at)
-        return True
-
-    def _set_levels(self, latency: RunningMean, tail: RunningMean, set_at: float) -> None:
-        self.latency.set_level(latency)
-        self.tail.set_level(tail)
-        self.level_set_at = set_at
-        self.previous_level = None
+    def move_level(self, statistic: Statistic, blocks: Sequence[Block]) -> None:
+        if statistic in self.statistics:
+            self.statistics[statistic].move_to(statistic, blocks)
+            self.recompute_thresholds(self.latency.thresholds.min_slowdown)
 
     def update_thresholds(self, min_slowdown: float) -> None:
-        """Recomputes the thresholds if the baseline has aged enough, or the setting has changed."""
-        refresh_blocks = min(self.thresholds.age / REFRESH_AGE_DIVISOR, MAX_REFRESH_BLOCKS)
-        is_stale = self.age - self.thresholds.age > refresh_blocks
-        if not is_stale and min_slowdown == self.thresholds.min_slowdown:
-            return
-        safety_factor = 1 + SAFETY_BLOCKS / self.age
-        latency_noise = self.latency.thresholds(safety_factor)
-        tail_noise = self.tail.thresholds(safety_factor)
-        youth = min(1.0, (YOUNG_BLOCKS / self.age) ** YOUNG_DECAY_EXPONENT)
-        self.thresholds = Thresholds(
-            latency={
-                span: max(
-                    latency_noise[span],
-                    _min_excess(min_slowdown, span),
-                    YOUNG_LATENCY_THRESHOLD * youth,
-                )
-                for span in LATENCY_SPANS
-            },
-            tail={
-                span: max(tail_noise[span], MIN_TAIL_THRESHOLD, YOUNG_TAIL_THRESHOLD * youth)
-                for span in TAIL_SPANS
-            },
-            latency_sigmas=self.latency.sigmas(),
-            age=self.age,
-            min_slowdown=min_slowdown,
-        )
+        """Recomputes the thresholds if enough was learned since, or the setting has changed."""
+        last = self.latency.thresholds
+        is_stale = self.unrefreshed_blocks > min(REFRESH_SHARE * last.blocks, MAX_REFRESH_BLOCKS)
+        if is_stale or min_slowdown != last.min_slowdown:
+            self.recompute_thresholds(min_slowdown)
 
+    def recompute_thresholds(self, min_slowdown: float) -> None:
+        self.unrefreshed_blocks = 0
+        for statistic in STATISTICS:  # the raw latency first, since the others compare with it
+            if part := self.statistics.get(statistic):
+                part.set_thresholds(self._thresholds(statistic, part, min_slowdown))
 
-def _min_excess(min_slowdown: float, span: int) -> float:
-    """The shorter a slowdown has lasted, the larger it must be to matter."""
-    factor: float = (SUSTAINED_SPAN / span) ** SHORT_SPAN_EXPONENT
-    return math.log(min_slowdown) * max(1.0, factor)
+    def _latency_limits(
+        self, statistic: Statistic, noise: NoiseModel, weight: float, level_blocks: float
+    ) -> dict[int, float]:
+        """The paired signal shows how much of the noise is the speed of the server's host."""
+        paired = self.statistics.get("paired")
+        if statistic == "paired" or not paired or not (slope := paired.noise.control_weight()):
+            return latency_limits(noise, weight, level_blocks, least_wander=0.0)
+        wander = young_wander(paired.noise.shared_wander(), self.age)
+        limits = latency_limits(noise, weight, level_blocks, wander)
+        without_host = latency_limits(paired.noise, slope, level_blocks, least_wander=0.0)
+        return capped_for_host(limits, without_host, noise)
 
-
-def _levels(blocks: list[Block]) -> tuple[RunningMean, RunningMean]:
-    """The level of the log latency, and that of the tail share."""
-    latency = trimmed_mean([block.log_latency for block in blocks])
-    tail = sum(block.tail_share for block in blocks) / len(blocks)
-    return RunningMean(latency, len(blocks)), RunningMean(tail, len(blocks))
+    def _thresholds(
+        self, statistic: Statistic, part: StatisticBaseline, min_slowdown: float
+    ) -> Thresholds:
+        noise, level_blocks = part.noise, max(part.level.weight, 1)
+        weight, floor = noise.control_weight(), math.log(min_slowdown)
+        if statistic == "tail":
+            floor = MIN_TAIL_THRESHOLD
+            limits = tail_limits(noise, part.level.value, level_blocks, self.block_requests.value)
+        else:
+            limits = self._latency_limits(statistic, noise, weight, level_blocks)
+        limits = {span: max(limit, floor) for span, limit in limits.items()}
+        if statistic in ADJUSTED:
+            raw_limit = self.latency.thresholds.limits[SHORTEST_SPAN]
+            is_worth_it = weight > 0 and limits[SHORTEST_SPAN] <= CONTROL_BENEFIT * raw_limit
+            if not is_worth_it or noise.blocks < LEAST_CONTROL_BLOCKS:
+                limits = {}
+        return Thresholds(limits, noise.sigmas(weight), weight, floor, noise.blocks, min_slowdown)

@@ -6,10 +6,12 @@ and so adds a constant to its logarithm.
 
 A block closes at the first request after a multiple of the block length, if it has MIN_REQUESTS.
 Once it is MAX_STRETCH block lengths old, one request is enough. It keeps at most MAX_REQUESTS.
-Its summary has two statistics that are judged:
+Its summary has:
 
 - The typical latency: the mean log latency without the fastest and slowest TRIM_SHARE of requests.
-- The tail share: the share of requests more than TAIL_LOG_RATIO above the block's median.
+- The tail share: the share of requests more than TAIL_LOG_RATIO above the median. A block with
+  fewer than MEDIAN_REQUESTS borrows the preceding requests for that median.
+- The controls: other measurements of the same moment that may explain its latency.
 
 benchd's own requests slow each other down when they overlap on a server. Each request is put in an
 overlap class by how many others were in flight. The cost of each class with MIN_OVERLAP_REQUESTS
@@ -22,25 +24,42 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 MIN_REQUESTS, MAX_REQUESTS = 3, 2048
-MAX_STRETCH = 2
+MAX_STRETCH = 1.75  # under 2, so that each request of a probe that sends every 30 s is a block
 TRIM_SHARE = 0.2
-TAIL_LOG_RATIO = math.log(2)
+TAIL_LOG_RATIO, MEDIAN_REQUESTS = math.log(2), 9
 EXACT_OVERLAP_CLASSES = 4
 MIN_OVERLAP_REQUESTS = 10
+DIGITS = 5  # of log latencies, which is a precision of 0.001%. More would only swell the state file
 
 Observation = tuple[float, int]  # a request's log latency and its overlap class
 OverlapCosts = dict[int, float]  # the log latency that each overlap class adds
 
 
-class Block(Struct, frozen=True):
+class Controls(Struct, frozen=True, gc=False):
+    """The logarithms of what may explain a block's latency. One that is unknown is None."""
+
+    paired: float | None = None  # the probe's other signal: TPOT for TTFT, and the reverse
+    load: float | None = None  # one plus the requests that the server has running or waiting
+    peers: float | None = None  # the same signal on the group's other replicas
+
+
+NO_CONTROLS = Controls()
+
+
+class Block(Struct, frozen=True, gc=False):
     """The summary of one block of requests."""
 
     start: float
     log_latency: float  # the typical latency: a trimmed mean
     mean_log_latency: float  # not trimmed, so it includes the tail
     tail_share: float
+    requests: int = 1  # with a latency, which includes the timeouts
+    timeouts: int = 0
+    failures: int = 0  # requests that failed in another way, and so have no latency
+    controls: Controls = NO_CONTROLS
 
 
 class RawBlock(Struct):
@@ -48,45 +67,73 @@ class RawBlock(Struct):
 
     start: float = 0.0
     observations: list[Observation] = []
+    preceding: list[Observation] = []  # the last requests before this block
+    timeouts: int = 0
+    failures: int = 0
+    controls: Controls = NO_CONTROLS
 
-    def add(self, now: float, observation: Observation, block_seconds: float) -> "RawBlock | None":
-        """If the observation starts a new block, returns the block that has just closed."""
-        closed = None
-        if self._is_complete(now, block_seconds):
-            closed = RawBlock(self.start, self.observations)
-            self.observations = []
-        clock_was_set_back = now < self.start - block_seconds
-        if not self.observations or clock_was_set_back:
-            self.start = now
-        if len(self.observations) < MAX_REQUESTS:
-            self.observations.append(observation)
-        return closed
-
-    def _is_complete(self, now: float, block_seconds: float) -> bool:
+    def is_complete(self, now: float, block_seconds: float) -> bool:
+        """Whether a request that ends now belongs to the next block."""
         if now // block_seconds <= self.start // block_seconds:
             return False
         # A very slow server completes few requests, which must not delay its alarm.
         is_overdue = now - self.start > MAX_STRETCH * block_seconds
         return len(self.observations) >= (1 if is_overdue else MIN_REQUESTS)
 
+    def add(
+        self, now: float, observation: Observation, timed_out: bool, block_seconds: float
+    ) -> None:
+        clock_was_set_back = now < self.start - block_seconds
+        if not self.observations or clock_was_set_back:
+            self.start = round(now, 3)
+        if len(self.observations) < MAX_REQUESTS:
+            self.observations.append(observation)
+            self.timeouts += timed_out
+
+    def add_failure(self) -> None:
+        self.failures += 1
+
+    def successor(self) -> "RawBlock":
+        last = self.observations[1 - MEDIAN_REQUESTS :]
+        return RawBlock(preceding=(self.preceding + last)[1 - MEDIAN_REQUESTS :])
+
     def thinned(self, max_requests: int) -> "RawBlock":
         """A copy with at most `max_requests` evenly spaced observations."""
         stride = math.ceil(len(self.observations) / max_requests)
-        return RawBlock(self.start, self.observations[::stride])
+        return replace(
+            self,
+            observations=self.observations[::stride],
+            preceding=self._borrowed(),
+            failures=self.failures // stride,
+        )
+
+    def typical(self) -> float:
+        """The typical log latency as it was measured, with no overlap costs subtracted."""
+        return round(trimmed_mean([value for value, _ in self.observations]), DIGITS)
 
     def summary(self, overlap_costs: OverlapCosts) -> Block:
         """The block's statistics, after subtracting each request's overlap cost."""
-        classes = {overlap for _, overlap in self.observations}
+        borrowed = self._borrowed()
+        classes = {overlap for _, overlap in self.observations + borrowed}
         costs = {overlap: _nearest_cost(overlap_costs, overlap) for overlap in classes}
         values = sorted([value - costs[overlap] for value, overlap in self.observations])
-        tail_starts_at = values[(len(values) - 1) // 2] + TAIL_LOG_RATIO
+        around = sorted(values + [value - costs[overlap] for value, overlap in borrowed])
+        tail_starts_at = around[(len(around) - 1) // 2] + TAIL_LOG_RATIO
         in_tail = sum([value > tail_starts_at for value in values])
         return Block(
             start=self.start,
-            log_latency=trimmed_mean(values),
-            mean_log_latency=sum(values) / len(values),
-            tail_share=in_tail / len(values),
+            log_latency=round(trimmed_mean(values), DIGITS),
+            mean_log_latency=round(sum(values) / len(values), DIGITS),
+            tail_share=round(in_tail / len(values), DIGITS),
+            requests=len(values),
+            timeouts=self.timeouts,
+            failures=self.failures,
+            controls=self.controls,
         )
+
+    def _borrowed(self) -> list[Observation]:
+        missing = MEDIAN_REQUESTS - len(self.observations)
+        return self.preceding[-missing:] if missing > 0 else []
 
 
 def overlap_class(in_flight: int) -> int:

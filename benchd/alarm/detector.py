@@ -1,46 +1,42 @@
-"""Routes the record stream to each probe's detectors, and reports alarms that are raised or clear.
+"""Routes the record stream to each probe's detectors, and reports what happens to their alarms.
 
 Time comes only from the entries, so replaying a records file gives the daemon's own alarms.
 
 Detectors belong to a probe, but baselines belong to a workload: a probe's name, the fingerprint of
 its requests and the block length, on one target or one group. So the replicas of a group share
-their baselines, and a probe whose workload is edited learns new ones.
+their baselines, and a probe whose workload is edited learns new ones. Its alarms carry over.
 
-A request is usable if it was streamed, benchd sent it on time, and it succeeded or timed out. Each
-of its latencies goes into the open block of that signal. When a block closes:
+When blocks close:
 
-1. The signal's detector learns from the block, or judges it.
-2. If it has been faster for IMPROVEMENT_SPAN blocks, and every live replica has been faster for
-   SUSTAINED_SPAN, the baseline follows the slowest replica's last IMPROVED_LEVEL_BLOCKS.
-3. If the signal is EVIDENCE_SIGNAL, the probe's block of evidence closes too.
-4. An alarm whose cause is still unknown is diagnosed.
+1. Each gets its controls, and its signal's detector learns from it or judges it.
+2. An alarm is explained, and made critical if that is due.
+3. If the probe has no alarm, its baselines learn from earlier blocks and follow improvements.
 
 `forget` drops a probe that is no longer configured after FORGET_AFTER_SECONDS. A replica goes after
 FORGET_REPLICA_AFTER_SECONDS, because its baseline lives on in its group.
 """
 
-import math
 from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from benchd.alarm.active_alarm import Alarm
+from benchd.alarm import alarm_events, improvement
+from benchd.alarm.alarm_events import Place, snapshot
 from benchd.alarm.attribution import explain
-from benchd.alarm.baseline import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN, Baseline
-from benchd.alarm.blocks import Block, RawBlock, overlap_class
-from benchd.alarm.diagnosis import UNKNOWN_CAUSE
+from benchd.alarm.baseline import Baseline
 from benchd.alarm.evidence import request_measurements
-from benchd.alarm.probe_detector import ProbeDetector
+from benchd.alarm.probe_detector import ClosedBlocks, ProbeDetector
 from benchd.alarm.signal_detector import SignalDetector
 from benchd.alarm.target_context import TargetContext
+from benchd.alarm.thresholds import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN
 from benchd.alarm.workload_baselines import WorkloadBaselines
+from benchd.core.diagnostic import Diagnostic
 from benchd.core.events import (
-    AlarmCleared,
     AlarmEvent,
-    AlarmRaised,
     AlarmSettings,
     BaselineAccepted,
+    Ending,
     Entry,
     Event,
     Removed,
@@ -51,14 +47,9 @@ from benchd.core.events import (
 )
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
-from benchd.core.signals import SIGNALS, SignalName, judged_signals
+from benchd.core.signals import AlarmSignalName
 
-ALARM_SIGNALS = [name for name, signal in SIGNALS.items() if signal.has_alarm]
-EVIDENCE_SIGNAL = judged_signals(stream=True)[0].name  # every usable request has this one
-
-IMPROVEMENT_SPAN, IMPROVED_LEVEL_BLOCKS = LONGEST_SPAN, 2 * SUSTAINED_SPAN
 FORGET_AFTER_SECONDS, FORGET_REPLICA_AFTER_SECONDS = 30 * 86_400.0, 3600.0
-UNKNOWN_TIMEOUT_SECONDS = 3600.0  # the latency of a timeout whose record has no times
 
 
 class RegressionDetector(Struct):
@@ -68,27 +59,30 @@ class RegressionDetector(Struct):
     workloads: dict[str, WorkloadBaselines] = {}
 
     def add(self, entry: Entry) -> list[AlarmEvent]:
-        """Returns an event for each alarm that this entry raises or clears."""
+        """Returns an event for each alarm that this entry raises, changes or clears."""
         if isinstance(entry, Record):
             return self._add_request(entry)
         if isinstance(entry, Sample):
             self._add_sample(entry)
             return []
+        if isinstance(entry, Diagnostic):
+            return self._add_diagnostic(entry)
         return self._add_event(entry)
 
-    def lookup(
-        self, target: str, probe: str, signal: SignalName
-    ) -> tuple[SignalDetector, Baseline | None]:
-        """A signal's detector and baseline. A probe with no requests yet has an empty detector."""
+    def signals_of(
+        self, target: str, probe: str
+    ) -> dict[AlarmSignalName, tuple[SignalDetector, Baseline | None]]:
+        """The detector and the baseline of each signal that the probe has had."""
         found = self._find_probe(target, probe)
         if found is None:
-            return SignalDetector(), None
-        return found.signals[signal], self.workloads[found.workload_key].baselines.get(signal)
+            return {}
+        baselines = self.workloads[found.workload_key].baselines
+        return {name: (each, baselines.get(name)) for name, each in found.signals.items()}
 
-    def has_no_data(self, target: str, probe: str) -> bool:
-        """Whether none of the probe's recent requests was usable."""
+    def long_prompt_words(self, target: str, probe: str) -> int | None:
+        """The length of the long diagnostic prompt, once `prefill` has been measured with it."""
         found = self._find_probe(target, probe)
-        return found is not None and found.no_data
+        return self.workloads[found.workload_key].long_prompt_words if found else None
 
     def has_any_baseline(self) -> bool:
         return any(workload.baselines for workload in self.workloads.values())
@@ -141,82 +135,114 @@ class RegressionDetector(Struct):
         key = _workload_key(record, block_seconds)
         probe = target.probes.get(record.probe)
         if probe is None or probe.workload_key != key:
-            if probe:  # its workload has changed, so its alarms no longer mean anything
-                events += _clear_alarms(record.target, record.probe, probe, now)
-            probe = self._start_probe(record, target, key, now)
-        if record.late or not record.outcome.timed or not record.stream:
-            probe.note_unusable_request(now, block_seconds)
-            return events
-        probe.note_usable_request(now)
-        overlap = overlap_class(record.in_flight or 0)
-        for signal, seconds in _latencies(record):
-            detector = probe.signals[signal]
-            if block := detector.add(now, (math.log(seconds), overlap), block_seconds):
-                before = detector.alarm
-                self._close_block(target, probe, signal, block, now)
-                place = record.target, record.probe, signal
-                if before is None and detector.alarm:
-                    events.append(_alarm_event(AlarmRaised, *place, detector.alarm, now))
-                elif before and detector.alarm is not before:
-                    events.append(_alarm_event(AlarmCleared, *place, before, now))
-        probe.evidence.add(request_measurements(record))
+            probe, events = self._start_probe(record, target, key, now)
+        if record.outcome is Outcome.UNREACHABLE:
+            target.note_outage(now)
+        if closed := probe.add_request(record, now, block_seconds, self.workloads[key].baselines):
+            events += self._close_blocks(record.target, record.probe, closed, now)
+        if record.outcome.timed and not record.late:
+            probe.evidence.add(request_measurements(record))
         return events
+
+    def _add_diagnostic(self, diagnostic: Diagnostic) -> list[AlarmEvent]:
+        now = diagnostic.time
+        target = self._see_target(diagnostic.target, now)
+        target.add_diagnostic(diagnostic)
+        probe = target.probes.get(diagnostic.probe)
+        if probe is None:
+            return []
+        prefill = diagnostic.split().prefill_seconds
+        if closed := probe.add_prefill(prefill, now, target.settings.block):
+            self.workloads[probe.workload_key].note_long_prompt(diagnostic.extra_words)
+            return self._close_blocks(diagnostic.target, diagnostic.probe, closed, now)
+        return []
 
     def _start_probe(
         self, record: Record, target: TargetContext, key: str, now: float
-    ) -> ProbeDetector:
+    ) -> tuple[ProbeDetector, list[AlarmEvent]]:
         """Fresh detectors, for a probe that is new or whose workload has changed."""
         if key not in self.workloads:
             self.workloads[key] = WorkloadBaselines(shared=bool(record.group), used_at=now)
-        workload = self.workloads[key]
+        workload, previous = self.workloads[key], target.probes.get(record.probe)
         # A replica that joins a group which is slow already is not what made it slow.
         was_healthy = now - workload.unattributed_alarm_at > SHORTEST_SPAN * target.settings.block
-        is_joining = record.probe not in target.probes and bool(workload.baselines)
-        probe = ProbeDetector(
-            workload_key=key,
-            signals={signal: SignalDetector() for signal in ALARM_SIGNALS},
-            last_usable_at=now,
-            joined_at=now if is_joining and was_healthy else None,
-        )
+        is_joining = previous is None and bool(workload.baselines) and was_healthy
+        signals = previous.signals if previous else {}
+        before = {name: snapshot(detector.alarm) for name, detector in signals.items()}
+        probe = ProbeDetector.start(key, record, now, now if is_joining else None, previous)
         target.set_probe(record.probe, probe)
-        return probe
+        events = []
+        for name, detector in signals.items():
+            place = Place(record.target, record.probe, name)
+            events += alarm_events.change(place, before[name], detector.alarm, now)
+        return probe, events
 
-    def _close_block(
-        self,
-        target: TargetContext,
-        probe: ProbeDetector,
-        signal: SignalName,
-        block: RawBlock,
-        now: float,
+    def _close_blocks(
+        self, target_name: str, probe_name: str, closed: ClosedBlocks, now: float
+    ) -> list[AlarmEvent]:
+        target = self.targets[target_name]
+        probe, block_seconds = target.probes[probe_name], target.settings.block
+        workload, had_alarm, events = self.workloads[probe.workload_key], probe.has_alarm, []
+        probe.note_closed(closed, now)
+        if probe.main_signal in closed:
+            self._close_evidence(target, probe, now)
+        for signal, block in closed.items():
+            detector, own = probe.signals[signal], probe.last_closed[signal]
+            before = snapshot(detector.alarm)
+            peers = workload.exchange_with_peers(signal, target_name, own, block_seconds)
+            block = replace(block, controls=probe.controls(signal, peers, now, block_seconds))
+            workload.add_block(signal, detector, block, target.settings, now)
+            if (alarm := detector.alarm) and (baseline := workload.baselines.get(signal)):
+                if not before or (detector.is_still_slow() and not alarm.is_explained):
+                    explain(signal, target, probe, workload, now)
+                detector.escalate(baseline, now, block_seconds)
+            place = Place(target_name, probe_name, signal)
+            events += alarm_events.change(place, before, detector.alarm, now)
+        if had_alarm or probe.has_alarm:
+            probe.discard_pending(evidence_too=not probe.has_alarm)
+        else:
+            for signal in closed.keys() & workload.baselines.keys():
+                probe.signals[signal].feed(workload.baselines[signal], block_seconds)
+            for signal in closed:
+                self._follow_improvements(probe, signal, now)
+        return events
+
+    def _close_evidence(self, target: TargetContext, probe: ProbeDetector, now: float) -> None:
+        workload, main = self.workloads[probe.workload_key], probe.signals[probe.main_signal]
+        is_healthy = not probe.has_alarm
+        teaches = is_healthy and not main.is_unusual()
+        probe.evidence.close_block(now, workload.healthy_evidence if teaches else None)
+        # A replica proves healthy by teaching the baseline, or by passing the longest window.
+        if is_healthy and (main.learning_blocks or main.judged_blocks >= LONGEST_SPAN):
+            workload.mark_healthy(target.identity)
+
+    def _follow_improvements(
+        self, probe: ProbeDetector, signal: AlarmSignalName, now: float
     ) -> None:
-        workload, detector = self.workloads[probe.workload_key], probe.signals[signal]
-        workload.add_block(signal, detector, block, target.settings, now)
-        baseline = workload.baselines.get(signal)
-        if baseline and detector.is_faster(baseline, IMPROVEMENT_SPAN):
-            self._follow_improvement(probe.workload_key, signal, now)
-        if signal == EVIDENCE_SIGNAL:
-            is_healthy = not probe.has_alarm
-            probe.evidence.close_block(workload.healthy_evidence, is_healthy)
-            # A replica proves healthy by teaching the baseline, or by passing the longest window.
-            if is_healthy and (baseline is None or detector.eligible_count >= LONGEST_SPAN):
-                workload.mark_healthy(target.identity)
-        if detector.alarm and detector.alarm.cause == UNKNOWN_CAUSE:
-            explain(detector.alarm, signal, target, probe, workload)
+        workload = self.workloads[probe.workload_key]
+        if (baseline := workload.baselines.get(signal)) is None:
+            return
+        for statistic, detector in list(probe.signals[signal].statistics.items()):
+            if detector.shift and improvement.is_due(
+                detector, baseline, now, probe.is_partner_faster(signal)
+            ):
+                replicas = self._live_replicas(probe, signal, now)
+                moved = improvement.follow(statistic, detector.shift.direction, baseline, replicas)
+                if moved and statistic == "latency":
+                    workload.relearn_evidence()
 
-    def _follow_improvement(self, key: str, signal: SignalName, now: float) -> None:
-        """All live replicas must be faster, or one on better hardware would alarm the rest."""
-        baseline = self.workloads[key].baselines[signal]
-        live_replicas = [
-            probe.signals[signal]
-            for target, probe in self._all_probes()
-            if probe.workload_key == key
+    def _live_replicas(
+        self, probe: ProbeDetector, signal: AlarmSignalName, now: float
+    ) -> list[SignalDetector]:
+        if not self.workloads[probe.workload_key].shared:
+            return [probe.signals[signal]]
+        return [
+            each.signals[signal]
+            for target, each in self._all_probes()
+            if each.workload_key == probe.workload_key
+            and signal in each.signals
             and now - target.seen_at < SUSTAINED_SPAN * target.settings.block
         ]
-        if all(detector.is_faster(baseline, SUSTAINED_SPAN) for detector in live_replicas):
-            windows = [each.eligible_blocks(IMPROVED_LEVEL_BLOCKS) for each in live_replicas]
-            baseline.follow_improvement(max(windows, key=_mean_log_latency))
-            for detector in live_replicas:
-                detector.reset()
 
     def _add_sample(self, sample: Sample) -> None:
         if sample.server:
@@ -241,7 +267,7 @@ class RegressionDetector(Struct):
                 return self._remove(event, target)
             case BaselineAccepted() if probe := target.probes.get(event.probe):
                 self.workloads[probe.workload_key].accept(probe.signals, target.identity)
-                return _clear_alarms(event.target, event.probe, probe, event.time)
+                return _clear_alarms(event.target, event.probe, probe, "accepted", event.time)
         return []
 
     def _remove(self, event: Removed, target: TargetContext) -> list[AlarmEvent]:
@@ -249,7 +275,7 @@ class RegressionDetector(Struct):
         events = []
         name = event.probe or ""
         if probe := target.probes.get(name):
-            events = _clear_alarms(event.target, name, probe, event.time)
+            events = _clear_alarms(event.target, name, probe, "removed", event.time)
             workload = self.workloads[probe.workload_key]
             if workload.shared:
                 target.remove_probe(name)
@@ -266,57 +292,14 @@ def _workload_key(record: Record, block_seconds: float) -> str:
     return f"{owner}\n{record.probe}\n{record.workload}\n{block_seconds}"
 
 
-def _latencies(record: Record) -> Iterator[tuple[SignalName, float]]:
-    """The request's seconds for each signal that it has."""
-    if record.outcome is Outcome.TIMEOUT:
-        record = _as_slow_request(record)
-    for signal in ALARM_SIGNALS:
-        seconds = SIGNALS[signal].read(record)
-        if seconds is not None and seconds > 0:
-            yield signal, seconds
-
-
-def _as_slow_request(timeout: Record) -> Record:
-    """Charges the time until a timeout to the phase in which the request was stuck."""
-    ttft = timeout.ttft_seconds
-    waited = timeout.duration_seconds or ttft or UNKNOWN_TIMEOUT_SECONDS
-    if not ttft:
-        return replace(timeout, ttft_seconds=waited)
-    if timeout.output_tokens and waited > ttft:
-        return replace(timeout, tpot_seconds=(waited - ttft) / timeout.output_tokens)
-    return timeout
-
-
-def _mean_log_latency(blocks: list[Block]) -> float:
-    return sum(block.log_latency for block in blocks) / len(blocks)
-
-
-def _clear_alarms(target: str, name: str, probe: ProbeDetector, now: float) -> list[AlarmEvent]:
+def _clear_alarms(
+    target: str, name: str, probe: ProbeDetector, ending: Ending, now: float
+) -> list[AlarmEvent]:
     """Resets the probe's detectors, and returns an event for each alarm that this ends."""
-    events = []
-    for signal, detector in probe.signals.items():
-        if detector.alarm:
-            events.append(_alarm_event(AlarmCleared, target, name, signal, detector.alarm, now))
-        detector.reset()
+    events: list[AlarmEvent] = [
+        alarm_events.cleared(Place(target, name, signal), detector.alarm, ending, now)
+        for signal, detector in probe.signals.items()
+        if detector.alarm
+    ]
+    probe.reset()
     return events
-
-
-def _alarm_event(
-    event_type: type[AlarmEvent],
-    target: str,
-    probe: str,
-    signal: SignalName,
-    alarm: Alarm,
-    now: float,
-) -> AlarmEvent:
-    return event_type(
-        time=now,
-        target=target,
-        probe=probe,
-        signal=signal,
-        onset=alarm.onset,
-        ratio=round(alarm.ratio, 3),
-        cause=alarm.cause,
-        since=alarm.since,
-        evidence=tuple(alarm.evidence),
-    )

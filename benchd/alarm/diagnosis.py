@@ -2,8 +2,9 @@
 
 The rules are tried in order, and the first that fits wins. Causes come before their effects: a
 throttled GPU or a full KV cache also makes a queue grow, so those rules come before the ones for
-queueing. The later rules depend on the signal, because only TTFT includes the queue, the prefill
-and the network. Each rule also names the measurements to show as evidence.
+queueing. TPOT includes neither the prefill nor the network, so it skips their rules. The server's
+own metrics are asked before the diagnostic requests, which stand in for them. Each rule also
+names the measurements to show as evidence.
 
 The constants below are the rules' thresholds. A `_RATIO` applies to the current value divided by
 the healthy one, and a `_RISE` or `_DROP` to their difference. A measurement that is missing on
@@ -15,10 +16,13 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from benchd.core.signals import SIGNALS, TPOT, SignalName
+from benchd.core.signals import DURATION, TPOT, TTFT, AlarmSignalName
 from benchd.core.units import format_duration
 
-UNKNOWN_CAUSE = "unknown"
+UNKNOWN_CAUSE, CONTENTION = "unknown", "contention"
+
+HUNG_TIME_SHARE = 0.5
+WORKING_THROUGHPUT_RATIO = 0.5  # a server that still generates this much is overloaded, not hung
 
 # The GPU.
 THROTTLED_SHARE_RISE, THROTTLED_CLOCK_RATIO, NORMAL_CLOCK_RATIO = 0.3, 0.85, 0.9
@@ -27,12 +31,18 @@ LOWER_POWER_LIMIT_RATIO, POWER_LIMITED_TPOT_RATIO = 0.95, 1.1
 PREEMPTIONS_RISE, PREEMPTIONS_RATIO = 0.05, 3
 FULL_CACHE_USAGE, CACHE_USAGE_RISE = 0.9, 0.1
 CACHE_HIT_DROP = 0.3
+REPEATED_RISE, UNCACHED_REPEATED = 0.25, 0.8  # the repeated prompt's time over the long one's
 # The load and the queue.
 MORE_LOAD_THROUGHPUT_RATIO, SAME_LOAD_THROUGHPUT_RATIO, MORE_LOAD_RUNNING_RISE = 1.3, 1.1, 0.5
 QUEUE_RISE, QUEUE_RATIO = 0.3, 1.5
 SLOWER_DECODE_RATIO = 1.2
+# A wait adds the same time to every prompt, so it slows a minimal one by a larger ratio.
+WAITING_RATIO = 1.35
+# Two figures have slowed together if each ratio's logarithm is at least this share of the other's.
+TOGETHER_SHARE = 0.5
+LEAST_LOG_RATIO = 0.1  # a smaller slowdown is no evidence
 # The network, as shares of the rise in the TTFT that benchd measures.
-MAX_SERVER_SHARE, MIN_CONNECT_SHARE = 0.25, 0.5
+MAX_SERVER_SHARE, MIN_NETWORK_SHARE = 0.25, 0.5
 
 _MIN_DIVISOR = 1e-12  # a rise from zero is a very large ratio
 
@@ -40,6 +50,13 @@ _NUMBER, _PERCENT = "{:.1f}".format, "{:.0%}".format
 # For each measurement that is shown as evidence: its label, and how to format its value.
 _LABELS: dict[str, tuple[str, Callable[[float], str]]] = {
     TPOT.name: (f"mean {TPOT.label}", format_duration),
+    TTFT.name: (f"mean {TTFT.label}", format_duration),
+    "timed_out": ("share of waiting time spent on requests that timed out", _PERCENT),
+    "round_trip": ("a round trip with no generation", format_duration),
+    "minimal": ("the server's time for a minimal prompt", format_duration),
+    "long_prefill": ("prefill per token of a long prompt", format_duration),
+    "repeated": ("the server's time for a repeated prompt", format_duration),
+    "repeated_share": ("a repeated prompt's time as a share of a new one's", _PERCENT),
     "connect": ("time to connect", format_duration),
     "cached": ("share of prompt tokens found in the prefix cache", _PERCENT),
     "hit_ratio": ("the server's prefix cache hit rate", _PERCENT),
@@ -82,22 +99,52 @@ class _Comparison:
             return math.nan
         return self.current[name] / max(self._healthy[name], _MIN_DIVISOR)
 
+    def log_ratio(self, name: str) -> float:
+        ratio = self.ratio(name)
+        return math.log(max(ratio, _MIN_DIVISOR)) if not math.isnan(ratio) else ratio
+
+    def first_known(self, *names: str) -> str:
+        return next((name for name in names if self.is_known(name)), names[-1])
+
     def describe(self, name: str) -> str:
         label, show = _LABELS[name]
         return f"{label}: {show(self.current[name])}, usually {show(self._healthy[name])}"
 
 
 def diagnose(
-    signal: SignalName, healthy: Mapping[str, float], current: Mapping[str, float]
+    signal: AlarmSignalName,
+    healthy: Mapping[str, float],
+    current: Mapping[str, float],
+    ratio: float,
+    after_change: bool,
 ) -> tuple[str, list[str]]:
-    """The likely cause of an alarm on this signal, and the evidence for it in words."""
+    """The likely cause of an alarm on this signal, and the evidence for it in words.
+
+    `ratio` is the alarm's, and `after_change` says whether the slowdown began with a restart or
+    another change of the server.
+    """
     change = _Comparison(healthy, current)
-    signal_rules = _ttft_cause if SIGNALS[signal].includes_queueing else _tpot_cause
-    cause, shown = _gpu_cause(change) or _kv_cache_cause(change) or signal_rules(change)
+    contention = None if after_change else _contention(change, ratio)
+    signal_rules = _tpot_cause if signal == TPOT.name else _ttft_cause
+    cause, shown = (
+        _hang(change)
+        or _gpu_cause(change)
+        or _kv_cache_cause(change)
+        or signal_rules(change, contention)
+    )
     evidence = [change.describe(name) for name in shown if change.is_known(name)]
-    if cause == UNKNOWN_CAUSE and not change.is_known("waiting"):
-        evidence.append("benchd has no readings of the server's queue to compare")
+    if cause == UNKNOWN_CAUSE and not (change.is_known("waiting") or change.is_known("minimal")):
+        evidence.append(
+            "benchd has neither the server's metrics nor diagnostic requests to compare"
+        )
     return cause, evidence
+
+
+def _hang(change: _Comparison) -> _Match | None:
+    is_working = change.ratio("throughput") > WORKING_THROUGHPUT_RATIO and _queue_grew(change)
+    if change.current.get("timed_out", 0) > HUNG_TIME_SHARE and not is_working:
+        return _Match("hung", ["timed_out", "round_trip", "connect", "throughput"])
+    return None
 
 
 def _gpu_cause(change: _Comparison) -> _Match | None:
@@ -128,44 +175,99 @@ def _kv_cache_cause(change: _Comparison) -> _Match | None:
     return None
 
 
-def _ttft_cause(change: _Comparison) -> _Match:
-    if _prefix_cache_is_cold(change):
-        return _Match("cold_cache", ["cached", "hit_ratio"])
+def _ttft_cause(change: _Comparison, contention: _Match | None) -> _Match:
+    """Also for the duration and for prefill, which include what TTFT does."""
+    latency = change.first_known(TTFT.name, DURATION.name)
+    decode_shares_it = change.log_ratio("tpot") > TOGETHER_SHARE * change.log_ratio(latency)
+    if _prefix_cache_is_cold(change, decode_shares_it):
+        return _Match("cold_cache", ["cached", "hit_ratio", "repeated_share"])
+    if _network_is_slower(change, latency) and not decode_shares_it:
+        return _Match("network", ["round_trip", "connect", "minimal", "server_ttft", "waiting"])
     decode_is_slower = change.ratio("tpot") > SLOWER_DECODE_RATIO
-    queue_grew = change.rise("waiting") > QUEUE_RISE and change.ratio("waiting") > QUEUE_RATIO
-    if queue_grew and decode_is_slower and _load_is_unchanged(change):
+    if _queue_grew(change) and decode_is_slower and _load_is_unchanged(change):
         return _Match("slower_decode", ["tpot", "throughput", "waiting"])
-    if queue_grew or _load_has_risen(change):
+    if _queue_grew(change) or _load_has_risen(change):
         return _Match("queueing", ["waiting", "running", "throughput", "tpot"])
-    if _delay_is_outside_server(change) and not decode_is_slower:
+    if _delay_is_outside_server(change, latency) and not decode_is_slower:
         return _Match("network", ["server_ttft", "prefill", "connect", "waiting"])
+    if _requests_wait(change):
+        return _Match("queueing", ["minimal", "repeated", "long_prefill", "running", "tpot"])
+    if contention:
+        return contention
+    if change.log_ratio("long_prefill") > TOGETHER_SHARE * max(
+        change.log_ratio(latency), LEAST_LOG_RATIO
+    ):
+        return _Match("slower_prefill", ["long_prefill", "minimal", "waiting", "tpot"])
+    if latency == DURATION.name and change.rise("minimal") < MAX_SERVER_SHARE * change.rise(
+        latency
+    ):
+        return _Match("slower_decode", ["minimal", "long_prefill"])  # all that is left of it
     server_reports_timing = change.is_known("prefill") or change.is_known("server_ttft")
     if change.is_known("waiting") and server_reports_timing:
         return _Match("slower_prefill", ["prefill", "server_ttft", "waiting", "running", "tpot"])
-    return _Match(UNKNOWN_CAUSE, ["tpot", "connect", "waiting"])
+    return _Match(UNKNOWN_CAUSE, ["minimal", "long_prefill", "tpot", "connect", "waiting"])
 
 
-def _tpot_cause(change: _Comparison) -> _Match:
+def _tpot_cause(change: _Comparison, contention: _Match | None) -> _Match:
     if _load_has_risen(change):
         return _Match("queueing", ["running", "waiting", "throughput"])
-    return _Match("slower_decode", ["tpot", "running", "throughput"])
+    if _requests_wait(change):
+        return _Match("queueing", ["minimal", "repeated", "long_prefill", "running", "tpot"])
+    slower_decode = _Match("slower_decode", ["tpot", "long_prefill", "running", "throughput"])
+    return contention or slower_decode
 
 
-def _prefix_cache_is_cold(change: _Comparison) -> bool:
-    if change.is_known("cached"):
-        return change.rise("cached") < -CACHE_HIT_DROP
-    # The server's hit rate covers all its clients, so it counts only if the probe has a prefix.
-    return "has_prefix" in change.current and change.rise("hit_ratio") < -CACHE_HIT_DROP
+def _contention(change: _Comparison, alarm_ratio: float) -> _Match | None:
+    prefill = change.first_known("long_prefill", TTFT.name)
+    both = change.log_ratio(prefill), change.log_ratio("tpot")
+    least = TOGETHER_SHARE * max(math.log(alarm_ratio), LEAST_LOG_RATIO, *both)
+    if all(log_ratio > least for log_ratio in both):
+        return _Match(CONTENTION, [prefill, "tpot", "waiting"])
+    return None
 
 
-def _delay_is_outside_server(change: _Comparison) -> bool:
-    extra_seconds = change.rise("ttft")
-    if change.rise("connect") > MIN_CONNECT_SHARE * extra_seconds:
+def _prefix_cache_is_cold(change: _Comparison, decode_shares_it: bool) -> bool:
+    if change.rise("cached") < -CACHE_HIT_DROP:
         return True
+    # The server's hit rate covers all its clients, so it counts only if the probe has a prefix.
+    has_prefix = "has_prefix" in change.current and not change.is_known("cached")
+    if has_prefix and change.rise("hit_ratio") < -CACHE_HIT_DROP and not _load_has_risen(change):
+        return True
+    # A wait before every request also makes the two prompts' times more alike.
+    is_repeat_slow = (
+        change.rise("repeated_share") > REPEATED_RISE
+        and change.current["repeated_share"] > UNCACHED_REPEATED
+    )
+    return is_repeat_slow and not (decode_shares_it or _queue_grew(change))
+
+
+def _network_is_slower(change: _Comparison, latency: str) -> bool:
+    extra_seconds = change.rise(latency)
+    rises = change.rise("round_trip"), change.rise("connect")
+    return any(rise > MIN_NETWORK_SHARE * extra_seconds > 0 for rise in rises)
+
+
+def _delay_is_outside_server(change: _Comparison, latency: str) -> bool:
+    if change.log_ratio("long_prefill") > TOGETHER_SHARE * change.log_ratio(latency):
+        return False
+    if change.rise("minimal") < MAX_SERVER_SHARE * change.rise(latency):
+        return False  # whatever delayed every request would delay the minimal prompt too
     # The server's means cover all its clients, so only a rise far under benchd's rules it out.
     if change.is_known("server_ttft"):
-        return change.rise("server_ttft") < MAX_SERVER_SHARE * extra_seconds
-    return change.ratio("prefill") < 1 + MAX_SERVER_SHARE * (change.ratio("ttft") - 1)
+        return change.rise("server_ttft") < MAX_SERVER_SHARE * change.rise(latency)
+    return change.ratio("prefill") < 1 + MAX_SERVER_SHARE * (change.ratio(latency) - 1)
+
+
+def _requests_wait(change: _Comparison) -> bool:
+    """What the diagnostic requests say of a queue. The server's own metrics overrule them."""
+    if change.rise("running") + change.rise("waiting") < MORE_LOAD_RUNNING_RISE:
+        return False
+    least = WAITING_RATIO * max(1.0, change.ratio("long_prefill"))
+    return change.ratio("minimal") > least or change.ratio("repeated") > least
+
+
+def _queue_grew(change: _Comparison) -> bool:
+    return change.rise("waiting") > QUEUE_RISE and change.ratio("waiting") > QUEUE_RATIO
 
 
 def _load_has_risen(change: _Comparison) -> bool:

@@ -1,46 +1,55 @@
 """Collects the measurements from which `diagnosis` names a cause.
 
-They come from the probe's requests, the server's own metrics and its GPUs. Each is kept as the sum
-of its numerators and the sum of its denominators, such as cached tokens and prompt tokens, so that
-blocks can be added together. A gauge has a denominator of 1, which makes its ratio a mean.
+They come from the probe's requests, the diagnostic requests, the server's own metrics and its GPUs.
+Each is kept as the sum of its numerators and the sum of its denominators, such as cached tokens and
+prompt tokens, so that blocks can be added together. A gauge has a denominator of 1, which makes its
+ratio a mean.
 
-The current value of a measurement covers the last CURRENT_BLOCKS blocks. Its healthy value covers
-blocks that were followed by HELD_BLOCKS more with no alarm, so that the start of a regression stays
-out of it. After MAX_HEALTHY_BLOCKS the healthy values are fixed, as the baseline's level is.
+The current value of a measurement covers those of the last CURRENT_BLOCKS blocks that came after
+the alarm's onset. Its healthy value covers blocks that were followed by HELD_BLOCKS more with no
+alarm, so that the start of a regression stays out of it. After MAX_HEALTHY_BLOCKS a healthy value
+is fixed, as the baseline's level is.
 
 The names of the measurements are stored in the state file, so they must not change.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
-from benchd.core.record import Record
+from benchd.core.diagnostic import Diagnostic
+from benchd.core.record import Outcome, Record
 from benchd.core.samples import GpuState, ServerState, counter_increase
-from benchd.core.signals import judged_signals
+from benchd.core.signals import SIGNALS
 
-CURRENT_BLOCKS = 6  # the shortest window that raises an alarm has at least this many slow blocks
-HELD_BLOCKS = 2 * CURRENT_BLOCKS
+CURRENT_BLOCKS, HELD_BLOCKS = 8, 12
 MAX_HEALTHY_BLOCKS = 5760  # a day of 15-second blocks
 
 Measurement = tuple[str, float, float]  # a name, a numerator and a denominator
 Sums = dict[str, tuple[float, float]]  # for each name, the sums of numerators and of denominators
 
-_STREAM_SIGNALS = judged_signals(stream=True)
+
+class EvidenceBlock(Struct):
+    """The measurements of one block."""
+
+    start: float = 0.0
+    sums: Sums = {}
 
 
 class HealthyEvidence(Struct):
     """A workload's measurements, summed over the time in which it was healthy."""
 
     sums: Sums = {}
-    blocks: int = 0
+    blocks: dict[str, int] = {}  # how many blocks had each measurement
 
     def add_block(self, block: Sums) -> None:
-        """Once the values are fixed, only a measurement that was not seen before is added."""
-        self.blocks += 1
-        if self.blocks > MAX_HEALTHY_BLOCKS:
-            block = {name: pair for name, pair in block.items() if name not in self.sums}
-        _add(self.sums, _measurements(block))
+        if block.get("timed_out", (0, 0))[0]:
+            return
+        for name, (numerator, denominator) in block.items():
+            if (count := self.blocks.get(name, 0)) < MAX_HEALTHY_BLOCKS:
+                self.blocks[name] = count + 1
+                _add(self.sums, [(name, numerator, denominator)])
 
     def values(self) -> dict[str, float]:
         """The healthy value of each measurement."""
@@ -48,42 +57,74 @@ class HealthyEvidence(Struct):
 
 
 class RecentEvidence(Struct):
-    """A probe's measurements in the open block, and in each of the last closed blocks."""
+    """A probe's measurements in each of its last blocks. The last block is still open."""
 
-    open_sums: Sums = {}
-    closed_sums: list[Sums] = []
+    blocks: list[EvidenceBlock]
 
     def add(self, measurements: Iterable[Measurement]) -> None:
-        _add(self.open_sums, measurements)
+        _add(self.blocks[-1].sums, measurements)
 
-    def close_block(self, healthy_evidence: HealthyEvidence, is_healthy: bool) -> None:
-        """Passes on a block that was held long enough, or drops the held blocks in an alarm."""
-        self.closed_sums.append(self.open_sums)
-        self.open_sums = {}
-        if not is_healthy:
-            del self.closed_sums[:-CURRENT_BLOCKS]
-        elif len(self.closed_sums) > HELD_BLOCKS:
-            healthy_evidence.add_block(self.closed_sums.pop(0))
+    def close_block(self, now: float, healthy_evidence: HealthyEvidence | None) -> None:
+        """Passes on a block that was held long enough, if it is given where to."""
+        self.blocks.append(EvidenceBlock(round(now, 3)))
+        if healthy_evidence is None:
+            del self.blocks[: -CURRENT_BLOCKS - 1]
+        elif len(self.blocks) > HELD_BLOCKS + 1:
+            healthy_evidence.add_block(self.blocks.pop(0).sums)
 
-    def values(self) -> dict[str, float]:
-        """The current value of each measurement."""
+    def discard(self) -> None:
+        """Keeps the closed blocks out of the healthy values."""
+        del self.blocks[:-1]
+
+    def load(self) -> float | None:
+        """The logarithm of one plus the server's running and waiting requests in the last block."""
+        gauges = _ratios(self.blocks[-2].sums) if len(self.blocks) > 1 else {}
+        if "running" not in gauges:
+            return None
+        return math.log1p(max(0.0, gauges["running"] + gauges.get("waiting", 0.0)))
+
+    def since(self, onset: float) -> tuple[dict[str, float], float]:
+        """The current value of each measurement, and the time from which they were measured."""
+        last = self.blocks[-CURRENT_BLOCKS - 1 :]
+        # The block in which the slowdown began is partly healthy.
+        blocks = [block for block in last if block.start > onset + 1] or last[-2:]
         sums: Sums = {}
-        for block in self.closed_sums[-CURRENT_BLOCKS:]:
-            _add(sums, _measurements(block))
-        return _ratios(sums)
+        for block in blocks:
+            _add(sums, ((name, *pair) for name, pair in block.sums.items()))
+        return _ratios(sums), blocks[0].start
 
 
 def request_measurements(record: Record) -> Iterator[Measurement]:
-    """What one streamed request shows."""
-    for signal in _STREAM_SIGNALS:
-        if (seconds := signal.read(record)) is not None:
-            yield signal.name, seconds, 1
+    """What one request that succeeded or timed out shows."""
+    for name, signal in SIGNALS.items():
+        if (seconds := getattr(record, signal.field)) is not None:
+            yield name, seconds, 1
+    if waited := record.duration_seconds or record.ttft_seconds:
+        yield "timed_out", waited if record.outcome is Outcome.TIMEOUT else 0.0, waited
+    elif record.outcome is Outcome.TIMEOUT:
+        yield "timed_out", 1, 1
     if record.connect_seconds is not None:
         yield "connect", record.connect_seconds, 1
     if record.cached_tokens is not None and record.input_tokens:
         yield "cached", record.cached_tokens, record.input_tokens
     if record.prefix_tokens:
         yield "has_prefix", 1, 1
+
+
+def diagnostic_measurements(diagnostic: Diagnostic) -> Iterator[Measurement]:
+    """What one round of diagnostic requests shows."""
+    round_trip, minimal = diagnostic.round_trip_seconds, diagnostic.minimal_seconds
+    if round_trip is not None:
+        yield "round_trip", round_trip, 1
+    if minimal is not None:
+        yield "minimal", minimal - (round_trip or 0.0), 1
+    # Sums of differences, in which a queue's noise cancels out.
+    if (extra := diagnostic.extra_seconds) is not None and diagnostic.extra_tokens:
+        yield "long_prefill", extra, diagnostic.extra_tokens
+        if diagnostic.repeated_seconds is not None and diagnostic.long_seconds:
+            repeated = diagnostic.repeated_seconds - (round_trip or 0.0)
+            yield "repeated", repeated, 1
+            yield "repeated_share", repeated, diagnostic.long_seconds - (round_trip or 0.0)
 
 
 def server_measurements(
@@ -118,11 +159,6 @@ def gpu_measurements(gpu: GpuState) -> Iterator[Measurement]:
             yield "throttled", bool(gpu.throttled), 1
         if gpu.sm_clock_hertz:
             yield "clock", gpu.sm_clock_hertz, 1
-
-
-def _measurements(sums: Sums) -> Iterator[Measurement]:
-    for name, (numerator, denominator) in sums.items():
-        yield name, numerator, denominator
 
 
 def _add(sums: Sums, measurements: Iterable[Measurement]) -> None:

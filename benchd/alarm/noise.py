@@ -1,4 +1,4 @@
-"""Learns a block statistic's healthy level, and how far its mean over a window strays from it.
+"""Learns how far the mean of a block statistic over a window strays on a healthy server.
 
 A "span" is the length of a window, in blocks. Blocks are correlated, so the variance of a window's
 mean cannot be derived from that of single blocks. It is measured for each of SPANS, as the Allan
@@ -7,13 +7,14 @@ variance about a fixed level, it does not grow when latency creeps up, so a cree
 own threshold. Each estimate is a running mean with a memory of MEMORY_BLOCKS.
 
 A young baseline has seen few long windows. Each span's estimate is therefore blended with an
-extrapolation from the two shorter spans, which has the weight of PRIOR_WINDOWS separate windows.
+extrapolation from the shorter spans, which has the weight of PRIOR_WINDOWS windows.
 
 The Allan variance misses drift that is slower than a window, such as a daily cycle. The drift's
 variance is estimated as the total variance of DRIFT_SPAN means less their Allan variance.
 
-A window's threshold is THRESHOLD_SIGMAS standard deviations above the level, plus an allowance of
-DRIFT_SIGMAS standard deviations of the drift, which is capped at MAX_DRIFT.
+A statistic is a value less a control times a weight, which is called regression adjustment. The
+model keeps the second moments of the value and the control, so it can give both the weight and the
+noise that is left. Without a control, the control is always zero.
 """
 
 import math
@@ -21,16 +22,21 @@ import math
 from msgspec import Struct, field
 
 SPANS = (1, 2, 4, 8, 16, 32, 64, 128)
-HISTORY_BLOCKS = 2 * SPANS[-1]  # two adjacent windows of the longest span
 MEMORY_BLOCKS = 40_000  # about a week of 15-second blocks
-PRIOR_WINDOWS = 8
-THRESHOLD_SIGMAS = 5.0
-DRIFT_SPAN, DRIFT_SIGMAS, MAX_DRIFT = 8, 1.5, 0.2
-# Doubling the span halves the variance if blocks are independent, and at worst leaves it as it is.
-MIN_VARIANCE_RATIO, MAX_VARIANCE_RATIO = 0.5, 1.0
+PRIOR_WINDOWS, INDEPENDENT_PRIOR_WINDOWS = 12, 32
+RARE_SPAN = 64  # so few windows this long are seen that a low variance is taken to be luck
+DRIFT_SPAN = 8
+INDEPENDENT_RATIO = 0.5  # doubling the span halves the variance if blocks are independent
+CHANCE_PERSISTENCE = 2.0  # divided by the square root of the blocks, about two standard errors
+WEIGHT_SPANS = (2, 4, 8, 16)  # single blocks hold mostly each figure's own noise
+MAX_CONTROL_WEIGHT = 1.25  # a host or a load slows two figures by about the same ratio
+CONTROL_SIGMAS = 3.0  # how sure it must be that the value and the control are correlated
+WANDER_SPANS = (2, 4, 8)
+
+Pair = tuple[float, float]  # a value and its control
 
 
-class RunningMean(Struct):
+class RunningMean(Struct, gc=False):
     """A mean that is updated one value at a time. `weight` is the number of values in it."""
 
     value: float = 0.0
@@ -42,72 +48,141 @@ class RunningMean(Struct):
         self.value += (value - self.value) / self.weight
 
 
-class NoiseModel(Struct):
-    """The healthy level of one block statistic, and its variance over each span."""
+class Moments(Struct, gc=False):
+    """The running mean squares of a value and of its control, and their mean product."""
 
-    level: RunningMean
-    allan_variances: list[RunningMean] = field(
-        default_factory=lambda: [RunningMean() for _ in SPANS]
-    )
-    total_variance: RunningMean = field(default_factory=RunningMean)  # of DRIFT_SPAN means
+    value: float = 0.0
+    product: float = 0.0
+    control: float = 0.0
+    count: float = 0.0
 
-    def set_level(self, level: RunningMean) -> None:
-        """Replaces the level and keeps the variances."""
-        self.level = level
-
-    def learn_level(self, value: float) -> None:
-        self.level.add(value)
-
-    def learn_noise(self, history: list[float]) -> None:
-        """Updates each Allan variance from the two adjacent windows at the end of `history`."""
-        for span, variance in zip(SPANS, self.allan_variances, strict=True):
-            if len(history) >= 2 * span:
-                later, earlier = history[-span:], history[-2 * span : -span]
-                difference = (sum(later) - sum(earlier)) / span
-                variance.add(difference * difference / 2, MEMORY_BLOCKS)
-
-    def learn_drift(self, history: list[float]) -> None:
-        """Updates the total variance from the window at the end of `history`."""
-        if len(history) >= DRIFT_SPAN:
-            window_mean = sum(history[-DRIFT_SPAN:]) / DRIFT_SPAN
-            self.total_variance.add((window_mean - self.level.value) ** 2)
+    def add(self, value: float, control: float, share: float, max_count: float = math.inf) -> None:
+        """The pair counts as `share` of an observation."""
+        self.count = min(self.count + share, max_count)
+        weight = share / self.count
+        self.value += weight * (value * value - self.value)
+        self.product += weight * (value * control - self.product)
+        self.control += weight * (control * control - self.control)
 
     @property
-    def block_sigma(self) -> float:
-        """The standard deviation of a single block."""
-        return math.sqrt(self.allan_variances[0].value)
+    def correlation(self) -> float:
+        scale = math.sqrt(self.value * self.control)
+        return self.product / scale if scale else 0.0
 
-    def sigmas(self) -> dict[int, float]:
+    def variance(self, control_weight: float) -> float:
+        """Of the value less `control_weight` times the control."""
+        explained = control_weight * (2 * self.product - control_weight * self.control)
+        return max(0.0, self.value - explained)
+
+
+class LastWindows(Struct):
+    """The last few means of 1, 2, 4 ... consecutive blocks that one replica added to a model."""
+
+    means: list[list[Pair]] = []
+    blocks: int = 0
+
+    def add(self, pair: Pair) -> list[tuple[int, Pair, Pair | None]]:
+        """Each window that ends with this block: its index in SPANS, its mean and the one before.
+
+        A window is made of two halves, and one ends with each new half, so windows overlap by half.
+        """
+        self.blocks += 1
+        previous = self.means[0][-1] if self.means else None
+        ended: list[tuple[int, Pair, Pair | None]] = [(0, pair, previous)]
+        for index, span in enumerate(SPANS[1:]):
+            if index == len(self.means):
+                self.means.append([])
+            halves = self.means[index] = [*self.means[index][-3:], pair]
+            if len(halves) < 2:
+                break
+            pair = _midpoint(*halves[-2:])
+            ended.append((index + 1, pair, _midpoint(*halves[:2]) if len(halves) == 4 else None))
+            if self.blocks % span:
+                break
+        return ended
+
+
+class NoiseModel(Struct):
+    """The variance of one statistic over each span."""
+
+    allan: list[Moments] = field(default_factory=lambda: [Moments() for _ in SPANS])
+    total: Moments = field(default_factory=Moments)  # of DRIFT_SPAN means, about the level
+
+    @property
+    def blocks(self) -> float:
+        """About how many blocks it has learned from."""
+        return self.allan[0].count + 1
+
+    def learn(self, pair: Pair, windows: LastWindows, level: Pair | None) -> None:
+        """Learns the drift too, if it is given the level."""
+        for index, mean, previous in windows.add(pair):
+            span = SPANS[index]
+            share = 0.5 if index else 1.0  # overlapping windows are not separate evidence
+            if previous is not None:
+                value, control = mean[0] - previous[0], mean[1] - previous[1]
+                step = value / math.sqrt(2), control / math.sqrt(2)
+                self.allan[index].add(*step, share, MEMORY_BLOCKS / span)
+            if level and span == DRIFT_SPAN:
+                self.total.add(mean[0] - level[0], mean[1] - level[1], share)
+
+    def control_weight(self) -> float:
+        """The slope of the value on its control, or 0 if chance could explain their correlation.
+
+        The control has noise of its own, which flattens a least-squares slope. A large change of
+        the host's speed would then be only partly removed. So the slope is the ratio of the two
+        standard deviations, which is called reduced major axis regression.
+        """
+        counts = sum(moments.count for moments in self.allan)
+        evidence = sum(moments.correlation * moments.count for moments in self.allan)
+        if evidence <= CONTROL_SIGMAS * math.sqrt(counts):
+            return 0.0
+        pooled = [self.total, *(self.allan[SPANS.index(span)] for span in WEIGHT_SPANS)]
+        control = sum(moments.control for moments in pooled)
+        value = sum(moments.value for moments in pooled)
+        return min(math.sqrt(value / control), MAX_CONTROL_WEIGHT) if control else 0.0
+
+    def sigmas(self, control_weight: float) -> dict[int, float]:
         """The standard deviation of a window's mean, for each span."""
         variances: list[float] = []
-        for span, measured in zip(SPANS, self.allan_variances, strict=True):
-            prior = _extrapolate(variances) if variances else measured.value
-            windows = measured.weight / span  # overlapping windows are not separate evidence
-            variances.append(
-                (windows * measured.value + PRIOR_WINDOWS * prior) / (windows + PRIOR_WINDOWS)
-            )
+        persistence = self.persistence(control_weight)
+        prior_windows = PRIOR_WINDOWS if persistence > 1 else INDEPENDENT_PRIOR_WINDOWS
+        for span, moments in zip(SPANS, self.allan, strict=True):
+            measured = moments.variance(control_weight)
+            prior = _extrapolate(variances, persistence) if variances else measured
+            blend = moments.count * measured + prior_windows * prior
+            least = INDEPENDENT_RATIO * variances[-1] if span >= RARE_SPAN else 0.0
+            variances.append(max(blend / (moments.count + prior_windows), least))
         return {span: math.sqrt(variance) for span, variance in zip(SPANS, variances, strict=True)}
 
-    def thresholds(self, safety_factor: float) -> dict[int, float]:
-        """For each span, the excess over the level that a healthy window's mean stays under.
+    def persistence(self, control_weight: float) -> float:
+        """1 if consecutive blocks are independent, and up to 2 the more alike they are."""
+        single, double = (moments.variance(control_weight) for moments in self.allan[:2])
+        chance = CHANCE_PERSISTENCE / math.sqrt(self.blocks)
+        return min(max(2 * double / single - chance, 1.0), 2.0) if single else 1.0
 
-        `safety_factor` widens the standard deviations, for when they come from few blocks.
-        """
-        allan_variance = self.allan_variances[SPANS.index(DRIFT_SPAN)].value
-        drift_variance = max(0.0, self.total_variance.value - allan_variance)
-        # Drift such as a daily cycle is bounded, so it needs fewer sigmas than random noise.
-        drift = min(DRIFT_SIGMAS * math.sqrt(drift_variance), MAX_DRIFT)
-        thresholds = {}
-        for span, sigma in self.sigmas().items():
-            # The level is itself an estimate, whose error adds to that of the window.
-            level_error = math.sqrt(1 + span / self.level.weight)
-            thresholds[span] = drift + THRESHOLD_SIGMAS * safety_factor * sigma * level_error
-        return thresholds
+    def drift_sigma(self, control_weight: float) -> float:
+        """What chance could explain of it, about one standard error, is left out."""
+        allan = self.allan[SPANS.index(DRIFT_SPAN)].variance(control_weight)
+        chance = 1 + 1 / math.sqrt(max(self.total.count, 1))
+        return math.sqrt(max(0.0, self.total.variance(control_weight) - chance * allan))
+
+    def shared_wander(self) -> float:
+        """The standard deviation, over a minute or two, of what moves the value and its control
+        together and does not average out as independent noise does."""
+        white = self.allan[0].product
+        lasting = [self.allan[SPANS.index(span)].product - white / span for span in WANDER_SPANS]
+        return math.sqrt(max(0.0, self.control_weight() * sum(lasting) / len(lasting)))
 
 
-def _extrapolate(variances: list[float]) -> float:
-    """The next span's variance, if it falls by the same ratio as at the last doubling."""
-    if len(variances) < 2 or not variances[-2]:
-        return variances[-1]
-    ratio = variances[-1] / variances[-2]
-    return variances[-1] * min(MAX_VARIANCE_RATIO, max(MIN_VARIANCE_RATIO, ratio))
+def _midpoint(first: Pair, second: Pair) -> Pair:
+    return (first[0] + second[0]) / 2, (first[1] + second[1]) / 2
+
+
+def _extrapolate(variances: list[float], persistence: float) -> float:
+    """The next span's variance. It falls as it did over the last two doublings, or as it did over
+    the first, which is measured best, if that is faster."""
+    if len(variances) < 2 or not all(variances):
+        return variances[-1] * persistence / 2
+    last = variances[-3:]
+    ratio: float = (last[-1] / last[0]) ** (1 / (len(last) - 1))
+    return variances[-1] * max(INDEPENDENT_RATIO, min(ratio, persistence / 2))

@@ -1,6 +1,7 @@
 """Names the changes of a server that an alarm may have followed."""
 
 RESTART = "the restart"
+OUTAGE = "the outage"  # without the server's metrics, this is all that a restart shows
 
 ServerIdentity = tuple[str, str]  # the model and the version
 
@@ -16,6 +17,6 @@ def identity_change(before: ServerIdentity | None, after: ServerIdentity | None)
 def most_specific(changes: list[str]) -> str | None:
     """The last new model or version, which says more than the restart that comes with it."""
     for change in reversed(changes):
-        if change != RESTART:
+        if change not in (RESTART, OUTAGE):
             return change
-    return RESTART if changes else None
+    return next((change for change in (RESTART, OUTAGE) if change in changes), None)

@@ -1,60 +1,48 @@
 """Judges one signal of one probe: raises and clears its alarm, and feeds its baseline.
 
-A block's "excess" is its typical log latency, or its tail share, less the baseline's level. A
-"span" is the length of a window, in blocks. After each block, one of three things happens.
+The alarm is active while any of the signal's statistics has a regression (see shift.py). It cannot
+clear while more requests fail than before its onset, since the slow ones may have become errors.
 
-Raising. An alarm is raised when the mean excess over the last window of any span is above that
-span's threshold. Each block is first clipped to CLIP_FACTOR times the threshold (or CLIP_SIGMAS
-standard deviations, if that is more), so a spike has to fill most of a window. Spikes that are each
-too brief raise an intermittent alarm once they fill SPIKE_SHARE of SPIKE_SPAN blocks. The onset is
-the most likely start of a step of the measured size, found with a cumulative sum (CUSUM).
-
-Clearing. An alarm clears when a window's mean excess is under 1 / CLEAR_DIVISOR of the alarm's, and
-under CLEAR_THRESHOLD_SHARE of the threshold. That hysteresis keeps a mild regression from flapping.
-The window is SUSTAINED_SPAN, or a shorter one of CLEARING_SPANS if noise cannot explain the drop.
-Given hours of tries, noise alone would clear a mild alarm. So one that is repeated, or older than
-LONG_ALARM_SECONDS, needs a window long enough for the drop to be CONFIDENT_SIGMAS deep.
-
-Feeding. With no alarm, a block is added to the baseline after a delay that gives a regression in it
-time to show. The delay grows with the baseline's age, up to MAX_DELAY_BLOCKS. Blocks are not added
-while the server is clearly faster, because a quiet period would lower the baseline.
+With no alarm, a block is added to the baseline after a delay that gives a regression in it time to
+show. The delay grows with the baseline's age, up to MAX_DELAY_BLOCKS.
 """
 
+import itertools
 import math
 import statistics
+from collections.abc import Sequence
 
 from msgspec import Struct, field
 
 from benchd.alarm.active_alarm import Alarm
-from benchd.alarm.baseline import (
-    LONGEST_SPAN,
-    SHORTEST_SPAN,
-    SUSTAINED_SPAN,
-    Baseline,
-    BlockHistory,
-)
-from benchd.alarm.blocks import Block, Observation, RawBlock
-from benchd.alarm.noise import THRESHOLD_SIGMAS, RunningMean
+from benchd.alarm.baseline import Baseline, Windows
+from benchd.alarm.blocks import Block, Observation, RawBlock, learn_overlap_costs
+from benchd.alarm.description import ratio_notes
+from benchd.alarm.learning import healthy_indices
+from benchd.alarm.shift import Shift
+from benchd.alarm.statistic import ADJUSTED, Statistic, pair_of
+from benchd.alarm.statistic_detector import StatisticDetector
+from benchd.alarm.thresholds import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN
+from benchd.core.events import AlarmSettings
 
 KEPT_BLOCKS = LONGEST_SPAN
 KEPT_LEARNING_BLOCKS = 100  # how many stay among the recent blocks once there is a baseline
 LEARNING_BLOCK_REQUESTS = 64  # blocks are stored whole while learning, so they are thinned to this
 
-CLIP_FACTOR, CLIP_SIGMAS = 4 / 3, 2.5
-SPIKE_SPAN, SPIKE_SHARE, MIN_SPIKE_EXCESS = 96, 0.2, math.log(2)
-ONSET_CLIP_FACTOR = 2  # in the search for the onset, a block counts as at most this times the step
+# An alarm cannot clear while the share of failures is over this factor and margin of the usual.
+FAILURE_FACTOR, FAILURE_MARGIN, LEAST_ATTEMPTS = 2, 0.03, 30
+RECOVERING_SHARE = 0.5  # of the slowdown: with the last blocks under this, it may be ending
+SLOW_TAIL_THRESHOLD_FACTOR = (
+    2.0  # a slow tail makes the typical latency noisier than it was learned
+)
 
-CLEARING_SPANS = (SHORTEST_SPAN, 16, SUSTAINED_SPAN)
-SLOW_CLEARING_SPAN = 64
-CLEAR_DIVISOR, CLEAR_THRESHOLD_SHARE = 3, 0.8
-CONFIDENT_SIGMAS = 1.5 * THRESHOLD_SIGMAS
-LONG_ALARM_SECONDS = 6 * 3600.0
-REPEAT_WITHIN_SECONDS = 86_400.0
-RECOVERING_SHARE = 0.75  # of the alarm's mean excess: under this, the server may be recovering
-
-DELAY_AGE_DIVISOR, MAX_DELAY_BLOCKS = 3, 120
+DELAY_AGE_DIVISOR, MAX_DELAY_BLOCKS = 6, 120
 SUSPECT_SIGMAS = 2.5  # a short window this far above the level waits for the longest delay
 MAX_FED_BLOCKS = 2  # after each block, so that a backlog drains gradually
+OUTAGE_TIMEOUT_SHARE, OUTAGE_FAILURE_SHARE = 0.1, 0.5  # a block with more is not learned
+
+# The alarm's ratio is that of the first of these that has a regression.
+_RATIO_ORDER: tuple[Statistic, ...] = ("latency", *ADJUSTED, "tail")
 
 
 class SignalDetector(Struct):
@@ -63,63 +51,134 @@ class SignalDetector(Struct):
     open_block: RawBlock = field(default_factory=RawBlock)
     learning_blocks: list[RawBlock] = []  # collected until there is a baseline
     recent: list[Block] = []
-    eligible_count: int = 0  # how many of the last recent blocks may still raise an alarm
+    statistics: dict[Statistic, StatisticDetector] = {}
     pending_count: int = 0  # how many of the last recent blocks have yet to feed the baseline
-    history: BlockHistory = field(default_factory=BlockHistory)
+    windows: Windows = {}
     alarm: Alarm | None = None
-    cleared_at: float = -REPEAT_WITHIN_SECONDS
+    last_cleared: tuple[float, str] | None = None  # the time and the cause of the last alarm
+    measured_at: float = 0.0  # the time of the last value
+    missed: int = 0  # how many chances to measure it have passed since then
+    blind: bool = False  # it has not been measured for a while
 
-    def add(self, now: float, observation: Observation, block_seconds: float) -> RawBlock | None:
-        """Adds a request. Pass a block that this returns to `learn` or to `judge`."""
-        return self.open_block.add(now, observation, block_seconds)
+    @property
+    def has_values(self) -> bool:
+        return bool(
+            self.alarm or self.recent or self.learning_blocks or self.open_block.observations
+        )
 
-    def learn(self, block: RawBlock, inherited: list[RawBlock], needed: int) -> Baseline | None:
-        """Collects a block, and returns a new baseline once there are `needed` blocks.
+    @property
+    def judged_blocks(self) -> int:
+        """How many of the last blocks were judged since the detector was last reset."""
+        raw = self.statistics.get("latency")
+        return len(raw.excess) if raw else 0
+
+    def add(
+        self, now: float, observation: Observation, timed_out: bool, block_seconds: float
+    ) -> None:
+        self.open_block.add(now, observation, timed_out, block_seconds)
+        self.measured_at, self.missed, self.blind = now, 0, False
+
+    def add_missing_value(self, now: float, blind_after: float, failed: bool = False) -> None:
+        self.missed += 1
+        if self.missed > 1:
+            self.expire(now, blind_after)
+        if failed:
+            self.open_block.add_failure()
+
+    def expire(self, now: float, blind_after: float) -> None:
+        self.blind = self.blind or now - self.measured_at > blind_after
+
+    def resume(self, now: float) -> None:
+        self.measured_at = now
+
+    def close_block(self) -> RawBlock:
+        """Pass the block that this returns to `learn` or to `judge`."""
+        closed, self.open_block = self.open_block, self.open_block.successor()
+        return closed
+
+    def learn(
+        self, block: RawBlock, inherited: list[RawBlock], settings: AlarmSettings
+    ) -> Baseline | None:
+        """Collects a block, and returns a new baseline once there are enough blocks.
 
         `inherited` are earlier blocks from a replica that left before it had finished learning.
         """
         self.learning_blocks[:0] = inherited
         self.learning_blocks.append(block.thinned(LEARNING_BLOCK_REQUESTS))
-        if len(self.learning_blocks) < needed:
+        if len(self.learning_blocks) < settings.learning_blocks:
             return None
-        baseline = Baseline.from_learning(self.learning_blocks, self.history)
-        kept = self.learning_blocks[-KEPT_LEARNING_BLOCKS:]
-        self.recent = [each.summary(baseline.overlap_costs) for each in kept]
-        self.learning_blocks = []
+        raw_blocks = self.learning_blocks
+        healthy = healthy_indices([each.typical() for each in raw_blocks])
+        if not healthy:
+            del self.learning_blocks[0]
+            return None
+        costs = learn_overlap_costs([raw_blocks[index] for index in healthy])
+        blocks = [each.summary(costs) for each in raw_blocks]
+        baseline = Baseline.from_learning([blocks[index] for index in healthy], costs, self.windows)
+        baseline.recompute_thresholds(settings.min_slowdown)
+        self._keep_inherited_regressions(baseline, blocks[:SHORTEST_SPAN])
+        self.recent, self.learning_blocks = blocks[-KEPT_LEARNING_BLOCKS:], []
         return baseline
 
     def judge(self, block: RawBlock, baseline: Baseline, now: float) -> None:
         """Compares a block with the baseline, which may raise or clear the alarm."""
         # There are learning blocks here if another replica finished the shared baseline first.
         for each in (*self.learning_blocks, block):
-            self._judge_block(each.summary(baseline.overlap_costs), baseline, now)
+            self.recent.append(each.summary(baseline.overlap_costs))
+            del self.recent[:-KEPT_BLOCKS]
+            self.pending_count = min(self.pending_count + 1, len(self.recent))
+            self._judge_statistics(baseline)
         self.learning_blocks = []
+        if self.alarm or self._regressions():
+            self._update_alarm(baseline, now)
+
+    def feed(self, baseline: Baseline, block_seconds: float) -> None:
+        """Adds the blocks that have waited long enough to the baseline."""
+        delay = min(max(baseline.age // DELAY_AGE_DIVISOR, SHORTEST_SPAN), MAX_DELAY_BLOCKS)
+        if delay < min(self.pending_count, MAX_DELAY_BLOCKS) and self._looks_slow(baseline):
+            delay = MAX_DELAY_BLOCKS
+        shifted = [name for name, each in self.statistics.items() if each.shift]
+        for _ in range(min(MAX_FED_BLOCKS, self.pending_count - delay)):
+            block = self.recent[-self.pending_count]
+            if not _is_outage(block):
+                baseline.learn(block, self.windows, shifted, block_seconds)
+            self.pending_count -= 1
+
+    def discard_pending(self) -> None:
+        """Keeps the blocks so far out of the baseline, since they may be part of a regression."""
+        self.pending_count, self.windows = 0, {}
 
     def reset(self) -> None:
         """Drops the alarm, and keeps the blocks so far from raising one or feeding the baseline."""
-        self.alarm = None
-        self.eligible_count = self.pending_count = 0
-        self.history = BlockHistory()
+        self.alarm, self.statistics = None, {}
+        self.discard_pending()
 
-    def is_faster(self, baseline: Baseline, span: int) -> bool:
-        """Whether the last window is as far under the baseline as an alarm would be over it."""
-        if self.eligible_count < span:
-            return False
-        if self.recent[-1].log_latency > baseline.latency.level.value:
-            return False
-        gains = [-excess for excess in self._latency_excess(baseline, span)]
-        return _exceeds(gains, baseline.thresholds.latency[span], baseline.latency.block_sigma)
+    def restart_statistic(self, statistic: Statistic) -> None:
+        """For a statistic whose level has moved, so that its excess so far means nothing."""
+        self.statistics.pop(statistic, None)
+        self.discard_pending()
 
-    def eligible_blocks(self, max_blocks: int) -> list[Block]:
-        """The last blocks since the detector was reset."""
-        count = min(self.eligible_count, max_blocks)
-        return self.recent[len(self.recent) - count :]
+    def allowance(self, statistic: Statistic) -> float:
+        """The excess that is usual at this time of day."""
+        return self.statistics[statistic].allowance if statistic in self.statistics else 0.0
 
-    def current_blocks(self) -> list[Block]:
-        """The blocks that show the current latency. In an alarm, none is from before its onset."""
-        if self.alarm is None:
+    def is_unusual(self) -> bool:
+        """Whether the raw latency is away from its level, or is expected to be."""
+        raw = self.statistics.get("latency")
+        return raw is not None and bool(raw.shift or raw.allowance)
+
+    def for_new_workload(self) -> "SignalDetector":
+        """A fresh detector that keeps the alarm and the regressions behind it."""
+        if self.alarm:
+            self.alarm.mark_inherited()
+        kept = {name: StatisticDetector(shift=shift) for name, shift in self._regressions().items()}
+        return SignalDetector(statistics=kept, alarm=self.alarm, measured_at=self.measured_at)
+
+    def current_blocks(self, onset: float | None) -> list[Block]:
+        """The blocks that show the current latency. None is from before `onset`."""
+        if onset is None:
             return self.recent[-SHORTEST_SPAN:]
-        return [block for block in self.recent[-SUSTAINED_SPAN:] if block.start >= self.alarm.onset]
+        return [block for block in self.recent[-SUSTAINED_SPAN:] if block.start >= onset]
 
     def last_block_before(self, time: float) -> float:
         """The start of the last recent block before `time`, or `time` if there is none."""
@@ -128,181 +187,144 @@ class SignalDetector(Struct):
 
     def ratio(self, baseline: Baseline) -> float | None:
         """The current latency divided by the baseline, or None if there are no blocks."""
+        if not self.recent:
+            return None
         if self.alarm:
             return self.alarm.ratio
-        latest = self._latency_excess(baseline, SHORTEST_SPAN)
-        return math.exp(statistics.median(latest)) if latest else None
+        latest = statistics.median(block.log_latency for block in self.recent[-SHORTEST_SPAN:])
+        return math.exp(latest - baseline.latency.level.value)
 
-    def _judge_block(self, block: Block, baseline: Baseline, now: float) -> None:
-        self.recent.append(block)
-        del self.recent[:-KEPT_BLOCKS]
-        self.eligible_count = min(self.eligible_count + 1, KEPT_BLOCKS)
-        if self.alarm:
-            self._update_alarm(self.alarm, baseline)
-        elif alarm := self._find_step(baseline, now) or self._find_spikes(baseline, now):
-            self._raise(alarm, baseline, now)
-        else:
-            self._feed(baseline)
+    def is_still_slow(self) -> bool:
+        """Whether the last blocks show a regression as clearly as those before them did."""
+        for name, shift in self._regressions().items():
+            if name == "tail":
+                last = statistics.fmean(self.statistics[name].current_excess() or [0.0])
+            else:
+                last = statistics.median(self.statistics[name].current_excess(3) or [0.0])
+            if last >= RECOVERING_SHARE * shift.size.value:
+                return True
+        return False
 
-    def _latency_excess(self, baseline: Baseline, span: int) -> list[float]:
-        level = baseline.latency.level.value
-        return [block.log_latency - level for block in self.recent[-span:]]
+    def _regressions(self) -> dict[Statistic, Shift]:
+        return {
+            name: each.shift
+            for name, each in self.statistics.items()
+            if each.shift and each.shift.is_regression
+        }
 
-    def _tail_excess(self, baseline: Baseline, span: int) -> list[float]:
-        level = baseline.tail.level.value
-        return [block.tail_share - level for block in self.recent[-span:]]
+    def _keep_inherited_regressions(self, baseline: Baseline, first: Sequence[Block]) -> None:
+        """A new baseline was learned on a slow server, so it is lowered by the known slowdown.
 
-    def _find_step(self, baseline: Baseline, now: float) -> Alarm | None:
-        """An alarm for a lasting rise in the typical latency, or else in the tail share."""
-        excess = self._latency_excess(baseline, self.eligible_count)
-        if step := _step(excess, baseline.thresholds.latency, baseline.latency.block_sigma):
-            return self._new_alarm(step, now)
-        excess = self._tail_excess(baseline, self.eligible_count)
-        # A share cannot spike without bound, so it is not clipped.
-        if step := _step(excess, baseline.thresholds.tail, block_sigma=math.inf):
-            return self._new_alarm(step, now, in_tail=True)
-        return None
+        If the server recovered while it was being learned, the first blocks stand out already.
+        """
+        self._drop_unknown_controls(baseline)
+        for name, shift in self._regressions().items():
+            part = baseline.statistics[name]
+            pairs = [pair for block in first if (pair := pair_of(name, block))]
+            seen = statistics.fmean(map(part.excess, pairs)) if pairs else 0.0
+            has_recovered = seen > RECOVERING_SHARE * shift.size.value
+            part.lower_level(max(0.0, shift.size.value - (seen if has_recovered else 0.0)))
 
-    def _find_spikes(self, baseline: Baseline, now: float) -> Alarm | None:
-        """An alarm for frequent spikes in the typical latency."""
-        excess = self._latency_excess(baseline, min(self.eligible_count, SPIKE_SPAN))
-        threshold = max(MIN_SPIKE_EXCESS, THRESHOLD_SIGMAS * baseline.latency.block_sigma)
-        spikes = [index for index, value in enumerate(excess) if value > threshold]
-        if len(spikes) < SPIKE_SHARE * SPIKE_SPAN:
-            return None
-        return self._new_alarm(excess[spikes[0] :], now, intermittent=True)
+    def _drop_unknown_controls(self, baseline: Baseline) -> None:
+        """An inherited regression moves to the raw latency if the baseline lacks its control."""
+        for name in self.statistics.keys() - baseline.statistics.keys():
+            moved = self.statistics.pop(name)
+            if "latency" not in self._regressions():
+                self.statistics["latency"] = moved
 
-    def _new_alarm(
-        self, excess: list[float], now: float, in_tail: bool = False, intermittent: bool = False
-    ) -> Alarm:
-        """`excess` has a value for each block from the onset on."""
-        return Alarm(
-            raised_at=now,
-            onset=self.recent[-len(excess)].start,
-            ratio=1.0,
-            in_tail=in_tail,
-            mean_excess=RunningMean(statistics.fmean(excess), len(excess)),
-            intermittent=intermittent,
-        )
+    def _judge_statistics(self, baseline: Baseline) -> None:
+        least_ending_span: int | None = 0
+        has_slow_tail = False
+        if alarm := self.alarm:
+            has_slow_tail = "tail" in self._regressions()
+            self._drop_unknown_controls(baseline)
+            alarm.add_block()
+            if self._is_failing(alarm):
+                least_ending_span = None
+            elif alarm.intermittent:
+                least_ending_span = SUSTAINED_SPAN
+        for name, part in baseline.statistics.items():
+            detector = self.statistics.get(name)
+            if not part.thresholds.limits and not (detector and detector.shift):
+                self.statistics.pop(name, None)
+                continue
+            if detector is None:
+                detector = self.statistics[name] = StatisticDetector()
+            factor = SLOW_TAIL_THRESHOLD_FACTOR if has_slow_tail else 1.0
+            had_shift = detector.shift is not None
+            detector.judge(name, self.recent, part, least_ending_span, factor)
+            if had_shift and detector.shift is None:
+                self.discard_pending()
 
-    def _raise(self, alarm: Alarm, baseline: Baseline, now: float) -> None:
-        """Makes the alarm active, unless the slowdown is only the end of a quiet period."""
-        level = baseline.latency.level.value
-        if not alarm.in_tail and baseline.revert_improvement(level + alarm.mean_excess.value):
-            self.reset()
+    def _update_alarm(self, baseline: Baseline, now: float) -> None:
+        regressions = self._regressions()
+        if not regressions:
+            assert self.alarm is not None
+            self.alarm.set_held_by_failures(False)
+            self.last_cleared, self.alarm = (now, self.alarm.cause), None
+            # The slowdown is still in the long windows of the latencies that had no shift.
+            for name, each in self.statistics.items():
+                if not each.shift and name != "tail":
+                    each.reset()
             return
-        alarm.update_ratio(self.recent, level)
-        if abs(now - self.cleared_at) < REPEAT_WITHIN_SECONDS:
-            alarm.mark_repeated(returned_quickly=self.eligible_count < SUSTAINED_SPAN)
-        self.alarm = alarm
-        # The blocks that were waiting to feed the baseline may be part of the regression.
-        self.pending_count = 0
-        self.history = BlockHistory()
+        if self.alarm is None:
+            first = min(regressions.values(), key=lambda shift: shift.onset)
+            self.alarm = Alarm(
+                raised_at=now,
+                onset=first.onset,
+                blocks=first.blocks,
+                usual_failure_share=_failure_share(self.recent[: -first.blocks]),
+            )
+        alarm, name = self.alarm, next(name for name in _RATIO_ORDER if name in regressions)
+        detector = self.statistics[name]
+        log_ratios = detector.current_excess(LONGEST_SPAN)
+        if name == "tail":
+            blocks = self.recent[-len(log_ratios) :]
+            log_ratios = [each.mean_log_latency - baseline.latency.level.value for each in blocks]
+        notes = ratio_notes(name, regressions[name].size.value, bool(regressions[name].allowance))
+        is_recovering = not self.is_still_slow()
+        alarm.measure(log_ratios, name == "tail", is_recovering, notes)
+        alarm.set_held_by_failures(is_recovering and self._is_failing(alarm))
 
-    def _update_alarm(self, alarm: Alarm, baseline: Baseline) -> None:
-        """Clears the alarm, or else updates its size."""
-        if alarm.in_tail:
-            excess = self._tail_excess(baseline, KEPT_BLOCKS)
-            threshold = baseline.thresholds.tail[SUSTAINED_SPAN]
-        else:
-            excess = self._latency_excess(baseline, KEPT_BLOCKS)
-            threshold = baseline.thresholds.latency[SUSTAINED_SPAN]
-        size = alarm.mean_excess.value
-        clear_below = min(size / CLEAR_DIVISOR, CLEAR_THRESHOLD_SHARE * threshold)
-        for span in self._clearing_spans(alarm, baseline, drop=size - clear_below):
-            mean = _clipped_mean(excess[-span:], max(threshold, size), baseline.latency.block_sigma)
-            if mean < clear_below and self._may_clear(alarm, baseline, span):
-                self.reset()
-                self.cleared_at = self.recent[-1].start
-                return
-        # Blocks from the recovery are left out, or the alarm would end smaller than it was.
-        latest = excess[-SHORTEST_SPAN:]
-        if statistics.fmean(latest) > RECOVERING_SHARE * size or min(latest) > clear_below:
-            alarm.update_ratio(self.recent, baseline.latency.level.value)
-        is_still_slow = alarm.in_tail or excess[-1] > clear_below / 2
-        alarm.add_excess(excess[-1] if is_still_slow else size)
+    def escalate(self, baseline: Baseline, now: float, block_seconds: float) -> None:
+        """Raises the alarm's severity if that is due. Call it once the alarm has its cause."""
+        assert self.alarm is not None
+        starts = [block.start for block in self.recent[-SHORTEST_SPAN:]]
+        gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
+        stretch = max(1.0, round(statistics.median(gaps or [0.0]) / block_seconds))
+        for name in self._regressions():
+            detector = self.statistics[name]
+            if not detector.is_usual(baseline.statistics[name], now):
+                self.alarm.escalate([] if name == "tail" else detector.excess, stretch)
 
-    def _clearing_spans(self, alarm: Alarm, baseline: Baseline, drop: float) -> list[int]:
-        """The windows that may clear the alarm, whose excess has to fall by `drop`."""
-        if alarm.in_tail:
-            return [SUSTAINED_SPAN]
-        sigmas = baseline.thresholds.latency_sigmas
-        is_old = self.recent[-1].start - alarm.raised_at > LONG_ALARM_SECONDS
-        is_mild = drop < CONFIDENT_SIGMAS * sigmas[SUSTAINED_SPAN]
-        if is_mild and (alarm.repeated or is_old):
-            if drop > CONFIDENT_SIGMAS * sigmas[SLOW_CLEARING_SPAN]:
-                return [SLOW_CLEARING_SPAN]
-            return [LONGEST_SPAN]
-        if alarm.intermittent:
-            return [SUSTAINED_SPAN]
-        return [
-            span
-            for span in CLEARING_SPANS
-            if span == SUSTAINED_SPAN or drop > THRESHOLD_SIGMAS * sigmas[span]
-        ]
-
-    def _may_clear(self, alarm: Alarm, baseline: Baseline, span: int) -> bool:
-        """The window must lie after the onset, and an intermittent alarm's tail must be back."""
-        if alarm.intermittent:
-            tail_excess = statistics.fmean(self._tail_excess(baseline, span))
-            if tail_excess > baseline.thresholds.tail[SUSTAINED_SPAN] / CLEAR_DIVISOR:
-                return False
-        blocks_since_onset = sum(block.start >= alarm.onset for block in self.recent)
-        clock_was_set_back = self.recent[-1].start < alarm.onset
-        return blocks_since_onset >= span or clock_was_set_back
-
-    def _feed(self, baseline: Baseline) -> None:
-        """Adds the blocks that have waited long enough to the baseline."""
-        self.pending_count += 1
-        delay = min(max(baseline.age // DELAY_AGE_DIVISOR, SHORTEST_SPAN), MAX_DELAY_BLOCKS)
-        if self.pending_count > delay and self._looks_slow(baseline):
-            # This may be a regression that is under a young baseline's wide thresholds. The
-            # baseline ages while the blocks are held back, so that its thresholds still tighten.
-            baseline.advance_age(self.recent[-delay])
-            delay = MAX_DELAY_BLOCKS
-        for _ in range(min(MAX_FED_BLOCKS, self.pending_count - delay)):
-            if not any(self.is_faster(baseline, span) for span in (SHORTEST_SPAN, SUSTAINED_SPAN)):
-                baseline.learn(self.recent[-self.pending_count], self.history)
-            self.pending_count -= 1
+    def _is_failing(self, alarm: Alarm) -> bool:
+        window: list[Block] = []
+        attempts = 0
+        for block in reversed(self.recent):
+            if len(window) >= SHORTEST_SPAN and attempts >= LEAST_ATTEMPTS:
+                break
+            window.append(block)
+            attempts += block.requests + block.failures
+        return _failure_share(window) > FAILURE_FACTOR * alarm.usual_failure_share + FAILURE_MARGIN
 
     def _looks_slow(self, baseline: Baseline) -> bool:
-        thresholds = baseline.thresholds
-        noise = SUSPECT_SIGMAS * thresholds.latency_sigmas[SHORTEST_SPAN]
-        mean_excess = statistics.fmean(self._latency_excess(baseline, SHORTEST_SPAN))
-        return mean_excess > max(math.log(thresholds.min_slowdown), noise)
+        for name, detector in self.statistics.items():
+            thresholds = baseline.statistics[name].thresholds
+            for span in () if name == "tail" else (SHORTEST_SPAN, SUSTAINED_SPAN):
+                noise = SUSPECT_SIGMAS * thresholds.sigmas[span]
+                mean = sum(detector.excess[-span:]) / span
+                if mean > max(math.log(thresholds.min_slowdown), noise):
+                    return True
+        return False
 
 
-def _step(excess: list[float], thresholds: dict[int, float], block_sigma: float) -> list[float]:
-    """If a window is over its threshold, the excess from the onset on. Otherwise an empty list."""
-    for span, threshold in thresholds.items():
-        if span <= len(excess) and _exceeds(excess[-span:], threshold, block_sigma):
-            length = _blocks_since_onset(excess, step_size=statistics.fmean(excess[-span:]))
-            return excess[-length:]
-    return []
+def _failure_share(blocks: Sequence[Block]) -> float:
+    failures = sum(block.failures for block in blocks)
+    return failures / (failures + sum(block.requests for block in blocks)) if failures else 0.0
 
 
-def _exceeds(values: list[float], threshold: float, block_sigma: float) -> bool:
-    """Whether both the mean and the clipped mean are over the threshold. The first is cheaper."""
+def _is_outage(block: Block) -> bool:
     return (
-        sum(values) > threshold * len(values)
-        and _clipped_mean(values, threshold, block_sigma) > threshold
+        block.timeouts > OUTAGE_TIMEOUT_SHARE * block.requests
+        or _failure_share([block]) > OUTAGE_FAILURE_SHARE
     )
-
-
-def _clipped_mean(values: list[float], threshold: float, block_sigma: float) -> float:
-    clip = max(CLIP_FACTOR * threshold, CLIP_SIGMAS * block_sigma)
-    return sum([min(max(value, -clip), clip) for value in values]) / len(values)
-
-
-def _blocks_since_onset(excess: list[float], step_size: float) -> int:
-    """The most likely length of a step of this size that lasts until now.
-
-    Going back in time, each block scores its excess less half the step: above zero if it is nearer
-    to the step than to the baseline. The onset is where the cumulative score is highest.
-    """
-    score, best_score, best_length = 0.0, -math.inf, 1
-    for length, value in enumerate(reversed(excess), start=1):
-        score += min(value, ONSET_CLIP_FACTOR * step_size) - step_size / 2
-        if score > best_score:
-            best_score, best_length = score, length
-    return best_length

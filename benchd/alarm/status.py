@@ -5,21 +5,24 @@ import math
 from msgspec import Struct
 
 from benchd.alarm.active_alarm import Alarm
+from benchd.alarm.baseline import Baseline
 from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.signal_detector import SignalDetector
 from benchd.config.probe import ProbeConfig
 from benchd.core.events import AlarmSettings
-from benchd.core.signals import SignalName, judged_signals
+from benchd.core.signals import ALARM_SIGNALS, DURATION, TTFT, AlarmSignalName, judged_signals
 
 
 class SignalStatus(Struct, frozen=True, kw_only=True):
     """The status of one signal of one probe. Its fields are keys of the JSON at `/api/status`."""
 
     learning: bool  # whether there is no baseline yet
-    blind: bool = False  # whether none of the probe's recent requests was usable
+    blind: bool = False  # whether it can no longer be measured
     learned: float = 1.0  # the share of the learning period that is done
     baseline_seconds: float | None = None
     ratio: float | None = None  # the current latency divided by the baseline
     threshold_ratio: float | None = None  # the smallest sustained slowdown that raises an alarm
+    usual_ratio: float | None = None  # the slowdown that is usual at this time of day, if any
     alarm: Alarm | None = None
 
 
@@ -29,47 +32,55 @@ def signal_statuses(
     probe: ProbeConfig,
     settings: AlarmSettings,
     paused: bool = False,
-) -> dict[SignalName, SignalStatus]:
-    """The status of each of the probe's signals that can have an alarm."""
+) -> dict[AlarmSignalName, SignalStatus]:
+    """The status of each signal that the probe has had or should have, the main signal first."""
+    known = detector.signals_of(target, probe.name)
+    expected = [signal.name for signal in judged_signals(probe.stream, probe.output_tokens)]
+    if DURATION.name in known and TTFT.name not in known:
+        expected = [DURATION.name]  # the server sends whole responses
+    names = dict.fromkeys([*expected, *(name for name in ALARM_SIGNALS if name in known)])
     return {
-        signal.name: _signal_status(detector, target, probe.name, signal.name, settings, paused)
-        for signal in judged_signals(probe.stream, probe.output_tokens)
-        if signal.has_alarm
+        name: _signal_status(*known[name], settings, paused)
+        if name in known
+        else SignalStatus(learning=True, learned=0.0)
+        for name in names
     }
 
 
 def _signal_status(
-    detector: RegressionDetector,
-    target: str,
-    probe: str,
-    signal: SignalName,
-    settings: AlarmSettings,
-    paused: bool,
+    detector: SignalDetector, baseline: Baseline | None, settings: AlarmSettings, paused: bool
 ) -> SignalStatus:
-    signal_detector, baseline = detector.lookup(target, probe, signal)
-    no_data = detector.has_no_data(target, probe)
+    blind, alarm = detector.blind, detector.alarm
     if baseline is None:
-        progress = len(signal_detector.learning_blocks) / settings.learning_blocks
-        return SignalStatus(learning=True, blind=no_data, learned=progress)
+        progress = len(detector.learning_blocks) / settings.learning_blocks
+        return SignalStatus(learning=True, blind=blind, learned=progress, alarm=alarm)
     # An alarm stays active through a pause, since nothing has shown that its cause is gone.
-    ratio_is_stale = (no_data or paused) and not signal_detector.alarm
-    lowest_threshold = min(baseline.thresholds.latency.values())
+    ratio_is_stale = blind or (paused and not alarm)
+    allowance = detector.allowance("latency")
+    lowest_threshold = min(
+        min(part.thresholds.limits.values()) + detector.allowance(name)
+        for name, part in baseline.statistics.items()
+        if name != "tail" and part.thresholds.limits
+    )
     return SignalStatus(
         learning=False,
-        blind=no_data,
+        blind=blind,
         baseline_seconds=math.exp(baseline.latency.level.value),
-        ratio=None if ratio_is_stale else signal_detector.ratio(baseline),
-        threshold_ratio=None if no_data else math.exp(lowest_threshold),
-        alarm=signal_detector.alarm,
+        ratio=None if ratio_is_stale else detector.ratio(baseline),
+        threshold_ratio=None if blind else math.exp(lowest_threshold),
+        usual_ratio=math.exp(allowance) if allowance else None,
+        alarm=alarm,
     )
 
 
 def recent_blocks(
-    detector: RegressionDetector, target: str, probe: str, signal: SignalName
+    detector: RegressionDetector, target: str, probe: str, signal: AlarmSignalName
 ) -> list[tuple[float, float]]:
     """The start time and the typical latency in seconds of each recent block."""
-    signal_detector, _ = detector.lookup(target, probe, signal)
-    blocks = signal_detector.recent
-    if not blocks:
-        blocks = [block.summary(overlap_costs={}) for block in signal_detector.learning_blocks]
-    return [(round(block.start, 1), round(math.exp(block.log_latency), 6)) for block in blocks]
+    known = detector.signals_of(target, probe)
+    if signal not in known:
+        return []
+    each, _ = known[signal]
+    points = [(block.start, block.log_latency) for block in each.recent]
+    points = points or [(block.start, block.typical()) for block in each.learning_blocks]
+    return [(round(start, 1), float(f"{math.exp(value):.5g}")) for start, value in points]

@@ -2,9 +2,10 @@
 
 from msgspec import Struct, field
 
-from benchd.alarm.evidence import gpu_measurements, server_measurements
+from benchd.alarm.evidence import diagnostic_measurements, gpu_measurements, server_measurements
 from benchd.alarm.probe_detector import ProbeDetector
-from benchd.alarm.server_changes import RESTART, ServerIdentity, identity_change
+from benchd.alarm.server_changes import OUTAGE, RESTART, ServerIdentity, identity_change
+from benchd.core.diagnostic import Diagnostic
 from benchd.core.events import AlarmSettings
 from benchd.core.samples import GpuState, ServerState
 
@@ -52,6 +53,16 @@ class TargetContext(Struct):
         """Gives a reading of a GPU to each probe as evidence."""
         for probe in self.probes.values():
             probe.evidence.add(gpu_measurements(gpu))
+
+    def add_diagnostic(self, diagnostic: Diagnostic) -> None:
+        """Gives a round of diagnostic requests to each probe as evidence."""
+        for probe in self.probes.values():
+            probe.evidence.add(diagnostic_measurements(diagnostic))
+
+    def note_outage(self, now: float) -> None:
+        """Only the end of an outage is kept."""
+        self.changes = [each for each in self.changes if each[1] != OUTAGE]
+        self._note_change(OUTAGE, now)
 
     def note_restart(self, now: float) -> None:
         self._note_change(RESTART, now)

@@ -1,31 +1,59 @@
 """What has been learned about one workload, on one target or on a group of replicas."""
 
+import statistics
+from collections.abc import Mapping
+
 from msgspec import Struct, field
 
 from benchd.alarm.baseline import Baseline
-from benchd.alarm.blocks import RawBlock
+from benchd.alarm.blocks import DIGITS, RawBlock
 from benchd.alarm.evidence import HealthyEvidence
 from benchd.alarm.server_changes import ServerIdentity
 from benchd.alarm.signal_detector import SignalDetector
+from benchd.alarm.statistic import ADJUSTED, STATISTICS
 from benchd.core.events import AlarmSettings
-from benchd.core.signals import SignalName
+from benchd.core.signals import AlarmSignalName
+
+# A replica's peers are the last MAX_PEERS others that closed a block within PEER_BLOCKS.
+MAX_PEERS, PEER_BLOCKS = 16, 5
 
 
 class WorkloadBaselines(Struct):
     """A workload's baseline for each signal, and the healthy values that diagnosis compares."""
 
-    baselines: dict[SignalName, Baseline] = {}
+    baselines: dict[AlarmSignalName, Baseline] = {}
     healthy_evidence: HealthyEvidence = field(default_factory=HealthyEvidence)
     shared: bool = False  # whether it belongs to a group of replicas
     used_at: float = 0.0  # when a block last closed
     healthy_identity: ServerIdentity | None = None  # of the last replica that proved healthy
     # When a replica last had an alarm that followed no change of its server.
     unattributed_alarm_at: float = 0.0
-    unfinished_learning: dict[SignalName, list[RawBlock]] = {}  # from replicas that have left
+    unfinished_learning: dict[AlarmSignalName, list[RawBlock]] = {}  # from replicas that have left
+    # For each signal and replica: when its last block closed, and its typical log latency.
+    latest: dict[AlarmSignalName, dict[str, tuple[float, float]]] = {}
+    long_prompt_words: int | None = None  # with which `prefill` is measured
+
+    def exchange_with_peers(
+        self, signal: AlarmSignalName, replica: str, own: tuple[float, float], block_seconds: float
+    ) -> float | None:
+        """Notes a replica's last block, and returns the median log latency of its peers."""
+        if not self.shared:
+            return None
+        latest, now = self.latest.setdefault(signal, {}), own[0]
+        latest.pop(replica, None)
+        within = PEER_BLOCKS * block_seconds
+        peers = [value for time, value in latest.values() if abs(now - time) <= within]
+        if len(latest) > MAX_PEERS:
+            del latest[next(iter(latest))]
+        latest[replica] = own
+        return round(statistics.median(peers), DIGITS) if peers else None
+
+    def note_long_prompt(self, words: int | None) -> None:
+        self.long_prompt_words = self.long_prompt_words or words
 
     def add_block(
         self,
-        signal: SignalName,
+        signal: AlarmSignalName,
         detector: SignalDetector,
         block: RawBlock,
         settings: AlarmSettings,
@@ -40,11 +68,10 @@ class WorkloadBaselines(Struct):
                 self.unattributed_alarm_at = now
             return
         inherited = self.unfinished_learning.pop(signal, [])
-        if baseline := detector.learn(block, inherited, settings.learning_blocks):
-            baseline.update_thresholds(settings.min_slowdown)
+        if baseline := detector.learn(block, inherited, settings):
             self.baselines[signal] = baseline
 
-    def keep_unfinished_learning(self, signal: SignalName, blocks: list[RawBlock]) -> None:
+    def keep_unfinished_learning(self, signal: AlarmSignalName, blocks: list[RawBlock]) -> None:
         """Keeps a leaving replica's blocks for the next, so that short-lived ones still learn."""
         is_longest = len(blocks) > len(self.unfinished_learning.get(signal, []))
         if is_longest and signal not in self.baselines:
@@ -54,16 +81,20 @@ class WorkloadBaselines(Struct):
         """Notes the model and version of a healthy replica, to compare new replicas with."""
         self.healthy_identity = identity
 
+    def relearn_evidence(self) -> None:
+        self.healthy_evidence = HealthyEvidence()
+
     def accept(
-        self, detectors: dict[SignalName, SignalDetector], identity: ServerIdentity | None
+        self, detectors: Mapping[AlarmSignalName, SignalDetector], identity: ServerIdentity | None
     ) -> None:
         """Makes one replica's current latency the baseline, and relearns the healthy evidence."""
-        has_alarm = any(detector.alarm for detector in detectors.values())
+        onset = max((each.alarm.onset for each in detectors.values() if each.alarm), default=None)
         for signal, baseline in self.baselines.items():
-            detector = detectors[signal]
-            if has_alarm and not detector.alarm:
-                continue  # another signal regressed, and this one's baseline is still good
-            if blocks := detector.current_blocks():
-                baseline.move_to(blocks)
-        self.healthy_evidence = HealthyEvidence()
+            if detector := detectors.get(signal):
+                # If only another signal regressed, this one's own level is still good.
+                is_unchanged = onset is not None and not detector.alarm
+                blocks = detector.current_blocks(onset)
+                for statistic in ADJUSTED if is_unchanged else STATISTICS:
+                    baseline.move_level(statistic, blocks)
+        self.relearn_evidence()
         self.healthy_identity = identity

@@ -52,6 +52,13 @@ class _Model(Struct):
     owned_by: Any = None
     parent: Any = None
     aliases: list[str] | None = None
+    max_model_len: Any = None  # vLLM and SGLang
+    meta: Any = None  # llama.cpp
+
+    @property
+    def context_tokens(self) -> int | None:
+        tokens = self.meta.get("n_ctx") if isinstance(self.meta, dict) else self.max_model_len
+        return tokens if isinstance(tokens, int) and tokens > 0 else None
 
 
 class _Models(Struct):
@@ -93,7 +100,9 @@ async def _listed_server(
             about = (path and await _get(client, path, dict[str, Any])) or {}
     if may_be_tgi and "text-generation" in str(about.get("router")):
         backend = "tgi"
-    return Server(backend, model, str(about.get(key, "")), listed=tuple(names))
+    context = next((entry.context_tokens for entry in listed if entry.id == model), None)
+    version = str(about.get(key, ""))
+    return Server(backend, model, version, listed=tuple(names), context_tokens=context)
 
 
 def is_listed(name: str, listed: Iterable[str]) -> bool:

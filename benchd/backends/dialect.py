@@ -23,6 +23,7 @@ class Server(Struct, frozen=True):
     grpc: bool = False
     triton_model: ModelConfig | None = None
     listed: tuple[str, ...] = ()  # every model name that the server lists, if it has a list
+    context_tokens: int | None = None  # the longest prompt and output together, if it says
 
 
 class Dialect(Struct, frozen=True):

@@ -13,7 +13,7 @@ from benchd.cli import exit_status
 from benchd.cli.options import ADDRESS, DURATION, state_dir_flag
 from benchd.config.url import Address
 from benchd.core.errors import UserError
-from benchd.core.signals import SIGNALS
+from benchd.core.signals import ALARM_SIGNALS
 from benchd.core.text import printable
 from benchd.core.units import format_duration
 from benchd.daemon.pauses import DEFAULT_PAUSE, describe_pause
@@ -128,8 +128,8 @@ def show(state_dir: Path, listen: Listen) -> int:
         click.echo(f"Warning: {printable(warning)}", err=True)
     for probe in report["probes"]:
         click.echo(printable(f"{probe['target']}/{probe['probe']}: {probe['state']}"))
-        for signal in SIGNALS.values():
-            if status := probe["signals"].get(signal.name):
+        for name, signal in ALARM_SIGNALS.items():
+            if status := probe["signals"].get(name):
                 click.echo(f"  {signal.label}: {printable(_describe_signal(status))}")
     return exit_status.OK
 
@@ -153,20 +153,25 @@ def accept(target: str | None, probe: str | None, state_dir: Path, listen: Liste
 
 
 def _describe_signal(status: dict[str, Any]) -> str:
-    if status["learning"]:
-        return f"learning the baseline, {status['learned']:.0%} done"
     baseline_seconds = status["baseline_seconds"]
 
     def scaled(ratio: float) -> str:
         return f"{format_duration(baseline_seconds * ratio)} (×{ratio:.2f})"
 
-    text = f"baseline {format_duration(baseline_seconds)}"
-    if status["alarm"]:
-        return f"{text}. {status['alarm']['summary']}"
+    if status["learning"]:
+        text = f"learning the baseline, {status['learned']:.0%} done"
+    else:
+        text = f"baseline {format_duration(baseline_seconds)}"
     if status["blind"]:
-        return f"{text}; not measured now, because recent requests failed or benchd was late"
+        text += "; not measured now, because recent requests failed, were late or gave no value"
+    if alarm := status["alarm"]:
+        return f"{text}. {alarm['summary']} [{alarm['severity']}]"
+    if status["learning"] or status["blind"]:
+        return text
     if status["ratio"]:
         text += f", now {scaled(status['ratio'])}"
+    if status["usual_ratio"]:
+        text += f"; up to {scaled(status['usual_ratio'])} is usual at this time of day"
     return f"{text}; alarm if it stays above {scaled(status['threshold_ratio'])}"
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from benchd.alarm.description import describe
+from benchd.alarm.description import ENDINGS, describe
 from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import PastAlarm
 from benchd.alarm.replay import replay as find_alarms
@@ -14,7 +14,7 @@ from benchd.cli.options import FILE, output_flag
 from benchd.core import files
 from benchd.core.events import AlarmSettings, Entry, Started
 from benchd.core.record import Record
-from benchd.core.text import format_time, printable
+from benchd.core.text import format_time, plural, printable
 from benchd.results.records_file import RecordsReader
 from benchd.results.result_files import write_json
 
@@ -29,9 +29,10 @@ def replay(records: tuple[Path, ...], json: Path | None) -> int:
     be given in any order; if one of them is a pipe, give them oldest first.
 
     The alarm learns a baseline for each probe's time to first token (TTFT) and time per output
-    token (TPOT) from the start of the records. It uses the alarm settings that the daemon recorded,
-    or the defaults if there are none. It finds the same alarms as the daemon did, provided that the
-    records go back to when the daemon began to learn its baselines.
+    token (TPOT) from the start of the records, or for its duration if it has no TTFT. It uses the
+    alarm settings that the daemon recorded, or the defaults if there are none. It finds the same
+    alarms as the daemon did, provided that the records go back to when the daemon began to learn
+    its baselines.
 
     The exit status is 0 if there was no alarm, 1 if there was one, and 3 if the records were too
     short for any probe to learn a baseline.
@@ -59,9 +60,9 @@ def replay(records: tuple[Path, ...], json: Path | None) -> int:
     echo = output.echo_beside([json])
     for alarm in alarms:
         _print_alarm(alarm, echo)
-    requests = _count(sum(reader.requests for reader in readers), "request")
+    requests = plural(sum(reader.requests for reader in readers), "request")
     if alarms:
-        echo(f"{_count(len(alarms), 'alarm')} in {requests}")
+        echo(f"{plural(len(alarms), 'alarm')} in {requests}")
         return exit_status.SERVER_FAILED
     if detector.has_any_baseline():
         echo(f"No alarms in {requests}")
@@ -70,7 +71,7 @@ def replay(records: tuple[Path, ...], json: Path | None) -> int:
     periods = dict.fromkeys(_learning_period(each) for each in settings)
     echo(
         f"Too little data to judge: no probe learned a baseline from {requests}. "
-        f"Learning takes {' or '.join(periods)} of successful streamed requests, "
+        f"Learning takes {' or '.join(periods)} of successful requests, "
         "and longer if they are sparse."
     )
     return exit_status.TOO_LITTLE_DATA
@@ -82,21 +83,24 @@ def _first_request_time(path: Path) -> float:
 
 def _print_alarm(alarm: PastAlarm, echo: output.Echo) -> None:
     summary = describe(
-        alarm.signal, alarm.ratio, alarm.cause, alarm.since, alarm.evidence, past=True
+        alarm.signal,
+        alarm.ratio,
+        alarm.cause,
+        alarm.since,
+        alarm.evidence,
+        alarm.evidence_period,
+        past=True,
     )
     end = "still up at the end of the records"
-    if alarm.cleared_at:
-        end = f"cleared {format_time(alarm.cleared_at)}"
+    if alarm.cleared_at and alarm.ending:
+        end = f"cleared {format_time(alarm.cleared_at)} ({ENDINGS[alarm.ending]})"
     echo(printable(f"{alarm.target}/{alarm.probe}: {summary}"))
-    echo(f"  began {format_time(alarm.onset)}, raised {format_time(alarm.raised_at)}, {end}")
+    began, raised = format_time(alarm.onset), format_time(alarm.raised_at)
+    echo(f"  {alarm.severity}: began {began}, raised {raised}, {end}")
 
 
 def _learning_period(settings: AlarmSettings) -> str:
     seconds = settings.learning_blocks * settings.block
     if seconds % 60 == 0:
-        return _count(seconds / 60, "minute")
-    return _count(seconds, "second")
-
-
-def _count(number: float, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,.12g} {noun}s"
+        return plural(seconds / 60, "minute")
+    return plural(seconds, "second")

@@ -175,6 +175,13 @@ class Template(Section, frozen=True):
             metavar="URL|off",
         ),
     ] = None
+    diagnostics: Annotated[
+        bool | None,
+        Key(
+            "Whether the daemon sends diagnostic requests, which split TTFT into its parts. "
+            "Default: true, except for the backend openai, whose requests may be paid for."
+        ),
+    ] = None
     energy: Annotated[EnergyConfig | None, Key("Where to read GPU energy.")] = None
     probes: Annotated[
         tuple[ProbeConfig, ...],
@@ -234,6 +241,9 @@ class TargetConfig(Template, frozen=True, kw_only=True):
         check_headers(self, self.headers)
         self.require(self.probes, "probes", "cannot be empty")
         check_unique(self, "probes", [probe.name for probe in self.probes])
+
+    def sends_diagnostics(self, backend: Backend) -> bool:
+        return backend != "openai" if self.diagnostics is None else self.diagnostics
 
     @property
     def series_labels(self) -> dict[str, str]:

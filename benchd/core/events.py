@@ -1,20 +1,24 @@
-"""Events: what happened besides requests. With records and samples they form the record stream.
+"""Events: what happened besides requests. They are one kind of entry in the record stream.
 
 Each kind of event is a struct, tagged with the name that it has in the `event` field of a records
 file. Readers of the stream tell the kinds apart with `isinstance` or `match`.
 """
 
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from benchd.core.diagnostic import Diagnostic
 from benchd.core.record import Record, SkipReason
 from benchd.core.runs import RunEnding, RunSetup
 from benchd.core.samples import Sample
-from benchd.core.signals import SignalName
+from benchd.core.signals import AlarmSignalName
 
 RECORDS_VERSION = 1
+
+Severity = Literal["warning", "critical"]
+Ending = Literal["recovered", "accepted", "removed"]  # how an alarm ended
 
 
 class AlarmSettings(Struct, frozen=True):
@@ -99,20 +103,28 @@ class Resumed(ProbeEvent, frozen=True, tag="resumed"):
 class AlarmEvent(ProbeEvent, frozen=True, kw_only=True):
     """The base of the events that describe an alarm."""
 
-    signal: SignalName
+    signal: AlarmSignalName
     onset: float
     ratio: float
+    severity: Severity | None = None  # the records of version 0.1.0 have none
     cause: str
     since: str | None = None
     evidence: tuple[str, ...]
+    evidence_period: tuple[float, float] | None = None  # when the evidence was measured
 
 
 class AlarmRaised(AlarmEvent, frozen=True, tag="alarm_raised"):
     """A signal has regressed."""
 
 
-class AlarmCleared(AlarmEvent, frozen=True, tag="alarm_cleared"):
-    """A regression has ended, was accepted, or its probe is gone."""
+class AlarmChanged(AlarmEvent, frozen=True, tag="alarm_changed"):
+    """An alarm has become critical, has another cause, or has outlived its probe's workload."""
+
+
+class AlarmCleared(AlarmEvent, frozen=True, kw_only=True, tag="alarm_cleared"):
+    """An alarm has ended. Its `ratio` is its sustained peak."""
+
+    ending: Ending | None = None  # the records of version 0.1.0 have none
 
 
 class BaselineAccepted(ProbeEvent, frozen=True, tag="baseline_accepted"):
@@ -146,11 +158,12 @@ AnyEvent = (
     | Paused
     | Resumed
     | AlarmRaised
+    | AlarmChanged
     | AlarmCleared
     | BaselineAccepted
     | RunStarted
     | WindowStarted
     | RunEnded
 )
-Entry = Record | Event | Sample
+Entry = Record | Event | Sample | Diagnostic
 Emit = Callable[[Entry], None]

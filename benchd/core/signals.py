@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 from benchd.core.record import Record
 
 SignalName = Literal["ttft", "tpot", "duration"]
+# The alarm also judges `prefill`, which diagnostic requests measure and no record holds.
+AlarmSignalName = Literal[SignalName, "prefill"]
 
 
 class Signal(NamedTuple):
@@ -22,7 +24,6 @@ class Signal(NamedTuple):
     help: str
     buckets: tuple[float, ...]  # the histogram's upper bounds, in seconds
     needs_stream: bool
-    has_alarm: bool  # its baseline is stored, so a new one needs a new format of the state
     least_output_tokens: int = 1
     includes_queueing: bool = True  # whether time in the server's queue is a part of it
 
@@ -55,7 +56,6 @@ TTFT = Signal(
     # Prometheus interpolates a quantile inside one bucket, so 5% buckets make it right to 5%.
     buckets=(0.0025, 0.005, *geometric(0.0098, 61.0, 1.05, digits=4), 120.0, 300.0),
     needs_stream=True,
-    has_alarm=True,
 )
 TPOT = Signal(
     name="tpot",
@@ -65,7 +65,6 @@ TPOT = Signal(
     help="Time per output token (TPOT): a request's mean seconds per token after the first.",
     buckets=(0.0005, *geometric(0.001, 1.0, 1.19), 2.5),
     needs_stream=True,
-    has_alarm=True,
     least_output_tokens=2,
     includes_queueing=False,
 )
@@ -77,10 +76,28 @@ DURATION = Signal(
     help="Seconds from sending a request to the end of its reply.",
     buckets=(0.01, 0.025, *geometric(0.05, 120.0, 1.45), 300.0, 600.0),
     needs_stream=False,
-    has_alarm=False,
 )
 
 SIGNALS: dict[SignalName, Signal] = {signal.name: signal for signal in (TTFT, TPOT, DURATION)}
+
+
+class AlarmSignal(NamedTuple):
+    """How the alarm names a signal, and the signal whose latency is its control, if any."""
+
+    label: str
+    help: str
+    paired_with: SignalName | None = None
+
+
+# A host's speed moves prefill and decoding together, so each is a control for the other.
+_PAIRS: dict[SignalName, SignalName] = {"ttft": "tpot", "tpot": "ttft"}
+ALARM_SIGNALS: dict[AlarmSignalName, AlarmSignal] = {
+    signal.name: AlarmSignal(signal.label, signal.help, _PAIRS.get(signal.name))
+    for signal in SIGNALS.values()
+}
+ALARM_SIGNALS["prefill"] = AlarmSignal(
+    "Prefill", "Prefill: seconds per prompt token, measured with diagnostic requests.", "tpot"
+)
 
 
 def judged_signals(stream: bool, output_tokens: int | str | None = None) -> list[Signal]:

@@ -12,7 +12,7 @@ from benchd.config.shard import WHOLE, Shard
 from benchd.config.url import Address
 from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.errors import UserError
-from benchd.core.events import Entry
+from benchd.core.events import AlarmRaised, Entry
 from benchd.core.tasks import run_until
 from benchd.daemon.admin import AdminApi
 from benchd.daemon.auth import WebAuth
@@ -78,7 +78,9 @@ class _Daemon:
             extra_families=self._families,
             flush_records_every=tuning.flush_records_every,
         )
-        self._fleet = fleet = Fleet(self._tasks, outputs, self._emit, pauses, clock, tuning)
+        self._fleet = fleet = Fleet(
+            self._tasks, outputs, self._emit, pauses, detector, clock, tuning
+        )
         self._reconciler = reconciler = Reconciler(
             self._tasks, fleet, options.shard, options.service_account, tuning
         )
@@ -154,5 +156,7 @@ class _Daemon:
         for each in (entry, *alarm_events):
             self._outputs.emit(each)
             self._recent.add(each)
+            if isinstance(each, AlarmRaised):
+                self._fleet.diagnose_now(each.target)
             for level, line in self._transitions.lines(each, self._options.clock.monotonic()):
                 log.log(level, "%s", line)

@@ -10,6 +10,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from benchd.alarm.detector import RegressionDetector
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.core.clock import Clock
@@ -19,8 +20,10 @@ from benchd.daemon.preparation import PreparedTarget, TargetPreparer
 from benchd.daemon.probe_state import RecentRequests, RequestHistory
 from benchd.daemon.tuning import DaemonTuning
 from benchd.export.outputs import Outputs
+from benchd.load.diagnostics import DiagnosticSender, lending_probe
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
+from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
 from benchd.scrape.scraper import Scraper
 
@@ -34,6 +37,11 @@ class _RunningProbe(NamedTuple):
     history: RequestHistory
 
 
+class _RunningDiagnostics(NamedTuple):
+    sender: DiagnosticSender
+    task: asyncio.Task[None]
+
+
 class _RunningTarget(NamedTuple):
     target: Target
     detection: asyncio.Task[None]
@@ -41,7 +49,7 @@ class _RunningTarget(NamedTuple):
 
 
 class Fleet:
-    """Starts, pauses and stops the load, detection and scraping of the daemon's targets."""
+    """Starts, pauses and stops the load, diagnosis, detection and scraping of the targets."""
 
     def __init__(
         self,
@@ -49,15 +57,18 @@ class Fleet:
         outputs: Outputs,
         emit: Emit,
         pauses: Pauses,
+        detector: RegressionDetector,
         clock: Clock,
         tuning: DaemonTuning,
     ) -> None:
         self.alarm_settings = AlarmSettings()
         self._tasks, self._outputs, self._emit = tasks, outputs, emit
         self._pauses, self._clock, self._tuning = pauses, clock, tuning
-        self._preparer = TargetPreparer(outputs, clock, tuning.target)
+        self._detector, self._stalls = detector, StallMonitor()
+        self._preparer = TargetPreparer(outputs, self._stalls, clock, tuning.target)
         self._scraper = Scraper([], emit, clock, tuning.scrape_every)
         self._targets: dict[str, _RunningTarget] = {}
+        self._diagnostics: dict[str, _RunningDiagnostics] = {}  # by target
         self._paused: dict[tuple[str, str], ProbePause] = {}
 
     def targets(self) -> list[TargetConfig]:
@@ -101,6 +112,8 @@ class Fleet:
         """Stops before it starts, so that each open request counts for the probe that sent it."""
         staying: set[object] = {each.target for each in prepared}
         staying |= {probe for each in prepared for probe, _ in each.probes}
+        lenders = {lending_probe(probe for probe, _ in each.probes) for each in prepared}
+        staying |= {d.sender for d in self._diagnostics.values() if d.sender.probe in lenders}
         names = {*removed, *(each.config.name for each in prepared)}
         affected = [running for name, running in self._targets.items() if name in names]
         await self._stop(affected, staying)
@@ -113,6 +126,10 @@ class Fleet:
             del self._targets[name]
             self._emit_event(Removed, name)
         self.apply_pauses()
+
+    def diagnose_now(self, target: str) -> None:
+        if diagnostics := self._diagnostics.get(target):
+            diagnostics.sender.hurry()
 
     def use_alarm_settings(self, settings: AlarmSettings) -> None:
         if settings != self.alarm_settings:
@@ -157,6 +174,9 @@ class Fleet:
         tasks = {running.detection for running in leaving}
         for running in targets:
             tasks |= {each.task for each in running.probes.values() if each.probe not in staying}
+            diagnostics = self._diagnostics.get(name := running.target.config.name)
+            if diagnostics and diagnostics.sender not in staying:
+                tasks.add(self._diagnostics.pop(name).task)
         while tasks:  # a library may swallow one cancellation, and that must not wedge the daemon
             for task in tasks:
                 task.cancel()
@@ -186,6 +206,22 @@ class Fleet:
                 running.probes[probe.config.name] = self._start_probe(
                     probe, previous, delay, offset
                 )
+        if name not in self._diagnostics and config.diagnostics is not False:
+            lender = lending_probe(probe for probe, _ in prepared.probes)
+            self._diagnostics[name] = self._start_diagnostics(lender, delay)
+
+    def _start_diagnostics(self, probe: Probe, delay: float) -> _RunningDiagnostics:
+        sender = DiagnosticSender(
+            probe,
+            self._stalls,
+            self._emit,
+            lambda: self.alarm_settings.block,
+            lambda: self._detector.long_prompt_words(probe.target.config.name, probe.config.name),
+        )
+        # The stagger of the targets' starts is stretched over one block.
+        share = delay / self._tuning.stagger if delay else 0.0
+        task = self._tasks.create_task(sender.run(share * self.alarm_settings.block))
+        return _RunningDiagnostics(sender, task)
 
     def _start_probe(
         self, probe: Probe, previous: _RunningProbe | None, delay: float, first_request_after: float

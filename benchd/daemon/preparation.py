@@ -33,9 +33,11 @@ class PreparedTarget(NamedTuple):
 class TargetPreparer:
     """Builds targets and probes from their configuration, secrets and datasets."""
 
-    def __init__(self, outputs: Outputs, clock: Clock, tuning: TargetTuning) -> None:
+    def __init__(
+        self, outputs: Outputs, stalls: StallMonitor, clock: Clock, tuning: TargetTuning
+    ) -> None:
         self._outputs, self._clock, self._tuning = outputs, clock, tuning
-        self._stalls = StallMonitor()
+        self._stalls = stalls
         self._shared_sources = weakref.WeakValueDictionary[object, RequestSource]()
 
     def prepare(

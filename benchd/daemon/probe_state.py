@@ -15,13 +15,14 @@ requests would hold three bad ones on average if the share were still at its lim
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args
 
 from benchd.alarm.status import SignalStatus
 from benchd.config.probe import ProbeConfig
 from benchd.core.events import Entry, Skipped
 from benchd.core.record import Outcome, Record, SkipReason
+from benchd.core.signals import SIGNALS, AlarmSignalName
 
 ProbeState = Literal[
     "down", "silent", "regressed", "failing", "starting", "paused", "learning", "ok"
@@ -182,7 +183,10 @@ class RequestHistory:
 
 
 def probe_state(
-    probe: ProbeConfig, paused: bool, recent: RecentRequests, signals: Sequence[SignalStatus]
+    probe: ProbeConfig,
+    paused: bool,
+    recent: RecentRequests,
+    signals: Mapping[AlarmSignalName, SignalStatus],
 ) -> ProbeState:
     """The first state that fits. `signals` are the probe's, in the order of the signal table."""
     if paused:
@@ -193,14 +197,15 @@ def probe_state(
         return "failing" if _is_failing(recent) else "starting"
     if all(recent.failed[-DOWN_AFTER_ERRORS:]):
         return "down"
-    if any(signal.alarm for signal in signals):
+    if any(signal.alarm for signal in signals.values()):
         return "regressed"
-    if any(signal.blind for signal in signals):
+    # Prefill does not count: without diagnostic requests, the probe itself is still measured.
+    if any(signal.blind for name, signal in signals.items() if name in SIGNALS):
         return "silent"
     if _is_failing(recent):
         return "failing"
     # Only the first signal counts: a later one, such as TPOT, may never get a value to learn from.
-    if signals and signals[0].learning:
+    if signals and next(iter(signals.values())).learning:
         return "learning"
     return "ok"
 

@@ -7,7 +7,7 @@ from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.status import SignalStatus, signal_statuses
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
-from benchd.core.signals import SignalName
+from benchd.core.signals import AlarmSignalName
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.pauses import ProbePause
 from benchd.daemon.probe_state import STATES, ProbeState, probe_state
@@ -23,7 +23,7 @@ class ProbeStatus(NamedTuple):
     state: ProbeState
     pause: ProbePause | None
     backing_off: bool
-    signals: dict[SignalName, SignalStatus]
+    signals: dict[AlarmSignalName, SignalStatus]
 
 
 def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[ProbeStatus]:
@@ -32,7 +32,7 @@ def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[Probe
         paused = pause is not None
         recent = fleet.recent_requests(target.name, probe.name)
         signals = signal_statuses(detector, target.name, probe, fleet.alarm_settings, paused)
-        state = probe_state(probe, paused, recent, list(signals.values()))
+        state = probe_state(probe, paused, recent, signals)
         yield ProbeStatus(target, probe, state, pause, recent.backing_off and not paused, signals)
 
 

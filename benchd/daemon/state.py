@@ -16,7 +16,8 @@ from benchd.core.errors import UserError
 from benchd.core.files import lock_folder, replace_file
 from benchd.core.json_limits import DECODE_ERRORS
 from benchd.daemon.pauses import Pause
-from benchd.daemon.state_format import FORMAT_VERSION, StoredState, from_stored, to_stored_json
+from benchd.daemon.state_format import FORMAT_VERSION, from_json, to_json
+from benchd.daemon.state_migration import from_format_1
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +47,12 @@ class _Envelope(Struct):
 
 def encode_state(state: State) -> bytes:
     """A snapshot of the state as JSON, for `StateDirectory.save`."""
-    return to_stored_json(state.detector, state.pauses)
+    return to_json(state.detector, state.pauses)
 
 
-def decode_state(encoded: bytes | msgspec.Raw) -> State:
+def decode_state(encoded: bytes | msgspec.Raw, version: int = FORMAT_VERSION) -> State:
     """The inverse of `encode_state`. Raises one of `DECODE_ERRORS` if the JSON does not fit."""
-    detector, pauses = from_stored(msgspec.json.decode(encoded, type=StoredState))
-    return State(detector, pauses)
+    return State(*(from_format_1 if version == 1 else from_json)(encoded))
 
 
 class StateDirectory:
@@ -114,7 +114,7 @@ class StateDirectory:
                 raise UserError(f"{self._state} is from a newer benchd; upgrade this one")
             if stored.crc32 != zlib.crc32(msgspec.json.format(stored.state, indent=-1)):
                 raise msgspec.DecodeError("its checksum does not match")
-            return decode_state(stored.state)
+            return decode_state(stored.state, stored.v)
         except FileNotFoundError:
             return State()
         except OSError as error:

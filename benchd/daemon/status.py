@@ -7,13 +7,13 @@ import msgspec
 
 from benchd import __version__
 from benchd.alarm.description import describe
-from benchd.alarm.detector import ALARM_SIGNALS, RegressionDetector
+from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.status import SignalStatus, recent_blocks
 from benchd.core.clock import Clock
 from benchd.core.events import AlarmCleared, Entry, Removed
 from benchd.core.record import Record
 from benchd.core.samples import Sample
-from benchd.core.signals import SIGNALS, TTFT, SignalName
+from benchd.core.signals import ALARM_SIGNALS, TTFT, AlarmSignalName
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.probe_state import STATES
 from benchd.daemon.probe_status import ProbeStatus, probe_statuses
@@ -94,8 +94,8 @@ class StatusReport:
             "empty_groups": empty_groups,
             "problems": list(self._self_metrics.problems()),
             "signals": {
-                name: {"label": SIGNALS[name].label, "help": SIGNALS[name].help}
-                for name in ALARM_SIGNALS
+                name: {"label": signal.label, "help": signal.help}
+                for name, signal in ALARM_SIGNALS.items()
             },
             "probes": [self._probe(status) for status in probes],
             "past_alarms": [_past_alarm(event) for event in self._recent.past_alarms],
@@ -107,9 +107,9 @@ class StatusReport:
         server = self._metrics.detected(target.name)
         blocks = {
             name: recent_blocks(self._detector, target.name, probe.name, name)
-            for name in ALARM_SIGNALS
+            for name in {TTFT.name, *status.signals}
         }
-        plotted = next(iter(status.signals), None)
+        plotted = next(iter(status.signals))
         report: Json = {
             "target": target.name,
             "group": target.group,
@@ -128,7 +128,7 @@ class StatusReport:
             "energy": self._energy(target.name) if target.energy else None,
         }
         # The points of the plot are under the signal's name. Clients rely on TTFT's being there.
-        for name in (TTFT.name, plotted or TTFT.name):
+        for name in (TTFT.name, plotted):
             report[name] = blocks[name]
         return report
 
@@ -142,7 +142,7 @@ class StatusReport:
         }
 
 
-def _signal(name: SignalName, status: SignalStatus, blocks: _Blocks) -> Json:
+def _signal(name: AlarmSignalName, status: SignalStatus, blocks: _Blocks) -> Json:
     fields = msgspec.structs.asdict(status)
     fields["last_block_seconds"] = blocks[-1][1] if blocks else None
     if alarm := status.alarm:
@@ -150,9 +150,12 @@ def _signal(name: SignalName, status: SignalStatus, blocks: _Blocks) -> Json:
             "raised_at": alarm.raised_at,
             "onset": alarm.onset,
             "ratio": alarm.ratio,
+            "peak_ratio": alarm.peak_ratio,
+            "severity": alarm.severity,
             "cause": alarm.cause,
             "since": alarm.since,
             "evidence": alarm.evidence,
+            "evidence_period": alarm.evidence_period,
             "summary": describe(name, alarm.ratio, alarm.cause, alarm.since),
         }
     return fields
@@ -165,6 +168,9 @@ def _past_alarm(event: AlarmCleared) -> Json:
         "signal": event.signal,
         "onset": event.onset,
         "cause": event.cause,
+        "ratio": event.ratio,
+        "severity": event.severity,
         "cleared_at": event.time,
+        "ending": event.ending,
         "summary": describe(event.signal, event.ratio, event.cause, event.since, past=True),
     }

@@ -9,9 +9,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from logging import INFO, WARNING
 
-from benchd.alarm.description import describe
+from benchd.alarm.description import ENDINGS, describe
+from benchd.core.diagnostic import Diagnostic
 from benchd.core.events import (
     AlarmCleared,
+    AlarmEvent,
     AlarmRaised,
     BaselineAccepted,
     Detected,
@@ -25,7 +27,7 @@ from benchd.core.events import (
 )
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
-from benchd.core.signals import SIGNALS
+from benchd.core.signals import ALARM_SIGNALS
 from benchd.daemon.pauses import describe_pause
 
 IN_A_ROW = 3
@@ -74,6 +76,8 @@ class TransitionLogger:
             yield from self._of_request(entry, now)
         elif isinstance(entry, Sample):
             yield from self._of_sample(entry, now)
+        elif isinstance(entry, Diagnostic):
+            yield from self._of_diagnostic(entry, now)
         else:
             if isinstance(entry, Removed):
                 self._forget(entry)
@@ -83,7 +87,7 @@ class TransitionLogger:
         if removed.probe:
             self._probes.pop((removed.target, removed.probe), None)
         else:
-            for source in ("server", "energy"):
+            for source in ("server", "energy", "diagnostic"):
                 self._sources.pop((removed.target, source), None)
 
     def _of_request(self, record: Record, now: float) -> Iterator[tuple[int, str]]:
@@ -93,6 +97,14 @@ class TransitionLogger:
                 yield WARNING, f"{name} is failing ({record.outcome}): {record.error}"
             else:
                 yield INFO, f"{name} is up"
+
+    def _of_diagnostic(self, diagnostic: Diagnostic, now: float) -> Iterator[tuple[int, str]]:
+        """Only refusals are logged. Any other failure is the server's, and the probes show it."""
+        if diagnostic.outcome not in (Outcome.OK, Outcome.REJECTED):
+            return
+        health = self._sources[diagnostic.target, "diagnostic"]
+        if health.changes_to(diagnostic.outcome, now) and diagnostic.error:
+            yield WARNING, f"{diagnostic.target} rejects diagnostic requests: {diagnostic.error}"
 
     def _of_sample(self, sample: Sample, now: float) -> Iterator[tuple[int, str]]:
         what = "GPU energy" if sample.source == "energy" else "the server's metrics"
@@ -122,8 +134,11 @@ def _of_event(event: Event) -> Iterator[tuple[int, str]]:
     elif isinstance(event, BaselineAccepted):
         yield INFO, f"{event.target}/{event.probe}: the current latency is now the baseline"
     elif isinstance(event, AlarmCleared):
-        label = SIGNALS[event.signal].label
-        yield INFO, f"{event.target}/{event.probe}: the {label} alarm has cleared"
-    elif isinstance(event, AlarmRaised):
-        what = describe(event.signal, event.ratio, event.cause, event.since, event.evidence)
-        yield WARNING, f"{event.target}/{event.probe}: {what}"
+        label, ending = ALARM_SIGNALS[event.signal].label, ENDINGS[event.ending or "recovered"]
+        text = f"the {label} alarm has cleared: {ending}; its peak was ×{event.ratio:.2f}"
+        yield INFO, f"{event.target}/{event.probe}: {text}"
+    elif isinstance(event, AlarmEvent):
+        facts = event.signal, event.ratio, event.cause, event.since
+        what = describe(*facts, event.evidence, event.evidence_period)
+        state = "new alarm" if isinstance(event, AlarmRaised) else "alarm updated"
+        yield WARNING, f"{event.target}/{event.probe}: {what} [{state}, {event.severity}]"

@@ -20,12 +20,22 @@ _GAUGES: tuple[tuple[str, str, Callable[[SignalStatus], float | None]], ...] = (
     (
         "benchd_regression_active",
         "1 while a latency regression alarm is active for this signal, otherwise 0.",
-        lambda status: None if status.learning else int(status.alarm is not None),
+        lambda status: 1 if status.alarm else None if status.learning else 0,
     ),
     (
         "benchd_regression_ratio",
         "The current typical latency of this signal divided by its baseline.",
         lambda status: status.ratio,
+    ),
+    (
+        "benchd_regression_peak_ratio",
+        "The highest ratio that the active alarm has sustained, while it has no current ratio.",
+        lambda status: status.alarm.peak_ratio if status.alarm and not status.ratio else None,
+    ),
+    (
+        "benchd_regression_measured",
+        "1 while this signal is being measured, and 0 once it no longer can be.",
+        lambda status: int(not status.blind),
     ),
     (
         "benchd_regression_threshold_ratio",
@@ -48,12 +58,20 @@ def regression_families(statuses: Sequence[tuple[Labels, SignalStatus]]) -> list
         points = [Point(labels, value) for labels, value in values if value is not None]
         families.append(Family(name, "gauge", help_text, points))
     causes = [
-        Point({**labels, "cause": status.alarm.cause, "since": status.alarm.since or ""}, 1)
+        Point(
+            {
+                **labels,
+                "cause": alarm.cause,
+                "since": alarm.since or "",
+                "severity": alarm.severity,
+            },
+            1,
+        )
         for labels, status in statuses
-        if status.alarm
+        if (alarm := status.alarm)
     ]
     help_text = (
-        "Always 1 while an alarm is active. The labels give its likely cause, "
+        "Always 1 while an alarm is active. The labels give its severity, its likely cause, "
         "and the server change, if any, that preceded the slowdown."
     )
     return [*families, Family("benchd_regression_info", "gauge", help_text, causes)]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from benchd import __version__
 from benchd.config.target import TargetConfig
 from benchd.core.clock import SYSTEM_CLOCK, Clock
+from benchd.core.diagnostic import Diagnostic
 from benchd.core.events import (
     Entry,
     Event,
@@ -21,6 +22,7 @@ from benchd.core.events import (
 )
 from benchd.core.record import Record
 from benchd.core.samples import Sample
+from benchd.export.diagnostic_metrics import DiagnosticMetrics
 from benchd.export.families import Family, Point
 from benchd.export.probe_metrics import ProbeMetrics, probe_families
 from benchd.export.scrape_metrics import ScrapeMetrics
@@ -46,6 +48,7 @@ class Metrics:
         self._targets: dict[str, _Target] = {}
         self._detected: dict[str, ServerEvent] = {}
         self._scraped = ScrapeMetrics(self.costs)
+        self._diagnostics = DiagnosticMetrics()
 
     def add_probe(self, target: TargetConfig, probe: str, in_flight: Callable[[], int]) -> None:
         """Starts the probe's series. If a probe of that name exists, its counts continue."""
@@ -73,6 +76,7 @@ class Metrics:
     def forget_readings(self, target: str) -> None:
         """For a target that is no longer scraped, whose last readings must not look current."""
         self._scraped.forget_readings(target)
+        self._diagnostics.forget_readings(target)
 
     def forget_server(self, target: str) -> None:
         """For a target that was reconfigured, and so may lead to another server."""
@@ -85,6 +89,8 @@ class Metrics:
             self._probes[entry.target, entry.probe].add(entry)
         elif isinstance(entry, Sample):
             self._scraped.add(entry)
+        elif isinstance(entry, Diagnostic):
+            self._diagnostics.add(entry)
         else:
             self._add_event(entry)
 
@@ -101,6 +107,7 @@ class Metrics:
             case Removed():
                 del self._targets[event.target]
                 self.forget_server(event.target)
+                self._diagnostics.remove(event.target)
                 self._scraped.restart_server_counters(event.target)
             case Restart():
                 self._targets[event.target].changes[event.name] += 1
@@ -130,7 +137,9 @@ class Metrics:
                 for event, count in target.changes.items()
             ],
         )
-        yield from self._scraped.families({name: t.labels for name, t in self._targets.items()})
+        labels = {name: target.labels for name, target in self._targets.items()}
+        yield from self._scraped.families(labels)
+        yield from self._diagnostics.families(labels, self._clock.wall())
         yield Family(
             "benchd_build_info",
             "gauge",

@@ -10,13 +10,12 @@ import logging
 from collections.abc import Mapping
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
 from benchd.core.record import Outcome
 from benchd.core.request import Request
-from benchd.load.client import Call, Client
+from benchd.load.client import Call, Client, for_one_token
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
 from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
@@ -25,7 +24,6 @@ from benchd.workload.synthetic import prompt
 from benchd.workload.tokenizer import tokenizer_of
 
 REFUSED_FIELD = (400, 422)  # the statuses with which servers refuse a field that they do not know
-_LEAST_LENGTH_FIELDS = ("min_tokens", "min_length")  # these clash with asking for one token
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +50,6 @@ async def calibrate(
     stalls: StallMonitor,
 ) -> Calibration:
     """Never raises. If the server gives no token count, one word is taken to be one token."""
-    extra = {name: value for name, value in probe.extra.items() if name not in _LEAST_LENGTH_FIELDS}
     tokenizer, wanted = tokenizer_of(probe.tokenizer), round(probe.input_lengths.mean)
     counts: dict[int, int] = {}  # tokens, by the number of words in the prompt
     force_length, failure = True, None
@@ -76,7 +73,7 @@ async def calibrate(
         return await count(words, False), False
 
     try:
-        client = Client(target, server, replace(probe, extra=extra, batch_size=1), stalls)
+        client = Client(target, server, for_one_token(probe, probe.timeout), stalls)
         while client.dialect.counts_input and (words := next_trial(wanted, counts)):
             if counts:
                 tokens = await count(words, force_length)

@@ -1,8 +1,9 @@
 """The client: sends one request to a target, and returns its record and its reply.
 
 Every request that benchd sends to a model goes through `Client.send`: those of probes, of
-calibration and of `check`. The client times the request, enforces its timeout, checks the output
-and classifies a failure. It has no policy: it never retries, backs off or decides what to send.
+calibration, of diagnosis and of `check`. The client times the request, enforces its timeout, checks
+the output and classifies a failure. It has no policy: it never retries, backs off or decides what
+to send.
 """
 
 import asyncio
@@ -10,9 +11,12 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from benchd.backends.dialect import Server
 from benchd.backends.reply import Reply, ReplyOptions
 from benchd.backends.table import dialect_for
+from benchd.config.keys import Seconds
 from benchd.config.probe import Cancel, Expect, ProbeConfig
 from benchd.core.record import Detail, Outcome, Record
 from benchd.core.request import Request, Trace
@@ -26,6 +30,7 @@ from benchd.workload.tokenizer import Tokenizer
 
 NO_EXPECTATION = Expect()
 MOST_TIME_TO_CATCH_UP = 10 * LATE_AFTER  # seconds of extra time for a timeout inside a stall
+_LEAST_LENGTH_FIELDS = ("min_tokens", "min_length")  # these clash with asking for one token
 
 
 class Call(NamedTuple):
@@ -245,6 +250,12 @@ class Client:
             trace_id=trace.trace_id if trace else None,
             detail=detail,
         )
+
+
+def for_one_token(probe: ProbeConfig, timeout: float) -> ProbeConfig:
+    """The probe's settings, for requests that have one prompt and ask for one token."""
+    extra = {name: value for name, value in probe.extra.items() if name not in _LEAST_LENGTH_FIELDS}
+    return replace(probe, extra=extra, batch_size=1, timeout=Seconds(timeout))
 
 
 async def _cancel_after(seconds: float, sending: Awaitable[None]) -> None:

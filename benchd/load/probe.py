@@ -61,8 +61,9 @@ class Probe:
         self.unattended = unattended
         self.in_flight = 0
         self.paused = False
+        self.last_duration = 0.0  # seconds, of the last request that succeeded
         self._stalls, self._sampler, self._clock = stalls, sampler, target.clock
-        self._headers: Mapping[str, str] = header_values(config.headers)
+        self.headers: Mapping[str, str] = header_values(config.headers)
         self._rng = random.Random(config.seed)
         self._calibrator = Calibrator(target, config, stalls, logs=unattended)
         self._preparing = asyncio.Lock()
@@ -97,7 +98,7 @@ class Probe:
 
     def use_headers(self, headers: Mapping[str, str]) -> None:
         """Takes the values of the probe's headers after a secret was rotated."""
-        self._headers = headers
+        self.headers = headers
 
     def reseed_for_shard(self, shard: int) -> None:
         """Shards agree on the order of dataset rows, but must not all draw the same lengths."""
@@ -127,7 +128,7 @@ class Probe:
                 return
             self._client = client
             longest_wait = FIRST_CALIBRATION_WAIT if self.unattended else None
-            await self._calibrator.follow(server, self._headers, longest_wait)
+            await self._calibrator.follow(server, self.headers, longest_wait)
 
     def skipped(self, reason: SkipReason, count: int = 1) -> Skipped:
         target, probe = self.target.config.name, self.config.name
@@ -163,7 +164,7 @@ class Probe:
         )
         return Call(
             request,
-            self._headers,
+            self.headers,
             expect=expect,
             tokenizer=self.source.tokenizer,
             cancel=cancel if cancel and self._rng.random() < cancel.share else None,
@@ -180,12 +181,14 @@ class Probe:
 
     def _react_to(self, response: Response) -> None:
         failure = response.failure
+        if failure is None:
+            self.last_duration = response.ended - response.started
         self.target.update_backoff(failure, response.started)
         if failure and failure.outcome in (Outcome.UNREACHABLE, Outcome.REJECTED):
             self.target.suspect_change()
         answered = failure is None or failure.status in REFUSED_FIELD
         if answered and self.unattended and self._server and not self.withheld:
-            self._calibrator.retry_if_failed(self._server, self._headers)
+            self._calibrator.retry_if_failed(self._server, self.headers)
 
     def _unsent(self, planned: float, problem: Failure | None) -> Record:
         """The record of a request that could not be sent. It counts as a failure."""

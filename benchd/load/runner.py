@@ -80,7 +80,7 @@ class Runner:
         arrival = next(due, None)
         while arrival and self.requests_left:
             offset, row = arrival
-            await self._sleep_until(start + offset)
+            start += await self._wait_until(start + offset)
             if await self._prepare():
                 start = self._loop.time() - offset  # shift the schedule by the time that took
             if reason := probe.withheld:
@@ -116,7 +116,7 @@ class Runner:
         probe, pace = self._probe, self._probe.config.pace
         planned, failures, last_duration = self._loop.time() + delay, 0, None
         while True:
-            await self._sleep_until(planned)
+            planned += await self._wait_until(planned)
             if await self._prepare():
                 planned = self._loop.time()
             if not self.requests_left:
@@ -163,6 +163,12 @@ class Runner:
             self.stop()
         return request
 
-    async def _sleep_until(self, moment: float) -> None:
-        if (wait := moment - self._loop.time()) > 0:
-            await asyncio.sleep(wait)
+    async def _wait_until(self, moment: float) -> float:
+        """Returns the seconds by which diagnostic requests have postponed that moment."""
+        exclusive, postponed = self._probe.target.exclusive, 0.0
+        while True:
+            if (wait := moment + postponed - self._loop.time()) > 0:
+                await asyncio.sleep(wait)
+            if not exclusive.is_held:
+                return postponed
+            postponed += await exclusive.postponement()

@@ -15,10 +15,11 @@ from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.events import Detected, Emit, NewModel, NewVersion, ServerEvent
 from benchd.core.record import Outcome
 from benchd.load.backoff import MAX_WAIT, Backoff
+from benchd.load.exclusive import ExclusiveUse
 from benchd.transport.credentials import endpoint_of
 from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
-from benchd.transport.http import HttpClient
+from benchd.transport.http import MAX_PAGE_BYTES, HttpClient, WholeReply
 from benchd.transport.timing import Timing
 from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
@@ -38,6 +39,7 @@ class TargetTuning(NamedTuple):
 
 
 DEFAULT_TARGET_TUNING = TargetTuning()
+_SERVER_LIVE = "/inference.GRPCInferenceService/ServerLive"
 
 
 class Target:
@@ -54,7 +56,7 @@ class Target:
         self.endpoint = endpoint_of(config)
         self.server: Server | None = None
         self.problem: Failure | None = None  # why the last detection failed
-        self.in_flight = 0  # benchd's open requests to the model, calibration included
+        self.exclusive = ExclusiveUse()
         self.backoff = Backoff(longest=tuning.longest_backoff)
         self.paused = False  # all of its probes are paused, so it is sent nothing at all
         self.stale = False  # it must be detected before the next request
@@ -72,6 +74,11 @@ class Target:
             self._repository = triton_grpc.GrpcRepository(self._transport)
         else:
             self._transport = HttpClient(self.endpoint, config.reuse_connections, tuning.transport)
+
+    @property
+    def in_flight(self) -> int:
+        """benchd's open requests to the model, calibration and diagnosis included."""
+        return self.exclusive.in_flight
 
     @property
     def active_at(self) -> float:
@@ -118,11 +125,11 @@ class Target:
         timing: Timing,
     ) -> None:
         """Carries an encoded request over the transport. Only the client calls this."""
-        self.in_flight += 1
+        self.exclusive.request_started()
         try:
             await self.transmit(dialect.path, body, {**dialect.headers, **headers}, reply, timing)
         finally:
-            self.in_flight -= 1
+            self.exclusive.request_ended()
             self._last_ended = self.clock.monotonic()
         reply.end(timing.received or timing.started)
 
@@ -133,6 +140,16 @@ class Target:
             await self._transport.stream(path, body, headers, reply, timing)
         else:
             await self._transport.stream(path, body, headers, reply.message, timing)
+
+    async def round_trip(self, headers: Mapping[str, str]) -> Timing:
+        """Times a request that the server answers without its model. Any status will do."""
+        timing = Timing(self.clock.monotonic(), self.clock)
+        if isinstance(self._transport, HttpClient):
+            path = "/v2" if self.server and self.server.backend == "triton" else "/v1/models"
+            await self._transport.stream(path, None, headers, WholeReply(MAX_PAGE_BYTES), timing)
+        else:
+            await self._transport.stream(_SERVER_LIVE, b"", headers, lambda *_: None, timing)
+        return timing
 
     async def close(self) -> None:
         await self._transport.close()

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from benchd.core.diagnostic import Diagnostic
 from benchd.core.errors import UserError
 from benchd.core.events import (
     RECORDS_VERSION,
@@ -38,6 +39,7 @@ _READERS = {
     None: msgspec.json.Decoder(Record, strict=False).decode,
     "event": msgspec.json.Decoder(AnyEvent, strict=False).decode,
     "sample": msgspec.json.Decoder(Sample, strict=False).decode,
+    "diagnostic": msgspec.json.Decoder(Diagnostic, strict=False).decode,
 }
 
 
@@ -122,6 +124,8 @@ class RecordsReader:
 def _names_in(entry: Entry) -> list[tuple[str | None, ...]]:
     if isinstance(entry, Record):
         return [(entry.target, entry.probe, entry.group, entry.workload)]
+    if isinstance(entry, Diagnostic):
+        return [(entry.target, entry.probe)]
     if isinstance(entry, Event):
         return [(entry.target, entry.probe if isinstance(entry, Skipped | RunStarted) else None)]
     targets = (*entry.targets, *(target for gpu in entry.gpus for target in gpu.targets))

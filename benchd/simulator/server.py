@@ -13,7 +13,13 @@ from benchd.simulator.pages import MODEL, gpu_page, server_page
 
 def application(engine: SimulatedEngine) -> web.Application:
     async def models(request: web.Request) -> web.Response:
-        listed = {"id": MODEL, "object": "model", "owned_by": "vllm"}
+        await asyncio.sleep(engine.settings.network_ms / 1000)
+        listed = {
+            "id": MODEL,
+            "object": "model",
+            "owned_by": "vllm",
+            "max_model_len": CONTEXT_TOKENS,
+        }
         return web.json_response({"object": "list", "data": [listed]})
 
     async def health(request: web.Request) -> web.Response:

@@ -98,7 +98,12 @@ class HttpClient:
             await exchange.run(self._encode(path, body, {}))
 
     async def stream(
-        self, path: str, body: bytes, headers: Mapping[str, str], receiver: Receiver, timing: Timing
+        self,
+        path: str,
+        body: bytes | None,
+        headers: Mapping[str, str],
+        receiver: Receiver,
+        timing: Timing,
     ) -> None:
         """Sends a measured request, and fills in `timing` as the request proceeds."""
         connection = self._take_idle() or await self._connect()

@@ -101,7 +101,7 @@ tests:
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x54 1x12 0x52}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x55 600x12 stale}
       - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x55 3180x12 stale}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown"}', values: _x55 1x12 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown",severity="critical"}', values: _x55 1x12 stale}
     promql_expr_test:
       - expr: *minutes
         eval_time: 2h
@@ -220,20 +220,21 @@ tests:
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: 0x29 1x31 0x58}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: _x30 2x31 stale}
       - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: _x30 1680x31 stale}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="tpot",cause="slower_decode"}', values: _x30 1x31 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="tpot",cause="slower_decode",severity="warning"}', values: _x30 1x2 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="tpot",cause="slower_decode",severity="critical"}', values: _x33 1x28 stale}
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x31 1x31 0x56}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x32 3x31 stale}
       - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x32 1800x31 stale}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="queueing"}', values: _x32 1x31 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="queueing",severity="warning"}', values: _x32 1x31 stale}
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="q",signal="ttft"}', values: 0x32 1x29 0x57}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="q",signal="ttft"}', values: _x33 2.5x29 stale}
       - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="q",signal="ttft"}', values: _x33 1860x29 stale}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="q",signal="ttft",cause="queueing"}', values: _x33 1x29 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="q",signal="ttft",cause="queueing",severity="critical"}', values: _x33 1x29 stale}
     promql_expr_test:
       - expr: *minutes
         eval_time: 2h
         exp_samples:
-          - {labels: '{alertname="BenchdLatencyRegression",severity="critical"}', value: 34}
+          - {labels: '{alertname="BenchdLatencyRegression",severity="critical"}', value: 31}
           - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 34}
     alert_rule_test:
       - eval_time: 40m
@@ -254,14 +255,14 @@ tests:
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x29 1x19 0x70}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x30 1.33x19 stale}
       - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x30 1680x19 stale}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown"}', values: _x30 1x19 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown",severity="warning"}', values: _x30 1x19 stale}
     promql_expr_test:
       - expr: *minutes
         eval_time: 2h
         exp_samples:
           - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 20}
 
-  - name: a mild regression pages an hour after its onset
+  - name: a regression pages from when benchd makes it critical
     interval: 1m
     input_series:
       - *up
@@ -269,7 +270,8 @@ tests:
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: 0x29 1x69 0x20}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: _x30 1.33x69 stale}
       - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="tpot"}', values: _x30 1680x69 stale}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="tpot",cause="slower_decode"}', values: _x30 1x69 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="tpot",cause="slower_decode",severity="warning"}', values: _x30 1x57 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="tpot",cause="slower_decode",severity="critical"}', values: _x88 1x11 stale}
     promql_expr_test:
       - expr: *minutes
         eval_time: 2h
@@ -277,7 +279,7 @@ tests:
           - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 70}
           - {labels: '{alertname="BenchdLatencyRegression",severity="critical"}', value: 12}
 
-  - name: a mild regression since a deploy pages at once
+  - name: a mild regression since a deploy is a warning that names it
     interval: 1m
     input_series:
       - *up
@@ -285,23 +287,57 @@ tests:
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x29 1x19 0x70}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x30 1.2x19 stale}
       - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x30 1680x19 stale}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="slower_prefill",since="version 2"}', values: _x30 1x19 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="slower_prefill",since="version 2",severity="warning"}', values: _x30 1x19 stale}
     promql_expr_test:
       - expr: *minutes
         eval_time: 2h
         exp_samples:
           - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 20}
-          - {labels: '{alertname="BenchdLatencyRegression",severity="critical"}', value: 20}
     alert_rule_test:
       - eval_time: 30m
         alertname: BenchdLatencyRegression
         exp_alerts:
           - exp_labels: {job: b, instance: i, target: t, team: s, severity: warning}
-            exp_annotations: &said201
+            exp_annotations:
               summary: "t has a latency regression. TTFT of probe p is ×1.20 its baseline since version 2; cause: slower_prefill; onset: 1970-01-01 00:28:00 +0000 UTC."
               runbook_url: docs/runbook.md#benchdlatencyregression
-          - exp_labels: {job: b, instance: i, target: t, team: s, severity: critical}
-            exp_annotations: *said201
+
+  - name: a large slowdown that benchd leaves a warning does not page
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: 0x29 1x69 0x20}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: _x30 3x69 stale}
+      - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: _x30 1680x69 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",probe="p",signal="ttft",cause="queueing",severity="warning"}', values: _x30 1x69 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 70}
+
+  - name: a page holds while its signal cannot be measured
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_regression_active{job="b",instance="i",target="t",probe="p",signal="tpot"}', values: 0x29 1x39 0x50}
+      - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",probe="p",signal="tpot"}', values: _x30 2x9 stale}
+      - {series: 'benchd_regression_peak_ratio{job="b",instance="i",target="t",probe="p",signal="tpot"}', values: _x30 2.5x39 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",probe="p",signal="tpot",cause="slower_decode",severity="critical"}', values: _x30 1x39 stale}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdLatencyRegression",severity="warning"}', value: 40}
+          - {labels: '{alertname="BenchdLatencyRegression",severity="critical"}', value: 40}
+      - expr: sum(signal:benchd_regression_ratio:active)
+        eval_time: 35m
+        exp_samples: [{labels: "{}", value: 2}]
+      - expr: sum(signal:benchd_regression_ratio:active)
+        eval_time: 60m
+        exp_samples: [{labels: "{}", value: 2.5}]
 
   - name: a page holds while its size dips, its cause is found and benchd restarts
     interval: 1m
@@ -310,8 +346,8 @@ tests:
       - *build
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x29 1x9 stale _x2 1x6 0x70}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 1x29 1.6x2 1.4x6 stale _x2 1.4x6 1x70}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown"}', values: _x30 1x4 stale}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="queueing"}', values: _x35 1x4 stale _x2 1x6 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown",severity="critical"}', values: _x30 1x4 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="queueing",severity="critical"}', values: _x35 1x4 stale _x2 1x6 stale}
     promql_expr_test:
       - expr: *minutes
         eval_time: 2h
@@ -330,7 +366,8 @@ tests:
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: 0x32 1x86 0x0}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x33 1.33x86 stale}
       - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",team="s",probe="p",signal="ttft"}', values: _x33 1860x86 stale}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown"}', values: _x33 1x86 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown",severity="warning"}', values: _x33 1x57 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",team="s",probe="p",signal="ttft",cause="unknown",severity="critical"}', values: _x91 1x28 stale}
     promql_expr_test:
       - expr: *minutes
         eval_time: 2h
@@ -578,7 +615,7 @@ tests:
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: 0x29 1x90}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: _x30 1.33x90}
       - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: _x30 1680x90}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",probe="p",signal="ttft",cause="unknown"}', values: _x30 1x90}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",probe="p",signal="ttft",cause="unknown",severity="warning"}', values: _x30 1x90}
       - {series: 'benchd_paused{job="b",instance="i",target="t",probe="p"}', values: 0x40 1x79}
     promql_expr_test:
       - expr: *minutes
@@ -695,7 +732,7 @@ tests:
       - {series: 'benchd_requests_total{job="b",instance="i",target="t",probe="p",outcome="timeout"}', values: 0x30 1+1x9 10x79}
       - {series: 'benchd_regression_active{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: 0x34 1x57 0x27}
       - {series: 'benchd_regression_ratio{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: _x35 50x57 stale}
-      - {series: 'benchd_regression_info{job="b",instance="i",target="t",probe="p",signal="ttft",cause="unknown"}', values: _x35 1x57 stale}
+      - {series: 'benchd_regression_info{job="b",instance="i",target="t",probe="p",signal="ttft",cause="unknown",severity="critical"}', values: _x35 1x57 stale}
       - {series: 'benchd_regression_onset_timestamp_seconds{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: _x35 1800x57 stale}
       - {series: 'benchd_paused{job="b",instance="i",target="t",probe="p"}', values: 0x40 1x49 0x29}
     promql_expr_test:

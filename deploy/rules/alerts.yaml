@@ -90,17 +90,19 @@ groups:
             mostly with outcome {{ .Labels.outcome }} on probe {{ .Labels.probe }}{{ end }}.
           runbook_url: docs/runbook.md#benchderrors
 
-      # The slowdown ratio of each active alarm (benchd's regression detector), with its `cause` and
-      # `since` labels. The series keeps its last value for five minutes while benchd is not
-      # scraped. Otherwise a restart of benchd would resolve the alert and then page again.
+      # The slowdown ratio of each active alarm (benchd's regression detector), with its `severity`,
+      # `cause` and `since` labels. While the signal cannot be measured, it is the alarm's peak. The
+      # series keeps its last value for five minutes while benchd is not scraped. Otherwise a
+      # restart of benchd would resolve the alert and then page again.
       - record: signal:benchd_regression_ratio:active
         expr: |
-          benchd_regression_info * ignoring (cause, since) group_left () benchd_regression_ratio
-          or (signal:benchd_regression_ratio:active unless ignoring (cause, since) benchd_regression_active)
-          and ignoring (cause, since) last_over_time(benchd_regression_active[5m]) == 1
+          benchd_regression_info * ignoring (severity, cause, since) group_left ()
+          (benchd_regression_ratio or benchd_regression_peak_ratio)
+          or (signal:benchd_regression_ratio:active unless ignoring (severity, cause, since) benchd_regression_active)
+          and ignoring (severity, cause, since) last_over_time(benchd_regression_active[5m]) == 1
 
       - alert: BenchdLatencyRegression
-        expr: max without (probe, signal, cause, since) (signal:benchd_regression_ratio:active)
+        expr: max without (probe, signal, severity, cause, since) (signal:benchd_regression_ratio:active)
         labels: {severity: warning}
         annotations: &regression
           summary: >-
@@ -112,20 +114,14 @@ groups:
             onset: {{ .Value | humanizeTimestamp }}{{ end }}.{{ end }}
           runbook_url: docs/runbook.md#benchdlatencyregression
 
-      # A regression is critical if it is large, follows a server restart, new version or new model,
-      # or has lasted an hour. It then stays critical until the alarm clears, so that a ratio near
-      # the threshold does not flap. After a pause, the probe must be measured again for a while
-      # before the regression can become critical.
+      # benchd decides when an alarm is critical. The page then holds until the target's last alarm
+      # has cleared. It does not begin while the probe is paused, or in the 10 minutes after that.
       - alert: BenchdLatencyRegression
         expr: |
-          max without (probe, signal, cause, since) (signal:benchd_regression_ratio:active)
+          max without (probe, signal, severity, cause, since) (signal:benchd_regression_ratio:active)
           and on (job, instance, target) (
-            (
-              signal:benchd_regression_ratio:active >= 1.5
-              or signal:benchd_regression_ratio:active{since!=""}
-              or time() - benchd_regression_onset_timestamp_seconds >= 3600
-              unless on (job, instance, target, probe) max_over_time(benchd_paused[1h]) == 1
-            ) unless on (job, instance, target, probe) max_over_time(benchd_paused[10m]) == 1
+            signal:benchd_regression_ratio:active{severity="critical"}
+            unless on (job, instance, target, probe) max_over_time(benchd_paused[10m]) == 1
             or ALERTS{alertname="BenchdLatencyRegression", alertstate="firing", severity="critical"}
           )
           unless on (job, instance, target)

@@ -35,7 +35,6 @@ function clock(time) {
 
 function plot(probe, signalTable) {
   const key = probe.plotted_signal;
-  if (!key) return html("p", { class: "dim" }, "This probe does not stream, so benchd keeps no latency baseline for it.");
   const [points, signal, signalLabel] = [probe[key], probe.signals[key], signalTable[key].label];
   if (points.length < 2) return html("p", { class: "dim" }, `Not enough requests yet to plot ${signalLabel}.`);
   const title = `Typical ${signalLabel}${signal.learning ? "" : ", its baseline (dashed) and the range that raises no alarm"}`;
@@ -67,16 +66,17 @@ function plot(probe, signalTable) {
 }
 
 function describeSignal(signal) {
-  if (signal.learning) {
-    const latest = signal.last_block_seconds ? `${duration(signal.last_block_seconds)}; ` : "";
-    return `${latest}learning the baseline, ${Math.floor(signal.learned * 100)}% done`;
-  }
-  const baseline = `baseline ${duration(signal.baseline_seconds)}`;
-  if (signal.blind) return `${baseline}; not measured now, because recent requests failed or benchd was late`;
-  const current = signal.ratio ? `${duration(signal.baseline_seconds * signal.ratio)}, ` : "";
-  const threshold = duration(signal.baseline_seconds * signal.threshold_ratio);
-  const alarmAbove = `; alarm above ${threshold} (×${signal.threshold_ratio.toFixed(2)})`;
-  return [current + baseline, html("span", { class: "dim" }, alarmAbove)];
+  const baseline = signal.learning
+    ? `learning the baseline, ${Math.floor(signal.learned * 100)}% done`
+    : `baseline ${duration(signal.baseline_seconds)}`;
+  if (signal.blind) return `${baseline}; not measured now, because recent requests failed, were late or gave no value`;
+  if (signal.learning) return `${signal.last_block_seconds ? `${duration(signal.last_block_seconds)}; ` : ""}${baseline}`;
+  const scaled = (ratio) => `${duration(signal.baseline_seconds * ratio)} (×${ratio.toFixed(2)})`;
+  // An alarm's ratio may be adjusted for the host's speed, so it does not give the latency itself.
+  const seconds = signal.alarm ? signal.last_block_seconds : signal.baseline_seconds * signal.ratio;
+  const current = signal.ratio && seconds ? `${duration(seconds)}, ` : "";
+  const usual = signal.usual_ratio ? `; up to ${scaled(signal.usual_ratio)} is usual at this time of day` : "";
+  return [current + baseline, html("span", { class: "dim" }, `${usual}; alarm above ${scaled(signal.threshold_ratio)}`)];
 }
 
 function describeEnergy(energy) {
@@ -92,8 +92,9 @@ function alarmDetails(alarm) {
     "div",
     { class: "alarm" },
     html("strong", {}, alarm.summary),
-    html("span", { class: "dim" }, ` · began ${clock(alarm.onset)}`),
+    html("span", { class: "dim" }, ` · ${alarm.severity} · began ${clock(alarm.onset)}`),
     html("ul", {}, alarm.evidence.map((line) => html("li", {}, line))),
+    alarm.evidence_period && html("p", { class: "dim" }, `Measured from ${alarm.evidence_period.map(clock).join(" to ")}`),
   );
 }
 
@@ -149,7 +150,7 @@ function show(status) {
     `benchd ${status.version} · ${clock(status.time)}${simulated ? " · a demo: the server is simulated" : ""}`;
   const definitions = Object.values(status.signals).map((signal) => html("div", {}, signal.help));
   document.getElementById("glossary").replaceChildren(...definitions);
-  const past = status.past_alarms.map((a) => [name(a), clock(a.onset), clock(a.cleared_at), a.summary]);
+  const past = status.past_alarms.map((a) => [name(a), clock(a.onset), clock(a.cleared_at), a.ending, a.severity, a.summary]);
   const failures = status.failures.map((f) => [name(f), clock(f.time), f.count, f.outcome, f.error]);
   const content = html(
     "main",
@@ -157,7 +158,7 @@ function show(status) {
     status.empty_groups.map((group) => html("article", { class: "silent" }, `Group ${group} has no targets, so benchd is measuring nothing in it.`)),
     status.problems.map((text) => html("article", { class: "failing" }, `benchd: ${text}`)),
     status.probes.map((probe) => card(probe, status.signals)),
-    table("Past alarms", ["Probe", "Began", "Cleared", "Summary"], past),
+    table("Past alarms", ["Probe", "Began", "Cleared", "Ending", "Severity", "At its peak"], past),
     table("Recent failures", ["Probe", "Last seen", "Count", "Outcome", "Error"], failures),
   );
   document.getElementById("content").replaceWith(content);

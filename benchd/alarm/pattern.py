@@ -1,0 +1,62 @@
+"""Learns the slowdowns that come and go at the same hours, such as office hours or a nightly job.
+
+Time is cut into slots of SLOT_SECONDS. A pattern holds, for each slot of the last KEPT_DAYS in
+which the server was slow and then recovered, how slow it was. The *allowance* of a slot is the
+slowdown that the same time of day has reached on two earlier days:
+
+- on any two of the last seven days, unless this day of the week is known to be an exception, or
+- on this day of the week in both of the last two weeks.
+
+A slowdown need not be punctual, so each earlier day counts with its highest slot within a margin.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+SLOT_SECONDS = 900
+SLOTS_PER_DAY = 86_400 // SLOT_SECONDS
+WEEK = 7
+KEPT_DAYS = 2 * WEEK + 1
+# The margins in slots: for no alarm, and for no page. The second covers daylight saving time.
+PUNCTUAL, ROUGHLY = 1, 5
+LONGEST_SLOWDOWN_SECONDS = 23 * 3600.0  # a longer one does not come and go with the day
+DIGITS = 3
+
+
+def slot_of(time: float) -> int:
+    return int(time // SLOT_SECONDS)
+
+
+class Pattern(Struct):
+    """The excess of one statistic over its level, in each past slot in which it was slow."""
+
+    slots: dict[int, float] = {}
+
+    def add(self, slots: Mapping[int, float]) -> None:
+        for slot, excess in slots.items():
+            self.slots[slot] = max(round(excess, DIGITS), self.slots.get(slot, 0.0))
+
+    def forget_before(self, slot: int) -> None:
+        """Drops what can no longer matter at this slot."""
+        oldest = slot - KEPT_DAYS * SLOTS_PER_DAY
+        if self.slots and min(self.slots) < oldest:
+            self.slots = {each: excess for each, excess in self.slots.items() if each >= oldest}
+
+    def allowance(self, slot: int, margin: int = PUNCTUAL) -> float:
+        if not self.slots:
+            return 0.0
+
+        def on(days_ago: Iterable[int]) -> list[float]:
+            """The excess on each of those days, the highest first."""
+            return sorted(self._near(slot - days * SLOTS_PER_DAY, margin) for days in days_ago)[
+                ::-1
+            ]
+
+        same_weekday = on((WEEK, 2 * WEEK))
+        daily, week_before = on(range(1, WEEK + 1))[1], on(range(WEEK + 1, 2 * WEEK))[1]
+        is_day_off = week_before > 0 and not any(same_weekday)
+        return 0.0 if is_day_off else max(daily, min(same_weekday))
+
+    def _near(self, slot: int, margin: int) -> float:
+        return max(self.slots.get(each, 0.0) for each in range(slot - margin, slot + margin + 1))

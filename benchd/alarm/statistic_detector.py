@@ -1,0 +1,151 @@
+"""Follows one statistic of one replica: finds and ends its shifts, and teaches its pattern.
+
+A slowdown enters the pattern only once it has ended, so one that stays never becomes usual. While
+the pattern hides a slowdown, that day renews the pattern, but cannot raise it.
+"""
+
+import statistics
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from benchd.alarm.baseline import StatisticBaseline
+from benchd.alarm.blocks import DIGITS, Block, trimmed_mean
+from benchd.alarm.noise import RunningMean
+from benchd.alarm.own_part import DOUBT_SPAN, OwnPart
+from benchd.alarm.pattern import LONGEST_SLOWDOWN_SECONDS, ROUGHLY, SLOTS_PER_DAY, slot_of
+from benchd.alarm.shift import Shift, allan_variance, find_step
+from benchd.alarm.statistic import ADJUSTED, Statistic, pair_of
+from benchd.alarm.thresholds import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN
+
+SMOOTHED_BLOCKS = 9
+HELD_SLOTS = 3  # a shift is found up to LONGEST_SPAN blocks after its onset
+PATTERN_THRESHOLD_SHARE = 0.5  # of the highest threshold: a smaller excess is not worth keeping
+
+
+class StatisticDetector(Struct):
+    """The recent excess of one statistic over its baseline, and its shift if it has one."""
+
+    excess: list[float] = []  # of the last blocks, less the pattern's allowance
+    shift: Shift | None = None
+    totals: list[float] = []  # the excess of the last few blocks, with no allowance subtracted
+    slots: dict[int, float] = {}  # the highest smoothed excess of each slot not yet in the pattern
+    allowance: float = 0.0  # of the current slot
+    blocks_without_allowance: int = 0
+
+    def judge(
+        self,
+        statistic: Statistic,
+        recent: Sequence[Block],
+        baseline: StatisticBaseline,
+        least_ending_span: int | None,
+        threshold_factor: float,
+    ) -> None:
+        """Judges the last of the recent blocks. With no `least_ending_span`, no rise can end."""
+        block, shift = recent[-1], self.shift
+        own = (block.log_latency, baseline.control_level.value)
+        pair = pair_of(statistic, block)
+        # Without its control a block is too noisy to begin a shift, but it can help to end one.
+        total = baseline.excess(pair or own) if pair or shift else 0.0
+        self._follow_pattern(statistic, total, block.start, baseline)
+        allowance = self.allowance
+        if shift and (allowance or shift.allowance):
+            allowance = shift.follow_allowance(allowance, self.excess, baseline.thresholds.highest)
+        self.excess.append(round(total - allowance, DIGITS))
+        del self.excess[:-LONGEST_SPAN]
+        if shift is None:
+            self._find_shift(statistic, recent, baseline, threshold_factor)
+            return
+        shift.add_block(self.excess, is_representative=least_ending_span is not None)
+        if shift.own_part:
+            shift.own_part.add(baseline.excess(own) - allowance, shift.size.value)
+        least_span = least_ending_span if shift.is_regression else 0
+        if least_span is not None and shift.has_ended(self.excess, baseline.thresholds, least_span):
+            self._end_shift(shift, block.start, baseline)
+
+    def reset(self) -> None:
+        """Drops the shift, and keeps the blocks so far from beginning another."""
+        self.excess, self.shift, self.slots, self.totals = [], None, {}, []
+
+    def current_excess(self, span: int = SUSTAINED_SPAN) -> list[float]:
+        """Of the last blocks since the shift's onset."""
+        return self.excess[-min(span, self.shift.blocks if self.shift else span) :]
+
+    def is_usual(self, baseline: StatisticBaseline, now: float) -> bool:
+        """Whether the server has been about this slow at roughly this time on earlier days."""
+        allowance = baseline.pattern.allowance(slot_of(now), ROUGHLY)
+        margin = min(baseline.thresholds.limits.values(), default=0.0)
+        return allowance > 0 and trimmed_mean(self.totals or [0.0]) < allowance + margin
+
+    def _end_shift(self, shift: Shift, now: float, baseline: StatisticBaseline) -> None:
+        last = self.excess[-SHORTEST_SPAN:]
+        # Only a slowdown that has gone, and is not merely hidden by the pattern, can become usual.
+        has_gone = not shift.allowance or (
+            statistics.fmean(last) + shift.allowance < baseline.thresholds.floor / 2
+        )
+        if shift.is_regression and has_gone and now - shift.onset < LONGEST_SLOWDOWN_SECONDS:
+            self._add_to_pattern(self.slots, baseline)
+        self.reset()
+        if shift.direction < 0:
+            self.excess = last  # an improvement may have ended in a regression
+
+    def _follow_pattern(
+        self, statistic: Statistic, excess: float, start: float, baseline: StatisticBaseline
+    ) -> None:
+        slot, pattern = slot_of(start), baseline.pattern
+        self.totals = [*self.totals[1 - SMOOTHED_BLOCKS :], round(excess, DIGITS)]
+        if slot not in self.slots:
+            is_slower = self.shift is not None and self.shift.direction > 0
+            held = SLOTS_PER_DAY if is_slower else HELD_SLOTS
+            for old in [each for each in self.slots if not 0 < slot - each <= held]:
+                hidden = min(self.slots.pop(old), 0.0 if is_slower else pattern.allowance(old))
+                self._add_to_pattern({old: hidden}, baseline)
+            pattern.forget_before(slot)
+            self.allowance = pattern.allowance(slot)
+        highest = self.slots.setdefault(slot, 0.0)
+        if excess > highest and len(self.totals) == SMOOTHED_BLOCKS:
+            # A burst must not become the allowance, but a tail share is made of rare events.
+            mean = statistics.fmean if statistic == "tail" else trimmed_mean
+            self.slots[slot] = max(round(mean(self.totals), DIGITS), highest)
+        self.blocks_without_allowance = 0 if self.allowance else self.blocks_without_allowance + 1
+
+    @staticmethod
+    def _add_to_pattern(slots: dict[int, float], baseline: StatisticBaseline) -> None:
+        least = PATTERN_THRESHOLD_SHARE * baseline.thresholds.highest
+        baseline.pattern.add({slot: excess for slot, excess in slots.items() if excess > least})
+
+    def _find_shift(
+        self,
+        statistic: Statistic,
+        recent: Sequence[Block],
+        baseline: StatisticBaseline,
+        threshold_factor: float,
+    ) -> None:
+        # A share cannot spike without bound, so it is not clipped.
+        clips = statistic != "tail"
+        step = find_step(
+            self.excess, baseline.thresholds, clips, self.blocks_without_allowance, threshold_factor
+        )
+        if not step:
+            return
+        mean = statistics.fmean(step)
+        own_part = None
+        if statistic in ADJUSTED and mean > 0:
+            own = [block.log_latency - baseline.level.value for block in recent]
+            pairs = (pair_of(statistic, block) for block in recent)
+            explained = [
+                value - baseline.excess(pair) if pair else 0.0
+                for value, pair in zip(own, pairs, strict=True)
+            ]
+            own = [value - self.allowance for value in own]
+            sigma = baseline.noise.sigmas(control_weight=0.0)[DOUBT_SPAN]
+            own_part = OwnPart.at_onset(own, explained, len(step), mean, sigma)
+        self.shift = Shift(
+            onset=recent[-len(step)].start,
+            direction=1 if mean > 0 else -1,
+            size=RunningMean(abs(mean), len(step)),
+            blocks=len(step),
+            block_variance=allan_variance(step),
+            allowance=self.allowance,
+            own_part=own_part,
+        )

@@ -1,0 +1,203 @@
+"""Sends a target's diagnostic requests beside its probes. core/diagnostic.py says what they are.
+
+The requests borrow one probe's API and headers, and start with its shared prefix. Otherwise they
+would push that prefix out of a server that caches one prompt for each slot, as llama.cpp does.
+They are sent only while that probe may send, and only while they have the target to themselves.
+A target that the probes never leave idle gets the round trip alone.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from benchd.backends.dialect import Server
+from benchd.core.diagnostic import Diagnostic
+from benchd.core.errors import UserError
+from benchd.core.events import Emit
+from benchd.core.record import Outcome
+from benchd.core.request import Request
+from benchd.load.client import Call, Client, Response, for_one_token
+from benchd.load.diagnostic_plan import LongPrompt, RoundSchedule
+from benchd.load.probe import Probe
+from benchd.load.stalls import StallMonitor
+from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
+from benchd.workload import synthetic
+
+PURPOSE = "diagnostic"
+# The probes wait for a round, so a request is given up after this many seconds, or after this many
+# times what the probe's own last request took.
+LEAST_TIMEOUT, TIMEOUT_FACTOR = 5.0, 3
+
+
+class _Withheld(Exception):
+    """The probe was paused, or began to back off, in the middle of a round."""
+
+
+def lending_probe(probes: Iterable[Probe]) -> Probe:
+    """The probe whose settings the diagnostic requests borrow."""
+    return max(probes, key=lambda probe: probe.config.prefix_tokens)
+
+
+class DiagnosticSender:
+    """Sends rounds of diagnostic requests to one probe's target, and emits each round."""
+
+    def __init__(
+        self,
+        probe: Probe,
+        stalls: StallMonitor,
+        emit: Emit,
+        block_seconds: Callable[[], float],
+        known_extra_words: Callable[[], int | None] = lambda: None,
+    ) -> None:
+        """`known_extra_words` gives the length with which the prefill baseline was learned."""
+        self.probe = probe
+        self._target, self._clock = probe.target, probe.target.clock
+        self._stalls, self._emit = stalls, emit
+        self._block_seconds, self._known_extra_words = block_seconds, known_extra_words
+        self._schedule = RoundSchedule(self._clock.monotonic())
+        self._long = LongPrompt()
+        self._hurried = asyncio.Event()
+
+    def hurry(self) -> None:
+        """Sends a few rounds now, to explain an alarm."""
+        self._schedule.hurry()
+        self._hurried.set()
+
+    async def run(self, delay: float = 0.0) -> None:
+        """Runs until it is cancelled. The first round comes one block and `delay` seconds in."""
+        await asyncio.sleep(self._block_seconds() + delay)
+        while True:
+            await self._wait_for_next_round()
+            if not self._may_send():
+                await asyncio.sleep(self._block_seconds())
+            elif diagnostic := await self._round():
+                failed = diagnostic.outcome.failed
+                self._schedule.round_ended(
+                    self._clock.monotonic(),
+                    diagnostic.server_seconds,
+                    failed,
+                    self._block_seconds(),
+                )
+                self._emit(diagnostic)
+
+    async def _wait_for_next_round(self) -> None:
+        while True:
+            wait = self._schedule.next_round(self._block_seconds()) - self._clock.monotonic()
+            self._hurried.clear()
+            try:
+                async with asyncio.timeout(wait):
+                    await self._hurried.wait()
+            except TimeoutError:
+                return
+
+    def _may_send(self) -> bool:
+        probe, server = self.probe, self._target.server
+        if server is None or probe.unprepared or probe.problem or probe.withheld:
+            return False
+        return self._target.config.sends_diagnostics(server.backend)
+
+    async def _round(self) -> Diagnostic | None:
+        fields: dict[str, Any] = {}
+        failure = None
+        async with self._target.exclusive.when_idle(self._block_seconds()) as is_held:
+            server = self._target.server
+            if server is None or not self._may_send():
+                return None
+            started = self._clock.monotonic()
+            prompts_started = None
+            try:
+                fields["round_trip_seconds"] = await self._round_trip()
+                if is_held:
+                    prompts_started = self._clock.monotonic()
+                    await self._send_prompts(server, fields)
+            except (_Withheld, OutOfResources):
+                pass
+            except UserError as error:
+                failure = Failure(Outcome.REJECTED, str(error))
+            except Exception as error:
+                failure = error if isinstance(error, Failure) else unexpected_failure(error)
+                if failure.outcome is Outcome.OVERLOADED:
+                    self._target.update_backoff(failure, started)
+            if prompts_started is not None:
+                fields["server_seconds"] = round(self._clock.monotonic() - prompts_started, 6)
+        return Diagnostic(
+            time=round(self._clock.wall(), 6),
+            target=self._target.config.name,
+            probe=self.probe.config.name,
+            outcome=failure.outcome if failure else Outcome.OK,
+            error=self._target.endpoint.printable(failure.message) if failure else None,
+            **fields,
+        )
+
+    @property
+    def _timeout(self) -> float:
+        generous = max(LEAST_TIMEOUT, TIMEOUT_FACTOR * self.probe.last_duration)
+        return min(generous, self.probe.config.timeout)
+
+    async def _round_trip(self) -> float | None:
+        headers, timeout = {**self.probe.headers, "X-Benchd": PURPOSE}, self._timeout
+        with contextlib.suppress(TimeoutError), self._stalls.monitoring():
+            async with asyncio.timeout(timeout):
+                timing = await self._target.round_trip(headers)
+            assert timing.sent is not None and timing.received is not None
+            stalls = self._stalls.loop_stalls().stalls
+            is_late = stalls.within(timing.sent, timing.received) or timing.received <= timing.sent
+            return None if is_late else round(timing.received - timing.sent, 9)
+        raise Failure(Outcome.TIMEOUT, f"no response to a round trip within {timeout:g} s")
+
+    async def _send_prompts(self, server: Server, fields: dict[str, Any]) -> None:
+        """Adds each time to `fields` as it is measured, so that a failure loses none."""
+        config, fit = self.probe.config, self.probe.calibration.fit
+        client = Client(self._target, server, for_one_token(config, self._timeout), self._stalls)
+        prefix_words = round(config.prefix_tokens / fit.tokens_per_word)
+        minimal_words = prefix_words + synthetic.UNIQUE_WORDS
+        long_prompt = self._long
+        long_prompt.follow(self._known_extra_words())
+
+        minimal = await self._send(
+            client, synthetic.prompt(minimal_words, prefix_words, config.name)
+        )
+        fields["minimal_seconds"] = minimal_seconds = _seconds(minimal)
+        if minimal.reply.input_tokens and minimal.reply.cached_tokens is not None:
+            fields["minimal_tokens"] = max(
+                0, minimal.reply.input_tokens - minimal.reply.cached_tokens
+            )
+
+        long_prompt.fit_context(server.context_tokens, minimal.reply.input_tokens or minimal_words)
+        extra_words = long_prompt.extra_words
+        text = synthetic.prompt(minimal_words + extra_words, prefix_words, config.name)
+        try:
+            long = await self._send(client, text)
+        except Failure as failure:
+            if failure.outcome in (Outcome.REJECTED, Outcome.SERVER_ERROR):
+                long_prompt.refused()
+            raise
+        fields["long_seconds"] = long_seconds = _seconds(long)
+        if minimal_seconds and long_seconds:
+            fixed = minimal_seconds - (fields["round_trip_seconds"] or 0.0)
+            long_prompt.measured(fixed, long_seconds - minimal_seconds, self._block_seconds())
+        if not long_prompt.is_settled:
+            return
+        counted = (long.reply.input_tokens or 0) - (minimal.reply.input_tokens or 0)
+        fields["extra_words"] = extra_words
+        fields["extra_tokens"] = (
+            counted if counted > 0 else round(extra_words * fit.tokens_per_word)
+        )
+
+        fields["repeated_seconds"] = _seconds(await self._send(client, text))
+
+    async def _send(self, client: Client, prompt: str) -> Response:
+        if self.probe.withheld:
+            raise _Withheld
+        request = Request(prompt, 1, self.probe.calibration.force_length)
+        response = await client.send(Call(request, self.probe.headers, purpose=PURPOSE))
+        if response.failure and not (response.reply.complete and not response.reply.output_times):
+            raise response.failure
+        return response
+
+
+def _seconds(response: Response) -> float | None:
+    """A single token may have no text, and then the request has a duration but no TTFT."""
+    record = response.record
+    return None if record.late else record.ttft_seconds or record.duration_seconds

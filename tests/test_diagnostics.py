@@ -1,0 +1,181 @@
+"""Diagnostic requests: what they measure, what they cost, and what they leave alone."""
+
+import itertools
+import statistics
+
+import pytest
+from pytest import approx
+
+from benchd.core.diagnostic import Diagnostic
+from benchd.core.record import Outcome, Record
+from benchd.export.jsonl import encode_line
+from benchd.load.diagnostic_plan import MAX_EXTRA_WORDS, LongPrompt
+from benchd.results.records_file import RecordsReader
+from tests.daemons import probed
+from tests.helpers import eventually, read_lines
+from tests.scripted import page
+from tests.simulated import monitored, staged
+
+GPU = {"base_ms": 15, "prefill_ms": 0.02, "noise": 0.05}
+BRISK = {"block": "50ms", "learning": "100s"}
+
+
+def rounds(entries):
+    return [entry for entry in entries if isinstance(entry, Diagnostic)]
+
+
+def requests(entries):
+    return [entry for entry in entries if isinstance(entry, Record)]
+
+
+def test_they_split_ttft_into_its_parts():
+    run = monitored([(120, {})], base_ms=15, prefill_ms=0.05, network_ms=4, noise=0)
+    network, fixed, prefill, saving = rounds(run.entries)[-1].split()
+    assert (network, fixed) == (approx(0.004), approx(0.015, rel=0.02))
+    assert (prefill, saving) == (approx(0.00005, rel=0.01), 1)
+    run = monitored([(120, {})], cache_tokens=0, noise=0)
+    assert rounds(run.entries)[-1].split().cache_saving == approx(0, abs=0.01)
+
+
+@pytest.mark.parametrize("has_metrics", [True, False])
+def test_slower_prefill_that_the_probe_cannot_see_is_caught(has_metrics):
+    run = monitored([(900, {}), (300, {"prefill_ms": 0.05})], metrics=has_metrics, **GPU)
+    [alarm] = run.alarms
+    assert (alarm.signal, alarm.cause) == ("prefill", "slower_prefill")
+    assert alarm.raised_at - 900 < 180 and alarm.ratio == approx(2.5, rel=0.1)
+
+
+@pytest.mark.parametrize("cause", ["queueing", "slower_prefill", "cold_cache", "network"])
+def test_they_name_the_cause_without_the_servers_metrics(cause):
+    alarms = staged(cause, healthy=700, slow=240, metrics=False)
+    assert {alarm.cause for alarm in alarms} == {cause}
+
+
+@pytest.mark.parametrize("has_metrics", [True, False])
+def test_a_hung_server_is_not_the_network(has_metrics):
+    hang = {"fault": "hang", "network_ms": 3000}
+    run = monitored([(700, {}), (600, hang)], metrics=has_metrics)
+    assert [alarm.cause for alarm in run.alarms] == ["hung"]
+
+
+def test_an_alarm_brings_a_few_rounds_at_once():
+    run = monitored([(700, {}), (200, {"decode_ms": 30})], **GPU)
+    raised_at = run.alarms[0].raised_at
+    assert len([each for each in rounds(run.entries) if 0 < each.time - raised_at < 3]) == 3
+
+
+@pytest.mark.parametrize("block", [15, 1])
+@pytest.mark.parametrize("speed", [GPU, {"prefill_ms": 12}, {"base_ms": 1500}], ids=range(3))
+def test_they_take_at_most_a_twentieth_of_the_servers_time(speed, block):
+    run = monitored([(900, {}), (900, {"thermal_speed": 0.4})], block=block, **speed)
+    all_rounds = rounds(run.entries)
+    assert run.alarms and len(all_rounds) > 5
+    assert sum(each.server_seconds for each in all_rounds) < 0.04 * 1800
+    for start in range(0, 1200, 20):
+        within = [each for each in all_rounds if start < each.time <= start + 600]
+        longest = max(each.server_seconds for each in all_rounds)
+        assert sum(each.server_seconds for each in within) <= 0.05 * 600 + longest
+
+
+def test_their_pace_scales_with_the_block():
+    def pace(block):
+        times = [each.time for each in rounds(monitored([(600, {})], block=block, **GPU).entries)]
+        return statistics.median(b - a for a, b in itertools.pairwise(times))
+
+    assert (pace(15), pace(60)) == (approx(15, abs=0.5), approx(60, abs=0.5))
+    assert pace(1) < 3
+
+
+@pytest.mark.parametrize(
+    "probe", [{}, {"concurrency": 1}, {"rate": 2, "arrival": "steady"}], ids=str
+)
+def test_they_change_no_figure_of_a_probe_on_a_server_with_one_slot(probe):
+    def figures(diagnostics):
+        run = monitored([(300, {})], probe=probe, diagnostics=diagnostics, slots=1, noise=0)
+        assert bool([each for each in rounds(run.entries) if each.long_seconds]) == diagnostics
+        sent = requests(run.entries)
+        return len(sent), {(round(r.ttft_seconds, 6), r.in_flight, r.late) for r in sent}
+
+    (count, with_them), (usual_count, without) = figures(True), figures(False)
+    assert with_them == without and 0.95 * usual_count <= count <= usual_count + 1
+
+
+def test_random_arrivals_meet_the_same_queue_with_them():
+    def ttfts(diagnostics):
+        run = monitored([(300, {})], probe={"rate": 2}, diagnostics=diagnostics, slots=1, noise=0)
+        return [record.ttft_seconds for record in requests(run.entries)][:500]
+
+    assert ttfts(True) == approx(ttfts(False), abs=1e-6)
+
+
+def test_a_target_that_is_never_idle_gets_only_round_trips():
+    run = monitored([(200, {})], probe={"rate": 50, "arrival": "steady"}, slots=64)
+    assert {(each.minimal_seconds, each.server_seconds) for each in rounds(run.entries)} == {
+        (None, 0)
+    }
+
+
+@pytest.mark.parametrize("withhold", ["pause", "back-off"])
+def test_they_obey_pauses_and_back_off(withhold):
+    def at_100(probe):
+        if withhold == "pause":
+            probe.set_paused(True)
+        else:
+            probe.target.backoff.until = float("inf")
+
+    run = monitored([(100, {}), (200, at_100)])
+    assert 60 < max(each.time for each in rounds(run.entries)) <= 100
+
+
+@pytest.mark.parametrize(
+    ("context", "seconds_per_word", "words"),
+    [(1024, 1e-5, 256), (None, 1e-5, 2048), (10**6, 1e-5, MAX_EXTRA_WORDS), (10**6, 0.01, 32)],
+)
+def test_the_long_prompt_fits_the_context_and_the_speed(context, seconds_per_word, words):
+    prompt = LongPrompt()
+    for _ in range(5):
+        prompt.fit_context(context, minimal_tokens=36)
+        prompt.measured(0.015, prompt.extra_words * seconds_per_word, block=15)
+    assert (prompt.extra_words, prompt.is_settled) == (words, True)
+
+
+def test_the_long_prompt_keeps_the_length_of_its_baseline_unless_that_is_refused():
+    prompt = LongPrompt()
+    prompt.follow(1024)
+    prompt.measured(0.015, 9, block=15)
+    assert prompt.extra_words == 1024
+    prompt.refused()
+    prompt.follow(1024)
+    assert prompt.extra_words == 512
+
+
+def test_a_round_is_a_line_of_its_own_kind(tmp_path):
+    [*_, last] = rounds(monitored([(120, {})]).entries)
+    (path := tmp_path / "records.jsonl").write_bytes(encode_line(last))
+    assert read_lines(path)[0]["kind"] == "diagnostic" and list(RecordsReader(path)) == [last]
+
+
+@pytest.mark.parametrize(
+    ("owner", "setting", "are_sent"),
+    [("vllm", None, True), ("vllm", False, False), ("x", None, False), ("x", True, True)],
+)
+async def test_the_daemon_sends_them_where_it_should(daemon, server, owner, setting, are_sent):
+    server.pages["/v1/models"] = page({"data": [{"id": "m", "owned_by": owner}]})
+    target = probed("t", server.url) | ({} if setting is None else {"diagnostics": setting})
+    async with daemon(targets=[target], alarm=BRISK) as live:
+        await live.sees("ok", 30)
+        if are_sent:
+            await eventually(lambda: live.value("diagnostic_fixed_seconds", target="t"))
+            assert await live.value("diagnostic_server_seconds_total", target="t") > 0
+        await live.order("/api/pause")
+        await live.reaches(None, "diagnostic_fixed_seconds")
+        counted = await live.value("requests_total")
+    purposes = [request.headers.get("x-benchd") for request in server.received]
+    assert ("diagnostic" in purposes) == are_sent
+    assert counted <= purposes.count("probe") == sum(live.outcomes("t").values())
+
+
+def test_a_split_is_left_out_where_the_long_prompt_took_no_longer():
+    times = {"round_trip_seconds": 0.001, "minimal_seconds": 0.05, "long_seconds": 0.051}
+    flat = Diagnostic(time=0, target="t", probe="p", outcome=Outcome.OK, extra_tokens=999, **times)
+    assert flat.split() == (0.001, approx(0.049), None, None)
