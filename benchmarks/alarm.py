@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from benchd.alarm.replay import PastAlarm, replay
 from benchmarks.harness import table
 from tests.histories import DAY, HOUR, START, creep, history, slow_fifth, step
-from tests.simulated import STAGED, staged
+from tests.simulated import STAGED, monitored, staged
 
 # The alarm was tuned on seeds under 1,000.
 FIRST_SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 5000
@@ -19,6 +19,7 @@ DAYS = int(sys.argv[2]) if len(sys.argv) > 2 else 90
 TRIALS = 15
 NOISES = ((0.3, 0.6), (0.1, 0.6), (0.6, 0.6), (0.3, 0.0), (0.3, 0.9), (0.5, 0.9))
 BASELINES = {"1 h": HOUR, "6 h": 6 * HOUR, "30 h": 30 * HOUR}
+NEED_METRICS = ("full_cache", "gpu_throttling", "power_limit")
 seeds = itertools.count(FIRST_SEED)
 
 
@@ -82,21 +83,37 @@ def creeps() -> None:
 
 def causes() -> None:
     """On a quiet server, and on one that other users keep half busy."""
-    rows = []
-    for cause in STAGED:
+
+    def score(cause: str, metrics: bool) -> str:
+        if not metrics and cause in NEED_METRICS:
+            return "Needs them"
         named = Counter[str]()
         for other_users in (0, 2) * 3:
-            alarms = staged(cause, next(seeds), other_users=other_users)
+            alarms = staged(cause, next(seeds), other_users=other_users, metrics=metrics)
             named[alarms[0].cause if alarms else "no alarm"] += 1
         others = ", ".join(f"{n} {name}" for name, n in named.items() if name != cause)
-        score = f"{named[cause]} of {named.total()}"
-        rows.append([f"`{cause}`", f"{score} (otherwise {others})" if others else score])
-    head = ["Injected cause", "Trials in which the alarm named that cause"]
+        right = f"{named[cause]} of {named.total()}"
+        return f"{right} (otherwise {others})" if others else right
+
+    rows = [[f"`{cause}`", score(cause, True), score(cause, False)] for cause in STAGED]
+    head = ["Injected cause", "Named with the server's and the GPU's metrics", "Named without"]
     print(table(head, rows), flush=True)
+
+
+def hidden_prefill() -> None:
+    """A server on which the default prompt's TTFT is mostly fixed cost."""
+    waits = []
+    for _ in range(TRIALS):
+        stages = [(900, {}), (900, {"prefill_ms": 0.05})]
+        alarms = monitored(stages, seed=next(seeds), base_ms=15, prefill_ms=0.02).alarms
+        named = [alarm.raised_at - 900 for alarm in alarms if alarm.cause == "slower_prefill"]
+        waits.append(named[0] if named and len(named) == len(alarms) else math.inf)
+    print(f"Slower prefill behind a fixed cost was caught after {minutes(waits)} minutes.\n")
 
 
 if __name__ == "__main__":
     delays()
     creeps()
     causes()
+    hidden_prefill()
     false_alarms()

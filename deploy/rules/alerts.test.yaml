@@ -748,8 +748,9 @@ tests:
       - *up
       - *build
       - {series: 'benchd_requests_total{job="b",instance="i",target="t",probe="p",outcome="ok"}', values: 0+30x120}
-      - {series: 'benchd_baseline_seconds{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: 0.2x120}
-      - {series: 'benchd_regression_threshold_ratio{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: 1.2x29 stale _x59 1.2x30}
+      - {series: 'benchd_regression_measured{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: 1x120}
+      - {series: 'benchd_regression_measured{job="b",instance="i",target="t",probe="p",signal="tpot"}', values: 1x29 0x59 1x30}
+      - {series: 'benchd_regression_measured{job="b",instance="i",target="t",probe="p",signal="prefill"}', values: 0x120}
     promql_expr_test:
       - expr: *minutes
         eval_time: 2h

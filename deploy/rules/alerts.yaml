@@ -288,19 +288,18 @@ groups:
           summary: "benchd at {{ $labels.instance }} was late for {{ $value | humanizePercentage }} of its requests in the last 10 minutes. The regression detector ignores late requests; benchd may need more CPU."
           runbook_url: docs/runbook.md#benchdlate
 
-      # benchd exports no regression threshold for a probe while its regression detector can use
-      # none of that probe's requests.
+      # Prefill is left out: without diagnostic requests, the probe itself is still measured.
       - alert: BenchdProbeBlind
         expr: |
-          count without (probe, signal) (
-            (benchd_baseline_seconds{signal="ttft"} unless benchd_regression_threshold_ratio)
-            and ignoring (signal, outcome) increase(benchd_requests_total{outcome="ok"}[5m]) > 0
+          count without (probe) (
+            min without (signal) (benchd_regression_measured{signal!="prefill"}) == 0
+            and ignoring (outcome) increase(benchd_requests_total{outcome="ok"}[5m]) > 0
           )
           unless on (job, instance) ALERTS{alertname="BenchdLate"}
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} of the probes of {{ $labels.target }} are getting responses, but the regression detector has been unable to use any of those responses for 30 minutes."
+          summary: "{{ $value }} of the probes of {{ $labels.target }} are getting responses, but for 30 minutes the regression detector has been unable to measure one of their signals."
           runbook_url: docs/runbook.md#benchdprobeblind
 
       - alert: BenchdReloadFailed
