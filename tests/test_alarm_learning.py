@@ -12,7 +12,7 @@ from benchd.alarm.pattern import ROUGHLY, SLOTS_PER_DAY, Pattern
 from benchd.alarm.replay import replay
 from benchd.alarm.status import signal_statuses
 from benchd.config.probe import ProbeConfig
-from benchd.core.events import AlarmCleared, AlarmRaised, AlarmSettings
+from benchd.core.events import AlarmCleared, AlarmRaised, AlarmSettings, Restart
 from benchd.core.samples import Sample, ServerState
 from tests import scenarios
 from tests.histories import merged
@@ -229,6 +229,55 @@ def test_a_regression_of_days_leaves_no_pattern():
 def test_the_usual_slowdown_an_hour_early_is_no_page():
     alarms = replay(days_of(3 * DAY, daily(9, 12, 2, days=(0, 1)), daily(8, 11, 2, days=(2,))))
     assert len(pages(alarms)) == 2 and [each.severity for each in alarms[2:]] == ["warning"]
+
+
+@pytest.mark.parametrize("hour", [0, 6, 12, 18])
+@pytest.mark.parametrize("amplitude", [0.15, 0.3])
+def test_a_regression_on_a_smooth_daily_cycle_is_caught_at_any_hour(amplitude, hour):
+    def cycle(t):
+        return math.exp(amplitude * math.sin(t * math.tau / DAY))
+
+    start = 3 * DAY + hour * HOUR
+    [alarm] = between(replay(days_of(start + DAY, cycle, step(start, 1.3))), 2 * DAY)
+    assert caught([alarm], start, 10 * MINUTE) and alarm.ratio == approx(1.3, rel=0.07)
+
+
+@pytest.mark.parametrize(
+    "quiet", [step(30 * HOUR, 0.6, 31 * HOUR), step(5 * DAY, 0.7, 7 * DAY)], ids=["hour", "weekend"]
+)
+def test_a_quiet_period_does_not_move_an_established_baseline(quiet):
+    assert not replay(days_of(7.2 * DAY, quiet))
+
+
+def test_a_deploy_that_is_much_faster_moves_an_established_baseline():
+    records = days_of(35 * HOUR, step(30 * HOUR, 0.5, 34 * HOUR))
+    alarms = replay(merged(records, [Restart(time=MONDAY + 30 * HOUR, target="t")]))
+    assert caught(alarms, 34 * HOUR, 10 * MINUTE)
+
+
+@pytest.mark.parametrize("factor", [1.3, 1.8])
+def test_the_end_of_the_usual_hours_is_no_recovery(factor):
+    start, end = 3 * DAY + 11 * HOUR, 4 * DAY + 13 * HOUR
+    records = days_of(4.9 * DAY, daily(9, 18, 1.8), step(start, factor, end))
+    [alarm] = between(replay(records), 2 * DAY)
+    assert 0 < alarm.cleared_at - MONDAY - end < 10 * MINUTE
+
+
+def test_a_nightly_hang_never_becomes_usual():
+    alarms = replay(days_of(2.2 * DAY, daily(2, 3, 1000, days=(0, 1)), daily(2, 3, 20, days=(2,))))
+    assert len(alarms) == 3
+
+
+@pytest.mark.parametrize("factor", [1, 1.5])
+def test_an_edit_in_the_usual_hours_keeps_the_pattern_and_any_regression(factor):
+    start, edit = 3 * DAY + 11 * HOUR, 3 * DAY + 12 * HOUR
+    records = [
+        replace(record, workload="b") if record.time > MONDAY + edit else record
+        for record in days_of(4.9 * DAY, daily(9, 18, 1.8), step(start, factor))
+    ]
+    alarms = between(replay(records), 2 * DAY)
+    assert [alarm.cleared_at for alarm in alarms] == [None] * (factor > 1)
+    assert after(records).baseline_seconds == approx(0.1, rel=0.07)
 
 
 @pytest.mark.parametrize(

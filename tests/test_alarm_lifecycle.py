@@ -35,11 +35,11 @@ def slow(end, factor, until=float("inf"), **options):
     return paced(random.Random(1), end, step(HOUR, factor, until), noise=0.05, **options)
 
 
-@pytest.mark.parametrize("every", [2, 60])
+@pytest.mark.parametrize("every", [2, 7, 60])
 @pytest.mark.parametrize(("factor", "minutes"), [(2, 5), (1.3, 60)])
 def test_an_alarm_starts_as_a_warning_and_becomes_critical(factor, minutes, every):
     raised, *later = events_of(slow(2.5 * HOUR, factor, every=every))
-    if every == 2 or factor < 1.5:  # one request a minute takes over 5 minutes to raise it
+    if every < 60 or factor < 1.5:  # one request a minute takes over 5 minutes to raise it
         assert (raised.name, raised.severity) == ("alarm_raised", "warning")
     critical = next(event for event in (raised, *later) if event.severity == "critical")
     assert (critical.time - MONDAY - HOUR) / MINUTE == approx(minutes + 1, abs=1.5)
@@ -164,3 +164,47 @@ def test_a_slowdown_that_returns_every_few_minutes_stops_flapping():
 
     *earlier, last = replay(paced(random.Random(8), 3 * HOUR, slowdown))
     assert len(earlier) <= 1 and last.cleared_at is None
+
+
+def test_an_edit_just_after_a_regression_has_grown_keeps_its_whole_size():
+    def slowdown(t):
+        return 1 if t < HOUR else 1.3 if t < 2 * HOUR else 4 if t < 3 * HOUR else 2.2
+
+    records = changed(paced(random.Random(9), 4 * HOUR, slowdown), 2.1 * HOUR, workload="b")
+    found = statuses(records)["ttft"]
+    assert found.alarm and found.baseline_seconds == approx(0.1, rel=0.1)
+
+
+def test_one_whole_response_leaves_no_blind_signal():
+    records = changed(slow(HOUR, 1), 1800, 1802, ttft_seconds=None, tpot_seconds=None)
+    assert {name: each.blind for name, each in statuses(records).items()} == {
+        "ttft": False,
+        "tpot": False,
+    }
+
+
+def test_an_outage_before_the_onset_does_not_make_errors_usual():
+    failure = {"outcome": Outcome.SERVER_ERROR, "ttft_seconds": None, "tpot_seconds": None}
+    rng, records = (
+        random.Random(10),
+        changed(slow(2.5 * HOUR, 2, 1.5 * HOUR), 2600, 3500, **failure),
+    )
+    records = (
+        replace(r, **failure) if r.time - MONDAY > 1.5 * HOUR and rng.random() < 0.3 else r
+        for r in records
+    )
+    assert [alarm.cleared_at for alarm in replay(records)] == [None]
+
+
+def test_a_timeout_is_never_accepted_as_the_baseline():
+    accepted = BaselineAccepted(time=MONDAY + 1.4 * HOUR, target="t", probe="p")
+    found = statuses([*slow(1.3 * HOUR, 1000), accepted])["ttft"]
+    assert found.baseline_seconds == approx(0.1, rel=0.05)
+
+
+def test_accepting_one_replica_accepts_those_that_are_no_slower():
+    factors = {"a": 2, "b": 2, "c": 4}
+    lives = [slow(2 * HOUR, factor, target=name, group="g") for name, factor in factors.items()]
+    accepted = BaselineAccepted(time=MONDAY + 1.5 * HOUR, target="a", probe="p")
+    endings = {alarm.target: alarm.ending for alarm in replay(merged(*lives, [accepted]))}
+    assert endings == {"a": "accepted", "b": "accepted", "c": None}

@@ -1,11 +1,15 @@
 """Diagnostic requests: what they measure, what they cost, and what they leave alone."""
 
 import itertools
+import math
 import statistics
 
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
+from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.replay import replay
 from benchd.core.diagnostic import Diagnostic
 from benchd.core.record import Outcome, Record
 from benchd.export.jsonl import encode_line
@@ -144,9 +148,10 @@ def test_the_long_prompt_keeps_the_length_of_its_baseline_unless_that_is_refused
     prompt.follow(1024)
     prompt.measured(0.015, 9, block=15)
     assert prompt.extra_words == 1024
-    prompt.refused()
-    prompt.follow(1024)
-    assert prompt.extra_words == 512
+    for words in (1024, 1024, 512):
+        prompt.refused()
+        prompt.follow(1024)
+        assert prompt.extra_words == words
 
 
 def test_a_round_is_a_line_of_its_own_kind(tmp_path):
@@ -179,3 +184,20 @@ def test_a_split_is_left_out_where_the_long_prompt_took_no_longer():
     times = {"round_trip_seconds": 0.001, "minimal_seconds": 0.05, "long_seconds": 0.051}
     flat = Diagnostic(time=0, target="t", probe="p", outcome=Outcome.OK, extra_tokens=999, **times)
     assert flat.split() == (0.001, approx(0.049), None, None)
+
+
+def test_a_prefill_alarm_ends_as_removed_when_the_rounds_stop():
+    entries = monitored([(900, {}), (1800, {"prefill_ms": 0.05})], **GPU).entries
+    kept = [each for each in entries if each.time < 1200 or not isinstance(each, Diagnostic)]
+    assert [(alarm.signal, alarm.ending) for alarm in replay(kept)] == [("prefill", "removed")]
+
+
+def test_a_long_prompt_of_another_length_gets_a_baseline_of_its_own():
+    def shortened(entry):
+        is_later = isinstance(entry, Diagnostic) and entry.time > 900
+        return replace(entry, extra_words=2048, extra_tokens=2048) if is_later else entry
+
+    entries, detector = monitored([(1800, {})], **GPU).entries, RegressionDetector()
+    assert not replay(map(shortened, entries), detector)
+    _, baseline = detector.signals_of("t", "default")["prefill"]
+    assert math.exp(baseline.latency.level.value) == approx(0.00004, rel=0.05)

@@ -4,7 +4,7 @@ From the bottom up:
 
 - `blocks` groups requests into blocks of time, and `statistic` lists what is judged of each block.
 - `baseline` holds what is healthy for each statistic: its level, its `noise`, the `thresholds` that
-  follow from the noise, and its daily `pattern`. `learning` chooses the blocks that it starts from.
+  follow from the noise, its daily `cycle` and its `pattern`. `learning` chooses its first blocks.
 - `shift` finds and ends a lasting move of one statistic, and `own_part` says whether the signal or
   its control made it. `statistic_detector` applies both to one replica's blocks.
 - `signal_detector` has an `active_alarm` while any statistic has regressed, and `improvement` lets

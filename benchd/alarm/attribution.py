@@ -9,12 +9,23 @@ An alarm that returns within RETURN_BLOCKS, with the same cause and no such chan
 from benchd.alarm.diagnosis import diagnose
 from benchd.alarm.probe_detector import ProbeDetector
 from benchd.alarm.server_changes import RESTART, identity_change, most_specific
+from benchd.alarm.signal_detector import SignalDetector
 from benchd.alarm.target_context import TargetContext
 from benchd.alarm.workload_baselines import WorkloadBaselines
 from benchd.core.signals import AlarmSignalName
 
 CHANGE_WITHIN_BLOCKS = 4
 RETURN_BLOCKS = 32
+
+
+def change_before(
+    onset: float, detector: SignalDetector, changes: list[tuple[float, str]], target: TargetContext
+) -> str | None:
+    """The one of the target's `changes` that a shift with this onset followed, if any."""
+    margin = CHANGE_WITHIN_BLOCKS * target.settings.block
+    # The server may have been down for a while between its last block and the onset.
+    earliest = detector.last_block_before(onset) - margin
+    return most_specific([name for at, name in changes if earliest <= at <= onset + margin])
 
 
 def explain(
@@ -32,10 +43,7 @@ def explain(
     if probe.joined_at is not None:
         difference = identity_change(workload.healthy_identity, target.identity)
         changes.append((probe.joined_at, difference or RESTART))
-    margin = CHANGE_WITHIN_BLOCKS * block_seconds
-    # The server may have been down for a while between its last healthy block and the onset.
-    earliest = detector.last_block_before(alarm.onset) - margin
-    change = most_specific([name for at, name in changes if earliest <= at <= alarm.onset + margin])
+    change = change_before(alarm.onset, detector, changes, target)
 
     current, measured_from = probe.evidence.since(alarm.onset)
     healthy = workload.healthy_evidence.values()

@@ -1,4 +1,4 @@
-"""What is healthy for one signal: a level, a noise model and a pattern for each statistic.
+"""What is healthy for one signal: a level, its noise and its daily course, for each statistic.
 
 A baseline starts from the blocks of the learning period, and then learns from healthy blocks. The
 noise keeps being learned. A level is fixed after LEVEL_FIXED_AFTER_SECONDS, one daily cycle, so
@@ -13,8 +13,10 @@ import statistics
 from collections.abc import Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from benchd.alarm.blocks import Block, OverlapCosts, trimmed_mean
+from benchd.alarm.cycle import DailyCycle
 from benchd.alarm.noise import LastWindows, NoiseModel, Pair, RunningMean
 from benchd.alarm.pattern import Pattern, slot_of
 from benchd.alarm.statistic import ADJUSTED, STATISTICS, Statistic, pair_of
@@ -48,8 +50,24 @@ class StatisticBaseline(Struct):
     control_level: RunningMean = field(default_factory=RunningMean)
     level_set_at: float = 0.0
     noise: NoiseModel = field(default_factory=NoiseModel)
+    cycle: DailyCycle = field(default_factory=DailyCycle)
     pattern: Pattern = field(default_factory=Pattern)
     thresholds: Thresholds = field(default_factory=Thresholds)  # has no limits if it is not judged
+
+    def read(self, statistic: Statistic, block: Block) -> Pair | None:
+        """The block's value and control less the daily cycle, or None if it lacks the control."""
+        pair = pair_of(statistic, block)
+        if pair is None or not self.cycle.offsets:
+            return pair
+        value, control = self.cycle.at(block.start)
+        return pair[0] - value, pair[1] - control
+
+    def level_at(self, time: float) -> float:
+        return self.level.value + self.cycle.at(time)[0]
+
+    def is_fixed(self, time: float) -> bool:
+        is_old = time - self.level_set_at >= LEVEL_FIXED_AFTER_SECONDS
+        return is_old and self.level.weight >= LEAST_FIXED_LEVEL_BLOCKS
 
     def excess(self, pair: Pair) -> float:
         """How far the value is above its level, less what the control explains."""
@@ -60,7 +78,7 @@ class StatisticBaseline(Struct):
         """Takes the level from these blocks, and keeps the noise."""
         values, controls = [], []
         for block in blocks:
-            if pair := pair_of(statistic, block):
+            if not block.is_outage and (pair := self.read(statistic, block)):
                 values.append(pair[0] - self.pattern.allowance(slot_of(block.start)))
                 controls.append(pair[1])
         if values:
@@ -68,6 +86,7 @@ class StatisticBaseline(Struct):
             self.level = RunningMean(mean(values), len(values))
             self.control_level = RunningMean(mean(controls), len(values))
             self.level_set_at = blocks[0].start
+            self.cycle.restart()
 
     def lower_level(self, by: float) -> None:
         self.level = RunningMean(self.level.value - by, self.level.weight)
@@ -80,13 +99,16 @@ class StatisticBaseline(Struct):
             pair = pair[0] - excess + min(max(excess, -clip), clip), pair[1]
         if not self.level.weight:
             self.level_set_at = start
-        is_fixed = (
-            start - self.level_set_at >= LEVEL_FIXED_AFTER_SECONDS
-            and self.level.weight >= LEAST_FIXED_LEVEL_BLOCKS
-        )
+        is_fixed = self.is_fixed(start)
         if not is_fixed:
             self.level.add(pair[0])
             self.control_level.add(pair[1])
+            self.cycle.add(pair, start)
+        elif self.cycle.hours:
+            self.cycle.fix(self.levels)
+            if self.cycle.offsets:
+                self.noise.forget_slow_drift()
+            return  # this pair has the earlier cycle subtracted
         self.noise.learn(pair, windows, None if is_fixed else self.levels)
 
     @property
@@ -109,15 +131,28 @@ class Baseline(Struct):
 
     @classmethod
     def from_learning(
-        cls, blocks: Sequence[Block], overlap_costs: OverlapCosts, windows: Windows
+        cls,
+        blocks: Sequence[Block],
+        overlap_costs: OverlapCosts,
+        windows: Windows,
+        predecessor: "Baseline | None",
     ) -> "Baseline":
-        """The first baseline. Its blocks are also added to their replica's `windows`."""
+        """The first baseline. Its blocks are also added to their replica's `windows`.
+
+        The daily course is a matter of ratios, so it carries over from the `predecessor`, which is
+        the baseline of the probe's earlier workload.
+        """
         requests = statistics.fmean(block.requests for block in blocks)
         baseline = cls({}, overlap_costs, RunningMean(requests, len(blocks)), len(blocks))
+        # A server on which most requests fail must still get a baseline from the others.
+        blocks = [replace(block, failures=0) for block in blocks]
         for statistic in STATISTICS:
-            if pairs := [pair for block in blocks if (pair := pair_of(statistic, block))]:
-                part = baseline.statistics[statistic] = StatisticBaseline()
+            earlier = predecessor.statistics.get(statistic) if predecessor else None
+            part = StatisticBaseline(cycle=DailyCycle(earlier.cycle.offsets if earlier else []))
+            if pairs := [pair for block in blocks if (pair := part.read(statistic, block))]:
+                baseline.statistics[statistic] = part
                 part.move_to(statistic, blocks)
+                part.pattern.add(earlier.pattern.slots if earlier else {})
                 windows[statistic] = LastWindows()
                 for pair in pairs:
                     part.noise.learn(pair, windows[statistic], part.levels)
@@ -133,14 +168,14 @@ class Baseline(Struct):
         """Learns from a healthy block, except for the `skipped` statistics and the usual hours."""
         slot = slot_of(block.start)
         for statistic in STATISTICS:
-            if statistic in skipped or not (pair := pair_of(statistic, block)):
+            if statistic in skipped or pair_of(statistic, block) is None:
                 continue
             if statistic not in self.statistics:
                 self.statistics[statistic] = StatisticBaseline()
             if statistic not in windows:
                 windows[statistic] = LastWindows()
             part = self.statistics[statistic]
-            if not part.pattern.allowance(slot):
+            if not part.pattern.allowance(slot) and (pair := part.read(statistic, block)):
                 part.learn(pair, block.start, windows[statistic], clips=statistic != "tail")
         self.block_requests.add(block.requests, LEAST_FIXED_LEVEL_BLOCKS)
         self.unrefreshed_blocks += 1

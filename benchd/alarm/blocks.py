@@ -30,6 +30,7 @@ MIN_REQUESTS, MAX_REQUESTS = 3, 2048
 MAX_STRETCH = 1.75  # under 2, so that each request of a probe that sends every 30 s is a block
 TRIM_SHARE = 0.2
 TAIL_LOG_RATIO, MEDIAN_REQUESTS = math.log(2), 9
+OUTAGE_TIMEOUT_SHARE, OUTAGE_FAILURE_SHARE = 0.1, 0.5
 EXACT_OVERLAP_CLASSES = 4
 MIN_OVERLAP_REQUESTS = 10
 DIGITS = 5  # of log latencies, which is a precision of 0.001%. More would only swell the state file
@@ -60,6 +61,14 @@ class Block(Struct, frozen=True, gc=False):
     timeouts: int = 0
     failures: int = 0  # requests that failed in another way, and so have no latency
     controls: Controls = NO_CONTROLS
+
+    @property
+    def is_outage(self) -> bool:
+        """Such a block says nothing of what is normal."""
+        return (
+            self.timeouts > OUTAGE_TIMEOUT_SHARE * self.requests
+            or self.failures > OUTAGE_FAILURE_SHARE * (self.requests + self.failures)
+        )
 
 
 class RawBlock(Struct):

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 
 from benchd.alarm import alarm_events, improvement
 from benchd.alarm.alarm_events import Place, snapshot
-from benchd.alarm.attribution import explain
+from benchd.alarm.attribution import change_before, explain
 from benchd.alarm.baseline import Baseline
 from benchd.alarm.evidence import request_measurements
 from benchd.alarm.probe_detector import ClosedBlocks, ProbeDetector
@@ -140,6 +140,9 @@ class RegressionDetector(Struct):
             target.note_outage(now)
         if closed := probe.add_request(record, now, block_seconds, self.workloads[key].baselines):
             events += self._close_blocks(record.target, record.probe, closed, now)
+        if (prefill := probe.pop_abandoned_prefill()) and prefill.alarm:
+            place = Place(record.target, record.probe, "prefill")
+            events.append(alarm_events.cleared(place, prefill.alarm, "removed", now))
         if record.outcome.timed and not record.late:
             probe.evidence.add(request_measurements(record))
         return events
@@ -151,9 +154,18 @@ class RegressionDetector(Struct):
         probe = target.probes.get(diagnostic.probe)
         if probe is None:
             return []
-        prefill = diagnostic.split().prefill_seconds
+        workload = self.workloads[probe.workload_key]
+        prefill, detector = diagnostic.split().prefill_seconds, probe.signals.get("prefill")
+        if prefill and diagnostic.extra_words != workload.long_prompt_words:
+            # Another length is taken only once the known one has not been used for a while.
+            is_given_up = detector and detector.blind and not detector.alarm
+            if workload.long_prompt_words is None or is_given_up:
+                workload.use_long_prompt(diagnostic.extra_words)
+            if is_given_up:
+                probe.restart_prefill()
+            if diagnostic.extra_words != workload.long_prompt_words:
+                prefill = None
         if closed := probe.add_prefill(prefill, now, target.settings.block):
-            self.workloads[probe.workload_key].note_long_prompt(diagnostic.extra_words)
             return self._close_blocks(diagnostic.target, diagnostic.probe, closed, now)
         return []
 
@@ -161,9 +173,14 @@ class RegressionDetector(Struct):
         self, record: Record, target: TargetContext, key: str, now: float
     ) -> tuple[ProbeDetector, list[AlarmEvent]]:
         """Fresh detectors, for a probe that is new or whose workload has changed."""
+        previous = target.probes.get(record.probe)
         if key not in self.workloads:
-            self.workloads[key] = WorkloadBaselines(shared=bool(record.group), used_at=now)
-        workload, previous = self.workloads[key], target.probes.get(record.probe)
+            self.workloads[key] = WorkloadBaselines(
+                shared=bool(record.group),
+                used_at=now,
+                predecessor=previous.workload_key if previous else None,
+            )
+        workload = self.workloads[key]
         # A replica that joins a group which is slow already is not what made it slow.
         was_healthy = now - workload.unattributed_alarm_at > SHORTEST_SPAN * target.settings.block
         is_joining = previous is None and bool(workload.baselines) and was_healthy
@@ -191,7 +208,8 @@ class RegressionDetector(Struct):
             before = snapshot(detector.alarm)
             peers = workload.exchange_with_peers(signal, target_name, own, block_seconds)
             block = replace(block, controls=probe.controls(signal, peers, now, block_seconds))
-            workload.add_block(signal, detector, block, target.settings, now)
+            predecessor = self.workloads.get(workload.predecessor or "")
+            workload.add_block(signal, detector, block, target.settings, now, predecessor)
             if (alarm := detector.alarm) and (baseline := workload.baselines.get(signal)):
                 if not before or (detector.is_still_slow() and not alarm.is_explained):
                     explain(signal, target, probe, workload, now)
@@ -204,7 +222,7 @@ class RegressionDetector(Struct):
             for signal in closed.keys() & workload.baselines.keys():
                 probe.signals[signal].feed(workload.baselines[signal], block_seconds)
             for signal in closed:
-                self._follow_improvements(probe, signal, now)
+                self._follow_improvements(target, probe, signal, now)
         return events
 
     def _close_evidence(self, target: TargetContext, probe: ProbeDetector, now: float) -> None:
@@ -217,15 +235,18 @@ class RegressionDetector(Struct):
             workload.mark_healthy(target.identity)
 
     def _follow_improvements(
-        self, probe: ProbeDetector, signal: AlarmSignalName, now: float
+        self, target: TargetContext, probe: ProbeDetector, signal: AlarmSignalName, now: float
     ) -> None:
         workload = self.workloads[probe.workload_key]
         if (baseline := workload.baselines.get(signal)) is None:
             return
         for statistic, detector in list(probe.signals[signal].statistics.items()):
-            if detector.shift and improvement.is_due(
-                detector, baseline, now, probe.is_partner_faster(signal)
-            ):
+            if detector.shift is None:
+                continue
+            onset = detector.shift.onset
+            change = change_before(onset, probe.signals[signal], target.changes, target)
+            is_shared = probe.is_partner_faster(signal)
+            if improvement.is_due(detector, baseline, now, is_shared, after_change=bool(change)):
                 replicas = self._live_replicas(probe, signal, now)
                 moved = improvement.follow(statistic, detector.shift.direction, baseline, replicas)
                 if moved and statistic == "latency":
@@ -256,7 +277,7 @@ class RegressionDetector(Struct):
         target = self._see_target(event.target, event.time)
         match event:
             case Started():
-                target.start(event.settings or AlarmSettings())
+                target.start(event.settings or AlarmSettings(), event.time)
             case Restart():
                 target.note_restart(event.time)
             case ServerEvent() if event.model:
@@ -266,9 +287,23 @@ class RegressionDetector(Struct):
             case Removed():
                 return self._remove(event, target)
             case BaselineAccepted() if probe := target.probes.get(event.probe):
-                self.workloads[probe.workload_key].accept(probe.signals, target.identity)
-                return _clear_alarms(event.target, event.probe, probe, "accepted", event.time)
+                return self._accept(event, target, probe)
         return []
+
+    def _accept(
+        self, event: BaselineAccepted, target: TargetContext, probe: ProbeDetector
+    ) -> list[AlarmEvent]:
+        """The alarms of other replicas end with it, unless those are slower still."""
+        workload = self.workloads[probe.workload_key]
+        workload.accept(probe.signals, target.identity)
+        events = _clear_alarms(event.target, event.probe, probe, "accepted", event.time)
+        for name, context in self.targets.items() if workload.shared else ():
+            other = context.probes.get(event.probe)
+            if other and other.workload_key == probe.workload_key and other is not probe:
+                judged = other.signals.keys() & workload.baselines.keys()
+                if all(other.signals[s].is_at_level(workload.baselines[s]) for s in judged):
+                    events += _clear_alarms(name, event.probe, other, "accepted", event.time)
+        return events
 
     def _remove(self, event: Removed, target: TargetContext) -> list[AlarmEvent]:
         """A probe outside a group stays until `forget`, in case it was removed by mistake."""

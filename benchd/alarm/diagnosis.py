@@ -19,7 +19,7 @@ from typing import NamedTuple
 from benchd.core.signals import DURATION, TPOT, TTFT, AlarmSignalName
 from benchd.core.units import format_duration
 
-UNKNOWN_CAUSE, CONTENTION = "unknown", "contention"
+UNKNOWN_CAUSE, CONTENTION, HUNG = "unknown", "contention", "hung"
 
 HUNG_TIME_SHARE = 0.5
 WORKING_THROUGHPUT_RATIO = 0.5  # a server that still generates this much is overloaded, not hung
@@ -143,7 +143,7 @@ def diagnose(
 def _hang(change: _Comparison) -> _Match | None:
     is_working = change.ratio("throughput") > WORKING_THROUGHPUT_RATIO and _queue_grew(change)
     if change.current.get("timed_out", 0) > HUNG_TIME_SHARE and not is_working:
-        return _Match("hung", ["timed_out", "round_trip", "connect", "throughput"])
+        return _Match(HUNG, ["timed_out", "round_trip", "connect", "throughput"])
     return None
 
 

@@ -2,9 +2,10 @@
 
 A server that has become faster sets a new level once the improvement has outlasted the time in
 which the old level was learned, by OUTLAST_FACTOR. That corrects a bad start. It takes at least
-LEAST_BLOCKS, because a host has quiet periods, and at most MOST_SECONDS. A quiet period does not
-explain a LARGE_IMPROVEMENT, which takes only LARGE_BLOCKS. It must be twice as large if the paired
-signal is faster too, as it is when a host's neighbours fall quiet.
+LEAST_BLOCKS, because a host has quiet periods, and at most MOST_SECONDS, which is longer than a
+weekend. A LARGE_IMPROVEMENT takes only LARGE_BLOCKS if the level is still being learned, or if it
+followed a change of the server. It must be twice as large if the paired signal is faster too, as it
+is when a host's neighbours fall quiet.
 
 An adjusted statistic that rose because its control fell takes a new level after LEAST_BLOCKS.
 """
@@ -18,13 +19,17 @@ from benchd.alarm.signal_detector import SignalDetector
 from benchd.alarm.statistic import Statistic
 from benchd.alarm.statistic_detector import StatisticDetector
 
-OUTLAST_FACTOR, LEAST_BLOCKS, MOST_SECONDS = 1.25, 240, 86_400.0
+OUTLAST_FACTOR, LEAST_BLOCKS, MOST_SECONDS = 1.25, 240, 3.5 * 86_400.0
 LARGE_IMPROVEMENT, LARGE_BLOCKS = math.log(1.5), 80
 LEVEL_BLOCKS = 64  # the new level is taken from this many of the last blocks
 
 
 def is_due(
-    detector: StatisticDetector, baseline: Baseline, now: float, is_shared: bool = False
+    detector: StatisticDetector,
+    baseline: Baseline,
+    now: float,
+    is_shared: bool = False,
+    after_change: bool = False,
 ) -> bool:
     """Whether one replica's shift has lasted long enough to become the level."""
     shift = detector.shift
@@ -32,7 +37,8 @@ def is_due(
         return False
     if shift.direction > 0:
         return shift.blocks >= LEAST_BLOCKS
-    if shift.size.value > LARGE_IMPROVEMENT * (2 if is_shared else 1):
+    is_large = shift.size.value > LARGE_IMPROVEMENT * (2 if is_shared else 1)
+    if is_large and (after_change or not baseline.latency.is_fixed(now)):
         return shift.blocks >= LARGE_BLOCKS
     has_outlasted = shift.blocks >= max(OUTLAST_FACTOR * baseline.age, LEAST_BLOCKS)
     return has_outlasted or now - shift.onset >= MOST_SECONDS

@@ -125,6 +125,19 @@ class NoiseModel(Struct):
             if level and span == DRIFT_SPAN:
                 self.total.add(mean[0] - level[0], mean[1] - level[1], share)
 
+    def forget_slow_drift(self) -> None:
+        """For when a daily cycle explains it. What is left is what the spans have measured.
+
+        The variance of a span's means is half the sum of its Allan variance and all longer ones'.
+        """
+        parts = [*self.allan[SPANS.index(DRIFT_SPAN) :], self.allan[-1]]
+        self.total = Moments(
+            value=sum(moments.value for moments in parts) / 2,
+            product=sum(moments.product for moments in parts) / 2,
+            control=sum(moments.control for moments in parts) / 2,
+            count=self.total.count,
+        )
+
     def control_weight(self) -> float:
         """The slope of the value on its control, or 0 if chance could explain their correlation.
 

@@ -20,6 +20,7 @@ WEEK = 7
 KEPT_DAYS = 2 * WEEK + 1
 # The margins in slots: for no alarm, and for no page. The second covers daylight saving time.
 PUNCTUAL, ROUGHLY = 1, 5
+EDGE_SLOTS = 2 * PUNCTUAL + 1  # the margin on either side of the slot in which a slowdown ends
 LONGEST_SLOWDOWN_SECONDS = 23 * 3600.0  # a longer one does not come and go with the day
 DIGITS = 3
 
@@ -49,14 +50,17 @@ class Pattern(Struct):
 
         def on(days_ago: Iterable[int]) -> list[float]:
             """The excess on each of those days, the highest first."""
-            return sorted(self._near(slot - days * SLOTS_PER_DAY, margin) for days in days_ago)[
-                ::-1
-            ]
+            excess = (self._near(slot - days * SLOTS_PER_DAY, margin) for days in days_ago)
+            return sorted(excess, reverse=True)
 
         same_weekday = on((WEEK, 2 * WEEK))
         daily, week_before = on(range(1, WEEK + 1))[1], on(range(WEEK + 1, 2 * WEEK))[1]
         is_day_off = week_before > 0 and not any(same_weekday)
         return 0.0 if is_day_off else max(daily, min(same_weekday))
+
+    def least_allowance(self, slot: int) -> float:
+        """What is left of the allowance if today's slowdown begins late or ends early."""
+        return min(self.allowance(slot + step) for step in (-EDGE_SLOTS, 0, EDGE_SLOTS))
 
     def _near(self, slot: int, margin: int) -> float:
         return max(self.slots.get(each, 0.0) for each in range(slot - margin, slot + margin + 1))

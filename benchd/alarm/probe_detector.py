@@ -63,8 +63,8 @@ class ProbeDetector(Struct):
             judged_signals(first.stream)[0].name: SignalDetector(measured_at=now)
         }
         for name, detector in previous.signals.items() if previous else ():
-            if detector.alarm:
-                signals[name] = detector.for_new_workload()
+            if (successor := detector.for_new_workload()).alarm or successor.statistics:
+                signals[name] = successor
         return cls(workload_key, signals, RecentEvidence([EvidenceBlock(now)]), now, joined_at)
 
     @property
@@ -93,6 +93,7 @@ class ProbeDetector(Struct):
             detector.add(now, (math.log(seconds), overlap), timed_out, block_seconds)
         if len(latencies) < len(self.signals) and record.outcome is not Outcome.CANCELLED:
             self._note_missing(record, latencies, now, block_seconds)
+            self._drop_stray_signals(learned)
         return closed
 
     def add_prefill(self, seconds: float | None, now: float, block_seconds: float) -> ClosedBlocks:
@@ -104,6 +105,14 @@ class ProbeDetector(Struct):
         detector = self.signals.get("prefill") or self._add_signal("prefill")
         detector.add(now, (math.log(seconds), 0), timed_out=False, block_seconds=block_seconds)
         return {"prefill": detector.close_block()}
+
+    def pop_abandoned_prefill(self) -> SignalDetector | None:
+        """Removes `prefill` if the rounds of diagnostic requests have stopped altogether."""
+        prefill = self.signals.get("prefill")
+        return self.signals.pop("prefill") if prefill and prefill.is_abandoned else None
+
+    def restart_prefill(self) -> None:
+        self.signals["prefill"] = SignalDetector()
 
     def note_closed(self, closed: ClosedBlocks, now: float) -> None:
         for name, block in closed.items():
@@ -166,6 +175,14 @@ class ProbeDetector(Struct):
                 detector.expire(now, PREFILL_BLIND_BLOCKS * block_seconds)
             elif name not in measured:
                 detector.add_missing_value(now, BLIND_BLOCKS * block_seconds, failed)
+
+    def _drop_stray_signals(self, learned: Collection[str]) -> None:
+        """A few odd responses, such as whole ones from a gateway, must not leave a blind signal."""
+        has_ttft = TTFT.name in self.signals and not self.signals[TTFT.name].missed
+        for name, detector in list(self.signals.items()):
+            is_stray = name not in learned or name == DURATION.name
+            if has_ttft and detector.blind and is_stray and not detector.alarm:
+                del self.signals[name]
 
     def _latencies(self, record: Record, learned: Collection[str]) -> dict[AlarmSignalName, float]:
         """The request's seconds for each signal that it has."""

@@ -16,11 +16,11 @@ from msgspec import Struct, field
 
 from benchd.alarm.active_alarm import Alarm
 from benchd.alarm.baseline import Baseline, Windows
-from benchd.alarm.blocks import Block, Observation, RawBlock, learn_overlap_costs
+from benchd.alarm.blocks import Block, Observation, RawBlock, learn_overlap_costs, trimmed_mean
 from benchd.alarm.description import ratio_notes
 from benchd.alarm.learning import healthy_indices
 from benchd.alarm.shift import Shift
-from benchd.alarm.statistic import ADJUSTED, Statistic, pair_of
+from benchd.alarm.statistic import ADJUSTED, Statistic
 from benchd.alarm.statistic_detector import StatisticDetector
 from benchd.alarm.thresholds import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN
 from benchd.core.events import AlarmSettings
@@ -32,14 +32,12 @@ LEARNING_BLOCK_REQUESTS = 64  # blocks are stored whole while learning, so they 
 # An alarm cannot clear while the share of failures is over this factor and margin of the usual.
 FAILURE_FACTOR, FAILURE_MARGIN, LEAST_ATTEMPTS = 2, 0.03, 30
 RECOVERING_SHARE = 0.5  # of the slowdown: with the last blocks under this, it may be ending
-SLOW_TAIL_THRESHOLD_FACTOR = (
-    2.0  # a slow tail makes the typical latency noisier than it was learned
-)
+# A slow tail makes the typical latency noisier than it was learned.
+SLOW_TAIL_THRESHOLD_FACTOR = 2.0
 
 DELAY_AGE_DIVISOR, MAX_DELAY_BLOCKS = 6, 120
 SUSPECT_SIGMAS = 2.5  # a short window this far above the level waits for the longest delay
 MAX_FED_BLOCKS = 2  # after each block, so that a backlog drains gradually
-OUTAGE_TIMEOUT_SHARE, OUTAGE_FAILURE_SHARE = 0.1, 0.5  # a block with more is not learned
 
 # The alarm's ratio is that of the first of these that has a regression.
 _RATIO_ORDER: tuple[Statistic, ...] = ("latency", *ADJUSTED, "tail")
@@ -65,6 +63,11 @@ class SignalDetector(Struct):
         return bool(
             self.alarm or self.recent or self.learning_blocks or self.open_block.observations
         )
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether it is blind although no attempt to measure it has failed."""
+        return self.blind and not self.missed
 
     @property
     def judged_blocks(self) -> int:
@@ -97,7 +100,11 @@ class SignalDetector(Struct):
         return closed
 
     def learn(
-        self, block: RawBlock, inherited: list[RawBlock], settings: AlarmSettings
+        self,
+        block: RawBlock,
+        inherited: list[RawBlock],
+        settings: AlarmSettings,
+        predecessor: Baseline | None = None,
     ) -> Baseline | None:
         """Collects a block, and returns a new baseline once there are enough blocks.
 
@@ -114,7 +121,9 @@ class SignalDetector(Struct):
             return None
         costs = learn_overlap_costs([raw_blocks[index] for index in healthy])
         blocks = [each.summary(costs) for each in raw_blocks]
-        baseline = Baseline.from_learning([blocks[index] for index in healthy], costs, self.windows)
+        baseline = Baseline.from_learning(
+            [blocks[index] for index in healthy], costs, self.windows, predecessor
+        )
         baseline.recompute_thresholds(settings.min_slowdown)
         self._keep_inherited_regressions(baseline, blocks[:SHORTEST_SPAN])
         self.recent, self.learning_blocks = blocks[-KEPT_LEARNING_BLOCKS:], []
@@ -140,7 +149,7 @@ class SignalDetector(Struct):
         shifted = [name for name, each in self.statistics.items() if each.shift]
         for _ in range(min(MAX_FED_BLOCKS, self.pending_count - delay)):
             block = self.recent[-self.pending_count]
-            if not _is_outage(block):
+            if not block.is_outage:
                 baseline.learn(block, self.windows, shifted, block_seconds)
             self.pending_count -= 1
 
@@ -171,8 +180,12 @@ class SignalDetector(Struct):
         """A fresh detector that keeps the alarm and the regressions behind it."""
         if self.alarm:
             self.alarm.mark_inherited()
-        kept = {name: StatisticDetector(shift=shift) for name, shift in self._regressions().items()}
-        return SignalDetector(statistics=kept, alarm=self.alarm, measured_at=self.measured_at)
+        kept = {name: each.inheritance() for name, each in self.statistics.items()}
+        return SignalDetector(
+            statistics={name: each for name, each in kept.items() if each},
+            alarm=self.alarm,
+            measured_at=self.measured_at,
+        )
 
     def current_blocks(self, onset: float | None) -> list[Block]:
         """The blocks that show the current latency. None is from before `onset`."""
@@ -185,6 +198,16 @@ class SignalDetector(Struct):
         starts = [block.start for block in self.recent if block.start < time]
         return starts[-1] if starts else time
 
+    def level(self, baseline: Baseline) -> float:
+        """The baseline's log latency at the time of day of the last value."""
+        return baseline.latency.level_at(self.measured_at)
+
+    def is_at_level(self, baseline: Baseline) -> bool:
+        """Whether the last blocks would raise no alarm, with a level that has just moved."""
+        latest = [block.log_latency for block in self.recent[-SHORTEST_SPAN:]]
+        limit = baseline.latency.thresholds.floor + self.allowance("latency")
+        return bool(latest) and statistics.median(latest) - self.level(baseline) < limit
+
     def ratio(self, baseline: Baseline) -> float | None:
         """The current latency divided by the baseline, or None if there are no blocks."""
         if not self.recent:
@@ -192,7 +215,7 @@ class SignalDetector(Struct):
         if self.alarm:
             return self.alarm.ratio
         latest = statistics.median(block.log_latency for block in self.recent[-SHORTEST_SPAN:])
-        return math.exp(latest - baseline.latency.level.value)
+        return math.exp(latest - self.level(baseline))
 
     def is_still_slow(self) -> bool:
         """Whether the last blocks show a regression as clearly as those before them did."""
@@ -218,26 +241,26 @@ class SignalDetector(Struct):
         If the server recovered while it was being learned, the first blocks stand out already.
         """
         self._drop_unknown_controls(baseline)
-        for name, shift in self._regressions().items():
-            part = baseline.statistics[name]
-            pairs = [pair for block in first if (pair := pair_of(name, block))]
+        for name, detector in self.statistics.items():
+            part, known = baseline.statistics[name], detector.known_excess(name)
+            pairs = [pair for block in first if (pair := part.read(name, block))]
             seen = statistics.fmean(map(part.excess, pairs)) if pairs else 0.0
-            has_recovered = seen > RECOVERING_SHARE * shift.size.value
-            part.lower_level(max(0.0, shift.size.value - (seen if has_recovered else 0.0)))
+            has_recovered = seen > RECOVERING_SHARE * known
+            part.lower_level(max(0.0, known - (seen if has_recovered else 0.0)))
 
     def _drop_unknown_controls(self, baseline: Baseline) -> None:
         """An inherited regression moves to the raw latency if the baseline lacks its control."""
         for name in self.statistics.keys() - baseline.statistics.keys():
             moved = self.statistics.pop(name)
-            if "latency" not in self._regressions():
+            if moved.shift and "latency" not in self._regressions():
                 self.statistics["latency"] = moved
 
     def _judge_statistics(self, baseline: Baseline) -> None:
+        self._drop_unknown_controls(baseline)
         least_ending_span: int | None = 0
         has_slow_tail = False
         if alarm := self.alarm:
             has_slow_tail = "tail" in self._regressions()
-            self._drop_unknown_controls(baseline)
             alarm.add_block()
             if self._is_failing(alarm):
                 least_ending_span = None
@@ -273,14 +296,16 @@ class SignalDetector(Struct):
                 raised_at=now,
                 onset=first.onset,
                 blocks=first.blocks,
-                usual_failure_share=_failure_share(self.recent[: -first.blocks]),
+                usual_failure_share=_failure_share(
+                    [each for each in self.recent[: -first.blocks] if not each.is_outage]
+                ),
             )
         alarm, name = self.alarm, next(name for name in _RATIO_ORDER if name in regressions)
         detector = self.statistics[name]
         log_ratios = detector.current_excess(LONGEST_SPAN)
         if name == "tail":
             blocks = self.recent[-len(log_ratios) :]
-            log_ratios = [each.mean_log_latency - baseline.latency.level.value for each in blocks]
+            log_ratios = [each.mean_log_latency - self.level(baseline) for each in blocks]
         notes = ratio_notes(name, regressions[name].size.value, bool(regressions[name].allowance))
         is_recovering = not self.is_still_slow()
         alarm.measure(log_ratios, name == "tail", is_recovering, notes)
@@ -289,9 +314,9 @@ class SignalDetector(Struct):
     def escalate(self, baseline: Baseline, now: float, block_seconds: float) -> None:
         """Raises the alarm's severity if that is due. Call it once the alarm has its cause."""
         assert self.alarm is not None
-        starts = [block.start for block in self.recent[-SHORTEST_SPAN:]]
+        starts = [block.start for block in self.recent[-SUSTAINED_SPAN:]]
         gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
-        stretch = max(1.0, round(statistics.median(gaps or [0.0]) / block_seconds))
+        stretch = max(1.0, trimmed_mean(gaps or [0.0]) / block_seconds)  # trimmed of any pause
         for name in self._regressions():
             detector = self.statistics[name]
             if not detector.is_usual(baseline.statistics[name], now):
@@ -321,10 +346,3 @@ class SignalDetector(Struct):
 def _failure_share(blocks: Sequence[Block]) -> float:
     failures = sum(block.failures for block in blocks)
     return failures / (failures + sum(block.requests for block in blocks)) if failures else 0.0
-
-
-def _is_outage(block: Block) -> bool:
-    return (
-        block.timeouts > OUTAGE_TIMEOUT_SHARE * block.requests
-        or _failure_share([block]) > OUTAGE_FAILURE_SHARE
-    )

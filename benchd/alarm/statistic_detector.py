@@ -1,7 +1,8 @@
 """Follows one statistic of one replica: finds and ends its shifts, and teaches its pattern.
 
 A slowdown enters the pattern only once it has ended, so one that stays never becomes usual. While
-the pattern hides a slowdown, that day renews the pattern, but cannot raise it.
+the pattern hides a slowdown, that day renews the pattern, but cannot raise it. An outage never
+enters it.
 """
 
 import statistics
@@ -15,7 +16,7 @@ from benchd.alarm.noise import RunningMean
 from benchd.alarm.own_part import DOUBT_SPAN, OwnPart
 from benchd.alarm.pattern import LONGEST_SLOWDOWN_SECONDS, ROUGHLY, SLOTS_PER_DAY, slot_of
 from benchd.alarm.shift import Shift, allan_variance, find_step
-from benchd.alarm.statistic import ADJUSTED, Statistic, pair_of
+from benchd.alarm.statistic import ADJUSTED, Statistic
 from benchd.alarm.thresholds import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN
 
 SMOOTHED_BLOCKS = 9
@@ -43,14 +44,18 @@ class StatisticDetector(Struct):
     ) -> None:
         """Judges the last of the recent blocks. With no `least_ending_span`, no rise can end."""
         block, shift = recent[-1], self.shift
-        own = (block.log_latency, baseline.control_level.value)
-        pair = pair_of(statistic, block)
+        own = block.log_latency - baseline.level_at(block.start)
+        pair = baseline.read(statistic, block)
         # Without its control a block is too noisy to begin a shift, but it can help to end one.
-        total = baseline.excess(pair or own) if pair or shift else 0.0
-        self._follow_pattern(statistic, total, block.start, baseline)
+        total = baseline.excess(pair) if pair else own if shift else 0.0
+        self._follow_pattern(statistic, 0.0 if block.is_outage else total, block.start, baseline)
         allowance = self.allowance
         if shift and (allowance or shift.allowance):
             allowance = shift.follow_allowance(allowance, self.excess, baseline.thresholds.highest)
+        if shift and allowance and shift.is_regression:
+            # Near the end of its hours the usual slowdown may have left, which is no recovery.
+            least = baseline.pattern.least_allowance(slot_of(block.start))
+            allowance = min(allowance, max(total - shift.size.value, least))
         self.excess.append(round(total - allowance, DIGITS))
         del self.excess[:-LONGEST_SPAN]
         if shift is None:
@@ -58,7 +63,7 @@ class StatisticDetector(Struct):
             return
         shift.add_block(self.excess, is_representative=least_ending_span is not None)
         if shift.own_part:
-            shift.own_part.add(baseline.excess(own) - allowance, shift.size.value)
+            shift.own_part.add(own - allowance, shift.size.value)
         least_span = least_ending_span if shift.is_regression else 0
         if least_span is not None and shift.has_ended(self.excess, baseline.thresholds, least_span):
             self._end_shift(shift, block.start, baseline)
@@ -71,6 +76,19 @@ class StatisticDetector(Struct):
         """Of the last blocks since the shift's onset."""
         return self.excess[-min(span, self.shift.blocks if self.shift else span) :]
 
+    def inheritance(self) -> "StatisticDetector | None":
+        """What a new workload's detector must know of a server that is slow now, if it is."""
+        shift = self.shift if self.shift and self.shift.is_regression else None
+        if not (shift or self.allowance):
+            return None
+        return StatisticDetector(shift=shift, totals=self.totals)
+
+    def known_excess(self, statistic: Statistic) -> float:
+        """How slow the server is, with the part that is usual at this hour."""
+        if self.shift and (statistic == "tail" or not any(self.totals)):  # too few, or an outage
+            return self.shift.size.value + self.shift.allowance
+        return max(0.0, trimmed_mean(self.totals or [0.0]))
+
     def is_usual(self, baseline: StatisticBaseline, now: float) -> bool:
         """Whether the server has been about this slow at roughly this time on earlier days."""
         allowance = baseline.pattern.allowance(slot_of(now), ROUGHLY)
@@ -80,9 +98,8 @@ class StatisticDetector(Struct):
     def _end_shift(self, shift: Shift, now: float, baseline: StatisticBaseline) -> None:
         last = self.excess[-SHORTEST_SPAN:]
         # Only a slowdown that has gone, and is not merely hidden by the pattern, can become usual.
-        has_gone = not shift.allowance or (
-            statistics.fmean(last) + shift.allowance < baseline.thresholds.floor / 2
-        )
+        total = statistics.fmean(self.totals[-SHORTEST_SPAN:])
+        has_gone = not shift.allowance or total < baseline.thresholds.floor / 2
         if shift.is_regression and has_gone and now - shift.onset < LONGEST_SLOWDOWN_SECONDS:
             self._add_to_pattern(self.slots, baseline)
         self.reset()
@@ -131,8 +148,8 @@ class StatisticDetector(Struct):
         mean = statistics.fmean(step)
         own_part = None
         if statistic in ADJUSTED and mean > 0:
-            own = [block.log_latency - baseline.level.value for block in recent]
-            pairs = (pair_of(statistic, block) for block in recent)
+            own = [block.log_latency - baseline.level_at(block.start) for block in recent]
+            pairs = (baseline.read(statistic, block) for block in recent)
             explained = [
                 value - baseline.excess(pair) if pair else 0.0
                 for value, pair in zip(own, pairs, strict=True)

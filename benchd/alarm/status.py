@@ -65,7 +65,7 @@ def _signal_status(
     return SignalStatus(
         learning=False,
         blind=blind,
-        baseline_seconds=math.exp(baseline.latency.level.value),
+        baseline_seconds=math.exp(detector.level(baseline)),
         ratio=None if ratio_is_stale else detector.ratio(baseline),
         threshold_ratio=None if blind else math.exp(lowest_threshold),
         usual_ratio=math.exp(allowance) if allowance else None,

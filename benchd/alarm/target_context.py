@@ -25,10 +25,12 @@ class TargetContext(Struct):
     def mark_seen(self, now: float) -> None:
         self.seen_at = now
 
-    def start(self, settings: AlarmSettings) -> None:
+    def start(self, settings: AlarmSettings, now: float) -> None:
         """The daemon has begun to probe the target, or the settings have changed."""
         self.settings = settings
         self.last_sample = None  # counters must not be compared across the gap
+        for probe in self.probes.values():
+            probe.resume(now)
 
     def set_probe(self, name: str, probe: ProbeDetector) -> None:
         self.probes[name] = probe

@@ -32,6 +32,7 @@ class WorkloadBaselines(Struct):
     # For each signal and replica: when its last block closed, and its typical log latency.
     latest: dict[AlarmSignalName, dict[str, tuple[float, float]]] = {}
     long_prompt_words: int | None = None  # with which `prefill` is measured
+    predecessor: str | None = None  # the key of the workload that an edit replaced with this one
 
     def exchange_with_peers(
         self, signal: AlarmSignalName, replica: str, own: tuple[float, float], block_seconds: float
@@ -48,8 +49,10 @@ class WorkloadBaselines(Struct):
         latest[replica] = own
         return round(statistics.median(peers), DIGITS) if peers else None
 
-    def note_long_prompt(self, words: int | None) -> None:
-        self.long_prompt_words = self.long_prompt_words or words
+    def use_long_prompt(self, words: int | None) -> None:
+        """Prefill per token depends on the prompt's length, so a new one needs a new baseline."""
+        self.long_prompt_words = words
+        self.baselines.pop("prefill", None)
 
     def add_block(
         self,
@@ -58,6 +61,7 @@ class WorkloadBaselines(Struct):
         block: RawBlock,
         settings: AlarmSettings,
         now: float,
+        predecessor: "WorkloadBaselines | None",
     ) -> None:
         """Has a replica's detector judge its block, or learn from it if there is no baseline."""
         self.used_at = now
@@ -68,7 +72,8 @@ class WorkloadBaselines(Struct):
                 self.unattributed_alarm_at = now
             return
         inherited = self.unfinished_learning.pop(signal, [])
-        if baseline := detector.learn(block, inherited, settings):
+        earlier = predecessor.baselines.get(signal) if predecessor else None
+        if baseline := detector.learn(block, inherited, settings, earlier):
             self.baselines[signal] = baseline
 
     def keep_unfinished_learning(self, signal: AlarmSignalName, blocks: list[RawBlock]) -> None:

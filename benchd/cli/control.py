@@ -143,9 +143,16 @@ def accept(target: str | None, probe: str | None, state_dir: Path, listen: Liste
     neither, this applies to every probe that has an active alarm.
     """
     body = {"target": target, "probe": probe}
-    accepted = _call_daemon(state_dir, listen, "/api/baseline/accept", body)["accepted"]
+    answer = _call_daemon(state_dir, listen, "/api/baseline/accept", body)
+    accepted, hung = answer["accepted"], answer["hung"]
     for name in accepted:
         click.echo(printable(f"{name}: the current latency is now the baseline"))
+    for name in hung:
+        click.echo(
+            printable(f"{name}: not accepted, because its requests hang until they time out")
+        )
+    if hung:
+        return exit_status.SERVER_FAILED
     if not accepted:
         reason = "no matching probe has a baseline yet" if target else "no alarm is active"
         click.echo(f"Nothing to accept: {reason}.")

@@ -78,6 +78,11 @@ class Noise(Struct):
     total: Moments
 
 
+class Cycle(Struct):
+    offsets: list[Pair]
+    hours: dict[int, tuple[Mean, Mean]]
+
+
 class Pattern(Struct):
     slots: dict[int, float]  # by Unix time divided by 900
 
@@ -96,6 +101,7 @@ class StatisticBaseline(Struct):
     control_level: Mean
     level_set_at: float
     noise: Noise
+    cycle: Cycle
     pattern: Pattern
     thresholds: Thresholds
 
@@ -124,6 +130,7 @@ class Workload(Struct):
     unfinished_learning: dict[SignalName, list[RawBlock]]
     latest: dict[SignalName, dict[str, Pair]]
     long_prompt_words: int | None
+    predecessor: str | None
 
 
 class OwnPart(Struct):

@@ -18,6 +18,7 @@ FIRST_EXTRA_WORDS, MAX_EXTRA_WORDS = 32, 4096
 MAX_GROWTH = 4  # in one step, since a short prompt says little about a fast server's speed
 MAX_PREFILL_SECONDS = 2.0  # probes wait for a round, so a large fixed cost must not stretch it
 UNKNOWN_CONTEXT_TOKENS = 4096
+REFUSALS_TO_SHRINK = 3  # once the length is fixed, since any request may fail now and then
 
 
 class RoundSchedule:
@@ -28,6 +29,10 @@ class RoundSchedule:
         self._cost = 0.0  # the seconds for which the last round occupied the server
         self._reserve = 0.0  # the server's seconds that were saved up when it ended
         self._extra_rounds = self._failures = 0
+
+    @property
+    def last_cost(self) -> float:
+        return self._cost
 
     def hurry(self) -> None:
         """Asks for the extra rounds."""
@@ -55,6 +60,7 @@ class LongPrompt:
     def __init__(self) -> None:
         self.extra_words, self.is_settled = FIRST_EXTRA_WORDS, False
         self._known_words: int | None = None
+        self._refusals = 0  # in a row
         self._most_words = UNKNOWN_CONTEXT_TOKENS // 2
 
     def follow(self, known_words: int | None) -> None:
@@ -71,6 +77,7 @@ class LongPrompt:
 
     def measured(self, fixed_seconds: float, prefill_seconds: float, block: float) -> None:
         """Takes the time of the minimal prompt, and the extra time of the long one."""
+        self._refusals = 0
         if self.is_settled:
             return
         goal = min(max(REGULAR_SHARE * block / 2, 2 * fixed_seconds), MAX_PREFILL_SECONDS)
@@ -83,6 +90,8 @@ class LongPrompt:
         self.is_settled = growth == 1
 
     def refused(self) -> None:
-        """The server rejected the long prompt but not the minimal one."""
-        self.extra_words = max(self.extra_words // 2, FIRST_EXTRA_WORDS)
-        self.is_settled = True
+        """The server rejected or failed the long prompt, but not the minimal one."""
+        self._refusals += 1
+        if self._refusals >= REFUSALS_TO_SHRINK or not self.is_settled:
+            self.extra_words = max(self.extra_words // 2, FIRST_EXTRA_WORDS)
+            self.is_settled, self._refusals = True, 0

@@ -26,7 +26,7 @@ from benchd.workload import synthetic
 
 PURPOSE = "diagnostic"
 # The probes wait for a round, so a request is given up after this many seconds, or after this many
-# times what the probe's own last request took.
+# times what the probe's own last request, or the last round, took.
 LEAST_TIMEOUT, TIMEOUT_FACTOR = 5.0, 3
 
 
@@ -132,7 +132,9 @@ class DiagnosticSender:
 
     @property
     def _timeout(self) -> float:
-        generous = max(LEAST_TIMEOUT, TIMEOUT_FACTOR * self.probe.last_duration)
+        generous = max(
+            LEAST_TIMEOUT, TIMEOUT_FACTOR * max(self.probe.last_duration, self._schedule.last_cost)
+        )
         return min(generous, self.probe.config.timeout)
 
     async def _round_trip(self) -> float | None:
