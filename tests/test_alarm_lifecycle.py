@@ -208,3 +208,13 @@ def test_accepting_one_replica_accepts_those_that_are_no_slower():
     accepted = BaselineAccepted(time=MONDAY + 1.5 * HOUR, target="a", probe="p")
     endings = {alarm.target: alarm.ending for alarm in replay(merged(*lives, [accepted]))}
     assert endings == {"a": "accepted", "b": "accepted", "c": None}
+
+
+def test_the_alarm_of_a_probe_that_went_while_benchd_was_down_ends_as_removed():
+    detector = RegressionDetector()
+    replay(slow(2 * HOUR, 2), detector)
+    assert not detector.orphaned_alarms(MONDAY + 2.5 * HOUR, probed=())  # discovery may be late
+    assert not detector.orphaned_alarms(MONDAY + 4 * HOUR, probed={("t", "p")})
+    [removed] = detector.orphaned_alarms(MONDAY + 4 * HOUR, probed=())
+    assert [event.ending for event in detector.add(removed)] == ["removed"]
+    assert not detector.orphaned_alarms(MONDAY + 5 * HOUR, probed=())

@@ -11,6 +11,7 @@ from benchd.alarm.replay import replay
 from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
 from benchd.daemon.state import State, StateDirectory, encode_state
+from tests.daemons import ShiftedClock, probed
 from tests.helpers import cli, ended, eventually, free_port, get, read_lines, scraped, started
 from tests.histories import HOUR, START, history, step
 
@@ -72,6 +73,22 @@ async def test_an_alarm_survives_restarts_until_it_is_accepted(server, tmp_path)
         daemon.terminate()
         await ended(daemon)
     assert "started" in [line.get("event") for line in read_lines(tmp_path / "r.jsonl")]
+
+
+async def test_an_alarm_ends_if_its_target_was_removed_while_benchd_was_down(server, daemon):
+    clock = ShiftedClock()
+    clock.shift(2 * HOUR)
+    async with daemon(
+        {"clock": clock},
+        prepare=lambda live: regressed_state(live.state, "gone"),
+        targets=[probed("a", server.url)],
+    ) as live:
+
+        async def endings():
+            return [line["ending"] for line in read_lines(live.records) if "ending" in line]
+
+        assert await eventually(endings) == ["removed"]
+        await live.sees("ok")
 
 
 async def test_a_command_with_no_daemon_says_so(tmp_path):

@@ -87,6 +87,17 @@ class RegressionDetector(Struct):
     def has_any_baseline(self) -> bool:
         return any(workload.baselines for workload in self.workloads.values())
 
+    def orphaned_alarms(self, now: float, probed: Collection[tuple[str, str]]) -> list[Removed]:
+        """The removals that are missing, for probes in alarm that went while benchd was down."""
+        return [
+            Removed(time=now, target=target_name, probe=probe_name)
+            for target_name, target in self.targets.items()
+            for probe_name, probe in target.probes.items()
+            if probe.has_alarm
+            and (target_name, probe_name) not in probed
+            and now - probe.last_usable_at > FORGET_REPLICA_AFTER_SECONDS
+        ]
+
     def forget(self, now: float, probed: Collection[tuple[str, str]]) -> None:
         """Drops what has long been unused, except the (target, probe) pairs in `probed`."""
         probed_targets = {name for name, _ in probed}

@@ -124,7 +124,7 @@ class _Daemon:
             async with asyncio.TaskGroup() as background:
                 background.create_task(self._fleet.run())
                 background.create_task(self._reloader.run())
-                background.create_task(self._saver.run(self._probe_names))
+                background.create_task(self._saver.run(self._probe_names, self._emit))
 
     async def _shut_down(self) -> None:
         self._reconciler.close()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 
 from benchd.alarm.detector import RegressionDetector
 from benchd.core.clock import Clock
+from benchd.core.events import Emit
 from benchd.core.tasks import in_thread
 from benchd.daemon.state import State, StateDirectory, encode_state
 from benchd.daemon.tuning import DaemonTuning
@@ -28,7 +29,7 @@ class StateSaver:
     def detector(self) -> RegressionDetector:
         return self.state.detector
 
-    async def run(self, probe_names: Callable[[], Collection[tuple[str, str]]]) -> None:
+    async def run(self, probe_names: Callable[[], Collection[tuple[str, str]]], emit: Emit) -> None:
         """Before each save, drops old baselines that none of the named probes uses."""
         clock = self._clock
         offset_at_start = clock.wall() - clock.monotonic()
@@ -36,7 +37,10 @@ class StateSaver:
             await asyncio.sleep(self._tuning.save_every)
             # A clock that is set forward by mistake must not make baselines look old.
             now = min(clock.wall(), clock.monotonic() + offset_at_start)
-            self.detector.forget(now, probe_names())
+            probed = probe_names()
+            for removed in self.detector.orphaned_alarms(now, probed):
+                emit(removed)
+            self.detector.forget(now, probed)
             await asyncio.shield(self.save())
 
     async def save(self) -> None:

@@ -103,7 +103,7 @@ class Metrics:
             case Resumed():
                 self._probes[event.target, event.probe].resume()
             case Removed(probe=str(probe)):
-                del self._probes[event.target, probe]
+                self._probes.pop((event.target, probe), None)  # it may be of an earlier run
             case Removed():
                 del self._targets[event.target]
                 self.forget_server(event.target)

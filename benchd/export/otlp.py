@@ -89,7 +89,7 @@ class Otlp:
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Removed) and entry.probe:
-            del self._probes[entry.target, entry.probe]
+            self._probes.pop((entry.target, entry.probe), None)
         elif isinstance(entry, Record):
             probe = self._probes[entry.target, entry.probe]
             if self._metric_exporter:
