@@ -411,7 +411,7 @@ def configuration(data):
         plan = load(path, Plan)
         probes += map(plan.probe_for, plan.expanded()[:4])
     for probe in probes:
-        sound(probe.in_flight_cap, probe.pace, probe.input_lengths.draw(random.Random(0)))
+        sound(probe.in_flight_cap(), probe.pace, probe.input_lengths.draw(random.Random(0)))
         msgspec.json.encode(probe.workload())
 
 

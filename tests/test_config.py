@@ -38,7 +38,7 @@ def test_values_are_read_as_typed(load, tmp_path):
     [probe], [default] = first.probes, second.probes
     assert (first.model, first.labels) == ("3.10", {"team": "no", "tier": "1"})
     assert first.auth.token_file == tmp_path / "token"
-    assert (probe.timeout, probe.slo.ttft, probe.in_flight_cap) == (60, 0.5, 60)
+    assert (probe.timeout, probe.slo.ttft, probe.in_flight_cap()) == (60, 0.5, 104)
     assert probe.extra == {
         "temperature": 0.01,
         "stop": ["no", "1"],

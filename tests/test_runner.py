@@ -85,6 +85,13 @@ def test_poisson_arrivals_have_the_rate_and_its_spread():
     assert statistics.stdev(gaps) == approx(0.02, rel=0.05)
 
 
+@pytest.mark.parametrize("burstiness", [None, 0.05, 4])
+@pytest.mark.parametrize(("rate", "timeout"), [(0.01, 1), (0.2, 5), (20, 5)])
+def test_the_default_cap_skips_nothing_while_replies_are_in_time(rate, timeout, burstiness):
+    probe = FakeProbe(takes=0.99 * timeout, rate=rate, timeout=timeout, burstiness=burstiness)
+    assert len(run(probe, requests=5000).starts) == 5000 and not probe.skips
+
+
 def test_a_stall_shows_as_lag_and_skips_but_no_burst():
     def stall(loop):
         loop.now += 0.5
@@ -96,7 +103,7 @@ def test_a_stall_shows_as_lag_and_skips_but_no_burst():
 
 
 def test_what_the_cap_holds_back_is_counted():
-    probe = run(FakeProbe(takes=100, rate=10, arrival="steady", timeout=2), 4.95)
+    probe = run(FakeProbe(takes=100, rate=10, arrival="steady", max_in_flight=20), 4.95)
     assert len(probe.starts) == 20 and probe.skips == {"in_flight_cap": 30}
 
 

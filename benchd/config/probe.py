@@ -14,6 +14,7 @@ from benchd.config.distributions import Lengths, length_of, parse_lengths, parse
 from benchd.config.hours import parse_hours
 from benchd.config.keys import Fraction, Key, ListForm, ParsedBy, PathOrName, Seconds, workload_keys
 from benchd.config.section import Headers, Invalid, Section, check_headers, check_name
+from benchd.config.shard import WHOLE, Shard
 from benchd.core.units import describe_load, parse_duration
 
 Api = Literal["chat", "completions", "native"]
@@ -24,6 +25,7 @@ DEFAULT_INTERVAL = Seconds(2.0)
 DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS = 64, 16
 NATURAL_OUTPUT_TOKENS = 256  # room for an answer that is left to end by itself
 MAX_LOAD, MAX_BATCH, MAX_PIXELS, MAX_AUDIO_SECONDS = 100_000, 1024, 8192, 1800
+CAP_SIGMAS = 5
 
 _OWN_FIELDS = {
     *("model", "messages", "prompt", "inputs", "text_input", "input_ids", "echo"),
@@ -197,7 +199,7 @@ class ProbeConfig(Section, frozen=True):
         int | None,
         Key(
             "Open loop: requests are skipped while this many are in flight. "
-            "Default: rate × timeout.",
+            "Default: rate × timeout, with room for chance overlaps.",
             flag="--max-in-flight",
             workload=False,
         ),
@@ -538,9 +540,16 @@ class ProbeConfig(Section, frozen=True):
             return self.interval
         return 0.0 if self.concurrency or self.open_loop else DEFAULT_INTERVAL
 
-    @property
-    def in_flight_cap(self) -> int:
-        return self.max_in_flight or math.ceil(self.top_rate * self.timeout) or MAX_LOAD
+    def in_flight_cap(self, shard: Shard = WHOLE) -> int:
+        """The default skips no request while the server answers within the timeout.
+
+        The number of arrivals within one timeout varies by chance, the more so the burstier they
+        are. The margin is CAP_SIGMAS standard deviations, and as much again for the skew.
+        """
+        if self.max_in_flight or not self.top_rate:
+            return shard.share(self.max_in_flight or MAX_LOAD) or 1
+        mean, dispersion = self.top_rate * self.timeout / shard.of, 1 / min(self.burstiness or 1, 1)
+        return math.ceil(mean + CAP_SIGMAS * (math.sqrt(mean * dispersion) + dispersion))
 
     def is_active(self, at: float) -> bool:
         within = [parse_hours(text).include(at) for text in self.active_hours]

@@ -74,7 +74,7 @@ class Runner:
             self._schedule.cancel()
 
     async def _open_loop(self, delay: float) -> None:
-        probe, cap = self._probe, self._shard.share(self._probe.config.in_flight_cap) or 1
+        probe, cap = self._probe, self._probe.config.in_flight_cap(self._shard)
         await self._prepare()
         start, due = self._loop.time() + delay, self._arrivals()
         arrival = next(due, None)
