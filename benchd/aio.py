@@ -50,7 +50,7 @@ from benchd.experiment.sweep import (
     sweep_levels,
 )
 from benchd.keywords import RunKeywords, TargetKeywords
-from benchd.results import thresholds
+from benchd.results import shortfall, thresholds
 from benchd.results.comparison import Comparison, compare_results
 from benchd.results.report.formats import write_verdicts
 from benchd.results.result_files import read_reference, read_results, write_json
@@ -127,7 +127,8 @@ async def bench(
     with _attaching_result(run):
         write_json(_path(json), Results(runs=[run]))
         if run.verdicts:
-            write_verdicts("benchd bench", run.verdicts, [], _path(markdown), _path(junit))
+            notes = [shortfall.NOTE] * run.inconclusive
+            write_verdicts("benchd bench", run.verdicts, notes, _path(markdown), _path(junit))
         sequence.check_records()
     return run
 

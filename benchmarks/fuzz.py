@@ -49,6 +49,7 @@ with atheris.instrument_imports(include=["benchd"]) if _GUIDED else contextlib.n
     from benchd.core.request import Request
     from benchd.core.text import without_credentials
     from benchd.discovery import file_sd, kubernetes
+    from benchd.load.pace import pace_of
     from benchd.results import result_files, schema
     from benchd.results.builder import runs_from_records
     from benchd.results.records_file import RecordsReader
@@ -198,7 +199,9 @@ def played(new_reply, pieces, status=200, streamed=True):
     except Failure as error:
         failure = error.outcome, error.message
     counts = reply.tokens()[0], reply.input_tokens, reply.cached_tokens, reply.chunks
-    sound(reply.tpot(), reply.seconds_left(), *counts)
+    sound(reply.seconds_left(), *counts)
+    if reply.output_times:
+        sound(pace_of(reply, reply.output_times[0] - 1, 0).seconds)
     assert all(type(count) is int for count in (*counts, *reply.token_ids) if count is not None)
     assert isinstance(reply.finish_reason, str | None)
     return failure, counts, reply.texts, reply.token_ids, reply.finish_reason

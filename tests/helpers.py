@@ -4,6 +4,7 @@ import json
 import selectors
 import socket
 import sys
+import threading
 import typing
 
 import aiohttp
@@ -136,10 +137,15 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
     def __init__(self):
         self.now = 0.0
-        loop = self
+        loop, earlier_threads = self, set(threading.enumerate())
 
         class Selector(selectors.DefaultSelector):
             def select(self, timeout=None):
+                if threading.active_count() > 1:  # work in a thread takes no time
+                    for thread in set(threading.enumerate()) - earlier_threads:
+                        thread.join()
+                if loop._ready:
+                    return []
                 assert timeout is not None, "nothing is left to wake the loop"
                 loop.now += timeout
                 return []

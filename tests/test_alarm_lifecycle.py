@@ -128,7 +128,7 @@ def test_a_signal_that_is_no_longer_measured_has_no_ratio_and_says_so(factor):
     assert found["tpot"].blind and not found["ttft"].blind
     families = regression_families([({}, found["tpot"])])
     values = {family.name: [point.value for point in family.points] for family in families}
-    assert (values["benchd_regression_measured"], values["benchd_regression_ratio"]) == ([0], [])
+    assert (values["benchd_regression_unmeasured"], values["benchd_regression_ratio"]) == ([1], [])
     assert values["benchd_regression_active"] == [factor > 1]
     assert values["benchd_regression_peak_ratio"] == [approx(3, rel=0.05)][: factor > 1]
 

@@ -219,7 +219,7 @@ def test_a_rows_text_form_is_the_released_one(name):
 def test_the_digest_is_the_hash_of_the_first_thousand_rows(tmp_path):
     path = saved(tmp_path, "".join(f"{n}\n" for n in range(1001)))
     text = "".join(released_text(prompt=f"'{n}'") for n in range(1000))
-    assert dataset_digest(Dataset(path)) == hashlib.sha256(text.encode()).hexdigest()[:12]
+    assert dataset_digest(Dataset(path))[0] == hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
 def test_class_names_and_added_fields_at_their_defaults_do_not_change_the_text_form():

@@ -9,14 +9,19 @@ from pytest import approx
 from benchd.backends.reply import Reply
 from benchd.config.probe import Slo
 from benchd.core.record import Outcome
-from benchd.load.figures import figures_of
+from benchd.load.figures import RecentFigures, figures_of
 from benchd.load.stalls import LoopStalls, StallMonitor, Stalls
 from benchd.transport.timing import Timing
 from tests.helpers import in_virtual_time
 
 
-def figures(times, *spans, kernel=True, jump=0.0, handed=10.02, outcome=Outcome.OK, **slo):
+def figures(
+    times, *spans, kernel=True, jump=0.0, handed=10.02, outcome=Outcome.OK, usual_ttft=None, **slo
+):
     """A request that began at 10 s and was sent 20 ms later."""
+    recent = RecentFigures()
+    if usual_ttft:
+        recent.settle("ttft", usual_ttft, usual_ttft)
     timing, reply, stalls = Timing(10.0), Reply(), Stalls()
     timing.connected, timing.sent, timing.send_returned, timing.kernel = (
         10.02,
@@ -24,7 +29,8 @@ def figures(times, *spans, kernel=True, jump=0.0, handed=10.02, outcome=Outcome.
         handed,
         kernel,
     )
-    reply.output_times = times
+    for time in times:
+        reply.output(time, "a")
     for span in spans:
         stalls.add(*span)
     ended = times[-1] if times else 12.0
@@ -36,6 +42,7 @@ def figures(times, *spans, kernel=True, jump=0.0, handed=10.02, outcome=Outcome.
         loop_stalls=LoopStalls(stalls, stalls),
         clock_jump=jump,
         slo=Slo(**slo),
+        recent=recent,
     )
 
 
@@ -62,7 +69,7 @@ def test_every_bound_counts(slo, good):
 
 def test_a_first_token_read_together_with_later_ones_has_no_ttft():
     found = figures([10.6, 10.6, 10.7], (10.1, 10.61), ttft=0.2)
-    assert (found.ttft, found.tpot, found.late, found.good) == (None, None, True, True)
+    assert (found.ttft, found.tpot, found.late, found.good) == (None, approx(0.1), True, True)
 
 
 def test_a_stall_excuses_no_more_than_its_length():
@@ -131,3 +138,24 @@ def test_under_load_the_monitor_sees_a_stall_of_one_token_wherever_it_falls():
 
     for step in range(10):
         in_virtual_time(scenario(step / 1000 + 1e-5))
+
+
+def test_a_figure_is_kept_if_its_uncertainty_is_small_beside_it():
+    found = figures([11.42, 11.42, 11.52], (11.4, 11.45))
+    assert (found.ttft, found.tpot, found.late) == (approx(1.39), approx(0.1), False)
+
+
+@pytest.mark.parametrize(("usual", "reported"), [(0.05, 0.28), (0.4, None), (2, 0.58)])
+def test_an_uncertain_figure_is_left_out_only_if_it_may_be_typical(usual, reported):
+    found = figures([10.6, 10.6, 10.7], (10.3, 10.61), usual_ttft=usual)
+    assert (found.ttft, found.late) == (approx(reported), True)
+
+
+def test_a_pause_in_mid_stream_is_kept_although_its_end_made_benchd_busy():
+    found = figures([10.1, 10.11, 11.5, 11.5, 11.6], (11.48, 11.55))
+    assert found.chunk_gaps == approx([0.01, 1.37])
+
+
+def test_chunks_that_benchd_itself_left_waiting_are_not_a_buffered_stream():
+    assert figures([10.6] * 16).buffered
+    assert not figures([10.6] * 16, (10.3, 10.61)).buffered

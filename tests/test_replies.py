@@ -17,7 +17,7 @@ from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig, Slo
 from benchd.core.record import Outcome
 from benchd.core.request import Request
-from benchd.load.figures import figures_of
+from benchd.load.figures import RecentFigures, figures_of
 from benchd.load.stalls import LoopStalls, Stalls
 from benchd.transport.failure import Failure
 from benchd.transport.sse import MAX_EVENT_BYTES, EventParser
@@ -56,13 +56,16 @@ def play(reply, writes, status=200, then="end"):
         ended,
         loop_stalls=LoopStalls(Stalls(), Stalls()),
         clock_jump=0,
-        slo=Slo(),
+        slo=Slo(tpot=1.0),
+        recent=RecentFigures(),
     )
     return {
         "outcome": outcome,
         "error": error,
         "ttft_ms": figures.ttft and round(figures.ttft * 1000, 6),
         "tpot_ms": figures.tpot and round(figures.tpot * 1000, 6),
+        "buffered": figures.buffered,
+        "good": figures.good,
         "input_tokens": reply.input_tokens,
         "output_tokens": reply.tokens()[0],
         "source": reply.tokens()[1],
@@ -103,7 +106,7 @@ CAPTURES = [
     ("vllm/stream_interval_4", OpenAiReply, "ok", 3, 12, round(30 / 11, 6)),
     ("vllm/eos_natural", OpenAiReply, "ok", 42, 2, None),
     ("vllm/eos_ignore_eos", OpenAiReply, "ok", 42, 16, 10),
-    ("vllm/multibyte", OpenAiReply, "ok", 28, 16, round(140 / 15, 6)),
+    ("vllm/multibyte", OpenAiReply, "ok", 28, 16, 10),
     ("vllm/error_mid_stream", OpenAiReply, "server_error", None, 15, None),
     ("vllm/too_long_chat", OpenAiReply, "rejected", None, 0, None),
     ("vllm/unknown_model", OpenAiReply, "rejected", None, 0, None),

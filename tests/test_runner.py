@@ -12,7 +12,7 @@ from pytest import approx
 
 from benchd.config.probe import ProbeConfig
 from benchd.load.exclusive import ExclusiveUse
-from benchd.load.probe import AttemptEnd
+from benchd.load.probe import AttemptEnd, PreparedRequest
 from benchd.load.runner import Runner
 from benchd.workload.source import RequestSource
 from tests.helpers import in_virtual_time
@@ -33,6 +33,9 @@ class FakeProbe:
         if self.unprepared:
             await asyncio.sleep(3)
             self.unprepared = False
+
+    def build(self, row):
+        return PreparedRequest(row)
 
     def close(self):
         pass

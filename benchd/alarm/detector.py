@@ -143,10 +143,12 @@ class RegressionDetector(Struct):
         target = self._see_target(record.target, now)
         block_seconds = target.settings.block
         events: list[AlarmEvent] = []
-        key = _workload_key(record, block_seconds)
         probe = target.probes.get(record.probe)
+        key = self._with_dataset(_workload_key(record, block_seconds), record.dataset, probe)
         if probe is None or probe.workload_key != key:
             probe, events = self._start_probe(record, target, key, now)
+        if record.dataset:
+            self.workloads[key].note_dataset(record.dataset)
         if record.outcome is Outcome.UNREACHABLE:
             target.note_outage(now)
         if closed := probe.add_request(record, now, block_seconds, self.workloads[key].baselines):
@@ -154,9 +156,20 @@ class RegressionDetector(Struct):
         if (prefill := probe.pop_abandoned_prefill()) and prefill.alarm:
             place = Place(record.target, record.probe, "prefill")
             events.append(alarm_events.cleared(place, prefill.alarm, "removed", now))
-        if record.outcome.timed and not record.late:
+        if record.outcome.timed:
             probe.evidence.add(request_measurements(record))
         return events
+
+    def _with_dataset(self, key: str, digest: str | None, probe: ProbeDetector | None) -> str:
+        """A fingerprint covers only a dataset's first rows. Its baseline belongs to the first whole
+        file that is seen with it, and any other file is another workload."""
+        if digest is None:  # the file is short, or its digest is still being computed
+            return (
+                probe.workload_key if probe and probe.workload_key.startswith(key + "\n") else key
+            )
+        known = self.workloads[key].dataset if key in self.workloads else None
+        longer = f"{key}\n{digest}"
+        return key if known in (None, digest) and longer not in self.workloads else longer
 
     def _add_diagnostic(self, diagnostic: Diagnostic) -> list[AlarmEvent]:
         now = diagnostic.time

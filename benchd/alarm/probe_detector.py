@@ -1,8 +1,9 @@
 """The alarm's state for one probe of one target, and which of its requests count.
 
-A request is usable if benchd sent it on time, and it succeeded or timed out. It gives a value to
-TTFT and TPOT, or to the duration if it has no TTFT. A timeout counts as a slow request, but only
-for a signal that has a baseline, so that it never becomes one.
+A request is usable if it succeeded or timed out. It gives a value to TTFT and TPOT, or to the
+duration if it has no TTFT. A timeout counts as a slow request, but only for a signal that has a
+baseline, so that it never becomes one. A request for which benchd was late gives the figures that
+it has: they are not overstated, and a struggling server may be what made benchd late.
 
 A signal is *blind* once it has had no value for BLIND_BLOCKS, in which it had at least two chances.
 """
@@ -82,7 +83,7 @@ class ProbeDetector(Struct):
     ) -> ClosedBlocks:
         """Returns the blocks that the request closes. The `learned` signals have a baseline."""
         timed_out = record.outcome is Outcome.TIMEOUT
-        latencies = {} if record.late else self._latencies(record, learned)
+        latencies = self._latencies(record, learned)
         if latencies:
             self.last_usable_at = now
         closed, overlap = {}, overlap_class(record.in_flight or 0)
@@ -191,7 +192,8 @@ class ProbeDetector(Struct):
             return {name: value for name, value in seconds.items() if name in learned}
         if record.outcome is not Outcome.OK:
             return {}
-        signals = _STREAM_SIGNALS if record.ttft_seconds else (SIGNALS[DURATION.name],)
+        is_stream = record.ttft_seconds or (record.late and record.stream)
+        signals = _STREAM_SIGNALS if is_stream else (SIGNALS[DURATION.name],)
         return {each.name: value for each in signals if (value := getattr(record, each.field))}
 
 

@@ -33,6 +33,7 @@ class WorkloadBaselines(Struct):
     latest: dict[AlarmSignalName, dict[str, tuple[float, float]]] = {}
     long_prompt_words: int | None = None  # with which `prefill` is measured
     predecessor: str | None = None  # the key of the workload that an edit replaced with this one
+    dataset: str | None = None  # the digest of the whole file, if the key covers only a part
 
     def exchange_with_peers(
         self, signal: AlarmSignalName, replica: str, own: tuple[float, float], block_seconds: float
@@ -48,6 +49,9 @@ class WorkloadBaselines(Struct):
             del latest[next(iter(latest))]
         latest[replica] = own
         return round(statistics.median(peers), DIGITS) if peers else None
+
+    def note_dataset(self, digest: str) -> None:
+        self.dataset = digest
 
     def use_long_prompt(self, words: int | None) -> None:
         """Prefill per token depends on the prompt's length, so a new one needs a new baseline."""

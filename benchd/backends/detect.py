@@ -32,6 +32,7 @@ MAX_SUGGESTIONS = 10
 # Finding similar names is slow and blocks the event loop, so its input is bounded.
 MAX_COMPARED_NAMES, MAX_COMPARED_CHARS = 500, 100
 _BACKEND_BY_OWNER: dict[str, Backend] = {"vllm": "vllm", "llamacpp": "llamacpp"}
+_OWNERS_WITH_RUNNING_USAGE = ("vllm", "sglang", "tensorrt_llm")
 _VERSION_PAGES = {
     "tgi": ("/info", "version"),
     "vllm": ("/version", "version"),
@@ -102,7 +103,14 @@ async def _listed_server(
         backend = "tgi"
     context = next((entry.context_tokens for entry in listed if entry.id == model), None)
     version = str(about.get(key, ""))
-    return Server(backend, model, version, listed=tuple(names), context_tokens=context)
+    return Server(
+        backend,
+        model,
+        version,
+        listed=tuple(names),
+        context_tokens=context,
+        has_running_usage=listed[0].owned_by in _OWNERS_WITH_RUNNING_USAGE,
+    )
 
 
 def is_listed(name: str, listed: Iterable[str]) -> bool:

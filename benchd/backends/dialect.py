@@ -24,6 +24,7 @@ class Server(Struct, frozen=True):
     triton_model: ModelConfig | None = None
     listed: tuple[str, ...] = ()  # every model name that the server lists, if it has a list
     context_tokens: int | None = None  # the longest prompt and output together, if it says
+    has_running_usage: bool = False  # it is known to take `continuous_usage_stats`
 
 
 class Dialect(Struct, frozen=True):

@@ -14,6 +14,12 @@ from benchd.core.request import Attachment, Request
 
 def dialect(server: Server, probe: ProbeConfig) -> Dialect:
     chat, tgi = probe.api != "completions", server.backend == "tgi"
+    # Running counts say how many tokens each chunk holds. Other servers may refuse these fields.
+    usage_fields: dict[str, Any] = {"stream_options": {"include_usage": True}}
+    if server.backend == "vllm" or server.has_running_usage:
+        usage_fields["stream_options"]["continuous_usage_stats"] = True
+    elif server.backend == "llamacpp":
+        usage_fields["timings_per_token"] = True
 
     def encode(request: Request) -> bytes:
         # TGI reads any model name other than "tgi" as the name of an adapter.
@@ -28,11 +34,8 @@ def dialect(server: Server, probe: ProbeConfig) -> Dialect:
             "stream": probe.stream,
             "ignore_eos": (request.force_length and not tgi) or None,
         }
-        if probe.stream:
-            fields["stream_options"] = {"include_usage": True}
-        if probe.stream and server.backend == "vllm":
-            # A running count says how many tokens the first chunk holds.
-            fields["stream_options"]["continuous_usage_stats"] = True
+        if probe.stream and request.ask_for_usage:
+            fields |= usage_fields
         fields = with_extra(fields, request, probe)
         if isinstance(fields.get("stop"), str):  # TGI takes only a list
             fields["stop"] = [fields["stop"]]
@@ -93,15 +96,27 @@ class _PromptDetails(Struct, gc=False):
     cached_tokens: Count | None = None
 
 
+class _CompletionDetails(Struct, gc=False):
+    reasoning_tokens: Count | None = None
+
+
 class _Usage(Struct, gc=False):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
+    total_tokens: Any = None
     prompt_tokens_details: _PromptDetails | None = None
+    completion_tokens_details: _CompletionDetails | None = None
+    reasoning_tokens: Count | None = None  # SGLang
+
+
+class _Timings(Struct, gc=False):
+    predicted_n: Count | None = None
 
 
 class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    timings: _Timings | None = None  # llama.cpp
     error: Any = None
     message: Any = None  # of an error that is not wrapped in `error`
     code: Any = None
@@ -122,39 +137,58 @@ class OpenAiReply(Reply):
         super().__init__(options)
         self._several_choices = choices > 1
         self._unfinished: set[int] = set()
+        self._ended_with_usage = False
 
     def event(self, at: float, data: bytes) -> None:
         if data == b"[DONE]":
             self.done = True
+            # Some gateways give no finish reason. Usage after the output is as good a sign.
+            self.complete |= self._ended_with_usage
             return
         chunk = _decode(data)
         if chunk.error or (chunk.message and not chunk.choices):
             raise stream_error(chunk.error or {"message": chunk.message, "code": chunk.code})
         if self.response_id is None:
             self.response_id = str(_decode_identity(data).id or "")
-        usage = chunk.usage
+        usage, tokens_so_far = chunk.usage, None
+        if not self._several_choices:  # or else a running count may belong to any of them
+            if usage:
+                tokens_so_far = usage.completion_tokens
+            elif chunk.timings:
+                tokens_so_far = chunk.timings.predicted_n
         for choice in chunk.choices or ():
-            delta = choice.delta or choice.message
+            delta, sequence = choice.delta or choice.message, choice.index or 0
             text = delta.content if delta else choice.text
-            # With several choices, a running count may belong to any of them.
-            tokens_so_far = usage.completion_tokens if usage and not self._several_choices else None
             if text or not delta:
-                self.output(at, text, tokens_so_far, choice.index or 0)
+                self.output(at, text, tokens_so_far, sequence)
             else:
-                other = (
-                    delta.reasoning or delta.reasoning_content or delta.tool_calls or delta.refusal
-                )
-                self.output(at, other, tokens_so_far, choice.index or 0, is_answer=False)
+                reasoning = delta.reasoning or delta.reasoning_content
+                text = reasoning or delta.tool_calls or delta.refusal
+                if reasoning and not sequence and self.reasoning_chunks == len(self.output_times):
+                    self.reasoning_chunks += 1
+                self.output(at, text, tokens_so_far, sequence, is_answer=False)
             if choice.finish_reason:
                 self.finish(choice.finish_reason)
+                self.stopped_after_output |= choice.finish_reason == "stop" and not text
             if self._several_choices:
                 if choice.finish_reason:
-                    self._unfinished.discard(choice.index or 0)
+                    self._unfinished.discard(sequence)
                 else:
-                    self._unfinished.add(choice.index or 0)
+                    self._unfinished.add(sequence)
                 self.complete = not self._unfinished
         if usage:
-            self.input_tokens = usage.prompt_tokens or self.input_tokens
-            self.output_tokens = usage.completion_tokens or self.output_tokens
-            if usage.prompt_tokens_details:
-                self.cached_tokens = usage.prompt_tokens_details.cached_tokens
+            self._add_usage(usage)
+        # A count on every chunk says nothing of the end.
+        self._ended_with_usage = bool(usage and (not chunk.choices or len(self.running_counts) < 2))
+
+    def _add_usage(self, usage: _Usage) -> None:
+        self.input_tokens = usage.prompt_tokens or self.input_tokens
+        self.output_tokens = usage.completion_tokens or self.output_tokens
+        if usage.prompt_tokens_details:
+            self.cached_tokens = usage.prompt_tokens_details.cached_tokens
+        details = usage.completion_tokens_details
+        if reasoning := (details and details.reasoning_tokens) or usage.reasoning_tokens:
+            self.reasoning_tokens, completion = reasoning, usage.completion_tokens or 0
+            apart = (usage.prompt_tokens or 0) + completion + reasoning
+            if reasoning > completion or usage.total_tokens == apart:
+                self.output_tokens = completion + reasoning  # this server counts them apart

@@ -3,10 +3,8 @@
 A chunk is an event that carries output, and may hold several tokens. A reply may have several
 sequences (choices, beams or the items of a batch). Only the first sequence is timed.
 
-TPOT (time per output token) is the time from the first chunk to the last, divided by the number of
-tokens after the first chunk. Tokens are counted by the server if it reports them, otherwise by a
-tokenizer, and otherwise each chunk counts as one. With several sequences, the first is credited
-with a share of the tokens in proportion to its chunks.
+Tokens are counted by the server if it reports them, otherwise by a tokenizer, and otherwise each
+chunk counts as one. load/pace.py works out which of them were timed.
 
 A server that never stops must not exhaust memory. Each limit is a spare amount, for a server that
 overruns, plus an amount per requested token:
@@ -75,7 +73,11 @@ class Reply:
         self.headers: dict[bytes, bytes] = {}
         self.first_event_at: float | None = None
         self.output_times: list[float] = []  # of the first sequence
-        self.first_chunk_tokens = 1
+        self.output_chars: list[int] = []  # for each of those chunks
+        self.running_counts: list[int] = []  # the server's, for each chunk that came with one
+        self.reasoning_chunks = 0  # how many of those chunks came before the answer
+        self.reasoning_tokens = 0  # how many of the output tokens the server says were reasoning
+        self.stopped_after_output = False  # an end-of-sequence token followed the last chunk
         self.other_texts: list[str] = []  # reasoning, and the other sequences
         self.token_ids: list[int] = []
         self.input_tokens: int | None = None
@@ -89,18 +91,19 @@ class Reply:
         self.done = False  # the server said that no more events follow
         self.raw_body = bytearray()  # up to the first event: an error, or an unstreamed reply
         self._other_chunks: dict[int, int] = {}  # chunk counts, by sequence
-        self._event_count = self._output_count = self._kept_chars = 0
+        self._event_count = self._output_count = self._kept_chars = self._body_bytes = 0
         self._chunk_limit = SPARE_CHUNKS  # recomputed only when it is reached
         self._parser = EventParser()
 
     def seconds_left(self) -> float | None:
         """Estimated time to the last token, for the poller. None before the first output."""
-        if not self.output_times:
+        if not (times := self.output_times):
             return None
         if self.cancel_at_tokens:
             return 0.0
-        tpot = self.tpot() or FASTEST_LIKELY_TPOT
-        return max(0, self.asked_tokens - (self.tokens()[0] or 0) / self.sequences) * tpot
+        tokens = (self.tokens()[0] or 0) / self.sequences
+        tpot = (times[-1] - times[0]) / max(tokens - 1, 1) or FASTEST_LIKELY_TPOT
+        return max(0, self.asked_tokens - tokens) * tpot
 
     def event(self, at: float, data: bytes) -> None:
         """Decodes one event, which arrived at the monotonic time `at`."""
@@ -127,12 +130,12 @@ class Reply:
                 raise _over_limit(f"{MAX_SEQUENCES:,} sequences")
             self._other_chunks[sequence] = self._other_chunks.get(sequence, 0) + bool(text)
             return
-        if text:
-            if not times and tokens_so_far:
-                self.first_chunk_tokens = tokens_so_far
+        # A token may have no text, such as half a character.
+        if text or (times and tokens_so_far and 0 < (self.output_tokens or 0) < tokens_so_far):
             times.append(at)
-        elif times and tokens_so_far and 0 < (self.output_tokens or 0) < tokens_so_far:
-            times.append(at)  # a token with no text, such as half a character
+            self.output_chars.append(len(text) if isinstance(text, str) else 0)
+            if tokens_so_far:
+                self.running_counts.append(tokens_so_far)
         if tokens_so_far:
             self.output_tokens = tokens_so_far
         if self.cancel_at_tokens and (tokens_so_far or len(times)) >= self.cancel_at_tokens:
@@ -168,12 +171,18 @@ class Reply:
     def chunks(self) -> int:
         return len(self.output_times) + sum(self._other_chunks.values())
 
+    @property
+    def event_bytes(self) -> float:
+        """The mean size of an event in an HTTP body."""
+        return self._body_bytes / (self._event_count or 1)
+
     def head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self.status, self.headers = status, headers
         check_not_redirected(status, headers)
 
     def feed(self, at: float, data: bytes) -> None:
         """Takes the next bytes of an HTTP body."""
+        self._body_bytes += len(data)
         if self.first_event_at is None:
             if self.status == 200 and not (self.streamed or self.always_events):
                 self.raw_body += data
@@ -256,19 +265,6 @@ class Reply:
             return self.output_tokens, self.token_source
         # A whole reply is one chunk, which says nothing of its length.
         return (self.chunks, "chunks") if self.streamed or not self.chunks else (None, None)
-
-    def tpot(self, uncertainty: float = 0.0) -> float | None:
-        """Seconds per output token, after taking `uncertainty` seconds off the stream's length."""
-        times, (tokens, source) = self.output_times, self.tokens()
-        # Each sequence has its own TPOT, and the first stands for all.
-        sequence_tokens: float = len(times)
-        if source != "chunks":
-            sequence_tokens = (tokens or 0) * len(times) / (self.chunks or 1)
-        later_tokens = sequence_tokens - self.first_chunk_tokens
-        # Chunks that all came at one moment say no more about the pace than one chunk does.
-        if len(times) < 2 or later_tokens < 1 or times[-1] <= times[0]:
-            return None
-        return (times[-1] - times[0] - uncertainty) / later_tokens
 
 
 def _over_limit(limit: str, asked: int | None = None) -> Failure:

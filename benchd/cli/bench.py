@@ -16,6 +16,7 @@ from benchd.cli.options import (
 )
 from benchd.cli.progress import ProgressLine
 from benchd.config.options import RUN_SECTIONS
+from benchd.results import shortfall
 from benchd.results.report.formats import as_text, verdict_table
 from benchd.results.report.single import describe
 from benchd.results.schema import Run
@@ -74,9 +75,11 @@ def bench(argument: str | None, target: str | None, **flags: Any) -> int:
         elif not run.interrupted:
             click.echo("Error: no request began during the run; make it longer", err=True)
         if run.verdicts:
-            echo("\n" + as_text(verdict_table(run.verdicts)))
+            echo("\n" + as_text(verdict_table(run.verdicts, [shortfall.NOTE] * run.inconclusive)))
 
     with output.showing_on_error(show), ProgressLine() as progress:
         run = process.run(lambda stop: aio.bench(url, observer=progress, stop=stop, **flags))
     show(run)
+    if run.inconclusive and run.ok_requests:
+        return exit_status.TOO_LITTLE_DATA
     return output.status_of([run]) or (exit_status.OK if run.passed else exit_status.SERVER_FAILED)

@@ -33,7 +33,7 @@ def compare(base: str, new: str, **flags: Any) -> int:
     """Fail if NEW is worse than BASE by more than the tolerance, with 95% confidence.
 
     Both are files that `bench --json` or `sweep --json` wrote. The exit status is 0 if NEW is no
-    worse, 1 if it is, and 3 if there are too few requests to tell.
+    worse, 1 if it is, and 3 if too few requests were sent to tell.
     """
     echo = output.echo_beside(flags.values())
 

@@ -10,6 +10,15 @@ from benchd.core.request import Request
 ClockSource = Literal["kernel", "monotonic"]
 TokenSource = Literal["server", "tokenizer", "chunks"]
 
+BUFFERED_NOTE = (
+    "the stream is buffered: its output came in bursts, so it has no TPOT, and its TTFT is too "
+    "high. Turn off response buffering in any proxy (for nginx, `proxy_buffering off`)"
+)
+TRUNCATED_NOTE = (
+    "the prompt was truncated: the server counted fewer tokens than were sent. Check its context "
+    "length"
+)
+
 
 class Outcome(StrEnum):
     """How a request ended."""
@@ -84,8 +93,11 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     in_flight: int | None = None
     good: bool | None = None
     late: bool | None = None
+    buffered: bool = False  # its output was held back and released in bursts
+    truncated: bool = False  # the server counted fewer input tokens than were surely sent
     clock: ClockSource | None = None
     workload: str | None = None
+    dataset: str | None = None  # the digest of a dataset that is longer than `workload` covers
     prefix_tokens: int | None = None
     group: str | None = None
     model: str | None = None  # only if the probe mixes several models
@@ -95,3 +107,8 @@ class Record(Struct, frozen=True, kw_only=True, omit_defaults=True):
     error: str | None = None
     trace_id: str | None = None
     detail: Detail | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user must know of a response that is not what it seems."""
+        return [BUFFERED_NOTE] * self.buffered + [TRUNCATED_NOTE] * self.truncated

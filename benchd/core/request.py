@@ -32,6 +32,8 @@ class Request(Struct, frozen=True):
     attachments: tuple[Attachment, ...] = ()
     model: str | None = None  # a model or adapter to use in place of the target's
     extra: Mapping[str, Any] = {}
+    ask_for_usage: bool = True  # False for a server that refuses to report counts in a stream
+    least_input_tokens: int = 0  # a server that counts fewer has cut the prompt short
 
     @property
     def text(self) -> str:

@@ -88,4 +88,5 @@ class RunEnding(Struct, frozen=True, kw_only=True):
     interrupted: bool = False
     stable: bool | None = None
     dataset_notes: list[str] = []
+    dataset_digest: str | None = None  # of the whole file, if `dataset_rows` covers only a part
     energy: Energy | None = None

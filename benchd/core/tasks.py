@@ -3,12 +3,34 @@
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from benchd.core.errors import UserError
 
 T = TypeVar("T")
+
+_WORKER = "benchd worker"
+
+
+class Pacer:
+    """Lets the event loop run promptly beside a thread that computes.
+
+    Each system call of the loop gives up the interpreter lock, and a busy thread keeps that for
+    5 ms. A short sleep hands it back sooner. Outside `in_thread`, it does nothing.
+    """
+
+    WORK_SECONDS = 0.0003
+
+    def __init__(self) -> None:
+        self._due = time.monotonic() + self.WORK_SECONDS
+
+    def pause_if_due(self) -> None:
+        if time.monotonic() > self._due:
+            if threading.current_thread().name == _WORKER:
+                time.sleep(1e-6)
+            self._due = time.monotonic() + self.WORK_SECONDS
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
@@ -22,11 +44,21 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, name=_WORKER, daemon=True).start()
     future = asyncio.wrap_future(result)
     # Whoever waited may have given up: do not log the error as never retrieved.
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
     return future
+
+
+def locked(items: Iterator[T], lock: threading.Lock) -> Iterator[T]:
+    """The same items, for several threads to share. Unlike a generator, it may be entered twice."""
+
+    def next_item() -> T:
+        with lock:
+            return next(items)
+
+    return iter(next_item, object())
 
 
 async def read_in_thread(call: Callable[[], T], timeout: float = 60.0) -> T:

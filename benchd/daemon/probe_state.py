@@ -14,7 +14,8 @@ what came before a clean run of `recovery_requests` that has lasted RECOVERY_SEC
 requests would hold three bad ones on average if the share were still at its limit.
 """
 
-from collections import deque
+import itertools
+from collections import Counter, deque
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args
 
@@ -45,6 +46,7 @@ RECOVERY_SECONDS = 120.0
 BUCKET_SECONDS = 10.0  # windows count in buckets, so their size does not grow with the rate
 
 KEPT_OUTCOMES = 20
+NOTED_SHARE = 0.25  # a server that stalls once also releases its output in a burst
 DOWN_AFTER_ERRORS = 3  # in a row
 FAILING_AFTER_ERRORS = 2  # among the kept outcomes
 FAILING_AFTER_MISSES = 2  # in a row, with no good request for LONGEST_WAIT
@@ -114,6 +116,7 @@ class RecentRequests(NamedTuple):
     seconds_since_result: float = 0.0  # since a request ended or was skipped for back-off
     seconds_since_good: float = 0.0
     seconds_waiting: float = 0.0  # since the first request that fell due after that last result
+    notes: tuple[str, ...] = ()  # those on over NOTED_SHARE of the last KEPT_OUTCOMES requests
 
 
 class RequestHistory:
@@ -125,6 +128,7 @@ class RequestHistory:
 
     def clear(self, now: float) -> None:
         self._failed: deque[bool] = deque(maxlen=KEPT_OUTCOMES)
+        self._notes: deque[list[str]] = deque(maxlen=KEPT_OUTCOMES)
         self._errors = _ShareWindow(ERRORS, self._recovery_seconds)
         self._misses = _ShareWindow(MISSES, self._recovery_seconds)
         self._misses_in_a_row = 0
@@ -156,6 +160,7 @@ class RequestHistory:
             return
         failed = record.outcome.failed
         self._failed.append(failed)
+        self._notes.append(record.notes)
         self._errors.add(failed, 1, now)
         if record.good:
             self._misses.add(False, 1, now)
@@ -170,6 +175,7 @@ class RequestHistory:
         self._misses_in_a_row += count
 
     def recent(self, now: float) -> RecentRequests:
+        notes = Counter(itertools.chain.from_iterable(self._notes)) if any(self._notes) else {}
         return RecentRequests(
             failed=tuple(self._failed),
             error_share=self._errors.share(now),
@@ -179,6 +185,7 @@ class RequestHistory:
             seconds_since_result=now - self._result_at,
             seconds_since_good=now - self._good_at,
             seconds_waiting=0.0 if self._due_at is None else now - self._due_at,
+            notes=tuple(note for note, n in notes.items() if n > NOTED_SHARE * len(self._notes)),
         )
 
 

@@ -24,6 +24,7 @@ class ProbeStatus(NamedTuple):
     pause: ProbePause | None
     backing_off: bool
     signals: dict[AlarmSignalName, SignalStatus]
+    notes: tuple[str, ...]
 
 
 def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[ProbeStatus]:
@@ -33,7 +34,8 @@ def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[Probe
         recent = fleet.recent_requests(target.name, probe.name)
         signals = signal_statuses(detector, target.name, probe, fleet.alarm_settings, paused)
         state = probe_state(probe, paused, recent, signals)
-        yield ProbeStatus(target, probe, state, pause, recent.backing_off and not paused, signals)
+        backing_off = recent.backing_off and not paused
+        yield ProbeStatus(target, probe, state, pause, backing_off, signals, recent.notes)
 
 
 def status_families(statuses: Sequence[ProbeStatus]) -> list[Family]:

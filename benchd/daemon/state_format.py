@@ -131,6 +131,7 @@ class Workload(Struct):
     latest: dict[SignalName, dict[str, Pair]]
     long_prompt_words: int | None
     predecessor: str | None
+    dataset: str | None
 
 
 class OwnPart(Struct):

@@ -118,6 +118,7 @@ class StatusReport:
             "state": status.state,
             "paused_until": status.pause.until if status.pause else None,
             "backing_off": status.backing_off,
+            "notes": status.notes,
             "backend": server.backend if server else None,
             "model": server.model if server else None,
             "version": server.version if server else None,

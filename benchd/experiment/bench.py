@@ -17,7 +17,7 @@ from benchd.core.record import Record
 from benchd.core.request import Trace
 from benchd.core.runs import PlanRow, Split
 from benchd.core.samples import Sample
-from benchd.core.tasks import run_until
+from benchd.core.tasks import in_thread, run_until
 from benchd.experiment.measurement import Measurement, describe_run
 from benchd.experiment.progress import Observer, Progress
 from benchd.export.outputs import Outputs
@@ -93,7 +93,10 @@ class Bench:
                 if scrapes and finished and self._target.server:
                     await run_until(stop, self._scraper.poll())  # for the server's last tokens
         sent_all = sum(measurement.summary.requests.values()) == self._requests
-        return measurement.result(self._runner.next_due if sent_all else None, not finished)
+        source, digest = self._probe.source, None
+        if source.dataset and finished and not self.misconfigured:
+            digest = await in_thread(source.whole_digest)
+        return measurement.result(self._runner.next_due if sent_all else None, not finished, digest)
 
     async def _run_stages(self) -> None:
         await self._target.detect()
@@ -109,6 +112,7 @@ class Bench:
             self._measuring()
             await self._probe.attempt(self._target.clock.monotonic(), self._sink())
             return
+        await self._runner.build_ahead(None if self._length.warmup else self._requests)
         if self._start_at:
             self._stage = "waiting for --start-at"
             await asyncio.sleep(self._start_at - self._target.clock.wall())
@@ -125,6 +129,7 @@ class Bench:
             if self.misconfigured:
                 return
             self._runner = Runner(self._probe, self._sink, self._rng, self._shard)
+            await self._runner.build_ahead(self._requests)
         if self._target.config.energy:
             await self._scraper.poll()  # so that the server's token count starts after calibration
         self._begin_measuring()

@@ -148,5 +148,5 @@ async def _check_probe(target: Target, config: ProbeConfig, stalls: StallMonitor
     [entry] = entries
     if not isinstance(entry, Record):
         return ProbeCheck(name=config.name, notes=["benchd could not open a connection"])
-    notes = [*filter(None, [probe.calibration.caveat]), *source.notes]
+    notes = [*entry.notes, *filter(None, [probe.calibration.caveat]), *source.notes]
     return ProbeCheck(name=config.name, record=replace(entry, detail=None), notes=notes)

@@ -15,7 +15,7 @@ from benchd.core.events import Entry
 from benchd.core.record import Outcome
 from benchd.core.request import Request
 from benchd.core.samples import Sample, ServerState
-from benchd.load.calibrate import calibrate
+from benchd.load.calibrate import Calibration, calibrate
 from benchd.load.client import Call, Client, Response
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
@@ -56,12 +56,12 @@ class Conformance:
         target: Target,
         server: Server,
         stalls: StallMonitor,
-        force_length: bool,
+        calibration: Calibration,
         read_every: float,
     ) -> None:
         configured = target.config.probes[0]
         self._target, self._server, self._stalls = target, server, stalls
-        self._force_length, self._read_every = force_length, read_every
+        self._calibration, self._read_every = calibration, read_every
         self._headers = header_values(configured.headers)
         self._probe = ProbeConfig(
             name=configured.name,
@@ -168,7 +168,7 @@ class Conformance:
     async def _send(
         self, client: Client, prompt: str, tokens: int = USUAL_TOKENS, cancel: Cancel | None = None
     ) -> Response:
-        request = Request(prompt, tokens, self._force_length)
+        request = self._calibration.adapted(Request(prompt, tokens))
         tokenizer = tokenizer_of(self._probe.tokenizer)
         return await client.send(
             Call(request, self._headers, tokenizer=tokenizer, cancel=cancel, keep_text=True)
@@ -208,7 +208,7 @@ async def check_conformance(
     """Runs every check, with the API of the target's first probe."""
     probe = target.config.probes[0]
     calibration = await calibrate(target, server, probe, header_values(probe.headers), stalls)
-    checks = Conformance(target, server, stalls, calibration.force_length, read_every)
+    checks = Conformance(target, server, stalls, calibration, read_every)
     behaviours = {
         "Streaming and non-streaming agree": checks.agreement,
         "Stop words stop": checks.stop_words,

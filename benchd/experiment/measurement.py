@@ -137,7 +137,7 @@ class Measurement:
         """The last request has ended. Later samples only complete the server's token count."""
         self._ended = self.elapsed
 
-    def result(self, next_due: float | None, interrupted: bool) -> Run:
+    def result(self, next_due: float | None, interrupted: bool, dataset_digest: str | None) -> Run:
         """For a run that sent all of `--requests`, `next_due` is when one more was due."""
         assert self._ended is not None
         window = self._windows[-AGREEING_WINDOWS] if self._stable else self._windows[0]
@@ -153,6 +153,7 @@ class Measurement:
             interrupted=interrupted,
             stable=None if self._length.stable is None else self._stable,
             dataset_notes=self._probe.source.notes,
+            dataset_digest=dataset_digest,
             energy=self._energy(window, max(busy, total)),  # a GPU works on hung requests too
         )
         name, now = self._probe.config.name, round(self._clock.wall(), 6)

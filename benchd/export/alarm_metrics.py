@@ -33,9 +33,9 @@ _GAUGES: tuple[tuple[str, str, Callable[[SignalStatus], float | None]], ...] = (
         lambda status: status.alarm.peak_ratio if status.alarm and not status.ratio else None,
     ),
     (
-        "benchd_regression_measured",
-        "1 while this signal is being measured, and 0 once it no longer can be.",
-        lambda status: int(not status.blind),
+        "benchd_regression_unmeasured",
+        "1 while this signal can no longer be measured, and absent otherwise.",
+        lambda status: 1 if status.blind else None,
     ),
     (
         "benchd_regression_threshold_ratio",

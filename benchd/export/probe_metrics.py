@@ -26,7 +26,10 @@ _METRICS = {
         "counter", "Requests that succeeded and met the probe's service level objective (SLO)."
     ),
     "benchd_late_requests_total": _Metric(
-        "counter", "Requests that benchd itself sent or read late. The alarm ignores them."
+        "counter", "Requests that benchd itself sent or read late."
+    ),
+    "benchd_buffered_requests_total": _Metric(
+        "counter", "Streamed responses whose output was held back and came in bursts, with no TPOT."
     ),
     "benchd_input_tokens_total": _Metric(
         "counter", "Prompt tokens sent, as counted by the server or by the probe's tokenizer."
@@ -74,7 +77,7 @@ class ProbeMetrics:
         self._labels, self._in_flight, self._start_time = labels, in_flight, start_time
         self._requests = dict.fromkeys(Outcome, 0)
         self._skipped = dict.fromkeys(SkipReason, 0)
-        self._good = self._late = self._input_tokens = self._output_tokens = 0
+        self._good = self._late = self._buffered = self._input_tokens = self._output_tokens = 0
         self._last_success: float | None = None
         self._paused = False
         self._paused_until: float | None = None
@@ -90,6 +93,7 @@ class ProbeMetrics:
         self._requests[record.outcome] += 1
         self._good += bool(record.good)
         self._late += bool(record.late)
+        self._buffered += record.buffered
         self._input_tokens += record.input_tokens or 0
         self._output_tokens += record.output_tokens or 0
         self._lag.add(record.lag_seconds)
@@ -121,6 +125,7 @@ class ProbeMetrics:
             "benchd_skipped_requests_total": self._skipped.copy(),
             "benchd_good_requests_total": self._good,
             "benchd_late_requests_total": self._late,
+            "benchd_buffered_requests_total": self._buffered,
             "benchd_input_tokens_total": self._input_tokens,
             "benchd_output_tokens_total": self._output_tokens,
             "benchd_in_flight_requests": self._in_flight(),

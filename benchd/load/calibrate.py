@@ -1,15 +1,17 @@
 """Calibration: finds how many words make a prompt of the configured number of tokens.
 
 It sends a few one-token requests that are not recorded, and fits a line through the server's own
-token counts. The same requests show whether the server accepts the field that forces the length
-of the output.
+token counts. The same requests show whether the server accepts the fields that force the length
+of the output, and that ask for token counts in a stream.
 """
 
 import asyncio
 import logging
+import re
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
@@ -24,6 +26,7 @@ from benchd.workload.synthetic import prompt
 from benchd.workload.tokenizer import tokenizer_of
 
 REFUSED_FIELD = (400, 422)  # the statuses with which servers refuse a field that they do not know
+_USAGE_FIELDS = re.compile("stream_options|include_usage")
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +37,12 @@ class Calibration(Struct, frozen=True):
     fit: PromptFit
     force_length: bool = True
     failure: Failure | None = None
+    ask_for_usage: bool = True
+
+    def adapted(self, request: Request) -> Request:
+        """The request without what the server refuses."""
+        force_length = request.force_length and self.force_length
+        return replace(request, force_length=force_length, ask_for_usage=self.ask_for_usage)
 
     @property
     def caveat(self) -> str | None:
@@ -52,11 +61,16 @@ async def calibrate(
     """Never raises. If the server gives no token count, one word is taken to be one token."""
     tokenizer, wanted = tokenizer_of(probe.tokenizer), round(probe.input_lengths.mean)
     counts: dict[int, int] = {}  # tokens, by the number of words in the prompt
-    force_length, failure = True, None
+    force_length, ask_for_usage, failure = True, True, None
 
     async def count(words: int, force_length: bool) -> int | None:
-        request = Request(prompt(words, probe.prefix_tokens, probe.name), 1, force_length)
+        nonlocal ask_for_usage
+        text = prompt(words, probe.prefix_tokens, probe.name)
+        request = Request(text, 1, force_length, ask_for_usage=ask_for_usage)
         response = await client.send(Call(request, headers, purpose="calibration"))
+        if ask_for_usage and _refuses_usage(response.failure):
+            ask_for_usage = False
+            return await count(words, force_length)
         # A single token may have no text, which is a failure, but the prompt's count still holds.
         if response.failure and response.reply.input_tokens is None:
             raise response.failure
@@ -89,7 +103,12 @@ async def calibrate(
     if tokenizer and not counts:
         while words := next_trial(wanted, counts):
             counts[words] = len(tokenizer.encode(prompt(words), special=True))
-    return Calibration(fit(wanted, counts), force_length, failure)
+    return Calibration(fit(wanted, counts), force_length, failure, ask_for_usage)
+
+
+def _refuses_usage(failure: Failure | None) -> bool:
+    """Triton's OpenAI frontend does, up to 25.10, and its message names the field."""
+    return bool(failure and failure.status and _USAGE_FIELDS.search(failure.message))
 
 
 class Calibrator:

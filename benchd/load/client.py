@@ -20,7 +20,7 @@ from benchd.config.keys import Seconds
 from benchd.config.probe import Cancel, Expect, ProbeConfig
 from benchd.core.record import Detail, Outcome, Record
 from benchd.core.request import Request, Trace
-from benchd.load.figures import figures_of
+from benchd.load.figures import RecentFigures, figures_of
 from benchd.load.stalls import LATE_AFTER, StallMonitor
 from benchd.load.target import Target
 from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
@@ -45,6 +45,8 @@ class Call(NamedTuple):
     keep_text: bool = False
     trace: Trace | None = None
     planned: float | None = None  # the monotonic time at which it was due
+    body: bytes | None = None  # the request, if it is encoded already
+    dataset: str | None = None  # the digest for its record
 
 
 class Response(NamedTuple):
@@ -72,6 +74,7 @@ class Client:
         self.dialect = dialect_for(server, probe)
         self._target, self._server, self._probe = target, server, probe
         self._stalls, self._clock, self._workload = stalls, target.clock, workload
+        self._recent = RecentFigures()
 
     async def send(self, call: Call, on_cancel: Callable[[Record], None] | None = None) -> Response:
         """A server's failure is returned, not raised.
@@ -80,7 +83,7 @@ class Client:
         machine cannot open a connection. If the calling task is cancelled, `on_cancel` gets the
         record first.
         """
-        body, reply = self.dialect.encode(call.request), self._new_reply(call)
+        body, reply = call.body or self.dialect.encode(call.request), self._new_reply(call)
         headers = {**call.headers, "X-Benchd": call.purpose}
         if call.trace:
             headers["traceparent"] = f"00-{call.trace.trace_id}-{call.trace.span_id}-01"
@@ -204,6 +207,7 @@ class Client:
             loop_stalls=self._stalls.loop_stalls(),
             clock_jump=self._clock.wall_offset() - timing.wall_offset,
             slo=probe.slo,
+            recent=self._recent,
         )
         lag = 0.0 if call.planned is None else max(0.0, timing.started - call.planned)
         output_tokens, token_source = reply.tokens()
@@ -238,8 +242,11 @@ class Client:
             in_flight=others,
             good=figures.good,
             late=figures.late or lag > LATE_AFTER,
+            buffered=figures.buffered,
+            truncated=_is_truncated(call.request, reply),
             clock=("kernel" if timing.kernel else "monotonic") if timing.received else None,
             workload=self._workload,
+            dataset=call.dataset,
             prefix_tokens=probe.prefix_tokens or None,
             group=target.group,
             model=call.request.model,
@@ -264,6 +271,13 @@ async def _cancel_after(seconds: float, sending: Awaitable[None]) -> None:
             await sending
     except TimeoutError:
         raise Failure(Outcome.CANCELLED, "") from None
+
+
+def _is_truncated(request: Request, reply: Reply) -> bool:
+    """Some servers leave the cached tokens out of their count."""
+    if not reply.input_tokens:
+        return False
+    return reply.input_tokens + (reply.cached_tokens or 0) < request.least_input_tokens
 
 
 def _since(start: float | None, moment: float | None) -> float | None:

@@ -192,7 +192,7 @@ class DiagnosticSender:
     async def _send(self, client: Client, prompt: str) -> Response:
         if self.probe.withheld:
             raise _Withheld
-        request = Request(prompt, 1, self.probe.calibration.force_length)
+        request = self.probe.calibration.adapted(Request(prompt, 1))
         response = await client.send(Call(request, self.probe.headers, purpose=PURPOSE))
         if response.failure and not (response.reply.complete and not response.reply.output_times):
             raise response.failure

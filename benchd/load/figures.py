@@ -1,25 +1,32 @@
 """Turns the times of a request into its latency figures. No I/O.
 
-A figure that benchd's own delays may have changed is left out, never reported wrong. Each time that
-a figure uses has an uncertainty: the seconds by which it may be off, which is normally zero.
+benchd's own delays must not be charged to the server. Each time that a figure uses therefore has an
+uncertainty: the seconds by which it may be off, which is normally zero.
 
 - Connecting is uncertain by the event-loop stalls that overlap it (see stalls.py).
 - The send time is uncertain if the send call took over LATE_AFTER or, without kernel timestamps, if
   it falls in a stall.
-- An arrival time is uncertain if it falls in a stall. With kernel timestamps, only a stall of over
-  LONG_STALL counts.
+- An arrival time that falls in a stall may be as early as the stall's start. With kernel
+  timestamps, only a stall of over LONG_STALL counts.
 - If the first two chunks came in one read, the first has lost its own timestamp, so even a short
   stall makes it uncertain.
 
-A figure is reported only if both of its ends are certain. Otherwise the request is marked late. If
-the wall clock jumped by over CLOCK_STEP (SUSPEND without kernel timestamps), no latency of the
+So a figure is a range. If that is under SMALL_UNCERTAINTY of its value, its middle is reported.
+Otherwise the request is marked late. Leaving all those figures out would be a bias too, since a
+server that freezes and catches up makes benchd busy with its slowest requests. So a figure is left
+out only if its range includes the probe's recent median. Any other is surely slower or surely
+faster than is typical, and is reported as the end of its range that is nearer to that median.
+
+If the wall clock jumped by over CLOCK_STEP (SUSPEND without kernel timestamps), no latency of the
 reply is reported. The exception is a timeout, which always reports how long it waited.
 
-The SLO is still judged for a late request, on each figure minus its uncertainty.
+The SLO is judged on the low end of each range. A buffered stream never meets a bound on TPOT.
 """
 
 import bisect
 import itertools
+import statistics
+from collections import defaultdict, deque
 from operator import sub
 
 from msgspec import Struct
@@ -27,6 +34,7 @@ from msgspec import Struct
 from benchd.backends.reply import Reply
 from benchd.config.probe import Slo
 from benchd.core.record import Outcome
+from benchd.load.pace import Pace, pace_of
 from benchd.load.stalls import LATE_AFTER, LoopStalls, Stalls
 from benchd.transport.timing import Timing
 
@@ -34,10 +42,12 @@ from benchd.transport.timing import Timing
 LONG_STALL = 1.0
 # Seconds. A jump of the wall clock skews the kernel's times, and a large one may be a suspend.
 CLOCK_STEP, SUSPEND = 0.0002, 1.0
+SMALL_UNCERTAINTY = 0.1
+RECENT_FIGURES = 64
 
 
 class Figures(Struct, kw_only=True):
-    """A request's latencies in seconds. One that is unknown or uncertain is None."""
+    """A request's latencies in seconds. One that is unknown, or was left out, is None."""
 
     ttft: float | None = None
     tpot: float | None = None
@@ -45,7 +55,27 @@ class Figures(Struct, kw_only=True):
     connect: float | None = None
     chunk_gaps: list[float] = []
     good: bool = False  # whether the request succeeded and met the SLO
-    late: bool = False  # whether benchd's own delay made a time uncertain
+    late: bool = False  # whether benchd's own delay made a figure too uncertain
+    buffered: bool = False
+
+
+class RecentFigures:
+    """The last exact values of each of a probe's figures, by which uncertain ones are settled."""
+
+    def __init__(self) -> None:
+        self._exact = defaultdict[str, deque[float]](lambda: deque(maxlen=RECENT_FIGURES))
+
+    def settle(self, name: str, low: float, high: float) -> tuple[float | None, bool]:
+        """The value to report for a figure in this range, and whether it is too uncertain."""
+        if low == high:
+            self._exact[name].append(low)
+            return low, False
+        if high - low <= SMALL_UNCERTAINTY * high:
+            return (low + high) / 2, False
+        if not self._exact[name]:
+            return None, True
+        typical = statistics.median(self._exact[name])
+        return low if typical < low else high if typical > high else None, True
 
 
 def figures_of(
@@ -57,14 +87,20 @@ def figures_of(
     loop_stalls: LoopStalls,
     clock_jump: float,
     slo: Slo,
+    recent: RecentFigures,
 ) -> Figures:
-    times, stalls = reply.output_times, loop_stalls.stalls
+    times, stalls, figures = reply.output_times, loop_stalls.stalls, Figures()
     sent = timing.started if timing.sent is None else timing.sent
-    connect = None if timing.connected is None else timing.connected - timing.started
+
+    def settled(name: str, value: float, less: float, more: float = 0.0) -> float | None:
+        """For a figure that may be `less` seconds lower, or `more` higher, than it was read."""
+        reported, is_late = recent.settle(name, max(value - less, 0.0), value + more)
+        figures.late |= is_late
+        return reported
+
     connect_uncertainty = stalls.within(timing.started, timing.connected or timing.started)
-    figures = Figures(
-        connect=None if connect_uncertainty else connect, late=bool(connect_uncertainty)
-    )
+    if timing.connected is not None:
+        figures.connect = settled("connect", timing.connected - timing.started, connect_uncertainty)
     if outcome is Outcome.TIMEOUT:
         # A hung server must never improve a percentile, so its wait is always kept.
         figures.duration = ended - sent
@@ -78,30 +114,30 @@ def figures_of(
 
     def arrival_uncertainty(moment: float) -> float:
         """The seconds by which an arrival time may be too late."""
-        stall = stalls.around(moment)
-        return stall if not timing.kernel or stall > LONG_STALL else 0.0
+        is_exact = timing.kernel and stalls.around(moment) <= LONG_STALL
+        return 0.0 if is_exact else stalls.before(moment)
 
-    send_seconds = timing.send_returned - sent
-    if send_seconds > LATE_AFTER:
-        sent_uncertainty = send_seconds
-    else:
-        sent_uncertainty = 0.0 if timing.kernel else stalls.around(sent)
+    sent_uncertainty = timing.send_returned - sent
+    if sent_uncertainty <= LATE_AFTER:
+        sent_uncertainty = 0.0 if timing.kernel else stalls.after(sent)
     first_uncertainty = arrival_uncertainty(times[0]) if times else 0.0
     if len(times) > 1 and times[0] == times[1]:  # one read, which has only its last byte's time
-        first_uncertainty = loop_stalls.short_stalls.around(times[0])
+        first_uncertainty = loop_stalls.short_stalls.before(times[0])
     end_uncertainty = arrival_uncertainty(ended) if outcome is Outcome.OK else 0.0
-    last_uncertainty = arrival_uncertainty(times[-1]) if times else 0.0
-    figures.late |= bool(
-        sent_uncertainty or first_uncertainty or last_uncertainty or end_uncertainty
-    )
-    if times and reply.streamed and not (sent_uncertainty or first_uncertainty):
-        figures.ttft = times[0] - sent
-    if figures.duration is None and not (sent_uncertainty or end_uncertainty):
-        figures.duration = ended - sent
+    if times and reply.streamed:
+        figures.ttft = settled("ttft", times[0] - sent, sent_uncertainty + first_uncertainty)
+    if figures.duration is None:
+        figures.duration = settled("duration", ended - sent, sent_uncertainty + end_uncertainty)
     if outcome is not Outcome.OK:
         return figures
-    if reply.streamed and not (first_uncertainty or last_uncertainty):
-        figures.tpot = reply.tpot()
+
+    pace = pace_of(reply, sent, first_uncertainty) if reply.streamed else Pace()
+    figures.buffered, least_tpot = pace.buffered, None
+    if pace.is_known:
+        # The clock starts with the last chunk of the first read, which has kept its timestamp.
+        less, more = arrival_uncertainty(times[-1]), arrival_uncertainty(times[-1] - pace.seconds)
+        least_tpot = (pace.seconds - less) / pace.tokens
+        figures.tpot = settled("tpot", *(each / pace.tokens for each in (pace.seconds, less, more)))
     figures.chunk_gaps = [] if timing.deferred or not reply.streamed else _chunk_gaps(times, stalls)
     # The server is excused by the uncertainty and no more. The SLO's TTFT includes connecting.
     least_ttft = (
@@ -109,7 +145,8 @@ def figures_of(
     )
     figures.good = (
         _meets(least_ttft, slo.ttft)
-        and _meets(reply.tpot(uncertainty=last_uncertainty), slo.tpot)
+        and _meets(least_tpot, slo.tpot)
+        and not (pace.buffered and slo.tpot)
         and _meets(ended - sent - end_uncertainty - sent_uncertainty, slo.duration)
     )
     return figures
@@ -120,10 +157,17 @@ def _meets(figure: float | None, bound: float | None) -> bool:
 
 
 def _chunk_gaps(times: list[float], stalls: Stalls) -> list[float]:
-    """Leaves out gaps that touch a stall, which would read as one long gap and many of zero."""
-    edges = [0]
+    """Leaves out gaps that touch a stall, which would read as one long gap and many of zero.
+
+    The gap that leads into a stall is kept up to the stall's start, if that alone is longer than
+    the stall. It is then the server's own pause, which must not go missing.
+    """
+    edges, pauses = [0], []
     for start, end in stalls.between(times[0], times[-1]):
-        edges += bisect.bisect_left(times, start), bisect.bisect_right(times, end)
+        first = bisect.bisect_left(times, start)
+        edges += first, bisect.bisect_right(times, end)
+        if first and (pause := start - times[first - 1]) > end - start:
+            pauses.append(pause)
     edges.append(len(times))
     runs = (times[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
-    return list(itertools.chain.from_iterable(map(sub, run[1:], run) for run in runs))
+    return [*itertools.chain.from_iterable(map(sub, run[1:], run) for run in runs), *pauses]

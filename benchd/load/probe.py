@@ -6,6 +6,7 @@ for calibration.
 """
 
 import asyncio
+import contextlib
 import random
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from benchd.core.errors import UserError
 from benchd.core.events import Emit, Skipped
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.request import Trace
+from benchd.core.tasks import in_thread
 from benchd.load.calibrate import REFUSED_FIELD, Calibration, Calibrator
 from benchd.load.client import Call, Client, Response
 from benchd.load.stalls import StallMonitor
@@ -35,6 +37,19 @@ class AttemptEnd(NamedTuple):
 
     ok: bool
     at: float
+
+
+class PreparedRequest(NamedTuple):
+    """A row to send, and what was built of it ahead of its time, if anything was."""
+
+    row: PlannedRow
+    call: Call | None = None
+    built_for: tuple[Client, Calibration] | None = None
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds: the encoded request, and its parts."""
+        return 2 * len(self.call.body or b"") if self.call else 0
 
 
 class Probe:
@@ -70,6 +85,7 @@ class Probe:
         self._server: Server | None = None
         self._client: Client | None = None
         self._unusable: Failure | None = None
+        self._whole_digest: asyncio.Future[str | None] | None = None
 
     @property
     def calibration(self) -> Calibration:
@@ -110,6 +126,8 @@ class Probe:
 
     async def prepare(self) -> None:
         """Adapts to the server as it was last detected."""
+        if self.unattended and self.source.dataset and not self._whole_digest:
+            self._whole_digest = in_thread(self.source.whole_digest)
         async with self._preparing:
             await self.target.detect_if_stale()
             if self._server is self.target.server:
@@ -137,7 +155,7 @@ class Probe:
         )
 
     async def attempt(
-        self, planned: float, emit: Emit, row: PlannedRow | None = None
+        self, planned: float, emit: Emit, prepared: PreparedRequest | None = None
     ) -> AttemptEnd:
         """Sends one request. Emits exactly one record or skip, also if it is cancelled."""
         if self._client is None:
@@ -146,7 +164,8 @@ class Probe:
             emit(self.skipped(SkipReason.RESOURCES))
         else:
             try:
-                response = await self._send(self._client, self._call(planned, row), emit)
+                call = self._call(planned, prepared or PreparedRequest(self.source.first))
+                response = await self._send(self._client, call, emit)
             except UserError as error:
                 emit(self._unsent(planned, Failure(Outcome.REJECTED, str(error))))
             except OutOfResources:
@@ -157,19 +176,35 @@ class Probe:
                 return AttemptEnd(not response.record.outcome.failed, response.ended)
         return AttemptEnd(False, self._clock.monotonic())
 
-    def _call(self, planned: float, row: PlannedRow | None) -> Call:
-        calibration, cancel = self.calibration, self.config.cancel
-        request, expect = self.source.request(
-            row or self.source.first, calibration.fit, calibration.force_length
-        )
+    def build(self, row: PlannedRow) -> PreparedRequest:
+        """May be called in a thread. A row that cannot be built fails when it is attempted."""
+        client, calibration = self._client, self.calibration
+        if client and not self.source.has_no_rows:
+            with contextlib.suppress(UserError):
+                call = self._content(row, calibration)
+                body = client.dialect.encode(call.request)
+                return PreparedRequest(row, call._replace(body=body), (client, calibration))
+        return PreparedRequest(row)
+
+    def _content(self, row: PlannedRow, calibration: Calibration) -> Call:
+        request, expect = self.source.request(row, calibration.fit, calibration.force_length)
+        return Call(calibration.adapted(request), expect=expect)
+
+    def _call(self, planned: float, prepared: PreparedRequest) -> Call:
+        content, cancel = prepared.call, self.config.cancel
+        if content is None or prepared.built_for != (self._client, self.calibration):
+            content = self._content(prepared.row, self.calibration)
+        digest = self._whole_digest
         return Call(
-            request,
+            content.request,
             self.headers,
-            expect=expect,
+            expect=content.expect,
             tokenizer=self.source.tokenizer,
             cancel=cancel if cancel and self._rng.random() < cancel.share else None,
             trace=self._sampler() if self._sampler else None,
             planned=planned,
+            body=content.body,
+            dataset=digest.result() if digest and digest.done() else None,
         )
 
     async def _send(self, client: Client, call: Call, emit: Emit) -> Response:

@@ -8,15 +8,19 @@ times for both.
 
 import asyncio
 import contextlib
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
+from threading import Lock
 
 from benchd.config.shard import WHOLE, Shard
 from benchd.core.events import Emit
 from benchd.core.record import SkipReason
-from benchd.load.probe import AttemptEnd, Probe
+from benchd.core.tasks import locked
+from benchd.load.probe import AttemptEnd, PreparedRequest, Probe
 from benchd.load.schedule import arrivals, next_arrival, next_turn, shard_share, withheld_until
+from benchd.load.supply import RequestSupply
 from benchd.workload.source import PlannedRow
 
 USERS_STARTED_AT_ONCE = 4  # per turn of the event loop; more would delay reading replies
@@ -40,15 +44,23 @@ class Runner:
         self.next_due = 0.0  # when one more request would have started, in any shard
         self._sink = sink
         self._probe, self._shard = probe, shard
-        self._rows = shard_share(probe.source.planned, shard)
-        self._rng = rng or random.Random()
+        self._times, rows = self._plan(rng := rng or random.Random())
+        self._rng, config = rng, probe.config
+        build = probe.build if probe.source.is_costly else None
+        self._supply = RequestSupply(
+            rows, build, shard.share(config.users), config.top_rate / shard.of
+        )
         self._loop = asyncio.get_running_loop()
         self._schedule: asyncio.Task[None] | None = None
         self._requests: set[asyncio.Task[AttemptEnd]] = set()
 
+    async def build_ahead(self, requests: int | None) -> None:
+        """Builds the first requests, of at most this many, so that the run can start on time."""
+        await self._supply.fill(requests or math.inf)
+
     async def run(self, delay: float = 0.0) -> None:
         """Returns once stopped, when every request has ended. Cancelling it cancels them."""
-        with contextlib.closing(self._probe):
+        with contextlib.closing(self._probe), contextlib.closing(self._supply):
             async with asyncio.TaskGroup() as self._group:
                 schedule = (
                     self._open_loop(delay)
@@ -76,36 +88,45 @@ class Runner:
     async def _open_loop(self, delay: float) -> None:
         probe, cap = self._probe, self._probe.config.in_flight_cap(self._shard)
         await self._prepare()
-        start, due = self._loop.time() + delay, self._arrivals()
-        arrival = next(due, None)
-        while arrival and self.requests_left:
-            offset, row = arrival
+        await self._supply.fill(self.requests_left)
+        start, offset = self._loop.time() + delay, next(self._times, None)
+        is_trace, request = bool(probe.config.speed), None
+        while offset is not None and self.requests_left:
+            request = request or await self._supply.take(self.requests_left)
             start += await self._wait_until(start + offset)
             if await self._prepare():
                 start = self._loop.time() - offset  # shift the schedule by the time that took
             if reason := probe.withheld:
                 self._skip(reason)
             elif len(self._requests) < cap:
-                self._launch(start + offset, row)
+                self._launch(start + offset, request)
+                request = None
             else:
                 self._skip(SkipReason.IN_FLIGHT_CAP)
-            arrival, missed = next_arrival(due, offset, self._loop.time() - start)
-            gap = arrival[0] - offset if arrival else 0
-            self.next_due = start + offset + gap / self._shard.of
+            following, missed = next_arrival(self._times, offset, self._loop.time() - start)
+            gap = 0 if following is None else following - offset
+            self.next_due, offset = start + offset + gap / self._shard.of, following
             if missed:
                 self._skip(probe.withheld or SkipReason.LATE, missed)
+            if is_trace:  # each of its rows belongs to one arrival
+                request = None
+                self._supply.discard(missed)
         self.requests_left = 0
 
-    def _arrivals(self) -> Iterator[tuple[float, PlannedRow]]:
+    def _plan(self, rng: random.Random) -> tuple[Iterator[float], Iterator[PlannedRow]]:
+        """The arrival times of an open loop, and the rows to send."""
         probe, shard = self._probe, self._shard
         if probe.config.speed:
-            return shard_share(probe.source.timed(again=probe.unattended), shard)
-        times = arrivals(probe.config, self._rng, probe.unattended, shard)
-        return zip(times, self._rows, strict=False)
+            timed, lock = shard_share(probe.source.timed(again=probe.unattended), shard), Lock()
+            times, rows = (locked(each, lock) for each in itertools.tee(timed))
+            return (time for time, _ in times), (row for _, row in rows)
+        rows_of_shard = shard_share(probe.source.planned, shard)
+        return arrivals(probe.config, rng, probe.unattended, shard), rows_of_shard
 
     async def _closed_loop(self, delay: float) -> None:
         config = self._probe.config
         await self._prepare()
+        await self._supply.fill(self.requests_left)
         async with asyncio.TaskGroup() as users:
             for number, user in enumerate(shard_share(range(config.users), self._shard)):
                 users.create_task(self._user(delay + config.pace * user / config.users))
@@ -115,7 +136,9 @@ class Runner:
     async def _user(self, delay: float) -> None:
         probe, pace = self._probe, self._probe.config.pace
         planned, failures, last_duration = self._loop.time() + delay, 0, None
+        request = None
         while True:
+            request = request or await self._supply.take(self.requests_left)
             planned += await self._wait_until(planned)
             if await self._prepare():
                 planned = self._loop.time()
@@ -134,7 +157,8 @@ class Runner:
                 )
                 continue
             self.next_due = started + pace / probe.config.users
-            ending = await asyncio.shield(self._launch(planned, next(self._rows)))
+            ending = await asyncio.shield(self._launch(planned, request))
+            request = None
             if ending.ok:
                 failures, last_duration = 0, ending.at - started
             else:
@@ -154,8 +178,8 @@ class Runner:
         emit = self._sink()
         emit(self._probe.skipped(reason, count))
 
-    def _launch(self, planned: float, row: PlannedRow) -> asyncio.Task[AttemptEnd]:
-        request = self._group.create_task(self._probe.attempt(planned, self._sink(), row))
+    def _launch(self, planned: float, prepared: PreparedRequest) -> asyncio.Task[AttemptEnd]:
+        request = self._group.create_task(self._probe.attempt(planned, self._sink(), prepared))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
         self.requests_left -= 1

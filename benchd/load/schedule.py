@@ -95,13 +95,11 @@ def _staged(counts: Iterator[float], stages: Iterable[Stage]) -> Iterator[float]
         start, area_before = start + seconds, area_before + area
 
 
-def next_arrival(
-    due: Iterator[tuple[float, T]], planned: float, now: float
-) -> tuple[tuple[float, T] | None, int]:
+def next_arrival(due: Iterator[float], planned: float, now: float) -> tuple[float | None, int]:
     """The arrival to wait for after sending the one `planned`, and how many were skipped."""
     following, skipped = next(due, None), 0
     if now - planned > CATCH_UP_LIMIT:
-        while following and following[0] <= now:
+        while following is not None and following <= now:
             following, skipped = next(due, None), skipped + 1
     return following, skipped
 

@@ -8,7 +8,7 @@ seconds late marks a short stall, in which two quick tokens can still end up in 
 recorded span starts at the previous check, since the stall may have begun right after it. It
 extends one threshold past the late check, since the backlog takes time to read.
 
-figures.py decides which figures a stall invalidates.
+figures.py decides what a stall does to a figure.
 """
 
 import asyncio
@@ -46,6 +46,14 @@ class Stalls:
     def around(self, moment: float) -> float:
         """The length of the stall that holds this moment, or 0."""
         return sum(end - start for start, end in self.between(moment, moment))
+
+    def before(self, moment: float) -> float:
+        """How long the stall that holds this moment had lasted by then, or 0."""
+        return sum(moment - start for start, _ in self.between(moment, moment))
+
+    def after(self, moment: float) -> float:
+        """How much longer the stall that holds this moment lasted, or 0."""
+        return sum(end - moment for _, end in self.between(moment, moment))
 
     def within(self, start: float, end: float) -> float:
         """The seconds of this period that were spent in stalls."""

@@ -193,6 +193,8 @@ def _check_shards(shards: Sequence[Run], count: int) -> None:
         if (given := numbers.count(number)) != 1:
             problem = "is given twice" if given else "is missing, or ran with other settings"
             raise UserError(printable(f"{refusal}: shard {number}/{count} {problem}"))
+    if len({run.dataset_digest for run in shards} - {None}) > 1:
+        raise UserError(printable(f"{refusal}: its shards read different datasets"))
     servers = {
         f"{run.model} on {run.backend} {run.server_version or ''}".strip()
         for run in shards
@@ -219,5 +221,6 @@ def _merged(shards: Sequence[Run], split: Split) -> Run:
             elapsed_seconds=elapsed,
             interrupted=any(run.interrupted for run in shards),
             dataset_notes=list(dict.fromkeys(n for run in shards for n in run.dataset_notes)),
+            dataset_digest=described.dataset_digest,
         ),
     )

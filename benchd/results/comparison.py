@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from benchd.core.errors import UserError
 from benchd.core.runs import recorded_settings
-from benchd.core.signals import judged_signals
+from benchd.core.signals import TPOT, judged_signals
 from benchd.core.text import plural, printable
 from benchd.core.units import Unit, format_percent
-from benchd.results import confidence
+from benchd.results import confidence, shortfall
 from benchd.results.builder import merge_shards
 from benchd.results.confidence import Interval
 from benchd.results.schema import Results, Run
@@ -33,7 +33,7 @@ _TOUCHING_WIDTH = 1.5
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
-    """The answer of `compare`. It is inconclusive when a run has too few requests."""
+    """The answer of `compare`. It is inconclusive if a run is too small or has a shortfall."""
 
     v: int = 1
     result: Literal["pass", "FAIL", "inconclusive"]
@@ -51,6 +51,16 @@ def compare_results(
 ) -> Comparison:
     """Raises UserError if the two cannot be compared. `names` are for its message."""
     pairs, lost_rows = _paired(base, new, names)
+    missing = [
+        replace(each, measure=f"{side}{f' {run.label}' * (len(pairs) > 1)}: {each.measure}")
+        for pair in pairs
+        for side, run in zip(("BASE", "NEW"), pair, strict=True)
+        for each in shortfall.shortfalls(run)
+    ]
+    if missing and not lost_rows:
+        return Comparison(
+            result="inconclusive", tolerance=tolerance, verdicts=[*missing], notes=[shortfall.NOTE]
+        )
     fewest = min((_attempts(run) for pair in pairs for run in pair), default=0)
     if fewest < LEAST_REQUESTS and not lost_rows:
         too_few = ThresholdVerdict(
@@ -72,6 +82,11 @@ def compare_results(
         notes.append(f"Worse by more than {format_percent(tolerance)}: {', '.join(worse)}.")
     elif not lost_rows:
         notes.append(f"No figure is worse by more than {format_percent(tolerance)} for certain.")
+    notes += [
+        f"{side} has no TPOT, because its streams were buffered."
+        for side, runs in zip(("BASE", "NEW"), zip(*pairs, strict=True), strict=False)
+        if any(run.is_buffered for run in runs)
+    ]
     if any(verdict.base is None for verdict in verdicts):
         notes.append("A figure that the base run lacks is not judged.")
     if any(verdict.base is not None and verdict.new is None for verdict in verdicts):
@@ -119,11 +134,15 @@ def _workload_differences(base: Run, new: Run) -> list[str]:
 
     # A run that was rebuilt from records has digests of some settings.
     before, now = recorded_settings(base.settings), recorded_settings(new.settings)
-    return [
+    differences = [
         f"{key} is {shown(base, key)} in BASE and {shown(new, key)} in NEW"
         for key in sorted((base.settings.keys() | new.settings.keys()) - _NOT_WORKLOAD)
         if before.get(key) != now.get(key)
     ]
+    # A result of version 0.1.0 has no digest of the whole file.
+    if not differences and len({base.dataset_digest, new.dataset_digest} - {None}) > 1:
+        return ["the datasets begin with the same rows, but differ further down"]
+    return differences
 
 
 def _attempts(run: Run) -> int:
@@ -134,7 +153,12 @@ def compare_runs(base: Run, new: Run, tolerance: float) -> Iterator[RatioVerdict
     """One verdict for each figure. The two runs have the same workload."""
     for signal in judged_signals(base.streamed):
         for name, rank in _PERCENTILES.items():
-            before, now = (confidence.percentile(run, signal, rank) for run in (base, new))
+            before, now = (
+                None
+                if signal is TPOT and run.is_buffered
+                else confidence.percentile(run, signal, rank)
+                for run in (base, new)
+            )
             yield _judge(f"{signal.label} {name}", before, now, 1 + tolerance, "seconds")
     counts_tokens = base.output_tokens or not base.ok_requests
     # Chunks against tokens would compare the ways of counting, not the servers.

@@ -15,6 +15,7 @@ from benchd.results.histogram import StoredHistogram
 from benchd.results.verdict import ThresholdVerdict
 
 VERSION = 1
+MOST_BUFFERED = 0.05
 
 
 class Latency(Struct, frozen=True):
@@ -87,6 +88,8 @@ class Run(Struct, frozen=True, kw_only=True):
     requests: dict[str, int]  # by outcome
     skipped: dict[str, int]  # by reason
     late_requests: int
+    buffered_requests: int = 0
+    truncated_requests: int = 0
     errors: dict[str, int]
     clock: ClockSource | None
     token_source: TokenSource | None
@@ -99,6 +102,7 @@ class Run(Struct, frozen=True, kw_only=True):
     good_fraction: float | None
     offered_per_second: float | None = None
     dataset_notes: list[str] = []
+    dataset_digest: str | None = None
     stable: bool | None = None
     scaling: Scaling | None = None
     saturation: Saturation | None = None
@@ -128,9 +132,19 @@ class Run(Struct, frozen=True, kw_only=True):
 
     @property
     def passed(self) -> bool:
-        """Whether the run finished, a request succeeded and no threshold was missed."""
-        missed = any(verdict.result == "FAIL" for verdict in self.verdicts)
-        return self.ok_requests > 0 and not self.interrupted and not missed
+        """Whether the run finished, a request succeeded and every threshold was surely met."""
+        met = all(verdict.result == "pass" for verdict in self.verdicts)
+        return self.ok_requests > 0 and not self.interrupted and met
+
+    @property
+    def inconclusive(self) -> bool:
+        """Whether benchd sent or timed too little of the load to judge the thresholds."""
+        return any(verdict.result == "inconclusive" for verdict in self.verdicts)
+
+    @property
+    def is_buffered(self) -> bool:
+        """Whether so many streams were buffered that the TPOT of the others is not the run's."""
+        return self.buffered_requests > MOST_BUFFERED * self.ok_requests
 
     @property
     def label(self) -> str:

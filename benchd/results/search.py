@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from benchd.config.probe import MAX_LOAD
 from benchd.results import confidence
 from benchd.results.schema import Run, Search
+from benchd.results.shortfall import MOST_UNSENT, unsent_share
 
 MAX_LEVELS, MOST_HALVINGS, PRECISION = 16, 5, 1.05
 
@@ -38,8 +39,7 @@ def next_rate(runs: Sequence[Run], first: float, good: float) -> float | None:
 
 
 def _could_not_keep_up(run: Run) -> bool:
-    unsent = sum(run.skipped.values()) - run.withheld_requests
-    return unsent > 0.05 * sum(run.requests.values())
+    return unsent_share(run) > MOST_UNSENT
 
 
 def conclusion(runs: Sequence[Run], good: float) -> Search:

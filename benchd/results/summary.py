@@ -92,6 +92,7 @@ class Summary:
             name: Histogram() for name in (*(s.field for s in SIGNALS.values()), *_OVERHEADS)
         }
         self._good = self._late = self.output_tokens = 0
+        self._buffered = self._truncated = 0
         self._input_tokens: int | None = None
         self._errors: Counter[str] = Counter()
         self._seen: set[str | None] = set()  # the clocks and token sources of ok requests
@@ -124,6 +125,8 @@ class Summary:
             self.histograms[name].merge(Histogram.restored(run.histograms[name]))
         self._good += sum(window.good for window in run.windows)
         self._late += run.late_requests
+        self._buffered += run.buffered_requests
+        self._truncated += run.truncated_requests
         self._streamed &= run.streamed
         self.output_tokens += run.output_tokens
         if run.input_tokens is not None:
@@ -151,6 +154,8 @@ class Summary:
         self._streamed &= record.stream
         self._good += _is_good(record)
         self._late += bool(record.late)
+        self._buffered += record.buffered
+        self._truncated += record.truncated
         self.output_tokens += record.output_tokens or 0
         if record.input_tokens is not None:
             self._input_tokens = (self._input_tokens or 0) + record.input_tokens
@@ -231,6 +236,8 @@ class Summary:
             "requests": {str(outcome): count for outcome, count in self.requests.items()},
             "skipped": {str(reason): count for reason, count in self.skipped.items()},
             "late_requests": self._late,
+            "buffered_requests": self._buffered,
+            "truncated_requests": self._truncated,
             "errors": dict(self._errors.most_common(MAX_ERROR_KINDS)),
             # Where requests differ, the less exact one is named.
             "clock": next((c for c in ("monotonic", "kernel") if c in self._seen), None),

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from benchd.core.signals import SIGNALS, Signal
+from benchd.core.signals import SIGNALS, TPOT, Signal
 from benchd.core.units import (
     Unit,
     format_value,
@@ -14,7 +14,8 @@ from benchd.core.units import (
     parse_fraction,
 )
 from benchd.results.schema import Latency, Run
-from benchd.results.verdict import ThresholdVerdict
+from benchd.results.shortfall import shortfalls
+from benchd.results.verdict import Result, ThresholdVerdict
 
 # Latency is that of the requests that worked, so a run that mostly failed could meet any bound.
 MOST_FAILED = 0.01
@@ -125,15 +126,19 @@ def from_reference(reference: Mapping[str, float], rtol: float, atol: float) -> 
 
 
 def judge(run: Run, thresholds: Sequence[Threshold]) -> Iterator[ThresholdVerdict]:
-    """A figure that is missing fails its threshold."""
+    """A figure that is missing fails its threshold. No verdict holds if the run fell short."""
     names = {threshold.name for threshold in thresholds}
-    if names and not names & {"good_fraction", "failed_fraction"}:
+    if not names:
+        return
+    yield from (missing := list(shortfalls(run)))
+    if not names & {"good_fraction", "failed_fraction"}:
         thresholds = [*thresholds, Threshold("failed_fraction", high=MOST_FAILED)]
     for name, low, high in thresholds:
-        value = FIGURES[name].read(run)
+        value = None if run.is_buffered and name.startswith(TPOT.name) else FIGURES[name].read(run)
+        result: Result = "pass" if value is not None and low <= value <= high else "FAIL"
         yield ThresholdVerdict(
             measure=name,
-            result="pass" if value is not None and low <= value <= high else "FAIL",
+            result="not judged" if missing else result,
             unit=FIGURES[name].unit,
             value=value,
             at_least=low if math.isfinite(low) else None,

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from benchd.core.units import Unit, format_value
 
-Result = Literal["pass", "better", "FAIL", "not judged"]
+Result = Literal["pass", "better", "FAIL", "inconclusive", "not judged"]
 
 
 class ThresholdVerdict(Struct, frozen=True, kw_only=True):

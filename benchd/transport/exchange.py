@@ -23,6 +23,7 @@ import asyncio
 import contextlib
 import socket
 import ssl
+import zlib
 from time import monotonic
 from typing import Protocol
 
@@ -38,6 +39,7 @@ from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 READ_BYTES = 16384
 MAX_HEAD_BYTES, MAX_HEADERS = 256 << 10, 1000  # trailers count too
 LINGER = 0.1  # seconds
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 class Receiver(Protocol):
@@ -70,6 +72,7 @@ class Exchange:
         self._parser = httptools.HttpResponseParser(self)
         self._headers: dict[bytes, bytes] = {}
         self._in_body = False
+        self._inflater: zlib._Decompress | None = None
         self._tuning = tuning
         self._bytes_left = tuning.max_reply_bytes
         self._head_bytes_left, self._headers_left = MAX_HEAD_BYTES, MAX_HEADERS
@@ -185,11 +188,34 @@ class Exchange:
         if status >= 200:
             self._in_body = True
             self._receiver.head(status, self._headers)
+            encoding = self._headers.get(b"content-encoding", b"").lower()
+            if encoding in (b"gzip", b"x-gzip", b"deflate"):  # although identity was asked for
+                self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+            elif encoding in (b"br", b"zstd") and status == 200:
+                message = f"the response is compressed with {encoding.decode()}; turn that off"
+                raise Failure(Outcome.BAD_STREAM, message)
 
     def on_body(self, data: bytes) -> None:
         self._head_bytes_left = MAX_HEAD_BYTES
-        if self._in_body:
+        if self._inflater:
+            self._inflate(self._inflater, data)
+        elif self._in_body:
             self._receiver.feed(self._arrived_at, data)
+
+    def _inflate(self, inflater: "zlib._Decompress", data: bytes) -> None:
+        """In pieces, so that the limits stop a small body that expands without end."""
+        while not inflater.eof:
+            try:
+                piece = inflater.decompress(data, READ_BYTES)
+            except zlib.error:
+                raise Failure(Outcome.BAD_STREAM, "the compressed response is damaged") from None
+            if not piece:
+                return
+            self._bytes_left -= len(piece)
+            if self._bytes_left < 0:
+                raise Failure(Outcome.BAD_STREAM, self._size_limit_message())
+            self._receiver.feed(self._arrived_at, piece)
+            data = inflater.unconsumed_tail
 
     def on_message_complete(self) -> None:
         if self._in_body:

@@ -26,6 +26,7 @@ from typing import Any, TextIO
 from benchd.core import json_limits
 from benchd.core.errors import UserError
 from benchd.core.files import decompressed, open_file, unreadable
+from benchd.core.tasks import Pacer
 from benchd.workload import rows
 from benchd.workload.rows import DatasetRow, Unusable
 
@@ -77,8 +78,10 @@ class Dataset:
         """One pass through the file: each usable row, with its size in characters."""
         self._passes += 1
         first_pass, usable, skipped_in_a_row = self._passes == 1, False, 0
+        pacer = Pacer()
         with self._opened() as file:
             for location, size, read in self._items(file):
+                pacer.pause_if_due()
                 try:
                     self._check(row := read())
                 except Unusable as reason:

@@ -14,6 +14,7 @@ import contextlib
 import itertools
 import os
 import random
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -24,10 +25,11 @@ from benchd.config.probe import NATURAL_OUTPUT_TOKENS, Expect, ProbeConfig
 from benchd.core.errors import UserError
 from benchd.core.files import file_stamp
 from benchd.core.request import Attachment, Message, Request
+from benchd.core.tasks import locked
 from benchd.workload import media, synthetic
 from benchd.workload.calibration import PromptFit
 from benchd.workload.dataset import Dataset
-from benchd.workload.digest import dataset_digest
+from benchd.workload.digest import dataset_digest, file_digest
 from benchd.workload.rows import TOKENS_PER_WORD, DatasetRow, Unusable
 from benchd.workload.synthetic import UNIQUE_WORDS
 from benchd.workload.tokenizer import tokenizer_of
@@ -36,6 +38,9 @@ POOL_ROWS, POOL_CHARS = 20_000, 64 << 20
 BLOCK_TOKENS = 512  # in Mooncake's traces
 BYTES_PER_TOKEN = 4  # to estimate an answer's length without a tokenizer
 FIRST_PLAIN_TOKEN_ID = 300  # the 256 IDs from here are ordinary tokens in every vocabulary
+LONG_PROMPT_TOKENS = 16_000  # from here on, a prompt takes over 0.1 ms to build
+# A word is at least one token, and so are this many bytes beyond ASCII. A tokenizer may drop some.
+MOST_BYTES_PER_TOKEN, KEPT_WORD_SHARE = 8, 0.9
 TRACE_REPEAT_GAP = 1  # seconds between the end of a trace and its next pass
 
 
@@ -93,13 +98,29 @@ class RequestSource:
         self.has_no_rows = False  # the file yields no rows now, so its last good row is repeated
         self.first = PlannedRow(DatasetRow(prompt=probe.prompt or ""))
         self.planned: Iterator[PlannedRow] = itertools.repeat(self.first)
-        self.digest: str | None = None
+        self.digest: str | None = None  # of the first rows
+        self._has_more_rows = False
         self.stamp = probe.dataset and file_stamp(probe.dataset)
         if self.dataset:
-            self.digest = dataset_digest(Dataset(self.dataset.path, self._check))
+            self.digest, self._has_more_rows = dataset_digest(
+                Dataset(self.dataset.path, self._check)
+            )
             rows = self._passes(self.dataset)
             self.first = next(rows)  # a bad file is refused now
-            self.planned = itertools.chain([self.first], rows)
+            self.planned = locked(itertools.chain([self.first], rows), threading.Lock())
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether building a request may take long enough to delay it."""
+        text_tokens = len(self.probe.prompt or "") / BYTES_PER_TOKEN
+        longest = max(text_tokens, 2 * self._input_lengths.mean) * self.probe.batch_size
+        return bool(self.dataset or self._media or self.tokenizer) or longest > LONG_PROMPT_TOKENS
+
+    def whole_digest(self) -> str | None:
+        """Of a dataset that goes on after the rows of `digest`. It reads the whole file."""
+        if not (self.dataset and self._has_more_rows):
+            return None
+        return file_digest(self.dataset.path, self.stamp)
 
     @property
     def notes(self) -> list[str]:
@@ -149,6 +170,9 @@ class RequestSource:
             attachments=self._attachments(row),
             model=models[0],
             extra=row.extra,
+            least_input_tokens=_least_tokens(
+                history, prompt, token_ids, is_synthetic=not row.prompt
+            ),
         ), expect
 
     def _prompt(
@@ -169,7 +193,7 @@ class RequestSource:
         if row.token_ids:
             unique_ids = [FIRST_PLAIN_TOKEN_ID + byte for byte in os.urandom(UNIQUE_WORDS)]
             return (), "", (*unique_ids, *row.token_ids)
-        opening = " ".join(synthetic.fresh_words(UNIQUE_WORDS)) + "\n"
+        opening = synthetic.fresh_text(UNIQUE_WORDS) + "\n"
         if row.history:
             first, *rest = row.history
             return (Message(first.role, opening + first.content), *rest), row.prompt, ()
@@ -224,6 +248,18 @@ class RequestSource:
                 yield last
             if self.probe.speed:
                 yield PlannedRow(DatasetRow())  # a row with no time marks the end of a pass
+
+
+def _least_tokens(
+    history: tuple[Message, ...], prompt: str, token_ids: tuple[int, ...], is_synthetic: bool
+) -> int:
+    """The fewest tokens that any tokenizer would make of a prompt."""
+    if is_synthetic:
+        return round(KEPT_WORD_SHARE * (len(token_ids) or prompt.count(" ") + 1))
+    # A chat template may drop parts of earlier answers, such as their reasoning.
+    text = " ".join([*(each.content for each in history if each.role != "assistant"), prompt])
+    beyond_ascii = len(text.encode(errors="replace")) - len(text)
+    return round(KEPT_WORD_SHARE * max(len(text.split()), beyond_ascii / MOST_BYTES_PER_TOKEN))
 
 
 def _shuffled(rows: Iterator[tuple[DatasetRow, int]], rng: random.Random) -> Iterator[DatasetRow]:

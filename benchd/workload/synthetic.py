@@ -1,6 +1,5 @@
 """Prompts of random words, which no cache has seen."""
 
-import itertools
 import os
 import random
 from collections.abc import Sequence
@@ -9,30 +8,36 @@ from collections.abc import Sequence
 UNIQUE_WORDS = 6
 
 
-def fresh_words(count: int) -> list[str]:
-    return [WORDS[byte] for byte in os.urandom(count)]
-
-
-def seeded_words(seed: str, count: int) -> list[str]:
-    """The same words for the same seed. A larger count extends a smaller one."""
-    return [WORDS[byte] for byte in random.Random(seed).randbytes(4 * max(count, 0))[::4]]
+def fresh_text(words: int) -> str:
+    return _text_of(os.urandom(words))
 
 
 def prompt(words: int, prefix_words: int = 0, prefix_seed: str = "") -> str:
     """The prefix is the same after a restart, so a cache that was warm stays warm."""
-    prefix = (
-        seeded_words(prefix_seed, min(prefix_words, words - UNIQUE_WORDS)) if prefix_words else []
-    )
-    return " ".join(prefix + fresh_words(max(words - len(prefix), UNIQUE_WORDS)))
+    prefix = _seeded(prefix_seed, min(prefix_words, words - UNIQUE_WORDS)) if prefix_words else b""
+    return _text_of(prefix + os.urandom(max(words - len(prefix), UNIQUE_WORDS)))
 
 
 def prompt_of_blocks(words: int, blocks: Sequence[int], block_words: int, salt: str) -> str:
     """Rows of a trace that start with the same blocks start with the same words."""
-    block_text = (word for block in blocks for word in seeded_words(f"{salt} {block}", block_words))
-    shared = list(
-        itertools.islice(block_text, words)
-    )  # a row may name far more blocks than it fills
-    return " ".join(shared + fresh_words(words - len(shared)))
+    needed = blocks[: words // max(block_words, 1) + 1]  # a row may name more than it fills
+    shared = b"".join(_seeded(f"{salt} {block}", block_words) for block in needed)[:words]
+    return _text_of(shared + os.urandom(words - len(shared)))
+
+
+def _seeded(seed: str, count: int) -> bytes:
+    """The same bytes for the same seed. A larger count extends a smaller one."""
+    return random.Random(seed).randbytes(4 * max(count, 0))[::4]
+
+
+def _text_of(codes: bytes) -> str:
+    """The word for each byte. All words are equally long, so each letter is one table look-up."""
+    step = len(_LETTERS) + 1
+    text = bytearray(b" ") * (step * len(codes))
+    for place, letters in enumerate(_LETTERS):
+        text[place::step] = codes.translate(letters)
+    del text[-1:]
+    return text.decode()
 
 
 _TEXT = """
@@ -54,3 +59,4 @@ type unit upon used user very view wait walk wall ways wear week well went were
 west what when wide wild will wind with wood word work yard year your zero zone
 """
 WORDS = tuple(_TEXT.split())
+_LETTERS = ["".join(letters).encode() for letters in zip(*WORDS, strict=True)]

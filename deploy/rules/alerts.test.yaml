@@ -555,7 +555,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: b, instance: i, severity: warning}
             exp_annotations:
-              summary: "benchd at i was late for 20% of its requests in the last 10 minutes. The regression detector ignores late requests; benchd may need more CPU."
+              summary: "benchd at i was late for 20% of its requests in the last 10 minutes. Some of their latencies are left out; benchd may need more CPU."
               runbook_url: docs/runbook.md#benchdlate
 
   - name: a reload fails and is mended at once; another is left
@@ -748,9 +748,8 @@ tests:
       - *up
       - *build
       - {series: 'benchd_requests_total{job="b",instance="i",target="t",probe="p",outcome="ok"}', values: 0+30x120}
-      - {series: 'benchd_regression_measured{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: 1x120}
-      - {series: 'benchd_regression_measured{job="b",instance="i",target="t",probe="p",signal="tpot"}', values: 1x29 0x59 1x30}
-      - {series: 'benchd_regression_measured{job="b",instance="i",target="t",probe="p",signal="prefill"}', values: 0x120}
+      - {series: 'benchd_regression_unmeasured{job="b",instance="i",target="t",probe="p",signal="tpot"}', values: _x30 1x59 stale}
+      - {series: 'benchd_regression_unmeasured{job="b",instance="i",target="t",probe="p",signal="prefill"}', values: 1x120}
     promql_expr_test:
       - expr: *minutes
         eval_time: 2h

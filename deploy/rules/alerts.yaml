@@ -285,14 +285,14 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "benchd at {{ $labels.instance }} was late for {{ $value | humanizePercentage }} of its requests in the last 10 minutes. The regression detector ignores late requests; benchd may need more CPU."
+          summary: "benchd at {{ $labels.instance }} was late for {{ $value | humanizePercentage }} of its requests in the last 10 minutes. Some of their latencies are left out; benchd may need more CPU."
           runbook_url: docs/runbook.md#benchdlate
 
       # Prefill is left out: without diagnostic requests, the probe itself is still measured.
       - alert: BenchdProbeBlind
         expr: |
           count without (probe) (
-            min without (signal) (benchd_regression_measured{signal!="prefill"}) == 0
+            max without (signal) (benchd_regression_unmeasured{signal!="prefill"})
             and ignoring (outcome) increase(benchd_requests_total{outcome="ok"}[5m]) > 0
           )
           unless on (job, instance) ALERTS{alertname="BenchdLate"}

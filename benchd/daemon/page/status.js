@@ -106,6 +106,7 @@ function card(probe, signalTable) {
   if (probe.state === "paused") facts.unshift(["Paused", pause]);
   if (probe.state === "failing") facts.unshift(["Requests", "too many recently failed, were slower than the SLO, or were skipped"]);
   if (probe.backing_off) facts.unshift(["Load", "backing off, because the server reports that it is overloaded"]);
+  facts.unshift(...probe.notes.map((note) => ["Note", note]));
   const server = probe.backend ? `${probe.model} on ${probe.backend} ${probe.version || ""}` : "server not detected yet";
   return html(
     "article",

@@ -13,6 +13,8 @@ from benchd.core.files import write_output
 from benchd.core.text import printable
 from benchd.results.verdict import Verdict
 
+_JUNIT_TAGS = {"FAIL": "failure", "inconclusive": "failure", "not judged": "skipped"}
+
 
 class Table(NamedTuple):
     """Rows of text, with sentences to show below them."""
@@ -79,7 +81,7 @@ def as_junit(suite: str, verdicts: Sequence[Verdict]) -> bytes:
     results = [verdict.result for verdict in verdicts]
     counts = {
         "tests": len(results),
-        "failures": results.count("FAIL"),
+        "failures": results.count("FAIL") + results.count("inconclusive"),
         "skipped": results.count("not judged"),
     }
     root = ElementTree.Element("testsuites")
@@ -91,7 +93,7 @@ def as_junit(suite: str, verdicts: Sequence[Verdict]) -> bytes:
             element, "testcase", classname=suite, name=printable(verdict.measure)
         )
         words = printable(", ".join(f"{name}: {cell}" for name, cell in verdict.cells.items()))
-        if tag := {"FAIL": "failure", "not judged": "skipped"}.get(verdict.result):
+        if tag := _JUNIT_TAGS.get(verdict.result):
             ElementTree.SubElement(case, tag, message=words)
         ElementTree.SubElement(case, "system-out").text = words
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"

@@ -10,6 +10,7 @@ from benchd.core.units import format_number, format_percent
 from benchd.results.report.formats import Table
 from benchd.results.report.notes import notes_on
 from benchd.results.schema import Results, Run, Search
+from benchd.results.shortfall import shortfalls
 from benchd.results.thresholds import FIGURES
 
 _THROUGHPUT_COLUMNS = {
@@ -52,7 +53,9 @@ def marks(run: Run, best: Run | None = None) -> list[str]:
         "cheapest": run is best,
         "interrupted": run.interrupted,
         f"{failed:,} failed": failed,
-        "benchd late": run.late_requests > 0.05 * sum(run.requests.values()),
+        "benchd late": run.late_requests > 0.05 * sum(run.requests.values())
+        or any(shortfalls(run)),
+        "buffered": run.is_buffered,
     }
     return [mark for mark, holds in flags.items() if holds]
 

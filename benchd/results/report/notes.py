@@ -1,12 +1,14 @@
 """The notes below a table: what a reader of a run's figures must be told in words. No I/O."""
 
-from benchd.core.record import SkipReason
+from benchd.core.record import BUFFERED_NOTE, TRUNCATED_NOTE, SkipReason
 from benchd.core.signals import judged_signals
 from benchd.core.text import plural
 from benchd.core.units import format_duration
 from benchd.results.schema import Run
+from benchd.results.shortfall import LEAST_TOGETHER
 
-LENGTH_TOLERANCE, LEAST_TOGETHER = 0.05, 0.9
+LENGTH_TOLERANCE = 0.05
+_SEQUENCE_FIELDS = ("n", "num_return_sequences", "beam_width")
 
 
 def notes_on(run: Run, brief: bool = False) -> list[str]:
@@ -16,11 +18,9 @@ def notes_on(run: Run, brief: bool = False) -> list[str]:
     if run.interrupted:
         notes.append("Interrupted: the figures cover the requests that had ended.")
     if capped := run.skipped[SkipReason.IN_FLIGHT_CAP]:
-        notes.append(
-            f"{capped:,} requests were skipped at the in-flight cap and count as not good."
-        )
+        notes.append(f"Skipped at the in-flight cap, and so not good: {plural(capped, 'request')}.")
     if backed_off := run.skipped[SkipReason.BACKOFF]:
-        notes.append(f"{backed_off:,} requests were withheld by back-off and count as not good.")
+        notes.append(f"Withheld by back-off, and so not good: {plural(backed_off, 'request')}.")
     if run.stable is False and not brief:
         notes.append(
             "Unstable: no three windows in a row agreed, so the figures cover the whole run."
@@ -49,7 +49,7 @@ def _own_lateness(run: Run, brief: bool) -> list[str]:
         lag = f" (lag up to {format_duration(run.lag_seconds.max)})" if run.lag_seconds else ""
         notes.append(
             f"benchd itself was late for {run.late_requests:,} of {sum(run.requests.values()):,} "
-            f"requests{lag}. Timings that this could have changed are left out."
+            f"requests{lag}. Their latencies are left out unless they were surely unusual."
         )
     if skipped := run.skipped[SkipReason.LATE]:
         notes.append(
@@ -71,20 +71,31 @@ def _lengths(run: Run) -> list[str]:
     notes = []
     if run.token_source == "chunks":
         notes.append("The server reports no token counts, so each chunk was counted as one token.")
+    for count, note in (
+        (run.buffered_requests, BUFFERED_NOTE),
+        (run.truncated_requests, TRUNCATED_NOTE),
+    ):
+        if count:
+            notes.append(f"For {count:,} of {plural(ok, 'response')}, {note}.")
     plain = not run.settings.keys() & {"images", "audio", "batch_size", "natural_length"}
-    if ok == sum(run.requests.values()):
-        for kind, total in (("input", run.input_tokens), ("output", run.output_tokens)):
-            asked = run.settings.get(f"{kind}_tokens")
-            if (
-                total
-                and isinstance(asked, int)
-                and plain
-                and abs(total / ok - asked) > LENGTH_TOLERANCE * asked
-            ):
-                notes.append(
-                    f"Requests had {total / ok:,.0f} {kind} tokens, not the {asked:,} asked for."
-                )
+    sequences = _sequences(run)
+    if not (plain and sequences and ok == sum(run.requests.values())):
+        return notes
+    means = {"input": (run.input_tokens or 0) / ok, "output": run.output_tokens / ok / sequences}
+    for kind, mean in means.items():
+        asked = run.settings.get(f"{kind}_tokens")
+        if mean and isinstance(asked, int) and abs(mean - asked) > LENGTH_TOLERANCE * asked:
+            notes.append(f"Requests had {mean:,.0f} {kind} tokens, not the {asked:,} asked for.")
     return notes
+
+
+def _sequences(run: Run) -> int | None:
+    """How many answers each request asked for. Records have only a digest of the extra fields."""
+    extra = run.settings.get("extra") or {}
+    if not isinstance(extra, dict):
+        return None
+    counts = (extra.get(name) for name in _SEQUENCE_FIELDS)
+    return max((count for count in counts if isinstance(count, int) and count > 0), default=1)
 
 
 def _energy(run: Run) -> list[str]:
