@@ -218,3 +218,9 @@ def test_the_alarm_of_a_probe_that_went_while_benchd_was_down_ends_as_removed():
     [removed] = detector.orphaned_alarms(MONDAY + 4 * HOUR, probed=())
     assert [event.ending for event in detector.add(removed)] == ["removed"]
     assert not detector.orphaned_alarms(MONDAY + 5 * HOUR, probed=())
+
+
+def test_a_fix_just_after_an_edit_ends_the_alarm():
+    records = changed(slow(3 * HOUR, 2, 1.5 * HOUR + 50), 1.5 * HOUR, workload="b")
+    found = statuses(records)["ttft"]
+    assert not found.alarm and found.baseline_seconds == approx(0.1, rel=0.07)

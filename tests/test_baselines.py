@@ -14,6 +14,7 @@ from benchd.daemon.state import State, StateDirectory, encode_state
 from tests.daemons import ShiftedClock, probed
 from tests.helpers import cli, ended, eventually, free_port, get, read_lines, scraped, started
 from tests.histories import HOUR, START, history, step
+from tests.scripted import Answer
 
 
 def regressed_state(folder, target="t"):
@@ -89,6 +90,16 @@ async def test_an_alarm_ends_if_its_target_was_removed_while_benchd_was_down(ser
 
         assert await eventually(endings) == ["removed"]
         await live.sees("ok")
+
+
+async def test_a_probe_whose_requests_fail_is_not_accepted(server, daemon):
+    server.answer = Answer(status=500)
+    target = probed("t", server.url, name="p", interval="1h")
+    async with daemon(prepare=lambda live: regressed_state(live.state), targets=[target]) as live:
+        await live.reaches(1, "requests_total", outcome="server_error")
+        status, output = await live.command("baseline", "accept")
+        assert status == 1 and "t/p: not accepted" in output
+        assert await live.value("regression_active", signal="ttft") == 1
 
 
 async def test_a_command_with_no_daemon_says_so(tmp_path):

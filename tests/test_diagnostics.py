@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from pytest import approx
 
 from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.diagnosis import diagnose
 from benchd.alarm.replay import replay
 from benchd.core.diagnostic import Diagnostic
 from benchd.core.record import Outcome, Record
@@ -201,3 +202,42 @@ def test_a_long_prompt_of_another_length_gets_a_baseline_of_its_own():
     assert not replay(map(shortened, entries), detector)
     _, baseline = detector.signals_of("t", "default")["prefill"]
     assert math.exp(baseline.latency.level.value) == approx(0.00004, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "content", [{"prompt": "a b c", "repeat": True}, {}], ids=["repeat", "new"]
+)
+async def test_a_round_ends_with_the_prompt_that_a_probe_repeats(server, daemon, content):
+    target = probed("t", server.url, interval="20ms", **content) | {"diagnostics": True}
+    async with daemon(targets=[target], alarm={"block": "100ms", "learning": "10s"}) as live:
+        await live.rises("diagnostic_server_seconds_total", by=1e-6)
+        await live.sees("ok")
+    sent = [each for each in server.received if each.body]
+    purposes = [each.headers["x-benchd"] for each in sent]
+    last = sent[purposes.index("probe", purposes.index("diagnostic")) - 1]
+    assert (last.prompt == "a b c", last.body["max_tokens"]) == (bool(content), 1)
+
+
+def test_a_hang_raises_its_alarm_at_the_third_timeout_and_two_raise_none():
+    hang, healthy = {"fault": "hang", "fault_rate": 1}, {"fault_rate": 0}
+    [alarm] = monitored([(900, {}), (200, hang)]).alarms
+    assert alarm.cause == "hung"
+    assert not monitored([(900, {}), (100, hang), (900, healthy)]).alarms
+
+
+def test_a_hang_that_gives_way_to_a_slowdown_gets_that_cause():
+    hang, slow = {"fault": "hang", "fault_rate": 1}, {"fault_rate": 0, "network_ms": 150}
+    [alarm] = monitored([(900, {}), (600, hang), (600, slow)]).alarms
+    assert alarm.cause == "network"
+
+
+def test_a_higher_fixed_cost_is_not_called_slower_prefill():
+    [alarm] = monitored([(900, {}), (400, {"base_ms": 60})]).alarms
+    assert alarm.cause == "unknown" and "minimal prompt" in alarm.evidence[0]
+
+
+def test_no_cache_is_blamed_on_a_server_that_had_none():
+    healthy = {"ttft": 0.05, "repeated_share": 1.0}
+    for share in (1.4, 39):
+        current = {"ttft": 1.0, "repeated_share": share}
+        assert diagnose("ttft", healthy, current, 20, after_change=False)[0] == "unknown"

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from benchd.alarm.description import FAILING_NOTE, INHERITED_NOTE
-from benchd.alarm.diagnosis import CONTENTION, UNKNOWN_CAUSE
+from benchd.alarm.diagnosis import CONTENTION, HUNG, UNKNOWN_CAUSE
 from benchd.alarm.shift import allan_variance
 from benchd.alarm.thresholds import SUSTAINED_SPAN
 from benchd.core.events import Severity
@@ -56,8 +56,8 @@ class Alarm(Struct, kw_only=True):
 
     @property
     def is_explained(self) -> bool:
-        """A regression may come on top of a busy host, so a `contention` that grows is not."""
-        if self.cause == UNKNOWN_CAUSE or self.blocks_since_raised <= SETTLING_BLOCKS:
+        """A hang may give way to a slowdown, and a regression may come on top of a busy host."""
+        if self.cause in (UNKNOWN_CAUSE, HUNG) or self.blocks_since_raised <= SETTLING_BLOCKS:
             return False
         return self.cause != CONTENTION or self.ratio < CONTENTION_GROWTH * self.explained_ratio
 

@@ -7,6 +7,7 @@ An alarm that returns within RETURN_BLOCKS, with the same cause and no such chan
 """
 
 from benchd.alarm.diagnosis import diagnose
+from benchd.alarm.evidence import OF_LONG_PROMPT
 from benchd.alarm.probe_detector import ProbeDetector
 from benchd.alarm.server_changes import RESTART, identity_change, most_specific
 from benchd.alarm.signal_detector import SignalDetector
@@ -47,6 +48,8 @@ def explain(
 
     current, measured_from = probe.evidence.since(alarm.onset)
     healthy = workload.healthy_evidence.values()
+    if workload.long_prompt_words is None:  # its extra time is mere noise on this server
+        healthy = {name: value for name, value in healthy.items() if name not in OF_LONG_PROMPT}
     cause, findings = diagnose(signal, healthy, current, alarm.ratio, bool(alarm.since or change))
     alarm.explain(cause, findings, (measured_from, round(now, 3)), change)
 

@@ -235,7 +235,8 @@ class RegressionDetector(Struct):
             predecessor = self.workloads.get(workload.predecessor or "")
             workload.add_block(signal, detector, block, target.settings, now, predecessor)
             if (alarm := detector.alarm) and (baseline := workload.baselines.get(signal)):
-                if not before or (detector.is_still_slow() and not alarm.is_explained):
+                is_slow = detector.is_still_slow() or detector.is_slow_after_hang(baseline)
+                if not before or (is_slow and not alarm.is_explained):
                     explain(signal, target, probe, workload, now)
                 detector.escalate(baseline, now, block_seconds)
             place = Place(target_name, probe_name, signal)

@@ -202,8 +202,7 @@ def _ttft_cause(change: _Comparison, contention: _Match | None) -> _Match:
         latency
     ):
         return _Match("slower_decode", ["minimal", "long_prefill"])  # all that is left of it
-    server_reports_timing = change.is_known("prefill") or change.is_known("server_ttft")
-    if change.is_known("waiting") and server_reports_timing:
+    if change.is_known("waiting") and _server_prefill_is_slower(change, latency):
         return _Match("slower_prefill", ["prefill", "server_ttft", "waiting", "running", "tpot"])
     return _Match(UNKNOWN_CAUSE, ["minimal", "long_prefill", "tpot", "connect", "waiting"])
 
@@ -236,9 +235,18 @@ def _prefix_cache_is_cold(change: _Comparison, decode_shares_it: bool) -> bool:
     # A wait before every request also makes the two prompts' times more alike.
     is_repeat_slow = (
         change.rise("repeated_share") > REPEATED_RISE
-        and change.current["repeated_share"] > UNCACHED_REPEATED
+        and change.current["repeated_share"] - change.rise("repeated_share") < UNCACHED_REPEATED
+        and UNCACHED_REPEATED < change.current["repeated_share"] < 1 / UNCACHED_REPEATED**2
     )
     return is_repeat_slow and not (decode_shares_it or _queue_grew(change))
+
+
+def _server_prefill_is_slower(change: _Comparison, latency: str) -> bool:
+    """By the server's own timing, unless the diagnostic requests show a higher fixed cost."""
+    minimal_explains_it = change.rise("minimal") > TOGETHER_SHARE * change.rise(latency)
+    is_fixed_cost = minimal_explains_it and change.is_known("long_prefill")
+    has_risen = any(change.ratio(name) > 1 for name in ("prefill", "server_ttft"))
+    return has_risen and not is_fixed_cost
 
 
 def _network_is_slower(change: _Comparison, latency: str) -> bool:

@@ -25,6 +25,7 @@ from benchd.core.signals import SIGNALS
 
 CURRENT_BLOCKS, HELD_BLOCKS = 8, 12
 MAX_HEALTHY_BLOCKS = 5760  # a day of 15-second blocks
+OF_LONG_PROMPT = ("long_prefill", "repeated_share")
 
 Measurement = tuple[str, float, float]  # a name, a numerator and a denominator
 Sums = dict[str, tuple[float, float]]  # for each name, the sums of numerators and of denominators

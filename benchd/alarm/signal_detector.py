@@ -18,11 +18,12 @@ from benchd.alarm.active_alarm import Alarm
 from benchd.alarm.baseline import Baseline, Windows
 from benchd.alarm.blocks import Block, Observation, RawBlock, learn_overlap_costs, trimmed_mean
 from benchd.alarm.description import ratio_notes
+from benchd.alarm.diagnosis import HUNG
 from benchd.alarm.learning import healthy_indices
 from benchd.alarm.shift import Shift
 from benchd.alarm.statistic import ADJUSTED, Statistic
 from benchd.alarm.statistic_detector import StatisticDetector
-from benchd.alarm.thresholds import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN
+from benchd.alarm.thresholds import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN, THRESHOLD_SIGMAS
 from benchd.core.events import AlarmSettings
 
 KEPT_BLOCKS = LONGEST_SPAN
@@ -129,10 +130,10 @@ class SignalDetector(Struct):
         self.recent, self.learning_blocks = blocks[-KEPT_LEARNING_BLOCKS:], []
         return baseline
 
-    def judge(self, block: RawBlock, baseline: Baseline, now: float) -> None:
+    def judge(self, block: RawBlock, baseline: Baseline, now: float, block_seconds: float) -> None:
         """Compares a block with the baseline, which may raise or clear the alarm."""
         # There are learning blocks here if another replica finished the shared baseline first.
-        for each in (*self.learning_blocks, block):
+        for each in (*self.learning_blocks, *[block] * self._weight(block, block_seconds)):
             self.recent.append(each.summary(baseline.overlap_costs))
             del self.recent[:-KEPT_BLOCKS]
             self.pending_count = min(self.pending_count + 1, len(self.recent))
@@ -140,6 +141,15 @@ class SignalDetector(Struct):
         self.learning_blocks = []
         if self.alarm or self._regressions():
             self._update_alarm(baseline, now)
+
+    def _weight(self, block: RawBlock, block_seconds: float) -> int:
+        """A hung server ends one request per timeout, which must not delay its alarm. So from the
+        third timeout in a row on, the hang has as many blocks as it has lasted."""
+        if block.timeouts < len(block.observations) or not self.open_block.timeouts:
+            return 1
+        hang = [*itertools.takewhile(lambda b: b.timeouts == b.requests, reversed(self.recent))]
+        lasted = (self.open_block.start - hang[-1].start) / block_seconds if hang else 0
+        return min(max(round(lasted) - len(hang), 1), SHORTEST_SPAN)
 
     def feed(self, baseline: Baseline, block_seconds: float) -> None:
         """Adds the blocks that have waited long enough to the baseline."""
@@ -228,6 +238,12 @@ class SignalDetector(Struct):
                 return True
         return False
 
+    def is_slow_after_hang(self, baseline: Baseline) -> bool:
+        """Whether the timeouts have stopped, and left a slowdown that has another cause."""
+        was_hung = self.alarm is not None and self.alarm.cause == HUNG
+        has_stopped = not any(block.timeouts for block in self.recent[-SHORTEST_SPAN:])
+        return was_hung and has_stopped and not self.is_at_level(baseline)
+
     def _regressions(self) -> dict[Statistic, Shift]:
         return {
             name: each.shift
@@ -244,7 +260,11 @@ class SignalDetector(Struct):
         for name, detector in self.statistics.items():
             part, known = baseline.statistics[name], detector.known_excess(name)
             pairs = [pair for block in first if (pair := part.read(name, block))]
-            seen = statistics.fmean(map(part.excess, pairs)) if pairs else 0.0
+            excess, sigmas = [part.excess(pair) for pair in pairs], part.thresholds.sigmas
+            seen = statistics.fmean(excess or [0.0])
+            for span in (1, 2, 4):
+                if (mean := sum(excess[:span]) / span) > THRESHOLD_SIGMAS * sigmas[span]:
+                    seen = max(seen, mean)
             has_recovered = seen > RECOVERING_SHARE * known
             part.lower_level(max(0.0, known - (seen if has_recovered else 0.0)))
 

@@ -71,7 +71,7 @@ class WorkloadBaselines(Struct):
         self.used_at = now
         if baseline := self.baselines.get(signal):
             baseline.update_thresholds(settings.min_slowdown)
-            detector.judge(block, baseline, now)
+            detector.judge(block, baseline, now, settings.block)
             if detector.alarm and not detector.alarm.since:
                 self.unattributed_alarm_at = now
             return

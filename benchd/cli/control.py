@@ -144,14 +144,12 @@ def accept(target: str | None, probe: str | None, state_dir: Path, listen: Liste
     """
     body = {"target": target, "probe": probe}
     answer = _call_daemon(state_dir, listen, "/api/baseline/accept", body)
-    accepted, hung = answer["accepted"], answer["hung"]
+    accepted, failing = answer["accepted"], answer["failing"]
     for name in accepted:
         click.echo(printable(f"{name}: the current latency is now the baseline"))
-    for name in hung:
-        click.echo(
-            printable(f"{name}: not accepted, because its requests hang until they time out")
-        )
-    if hung:
+    for name in failing:
+        click.echo(printable(f"{name}: not accepted, because its last request failed"))
+    if failing:
         return exit_status.SERVER_FAILED
     if not accepted:
         reason = "no matching probe has a baseline yet" if target else "no alarm is active"

@@ -48,6 +48,12 @@ class Diagnostic(
     error: str | None = None
 
     @property
+    def was_late(self) -> bool:
+        """Whether benchd's own delay cost it one of the times of its prompts."""
+        times = self.minimal_seconds, self.long_seconds, self.repeated_seconds
+        return bool(self.extra_tokens) and self.outcome is Outcome.OK and None in times
+
+    @property
     def extra_seconds(self) -> float | None:
         """How much longer the long prompt took. A queue can make that negative."""
         if self.long_seconds is None or self.minimal_seconds is None or not self.extra_tokens:
@@ -62,6 +68,6 @@ class Diagnostic(
         if extra and self.extra_tokens and extra > LEAST_EXTRA_SHARE * fixed > 0:
             prefill = extra / self.extra_tokens
             fixed -= prefill * (self.minimal_tokens or 0)
-        if extra and extra > 0 and self.repeated_seconds is not None:
+        if extra and prefill and self.repeated_seconds is not None:
             saving = min(max(1 - (self.repeated_seconds - minimal) / extra, 0.0), 1.0)
         return TtftSplit(network, max(fixed, 0.0), prefill, saving)

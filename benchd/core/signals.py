@@ -73,7 +73,7 @@ DURATION = Signal(
     label="Duration",
     field="duration_seconds",
     metric="benchd_request_duration_seconds",
-    help="Seconds from sending a request to the end of its reply.",
+    help="Duration: seconds from sending a request to the end of its response.",
     buckets=(0.01, 0.025, *geometric(0.05, 120.0, 1.45), 300.0, 600.0),
     needs_stream=False,
 )

@@ -3,7 +3,6 @@
 from typing import Any
 
 from benchd.alarm.detector import RegressionDetector
-from benchd.alarm.diagnosis import HUNG
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.core.clock import Clock
@@ -47,17 +46,17 @@ class AdminApi:
         """Makes the current latency the baseline. With no target, only for probes in alarm."""
         self._require_known(scope)
         accepted: list[ProbeStatus] = []
-        hung: list[ProbeStatus] = []
+        failing: list[ProbeStatus] = []  # their latency is a timeout, or is not known
         for status in probe_statuses(self._fleet, self._detector):
             has_baseline = any(not signal.learning for signal in status.signals.values())
             qualifies = _has_alarm(status) or (scope.target and has_baseline)
             if qualifies and scope.covers(status.target, status.probe):
-                (hung if _is_hung(status) else accepted).append(status)
+                (failing if status.last_failed else accepted).append(status)
         # Replicas share a baseline, and the last one accepted sets it: that must be a slow one.
         for status in sorted(accepted, key=_has_alarm):
             target, probe = status.target.name, status.probe.name
             self._emit(BaselineAccepted(time=self._clock.wall(), target=target, probe=probe))
-        return await self._save_and_answer(accepted=_names(accepted), hung=_names(hung))
+        return await self._save_and_answer(accepted=_names(accepted), failing=_names(failing))
 
     async def pause(self, request: PauseRequest) -> dict[str, Any]:
         if not 0 < request.seconds <= LONGEST_PAUSE:
@@ -107,11 +106,6 @@ class AdminApi:
 
 def _has_alarm(status: ProbeStatus) -> bool:
     return any(signal.alarm for signal in status.signals.values())
-
-
-def _is_hung(status: ProbeStatus) -> bool:
-    """Its latency is only its timeout, which must not become a baseline."""
-    return any(signal.alarm and signal.alarm.cause == HUNG for signal in status.signals.values())
 
 
 def _names(statuses: list[ProbeStatus]) -> list[str]:

@@ -25,6 +25,7 @@ class ProbeStatus(NamedTuple):
     backing_off: bool
     signals: dict[AlarmSignalName, SignalStatus]
     notes: tuple[str, ...]
+    last_failed: bool  # whether its last request did
 
 
 def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[ProbeStatus]:
@@ -35,7 +36,8 @@ def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[Probe
         signals = signal_statuses(detector, target.name, probe, fleet.alarm_settings, paused)
         state = probe_state(probe, paused, recent, signals)
         backing_off = recent.backing_off and not paused
-        yield ProbeStatus(target, probe, state, pause, backing_off, signals, recent.notes)
+        failed = any(recent.failed[-1:])
+        yield ProbeStatus(target, probe, state, pause, backing_off, signals, recent.notes, failed)
 
 
 def status_families(statuses: Sequence[ProbeStatus]) -> list[Family]:

@@ -37,7 +37,8 @@ class DiagnosticMetrics:
 
     def add(self, diagnostic: Diagnostic) -> None:
         target = diagnostic.target
-        self._last[target] = diagnostic.time, diagnostic.split()
+        if not (diagnostic.was_late and target in self._last):
+            self._last[target] = diagnostic.time, diagnostic.split()
         seconds, start_time = self._totals.get(target, (0.0, diagnostic.time))
         self._totals[target] = seconds + diagnostic.server_seconds, start_time
 

@@ -2,6 +2,7 @@
 
 The requests borrow one probe's API and headers, and start with its shared prefix. Otherwise they
 would push that prefix out of a server that caches one prompt for each slot, as llama.cpp does.
+If the probe repeats its prompts, a round ends by sending its last one again, for the same reason.
 They are sent only while that probe may send, and only while they have the target to themselves.
 A target that the probes never leave idle gets the round trip alone.
 """
@@ -10,6 +11,8 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
+
+from msgspec.structs import replace
 
 from benchd.backends.dialect import Server
 from benchd.core.diagnostic import Diagnostic
@@ -36,7 +39,7 @@ class _Withheld(Exception):
 
 def lending_probe(probes: Iterable[Probe]) -> Probe:
     """The probe whose settings the diagnostic requests borrow."""
-    return max(probes, key=lambda probe: probe.config.prefix_tokens)
+    return max(probes, key=lambda probe: (probe.config.prefix_tokens, probe.source.repeats_prompts))
 
 
 class DiagnosticSender:
@@ -149,17 +152,24 @@ class DiagnosticSender:
         raise Failure(Outcome.TIMEOUT, f"no response to a round trip within {timeout:g} s")
 
     async def _send_prompts(self, server: Server, fields: dict[str, Any]) -> None:
+        config = for_one_token(self.probe.config, self._timeout)
+        client = Client(self._target, server, config, self._stalls)
+        await self._time_prompts(client, server, fields)
+        if last := self.probe.last_request:
+            # How this one ends says nothing of the round.
+            with contextlib.suppress(Failure):
+                await self._send(client, replace(last, output_tokens=1, more_prompts=()))
+
+    async def _time_prompts(self, client: Client, server: Server, fields: dict[str, Any]) -> None:
         """Adds each time to `fields` as it is measured, so that a failure loses none."""
         config, fit = self.probe.config, self.probe.calibration.fit
-        client = Client(self._target, server, for_one_token(config, self._timeout), self._stalls)
         prefix_words = round(config.prefix_tokens / fit.tokens_per_word)
         minimal_words = prefix_words + synthetic.UNIQUE_WORDS
         long_prompt = self._long
         long_prompt.follow(self._known_extra_words())
 
-        minimal = await self._send(
-            client, synthetic.prompt(minimal_words, prefix_words, config.name)
-        )
+        text = synthetic.prompt(minimal_words, prefix_words, config.name)
+        minimal = await self._send(client, Request(text, 1))
         fields["minimal_seconds"] = minimal_seconds = _seconds(minimal)
         if minimal.reply.input_tokens and minimal.reply.cached_tokens is not None:
             fields["minimal_tokens"] = max(
@@ -170,7 +180,7 @@ class DiagnosticSender:
         extra_words = long_prompt.extra_words
         text = synthetic.prompt(minimal_words + extra_words, prefix_words, config.name)
         try:
-            long = await self._send(client, text)
+            long = await self._send(client, Request(text, 1))
         except Failure as failure:
             if failure.outcome in (Outcome.REJECTED, Outcome.SERVER_ERROR):
                 long_prompt.refused()
@@ -187,12 +197,12 @@ class DiagnosticSender:
             counted if counted > 0 else round(extra_words * fit.tokens_per_word)
         )
 
-        fields["repeated_seconds"] = _seconds(await self._send(client, text))
+        fields["repeated_seconds"] = _seconds(await self._send(client, Request(text, 1)))
 
-    async def _send(self, client: Client, prompt: str) -> Response:
+    async def _send(self, client: Client, request: Request) -> Response:
         if self.probe.withheld:
             raise _Withheld
-        request = self.probe.calibration.adapted(Request(prompt, 1))
+        request = self.probe.calibration.adapted(request)
         response = await client.send(Call(request, self.probe.headers, purpose=PURPOSE))
         if response.failure and not (response.reply.complete and not response.reply.output_times):
             raise response.failure

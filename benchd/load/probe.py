@@ -16,7 +16,7 @@ from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
 from benchd.core.events import Emit, Skipped
 from benchd.core.record import Outcome, Record, SkipReason
-from benchd.core.request import Trace
+from benchd.core.request import Request, Trace
 from benchd.core.tasks import in_thread
 from benchd.load.calibrate import REFUSED_FIELD, Calibration, Calibrator
 from benchd.load.client import Call, Client, Response
@@ -77,6 +77,7 @@ class Probe:
         self.in_flight = 0
         self.paused = False
         self.last_duration = 0.0  # seconds, of the last request that succeeded
+        self.last_request: Request | None = None  # kept only if the server may have cached it
         self._stalls, self._sampler, self._clock = stalls, sampler, target.clock
         self.headers: Mapping[str, str] = header_values(config.headers)
         self._rng = random.Random(config.seed)
@@ -194,6 +195,8 @@ class Probe:
         content, cancel = prepared.call, self.config.cancel
         if content is None or prepared.built_for != (self._client, self.calibration):
             content = self._content(prepared.row, self.calibration)
+        if self.source.repeats_prompts:
+            self.last_request = content.request
         digest = self._whole_digest
         return Call(
             content.request,

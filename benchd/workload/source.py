@@ -116,6 +116,12 @@ class RequestSource:
         longest = max(text_tokens, 2 * self._input_lengths.mean) * self.probe.batch_size
         return bool(self.dataset or self._media or self.tokenizer) or longest > LONG_PROMPT_TOKENS
 
+    @property
+    def repeats_prompts(self) -> bool:
+        """Whether its prompts are sent unchanged, so that the server's cache may hold them."""
+        row = self.first.row
+        return bool(self.probe.repeat or self.probe.expect.of_content or row.expect or row.blocks)
+
     def whole_digest(self) -> str | None:
         """Of a dataset that goes on after the rows of `digest`. It reads the whole file."""
         if not (self.dataset and self._has_more_rows):

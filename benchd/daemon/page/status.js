@@ -45,9 +45,9 @@ function plot(probe, signalTable) {
   const x = (time) => left + ((right - left) * Math.max(0, time - first)) / (last - first || 1);
   const y = (seconds) => bottom - ((bottom - top) * seconds) / highest;
   const label = (at, height, anchor, text) => svg("text", { x: at, y: height, "text-anchor": anchor }, text);
-  const level = (kind, seconds) => [
+  const level = (kind, seconds, hasRoom = true) => [
     svg("line", { class: kind, x1: left, x2: right, y1: y(seconds), y2: y(seconds) }),
-    label(left - 6, y(seconds) + 4, "end", seconds ? duration(seconds) : "0"),
+    hasRoom && label(left - 6, y(seconds) + 4, "end", seconds ? duration(seconds) : "0"),
   ];
   const box = (kind, from, upper, lower) =>
     svg("rect", { class: kind, x: from, width: right - from, y: upper, height: lower - upper });
@@ -55,7 +55,7 @@ function plot(probe, signalTable) {
     "svg",
     { viewBox: "0 0 500 146", role: "img", "aria-label": title },
     label(left, 10, "start", title),
-    level("axis", 0),
+    level("axis", 0, signal.learning || y(signal.baseline_seconds) < bottom - 12),
     level("axis", highest),
     !signal.learning && [box("normal", left, y(limit), y(signal.baseline_seconds)), level("baseline", signal.baseline_seconds)],
     signal.alarm && box("slow", x(signal.alarm.onset), top, bottom),
@@ -69,7 +69,7 @@ function describeSignal(signal) {
   const baseline = signal.learning
     ? `learning the baseline, ${Math.floor(signal.learned * 100)}% done`
     : `baseline ${duration(signal.baseline_seconds)}`;
-  if (signal.blind) return `${baseline}; not measured now, because recent requests failed, were late or gave no value`;
+  if (signal.blind) return `${baseline}; not measured now, because recent requests failed or gave no value`;
   if (signal.learning) return `${signal.last_block_seconds ? `${duration(signal.last_block_seconds)}; ` : ""}${baseline}`;
   const scaled = (ratio) => `${duration(signal.baseline_seconds * ratio)} (×${ratio.toFixed(2)})`;
   // An alarm's ratio may be adjusted for the host's speed, so it does not give the latency itself.
@@ -90,9 +90,10 @@ function describeEnergy(energy) {
 function alarmDetails(alarm) {
   return html(
     "div",
-    { class: "alarm" },
+    { class: `alarm ${alarm.severity}` },
     html("strong", {}, alarm.summary),
-    html("span", { class: "dim" }, ` · ${alarm.severity} · began ${clock(alarm.onset)}`),
+    html("span", { class: "badge" }, alarm.severity),
+    html("span", { class: "dim" }, ` began ${clock(alarm.onset)}`),
     html("ul", {}, alarm.evidence.map((line) => html("li", {}, line))),
     alarm.evidence_period && html("p", { class: "dim" }, `Measured from ${alarm.evidence_period.map(clock).join(" to ")}`),
   );
