@@ -13,6 +13,7 @@ from benchd.config import flag_syntax
 from benchd.config.distributions import Lengths, length_of, parse_lengths, parse_stages
 from benchd.config.hours import parse_hours
 from benchd.config.keys import Fraction, Key, ListForm, ParsedBy, PathOrName, Seconds, workload_keys
+from benchd.config.pattern import compile_pattern
 from benchd.config.section import Headers, Invalid, Section, check_headers, check_name
 from benchd.config.shard import WHOLE, Shard
 from benchd.core.units import describe_load, parse_duration
@@ -70,9 +71,10 @@ class Expect(Section, frozen=True):
 
     def __post_init__(self) -> None:
         try:
-            re.compile(self.pattern or "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise Invalid("pattern", f"is not a regular expression: {error}") from None
+            if self.pattern:
+                compile_pattern(self.pattern)
+        except ValueError as error:
+            raise Invalid("pattern", str(error)) from None
         for key in ("contains", "pattern", "finish_reason"):
             self.require(getattr(self, key) != "", key, "is empty, and so would check nothing")
         self.require(

@@ -21,14 +21,27 @@ def format_time(time: float) -> str:
 
 MAX_MESSAGE_CHARS = 4000
 
-_LOGIN = re.compile(r"(?<=://)\S*@|[^\s'\"(/:]+:\S*@")
-
-_QUERY = re.compile(r"\?\S+=[^\s'\")]*")
+_WORD = re.compile(r"\S+")
+_LOGIN_START = re.compile(r"""(?<=://)|(?<![^'"(/:])[^'"(/:]++:""")
+_QUERY_VALUE = re.compile(r"""[^'")]*""")
 
 
 def without_credentials(text: str) -> str:
-    """For messages that quote what the user typed. A long one is cut: the patterns backtrack."""
+    """For messages that quote what the user typed. A long one is cut."""
     if len(text) > MAX_MESSAGE_CHARS:
         # At a space, since half a URL may be a password with no @ after it.
         text = text[: text.rfind(" ", 0, MAX_MESSAGE_CHARS) + 1] + "..."
-    return _QUERY.sub("?<secret>", _LOGIN.sub("<secret>@", text))
+    # Word by word, since one pattern for the whole text would take quadratic time.
+    return _WORD.sub(lambda word: _without_query(_without_login(word[0])), text)
+
+
+def _without_login(word: str) -> str:
+    before, at, host = word.rpartition("@")
+    login = _LOGIN_START.search(before) if at else None
+    return f"{before[: login.start()]}<secret>@{host}" if login else word
+
+
+def _without_query(word: str) -> str:
+    url, _, query = word.partition("?")
+    names, _, last_value = query.rpartition("=")
+    return f"{url}?<secret>{_QUERY_VALUE.sub('', last_value, count=1)}" if names else word

@@ -93,7 +93,7 @@ class Client:
                     await _cancel_after(call.cancel.after, sending)
                 else:
                     await sending
-            self._check_output(call, reply)
+            await self._check_output(call, reply)
         except OutOfResources:
             raise
         except asyncio.CancelledError:
@@ -142,7 +142,7 @@ class Client:
         finally:
             timer.cancel()
 
-    def _check_output(self, call: Call, reply: Reply) -> None:
+    async def _check_output(self, call: Call, reply: Reply) -> None:
         """For a complete reply. Raises a Failure if the output is not what was expected."""
         if reply.texts is None:
             return
@@ -153,7 +153,7 @@ class Client:
         if tokenizer and expect.token_ids and not ids:
             ids = tokenizer.encode(text)
         asked = request.output_tokens * reply.sequences
-        fault = failed_expectation(
+        fault = await failed_expectation(
             Answer(text, ids, reply.tokens()[0], asked, reply.finish_reason), expect
         )
         if fault is None:

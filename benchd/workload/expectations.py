@@ -1,13 +1,13 @@
 """Checks a model's output against what the probe expects. No I/O."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from benchd.config.probe import Expect
+from benchd.workload.pattern_search import search_for
 
 EXCERPT_CHARS, EXCERPT_TOKEN_IDS = 60, 12
 # An output is repetitive if it ends with one piece of up to LONGEST_PIECE characters, repeated
@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     finish_reason: str | None
 
 
-def failed_expectation(answer: Answer, expect: Expect) -> tuple[str, int | None] | None:
+async def failed_expectation(answer: Answer, expect: Expect) -> tuple[str, int | None] | None:
     """The first expectation that the answer fails, or None.
 
     Returns a message, and the offset from which to quote the output. The offset is None if a
@@ -43,8 +43,11 @@ def failed_expectation(answer: Answer, expect: Expect) -> tuple[str, int | None]
         return f"expected other token IDs; the output starts with {first_ids}", None
     if expect.contains and expect.contains not in answer.text:
         return f"expected the output to contain {excerpt(expect.contains)}", 0
-    if expect.pattern and not re.search(expect.pattern, text):
-        return f"expected the output to match {excerpt(expect.pattern)}", 0
+    if expect.pattern and not (found := await search_for(expect.pattern).is_in(text)):
+        problem = f"expected the output to match {excerpt(expect.pattern)}"
+        if found is None:
+            problem += " (the search ran out of time; simplify the pattern's repeats)"
+        return problem, 0
     if expect.json and not _is_json(text):
         return "expected valid JSON", 0
     if expect.length and answer.tokens != answer.asked_tokens:
