@@ -1,7 +1,9 @@
 """TLS, credentials, and keeping secrets out of every output."""
 
 import base64
+import json
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -9,8 +11,9 @@ from benchd.config.section import Secret
 from benchd.config.target import Auth, TargetConfig, TlsConfig
 from benchd.core.errors import UserError
 from benchd.transport.credentials import endpoint_of
+from tests.daemons import probed
 from tests.helpers import cli, one
-from tests.scripted import ScriptedServer, page
+from tests.scripted import Answer, ScriptedServer, chat, page, sse
 
 
 async def test_certificates_are_verified(pki, tmp_path):
@@ -62,6 +65,35 @@ async def test_a_server_that_echoes_secrets_gets_none_into_any_output(server, tm
     assert status == 1 and "Basic <secret>" in output
     for secret in ("hunter2", "abcd", "0123456789", base64.b64encode(b"me:hunter2").decode()):
         assert secret not in everything
+
+
+async def test_a_plain_header_garbles_no_name(server, tmp_path):
+    server.pages["/v1/models"] = page({"data": [{"id": "simulated", "owned_by": "vllm"}]})
+    server.pages["/version"] = page({"version": "0.11.0-a"})
+    headers = "X-Team: platform team a", "X-Routing-Key: simulated", "X-Key: max length"
+    files = "--json", tmp_path / "result", "--records", tmp_path / "records"
+    flags = [f"--header={header}" for header in headers]
+    status, output = await cli("bench", server.url, "--requests=1", *flags, *files)
+    everything = output + (tmp_path / "result").read_text() + (tmp_path / "records").read_text()
+    assert status == 0 and "simulated on vllm 0.11.0-a" in output and "secret" not in everything
+
+
+async def test_an_escaped_token_reaches_no_output_of_the_daemon_or_of_check(
+    daemon, server, tmp_path, caplog
+):
+    caplog.set_level("INFO")
+    (tmp_path / "token").write_text(token := "sk/open+'sesame\"")
+    echo = f"{quote(token).lower()} {json.dumps(token).replace('/', chr(92) + '/')} {token!r}"
+    server.pages["/v1/models"] = page({"data": [{"id": f"m {echo}"}]})
+    target = probed("t", server.url, interval="20ms", prompt="Hello", expect={"text": "Hi"})
+    async with daemon(targets=[target | {"auth": {"token_file": "token"}}]) as live:
+        server.answer = Answer(sse(chat(echo, echo), "[DONE]"))
+        await live.sees("wrong_output")
+        server.answer = Answer(echo.encode(), 500)
+        await live.sees("server_error")
+        outputs = [await live.page(), str(await live.status()), (await cli("check", live.file))[1]]
+    for output in (*outputs, caplog.text, live.records.read_text()):
+        assert "<secret>" in output and "sesame" not in output
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
 from benchd.config.probe import ProbeConfig
-from benchd.config.target import TargetConfig
+from benchd.config.target import Auth, TargetConfig
 from benchd.core.record import Outcome
 from benchd.core.samples import GpuState, Sample, ServerState
 from benchd.export import otlp_settings
@@ -80,6 +80,22 @@ async def test_a_trace_has_its_phases_and_joins_the_servers(server, collector):
     assert expected.items() <= attributes(root).items()
     assert collector.resource["service.name"] == "benchd"
     assert server.measured[0].prompt.encode() not in collector.raw
+
+
+async def test_a_trace_holds_no_control_character_and_no_token(server, collector, monkeypatch):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "true")
+    monkeypatch.setenv("TOKEN", "open/sesame")
+    server.pages["/v1/models"] = page({"data": [{"id": "m\x1b[2J open%2fsesame"}]})
+    target = {"auth": Auth(token_env="TOKEN")}
+    await bench(
+        server.url, target=target, prompt="a\x9b\u202e", repeat=True, extra={"stop": "\x1b"}
+    )
+    root = collector.spans[0]
+    assert root.name == "chat m?[2J <secret>" and b"sesame" not in collector.raw
+    [message] = msgspec.json.decode(text := attributes(root)["gen_ai.input.messages"])
+    assert text.isprintable() and message["parts"][0]["content"] == "a\x9b\u202e"
+    [stop] = attributes(root)["gen_ai.request.stop_sequences"].values
+    assert stop.string_value == r"\u001b"
 
 
 async def test_the_standard_variables_are_followed(server, collector, monkeypatch):

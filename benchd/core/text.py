@@ -1,12 +1,21 @@
 """Text for a terminal or a log."""
 
+import json
 import re
 from datetime import UTC, datetime
+
+# Also those that break a line or reverse its direction, and surrogates, which UTF-8 lacks.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """The text as one line without control characters, for text from servers and files."""
     return "".join(c if c.isprintable() else "?" for c in " ".join(text.split()))
+
+
+def escape_controls(text: str) -> str:
+    """The text with each control character written as in JSON, so JSON keeps its meaning."""
+    return _CONTROL.sub(lambda found: json.dumps(found[0])[1:-1], text)
 
 
 def plural(number: float, noun: str) -> str:

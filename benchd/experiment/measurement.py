@@ -28,15 +28,15 @@ def describe_run(
 ) -> RunSetup:
     """What is about to run against what."""
     target, server, config = probe.target, probe.target.server, probe.config
-    printable = target.endpoint.printable
+    identifier = target.endpoint.identifier
     settings = config.workload(probe.source.digest) | asdict(length)
     settings |= {"timeout": config.timeout, "slo": msgspec.to_builtins(config.slo)}
     return RunSetup(
         benchd_version=__version__,
         url=str(target.endpoint.address),
         backend=server.backend if server else target.config.backend,
-        model=printable(server.model) if server else target.config.model,
-        server_version=printable(server.version) or None if server else None,
+        model=identifier(server.model) if server else target.config.model,
+        server_version=identifier(server.version) or None if server else None,
         workload=probe.workload,
         rate=config.rate,
         concurrency=None if config.open_loop else config.users,

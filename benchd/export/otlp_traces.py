@@ -15,6 +15,7 @@ from opentelemetry.trace import SpanContext, SpanKind, Status, StatusCode, Trace
 
 from benchd.core.record import Record
 from benchd.core.request import Trace
+from benchd.core.text import escape_controls
 from benchd.export import otlp_settings
 
 SPANS_PER_TRACE = 4  # the request, and its phases connect, wait and decode
@@ -91,12 +92,12 @@ class Traces(SpanExporter):
             )
 
         root = span(
-            f"{detail.operation} {detail.model}",
+            escape_controls(f"{detail.operation} {detail.model}"),
             detail.span_id,
             0,
             detail.ended_after,
             kind=SpanKind.CLIENT,
-            attributes=attributes,
+            attributes={name: _escaped(value) for name, value in attributes.items()},
             status=Status(StatusCode.ERROR, record.error) if record.outcome.failed else Status(),
         )
         starts = [at for at in (0.0, detail.sent_after, detail.output_after) if at is not None]
@@ -106,6 +107,13 @@ class Traces(SpanExporter):
             span(name, os.urandom(8).hex(), start, end, parent=root.context)
             for name, start, end in phases
         ]
+
+
+def _escaped(value: Any) -> Any:
+    """Viewers print attributes as they are, and labels and prompts may come from anywhere."""
+    if isinstance(value, list):
+        return [_escaped(each) for each in value]
+    return escape_controls(value) if isinstance(value, str) else value
 
 
 def sampler(clock: Callable[[], float] = time.monotonic) -> Callable[[], Trace | None]:

@@ -161,7 +161,7 @@ class Client:
         problem, start = fault
         if start is not None:
             # Secrets are removed first, because the excerpt could cut one in half.
-            shown = self._target.endpoint.without_secrets(text).strip()
+            shown = self._target.endpoint.without_secrets(text.strip(), start)
             problem += f", but got {excerpt(shown, start)}"
             if expect.of_content and reply.finish_reason == "length":
                 problem += f", cut off at the limit of {request.output_tokens} tokens"
@@ -194,7 +194,7 @@ class Client:
     ) -> Record:
         """`others` is the number of requests that were already open on the target."""
         probe, target, trace = self._probe, self._target.config, call.trace
-        printable = self._target.endpoint.printable
+        printable, identifier = self._target.endpoint.printable, self._target.endpoint.identifier
         outcome = failure.outcome if failure else Outcome.OK
         figures = figures_of(
             outcome,
@@ -210,12 +210,12 @@ class Client:
         first_event = reply.first_event_at if figures.ttft is not None else None
         detail = Detail(
             backend=self._server.backend,
-            model=call.request.model or self._server.model,
+            model=call.request.model or identifier(self._server.model),
             operation=self.dialect.operation,
             request=call.request,
             chunk_gaps=figures.chunk_gaps,
             first_chunk_seconds=_since(timing.sent, first_event),
-            response_id=printable(reply.response_id or "") if trace else None,
+            response_id=identifier(reply.response_id or "") if trace else None,
             span_id=trace.span_id if trace else None,
             sent_after=_since(timing.started, timing.sent),
             output_after=_since(timing.started, next(iter(reply.output_times), None)),
@@ -244,7 +244,7 @@ class Client:
             group=target.group,
             model=call.request.model,
             stream=probe.stream,
-            finish_reason=printable(reply.finish_reason) if reply.finish_reason else None,
+            finish_reason=identifier(reply.finish_reason) if reply.finish_reason else None,
             status=failure.status if failure else None,
             error=printable(failure.message) if failure and failure.message else None,
             trace_id=trace.trace_id if trace else None,

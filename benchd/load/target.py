@@ -226,8 +226,8 @@ class Target:
             time=self.clock.wall(),
             target=self.config.name,
             backend=server.backend,
-            model=self.endpoint.printable(server.model),
-            version=self.endpoint.printable(server.version),
+            model=self.endpoint.identifier(server.model),
+            version=self.endpoint.identifier(server.version),
         )
 
     async def _identify(self) -> Server:

@@ -2,11 +2,10 @@
 
 import base64
 import functools
-import json
 import os
 import ssl
+from collections.abc import Callable
 from pathlib import Path
-from urllib.parse import quote, unquote, unquote_plus
 
 from benchd.config.section import Headers, Secret
 from benchd.config.target import Auth, TargetConfig, Template, TlsConfig
@@ -14,87 +13,11 @@ from benchd.config.url import Address, parse_url
 from benchd.core.errors import UserError
 from benchd.core.files import read_file
 from benchd.transport.endpoint import Endpoint, TlsCredentials
+from benchd.transport.secrets import Secrets, credentials, secrets_in, secrets_in_query
 
 MAX_SECRET_BYTES = 1 << 20
-# A plain header or query value of this many characters may be an API key, so it is redacted from
-# messages. Shorter values are likely to be ordinary words, and redacting them would garble text.
-MIN_GUESSED_SECRET_CHARS = 8
 
-
-def endpoint_of(target: TargetConfig) -> Endpoint:
-    """Reads the target's secrets and certificates. Raises UserError."""
-    try:
-        address, login = parse_url(target.url)
-        authorization, secrets = _authorization(target.auth, login)
-        for headers in (target.headers, *(probe.headers for probe in target.probes)):
-            for name, value in header_values(headers).items():
-                if isinstance(headers[name], Secret) or len(value) >= MIN_GUESSED_SECRET_CHARS:
-                    secrets |= {value, value.rpartition(" ")[2]}
-        security = _tls_credentials(target.tls, address) if address.secure else None
-    except UserError as error:
-        raise UserError(f"{target.name}: {error}") from None
-    headers_sent = authorization | header_values(target.headers)
-    return Endpoint(address, security, headers_sent, _encodings(secrets, address))
-
-
-def secret_files(target: Template) -> set[Path]:
-    """The files of secrets and certificates, which the daemon rereads when they are rotated."""
-    auth, tls = target.auth, target.tls
-    files = [auth.token_file, auth.password_file, tls.ca_file, tls.cert_file, tls.key_file]
-    for headers in (target.headers, *(probe.headers for probe in target.probes)):
-        files += [value.file for value in headers.values() if isinstance(value, Secret)]
-    return set(filter(None, files))
-
-
-def page_endpoint(target: TargetConfig, endpoint: Endpoint, url: str) -> Endpoint:
-    """A metrics page gets the target's credentials only if it is on the target's own port."""
-    (address, login), target_address = parse_url(url, page=True), endpoint.address
-    headers, secrets = _authorization(Auth(), login)
-    security = None
-    if (address.scheme, address.authority) == (target_address.scheme, target_address.authority):
-        headers, security = {**endpoint.headers, **headers}, endpoint.security
-    elif address.secure:
-        security = _tls_credentials(TlsConfig(ca_file=target.tls.ca_file), address)
-    return Endpoint(address, security, headers, endpoint.secrets | _encodings(secrets, address))
-
-
-def _encodings(secrets: set[str], address: Address) -> frozenset[str]:
-    """Every form in which a server may echo a secret: verbatim, JSON-escaped or URL-encoded."""
-    for value in (pair.partition("=")[2] for pair in address.query.split("&")):
-        if len(value) >= MIN_GUESSED_SECRET_CHARS:
-            secrets = secrets | {value, unquote(value), unquote_plus(value)}
-    return frozenset(
-        encoded
-        for secret in secrets - {""}
-        for encoded in (secret, json.dumps(secret)[1:-1], quote(secret, safe=""))
-    )
-
-
-def header_values(headers: Headers) -> dict[str, str]:
-    values = {}
-    for name, value in headers.items():
-        text = value if isinstance(value, str) else read_secret(value.env, value.file)
-        values[name] = _checked_header_value(text, f"the header {name}")
-    return values
-
-
-def _authorization(auth: Auth, login: tuple[str, str] | None) -> tuple[dict[str, str], set[str]]:
-    """The Authorization header, if any, and the secrets in it that must be redacted."""
-    if auth.token_env or auth.token_file:
-        token = read_secret(auth.token_env, auth.token_file).removeprefix("Bearer ")
-        return {"Authorization": f"Bearer {_checked_header_value(token, 'the token')}"}, {token}
-    if auth.username:
-        login = auth.username, read_secret(auth.password_env, auth.password_file)
-    if login is None:
-        return {}, set()
-    encoded = base64.b64encode(":".join(login).encode()).decode()
-    return {"Authorization": f"Basic {encoded}"}, {encoded, login[1] or login[0]}
-
-
-def _checked_header_value(text: str, what: str) -> str:
-    if not (text.isascii() and text.isprintable()):
-        raise UserError(f"{what} must be one line of ASCII text")
-    return text
+SecretReader = Callable[[str | None, Path | None], str]  # takes a variable's name, or a file
 
 
 def read_secret(env: str | None, file: Path | None) -> str:
@@ -112,6 +35,76 @@ def read_secret(env: str | None, file: Path | None) -> str:
     if not value.strip():
         raise UserError(f"{source} is empty" + ("" if file else " or not set"))
     return value.strip()
+
+
+def endpoint_of(target: TargetConfig, read: SecretReader = read_secret) -> Endpoint:
+    """Reads the target's secrets and certificates. Raises UserError."""
+    try:
+        address, login = parse_url(target.url)
+        authorization, secrets = _authorization(target.auth, login, read)
+        secrets |= secrets_in_query(address.query)
+        for headers in (target.headers, *(probe.headers for probe in target.probes)):
+            for name, value in header_values(headers, read).items():
+                secrets |= secrets_in(name, value, is_declared=isinstance(headers[name], Secret))
+        security = _tls_credentials(target.tls, address) if address.secure else None
+    except UserError as error:
+        raise UserError(f"{target.name}: {error}") from None
+    headers_sent = authorization | header_values(target.headers, read)
+    return Endpoint(address, security, headers_sent, secrets.values, secrets.credentials)
+
+
+def secret_files(target: Template) -> set[Path]:
+    """The files of secrets and certificates, which the daemon rereads when they are rotated."""
+    auth, tls = target.auth, target.tls
+    files = [auth.token_file, auth.password_file, tls.ca_file, tls.cert_file, tls.key_file]
+    for headers in (target.headers, *(probe.headers for probe in target.probes)):
+        files += [value.file for value in headers.values() if isinstance(value, Secret)]
+    return set(filter(None, files))
+
+
+def page_endpoint(target: TargetConfig, endpoint: Endpoint, url: str) -> Endpoint:
+    """A metrics page gets the target's credentials only if it is on the target's own port."""
+    (address, login), target_address = parse_url(url, page=True), endpoint.address
+    headers, secrets = _authorization(Auth(), login, read_secret)
+    secrets |= secrets_in_query(address.query)
+    security = None
+    if (address.scheme, address.authority) == (target_address.scheme, target_address.authority):
+        headers, security = {**endpoint.headers, **headers}, endpoint.security
+    elif address.secure:
+        security = _tls_credentials(TlsConfig(ca_file=target.tls.ca_file), address)
+    page = Endpoint(address, security, headers, secrets.values, secrets.credentials)
+    return page.hiding_secrets_of(endpoint)
+
+
+def header_values(headers: Headers, read: SecretReader = read_secret) -> dict[str, str]:
+    values = {}
+    for name, value in headers.items():
+        text = value if isinstance(value, str) else read(value.env, value.file)
+        values[name] = _checked_header_value(text, f"the header {name}")
+    return values
+
+
+def _authorization(
+    auth: Auth, login: tuple[str, str] | None, read: SecretReader
+) -> tuple[dict[str, str], Secrets]:
+    """The Authorization header, if any, and the secrets in it that must be redacted."""
+    if auth.token_env or auth.token_file:
+        token = read(auth.token_env, auth.token_file).removeprefix("Bearer ")
+        header = f"Bearer {_checked_header_value(token, 'the token')}"
+        return {"Authorization": header}, credentials(token)
+    if auth.username:
+        login = auth.username, read(auth.password_env, auth.password_file)
+    if login is None:
+        return {}, Secrets()
+    encoded = base64.b64encode(":".join(login).encode()).decode()
+    secrets = credentials(encoded, encoded.rstrip("="), login[1] or login[0])
+    return {"Authorization": f"Basic {encoded}"}, secrets
+
+
+def _checked_header_value(text: str, what: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise UserError(f"{what} must be one line of ASCII text")
+    return text
 
 
 def _tls_credentials(tls: TlsConfig, address: Address) -> TlsCredentials:

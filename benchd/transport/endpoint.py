@@ -4,9 +4,11 @@ import ssl
 from collections.abc import Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from benchd.config.url import Address
 from benchd.core.text import printable
+from benchd.transport.redaction import redact
 
 MAX_MESSAGE_CHARS = 400
 _MAX_RAW_CHARS = 8 * MAX_MESSAGE_CHARS  # bounds the work, yet allows for collapsed white space
@@ -23,22 +25,37 @@ class TlsCredentials(Struct, frozen=True):
 
 
 class Endpoint(Struct, frozen=True):
-    """An address, its TLS settings, the headers to send, and the secrets to redact in messages."""
+    """An address, its TLS settings, the headers to send, and the secrets to hide.
+
+    `secrets` are hidden in free text. `credentials` are those that are hidden in identifiers too.
+    """
 
     address: Address
     security: TlsCredentials | None = None
     headers: Mapping[str, str] = {}
     secrets: frozenset[str] = frozenset()
+    credentials: frozenset[str] = frozenset()
 
     def __repr__(self) -> str:
         return f"Endpoint({self.address})"
 
-    def without_secrets(self, text: str) -> str:
-        for secret in sorted(self.secrets, key=len, reverse=True):
-            text = text.replace(secret, "<secret>")
-        return text
+    def hiding_secrets_of(self, other: "Endpoint") -> "Endpoint":
+        secrets, credentials = self.secrets | other.secrets, self.credentials | other.credentials
+        return replace(self, secrets=secrets, credentials=credentials)
+
+    def without_secrets(self, text: str, quoted_from: int = 0) -> str:
+        """For text to quote from. It is cut well after the offset at which the quotation starts."""
+        return redact(text, self.secrets, quoted_from + _MAX_RAW_CHARS)
 
     def printable(self, text: str) -> str:
         """A server's message as one short line, without secrets or control characters."""
-        line = printable(self.without_secrets(text)[:_MAX_RAW_CHARS])
-        return line if len(line) <= MAX_MESSAGE_CHARS else line[: MAX_MESSAGE_CHARS - 3] + "..."
+        return _short_line(self.without_secrets(text))
+
+    def identifier(self, text: str) -> str:
+        """Like `printable`, for a name such as a model's, which a guess must not garble."""
+        return _short_line(redact(text, self.credentials, _MAX_RAW_CHARS))
+
+
+def _short_line(text: str) -> str:
+    line = printable(text)
+    return line if len(line) <= MAX_MESSAGE_CHARS else line[: MAX_MESSAGE_CHARS - 3] + "..."
