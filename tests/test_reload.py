@@ -141,7 +141,10 @@ async def test_secrets_rotate_but_not_to_a_server_that_they_may_not_be_for(
     target = probed("t", server.url, interval="20ms", headers={"X-Key": {"file": "key"}})
     (tmp_path / "fragile").write_text("for now")
     fragile = probed("u", server.url, interval="1h") | {"auth": {"token_file": "fragile"}}
-    async with daemon(targets=[target | {"auth": {"token_file": "token"}}, fragile]) as live:
+    options = {"tuning": QUICK._replace(keep_secret_for=0)}
+    async with daemon(
+        options, targets=[target | {"auth": {"token_file": "token"}}, fragile]
+    ) as live:
         await eventually(lambda: sends(1))
         rotate(2)
         await eventually(lambda: sends(2))

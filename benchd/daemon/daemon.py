@@ -79,7 +79,15 @@ class _Daemon:
             flush_records_every=tuning.flush_records_every,
         )
         self._fleet = fleet = Fleet(
-            self._tasks, outputs, self._emit, pauses, detector, clock, tuning
+            self._tasks,
+            outputs,
+            self._emit,
+            pauses,
+            detector,
+            clock,
+            tuning,
+            self._catch_up,
+            self._note_lost,
         )
         self._reconciler = reconciler = Reconciler(
             self._tasks, fleet, options.shard, options.service_account, tuning
@@ -132,6 +140,12 @@ class _Daemon:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._options.tuning.final_save_timeout):
                 await self._saver.save()
+
+    async def _catch_up(self) -> bool:
+        return await self._reloader.catch_up()
+
+    def _note_lost(self, target: str, reason: str) -> None:
+        self._reconciler.note_lost(target, reason)
 
     def _reread_web_files(self) -> None:
         self._auth.reread()

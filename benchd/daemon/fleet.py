@@ -7,7 +7,7 @@ by identity: `prepare` returns the running object for one whose configuration is
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from benchd.alarm.detector import RegressionDetector
@@ -15,17 +15,23 @@ from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.core.clock import Clock
 from benchd.core.events import AlarmSettings, Emit, Entry, Event, Paused, Removed, Resumed, Started
+from benchd.daemon.access import Access
 from benchd.daemon.pauses import Pauses, ProbePause
 from benchd.daemon.preparation import PreparedTarget, TargetPreparer
 from benchd.daemon.probe_state import RecentRequests, RequestHistory
+from benchd.daemon.renewing_source import RenewingSource
+from benchd.daemon.secret_rotation import SecretRotation, SecretState
 from benchd.daemon.tuning import DaemonTuning
 from benchd.export.outputs import Outputs
 from benchd.load.diagnostics import DiagnosticSender, lending_probe
 from benchd.load.probe import Probe
 from benchd.load.runner import Runner
+from benchd.load.server_loss import loss_in_stream
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
 from benchd.scrape.scraper import Scraper
+from benchd.scrape.sources import Source, open_source
+from benchd.transport.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +55,11 @@ class _RunningTarget(NamedTuple):
 
 
 class Fleet:
-    """Starts, pauses and stops the load, diagnosis, detection and scraping of the targets."""
+    """Starts, pauses and stops the load, diagnosis, detection and scraping of the targets.
+
+    `catch_up` is for SecretRotation. `on_lost` is told the name of a target whose server may have
+    gone, and the reason.
+    """
 
     def __init__(
         self,
@@ -60,13 +70,17 @@ class Fleet:
         detector: RegressionDetector,
         clock: Clock,
         tuning: DaemonTuning,
+        catch_up: Callable[[], Awaitable[bool]],
+        on_lost: Callable[[str, str], None],
     ) -> None:
         self.alarm_settings = AlarmSettings()
-        self._tasks, self._outputs, self._emit = tasks, outputs, emit
+        self.secrets = SecretRotation(self._use_access, catch_up, clock, tuning.keep_secret_for)
+        self._tasks, self._outputs = tasks, outputs
+        self._emit_to_outputs, self._on_lost = emit, on_lost
         self._pauses, self._clock, self._tuning = pauses, clock, tuning
         self._detector, self._stalls = detector, StallMonitor()
-        self._preparer = TargetPreparer(outputs, self._stalls, clock, tuning.target)
-        self._scraper = Scraper([], emit, clock, tuning.scrape_every)
+        self._preparer = TargetPreparer(outputs, self._stalls, clock, tuning.target, self)
+        self._scraper = Scraper([], self._emit, clock, tuning.scrape_every, self._open_source)
         self._targets: dict[str, _RunningTarget] = {}
         self._diagnostics: dict[str, _RunningDiagnostics] = {}  # by target
         self._paused: dict[tuple[str, str], ProbePause] = {}
@@ -93,26 +107,31 @@ class Fleet:
                     yield f"probe {target}/{name} sends no requests: {each.probe.source.read_error}"
 
     async def run(self) -> None:
-        """Scrapes the targets and keeps their pauses up to date, until it is cancelled."""
+        """Scrapes the targets and keeps their pauses and secrets up to date, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._scraper.run())
             while True:
                 await asyncio.sleep(self._tuning.apply_pauses_every)
                 self.apply_pauses()
+                self.secrets.end_expired_waits()
 
-    def prepare(self, config: TargetConfig) -> PreparedTarget:
-        """Changes nothing. It reads files, so call it in a thread. Raises UserError."""
+    def prepare(self, config: TargetConfig, secrets: SecretState | None = None) -> PreparedTarget:
+        """Changes nothing. It reads files, so call it in a thread. Raises UserError.
+
+        The target gets these `secrets`, if any are given, whatever their files hold by now.
+        """
+        known, before = secrets.latest if secrets else {}, self.secrets.state_of(config) or secrets
         running = self._targets.get(config.name)
         if running is None:
-            return self._preparer.prepare(config, None, {})
+            return self._preparer.prepare(config, None, {}, known, before)
         probes = {name: each.probe for name, each in running.probes.items()}
-        return self._preparer.prepare(config, running.target, probes)
+        return self._preparer.prepare(config, running.target, probes, known, before)
 
     async def change(self, prepared: Sequence[PreparedTarget], removed: Collection[str]) -> None:
         """Stops before it starts, so that each open request counts for the probe that sent it."""
         staying: set[object] = {each.target for each in prepared}
-        staying |= {probe for each in prepared for probe, _ in each.probes}
-        lenders = {lending_probe(probe for probe, _ in each.probes) for each in prepared}
+        staying |= {probe for each in prepared for probe in each.probes}
+        lenders = {lending_probe(each.probes) for each in prepared}
         staying |= {d.sender for d in self._diagnostics.values() if d.sender.probe in lenders}
         names = {*removed, *(each.config.name for each in prepared)}
         affected = [running for name, running in self._targets.items() if name in names]
@@ -123,9 +142,27 @@ class Fleet:
         for name in removed:
             self._remove_probes(name, list(self._targets[name].probes))
             self._scraper.remove_target(name)
+            self.secrets.remove(name)
             del self._targets[name]
             self._emit_event(Removed, name)
         self.apply_pauses()
+
+    async def refused(self, target: Target) -> None:
+        await self.secrets.refused(target)
+
+    def lost(self, target: Target, reason: str) -> None:
+        self._on_lost(target.config.name, reason)
+
+    def abandon(self, name: str) -> None:
+        """Stops all traffic to a target at once. A `change` must then remove it."""
+        if running := self._targets.get(name):
+            running.target.abandon()
+            running.detection.cancel()
+            for each in running.probes.values():
+                each.runner.stop()
+                each.task.cancel()
+            if diagnostics := self._diagnostics.get(name):
+                diagnostics.task.cancel()
 
     def diagnose_now(self, target: str) -> None:
         if diagnostics := self._diagnostics.get(target):
@@ -145,6 +182,8 @@ class Fleet:
             if all_paused != running.target.paused:
                 running.target.set_paused(all_paused)
                 self._outputs.metrics.forget_readings(name)
+                if not all_paused:
+                    self._on_lost(name, "it was not watched during its pause")
 
     def _apply_pause(self, target: TargetConfig, running: _RunningProbe) -> None:
         config = running.probe.config
@@ -187,8 +226,7 @@ class Fleet:
     def _start_target(self, prepared: PreparedTarget, delay: float) -> None:
         config, target, name = prepared.config, prepared.target, prepared.config.name
         running = self._targets.get(name)
-        target.reconfigure(config, prepared.endpoint)
-        self._scraper.add_target(target, prepared.scrape_endpoints)
+        target.reconfigure(config)
         if running is None or running.target is not target:
             target.require_detection()
             detection = self._tasks.create_task(self._detect(target, delay))
@@ -198,17 +236,26 @@ class Fleet:
             # This puts the settings into the records, so that a replay uses the same.
             self._emit_event(Started, name, settings=self.alarm_settings)
         self._remove_probes(name, running.probes.keys() - {probe.name for probe in config.probes})
-        for index, (probe, headers) in enumerate(prepared.probes):
-            probe.use_headers(headers)
+        for index, probe in enumerate(prepared.probes):
             previous = running.probes.get(probe.config.name)
             if previous is None or previous.probe is not probe:
                 offset = self._tuning.stagger * index / len(prepared.probes)
                 running.probes[probe.config.name] = self._start_probe(
                     probe, previous, delay, offset
                 )
+        self.secrets.offer(target, prepared.secrets)  # before any of the new tasks can run
         if name not in self._diagnostics and config.diagnostics is not False:
-            lender = lending_probe(probe for probe, _ in prepared.probes)
+            lender = lending_probe(prepared.probes)
             self._diagnostics[name] = self._start_diagnostics(lender, delay)
+
+    def _use_access(self, target: Target, access: Access) -> None:
+        target.use_endpoint(access.endpoint)
+        self._scraper.add_target(target, access.scrape_endpoints)
+        for name, each in self._targets[target.config.name].probes.items():
+            each.probe.use_headers(access.probe_headers[name])
+
+    def _open_source(self, page: Endpoint | None) -> Source:
+        return RenewingSource(page, self.secrets.renewed_page) if page else open_source(page)
 
     def _start_diagnostics(self, probe: Probe, delay: float) -> _RunningDiagnostics:
         sender = DiagnosticSender(
@@ -262,6 +309,11 @@ class Fleet:
             del self._targets[target].probes[name]
             self._paused.pop((target, name), None)
             self._emit_event(Removed, target, probe=name)
+
+    def _emit(self, entry: Entry) -> None:
+        self._emit_to_outputs(entry)
+        if loss := loss_in_stream(entry):
+            self._on_lost(*loss)
 
     def _emit_event(self, kind: Callable[..., Event], target: str, **fields: Any) -> None:
         self._emit(kind(time=self._clock.wall(), target=target, **fields))

@@ -10,13 +10,12 @@ from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.core.clock import Clock
 from benchd.core.files import file_stamp
+from benchd.daemon.access import SecretValues
+from benchd.daemon.secret_rotation import Offer, SecretState, read_offer
 from benchd.export.outputs import Outputs
 from benchd.load.probe import Probe
 from benchd.load.stalls import StallMonitor
-from benchd.load.target import Target, TargetTuning
-from benchd.scrape.endpoints import ScrapeEndpoints, scrape_endpoints
-from benchd.transport.credentials import endpoint_of, header_values
-from benchd.transport.endpoint import Endpoint
+from benchd.load.target import Supervisor, Target, TargetTuning
 from benchd.workload.source import RequestSource
 
 
@@ -25,23 +24,32 @@ class PreparedTarget(NamedTuple):
 
     config: TargetConfig
     target: Target
-    endpoint: Endpoint
-    scrape_endpoints: ScrapeEndpoints
-    probes: list[tuple[Probe, dict[str, str]]]  # each with its headers
+    secrets: Offer
+    probes: list[Probe]
 
 
 class TargetPreparer:
     """Builds targets and probes from their configuration, secrets and datasets."""
 
     def __init__(
-        self, outputs: Outputs, stalls: StallMonitor, clock: Clock, tuning: TargetTuning
+        self,
+        outputs: Outputs,
+        stalls: StallMonitor,
+        clock: Clock,
+        tuning: TargetTuning,
+        supervisor: Supervisor,
     ) -> None:
         self._outputs, self._clock, self._tuning = outputs, clock, tuning
-        self._stalls = stalls
+        self._stalls, self._supervisor = stalls, supervisor
         self._shared_sources = weakref.WeakValueDictionary[object, RequestSource]()
 
     def prepare(
-        self, config: TargetConfig, running: Target | None, running_probes: Mapping[str, Probe]
+        self,
+        config: TargetConfig,
+        running: Target | None,
+        running_probes: Mapping[str, Probe],
+        known_secrets: SecretValues,
+        secrets_before: SecretState | None,
     ) -> PreparedTarget:
         """Reads files, so call it in a thread. Raises UserError."""
         kept: dict[str, Probe] = {}
@@ -51,13 +59,10 @@ class TargetPreparer:
                 if not _dataset_changed(running_probes[name]):
                     kept[name] = running_probes[name]
         else:
-            target = Target(config, self._clock, self._tuning)
-        probes = [
-            (kept.get(probe.name) or self._new_probe(target, probe), header_values(probe.headers))
-            for probe in config.probes
-        ]
-        endpoint = endpoint_of(config)
-        return PreparedTarget(config, target, endpoint, scrape_endpoints(config, endpoint), probes)
+            target = Target(config, self._clock, self._tuning, self._supervisor)
+        probes = [kept.get(probe.name) or self._new_probe(target, probe) for probe in config.probes]
+        secrets = read_offer(config, known_secrets, secrets_before)
+        return PreparedTarget(config, target, secrets, probes)
 
     def _new_probe(self, target: Target, config: ProbeConfig) -> Probe:
         """A group's replicas share one pool of dataset rows, which can take many megabytes."""

@@ -7,14 +7,16 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchd.config.discovery import GroupConfig
+from benchd.config.discovery import DiscoveredTarget, GroupConfig
 from benchd.config.root import MAX_PROBES, Config
 from benchd.config.shard import Shard
 from benchd.config.target import TargetConfig
 from benchd.core.errors import UserError
 from benchd.core.tasks import read_in_thread
+from benchd.daemon.access import SecretValues
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.preparation import PreparedTarget
+from benchd.daemon.secret_rotation import SecretState
 from benchd.daemon.tuning import DaemonTuning
 from benchd.discovery.group import Group
 
@@ -54,6 +56,8 @@ class Reconciler:
         self._groups: dict[str, Group] = {}
         self._refresh_tasks: dict[Group, asyncio.Task[None]] = {}
         self._last_refresh: dict[Group, _Refresh] = {}
+        self._applied: dict[Group, list[DiscoveredTarget]] = {}
+        self._group_secrets: dict[str, SecretValues] = {}  # as the last reload read them
         self._changing = asyncio.Lock()
 
     def groups(self) -> dict[str, GroupStatus]:
@@ -82,10 +86,11 @@ class Reconciler:
         async with self._changing:
             targets = [t for t in config.targets if self.shard.owns(t.group or t.name)]
             targets += [t for each in templates for t in groups[each.group].targets(each)]
-            await self._prepare([each.example() for each in templates])
+            group_secrets = await self._read_group_secrets(templates)
             prepared = await self._prepare(targets)
             for template in templates:
                 groups[template.group].reconfigure(template)
+            self._group_secrets = group_secrets
             self._replace_groups(groups)
             self._fleet.use_alarm_settings(config.alarm.settings())
             await self._change(prepared, replacing=self._fleet.targets())
@@ -97,7 +102,19 @@ class Reconciler:
             for target in self._fleet.targets():
                 with contextlib.suppress(UserError):
                     prepared += await self._prepare([target])
+            for group in self._groups.values():
+                with contextlib.suppress(UserError):
+                    self._group_secrets |= await self._read_group_secrets([group.config])
             await self._change(prepared)
+
+    def set_rotation_suspended(self, is_suspended: bool) -> None:
+        self._fleet.secrets.set_suspended(is_suspended)
+
+    def note_lost(self, target: str, reason: str) -> None:
+        """The target's server may have gone. It is dropped unless its source still lists it."""
+        if group := self._groups.get(target.partition("/")[0]):
+            group.note_lost(target, reason)
+            self._drop_lost(group)
 
     def close(self) -> None:
         self._replace_groups({})
@@ -107,41 +124,70 @@ class Reconciler:
         for group in self._refresh_tasks.keys() - groups.values():
             self._refresh_tasks.pop(group).cancel()
             self._last_refresh.pop(group, None)
+            self._applied.pop(group, None)
         for group in groups.values() - self._refresh_tasks.keys():
             self._refresh_tasks[group] = self._tasks.create_task(self._keep_refreshing(group))
 
     async def _keep_refreshing(self, group: Group) -> None:
-        applied = None
         while True:
             await group.refresh()
+            self._drop_lost(group)
             problem = group.problem
-            if group.found != applied:
+            if group.found != self._applied.get(group):
                 try:
                     await self._apply_targets(group)
-                    applied = group.found
                 except UserError as error:
-                    # Some targets may be gone already, so even the previous list is a change now.
-                    applied, problem = None, str(error)
+                    problem = str(error)
             refresh = _Refresh(len(self._members_of(group)), problem)
             _log_transitions(group.config.group, self._last_refresh.get(group), refresh)
             self._last_refresh[group] = refresh
             await asyncio.sleep(group.config.refresh)
 
+    def _drop_lost(self, group: Group) -> None:
+        """The traffic stops at once, since a reload can hold the lock for minutes."""
+        for name, reason in group.drop_lost().items():
+            log.warning("dropped %s, which discovery cannot confirm: %s", name, reason)
+            self._fleet.abandon(name)
+            self._tasks.create_task(self._remove(group, name))
+
+    async def _remove(self, group: Group, name: str) -> None:
+        async with self._changing:
+            self._applied.pop(group, None)  # so that it starts afresh if it is listed again
+            await self._change([], [each for each in self._members_of(group) if each.name == name])
+
     async def _apply_targets(self, group: Group) -> None:
         async with self._changing:
+            # If this fails, some targets may be gone already, so any list is a change after it.
+            self._applied.pop(group, None)
+            found, targets, secrets = group.found, group.targets(), self._secrets_of(group)
             # Targets that have gone are removed first, whether or not the new ones can start.
-            targets = group.targets()
             listed = {target.name for target in targets}
             gone = [target for target in self._members_of(group) if target.name not in listed]
             await self._change([], replacing=gone)
             others = [target for target in self._fleet.targets() if not group.has(target)]
-            await self._change(await self._prepare(targets, others))
+            await self._change(await self._prepare(targets, others, secrets))
+            self._applied[group] = found
+
+    def _secrets_of(self, group: Group) -> SecretState:
+        """A new replica gets the others' secrets. Only a reload can tell whom a new one is for."""
+        states = filter(None, map(self._fleet.secrets.state_of, self._members_of(group)))
+        latest = self._group_secrets[group.config.group]
+        return next(states, SecretState(latest, latest))
+
+    async def _read_group_secrets(self, templates: list[GroupConfig]) -> dict[str, SecretValues]:
+        """Also checks all else that the groups' targets need, before any is found."""
+        examples = await self._prepare([each.example() for each in templates])
+        pairs = zip(templates, examples, strict=True)
+        return {template.group: example.secrets.latest.secrets for template, example in pairs}
 
     def _members_of(self, group: Group) -> list[TargetConfig]:
         return [target for target in self._fleet.targets() if group.has(target)]
 
     async def _prepare(
-        self, targets: list[TargetConfig], others: Sequence[TargetConfig] = ()
+        self,
+        targets: list[TargetConfig],
+        others: Sequence[TargetConfig] = (),
+        secrets: SecretState | None = None,
     ) -> list[PreparedTarget]:
         """`others` keep running, and count towards the limit on probes."""
         if sum(len(target.probes) for target in (*targets, *others)) > MAX_PROBES:
@@ -150,7 +196,7 @@ class Reconciler:
                 "divide the targets among more daemons with --shard"
             )
         return await read_in_thread(
-            lambda: [self._fleet.prepare(target) for target in targets],
+            lambda: [self._fleet.prepare(target, secrets) for target in targets],
             self._tuning.prepare_timeout,
         )
 

@@ -4,6 +4,9 @@ Files are polled every `check_files_every` seconds, by their stamps (inode, size
 change is acted on only once two polls in a row agree, because a half-written file may be valid
 too. A reload that fails leaves the running configuration in place, and is tried again after
 `retry_reload_after` seconds. Both periods are in `DaemonTuning`.
+
+A request whose secret was refused cannot wait for two polls, so `catch_up` reloads at once if
+nothing but secrets and certificates has changed.
 """
 
 import asyncio
@@ -60,6 +63,9 @@ class Reloader:
         self._web_files, self._reread_web_files = web_files, reread_web_files
         self._stamps = {source.path: source.stamp} if source.path else {}
         self._tried_at = 0.0
+        # Not a Condition: a reload cancels requests, which could not leave one while it is held.
+        self._is_reloading, self._reloaded = False, asyncio.Event()
+        self._checking: asyncio.Future[dict[Path, FileStamp]] | None = None
 
     async def start(self) -> None:
         """Applies the first configuration. Raises UserError."""
@@ -74,6 +80,25 @@ class Reloader:
         self._waiting.append(answer)
         return answer
 
+    async def catch_up(self) -> bool:
+        """Waits until the files, as they are now, have been read. False if that takes too long."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._tuning.catch_up_timeout):
+                await self._catch_up()
+                return True
+        return False
+
+    async def _catch_up(self) -> None:
+        loaded = self._stamps
+        if self._checking is None or self._checking.done():  # refusals come many at a time
+            self._checking = in_thread(lambda: _stamps(loaded))
+        stamps = await asyncio.shield(self._checking)
+        changed = {path for path, stamp in stamps.items() if loaded.get(path, stamp) != stamp}
+        if changed and self._stamps is loaded and changed <= _secret_files(self._config):
+            await self.request()
+        while self._is_reloading or (changed and self._stamps is loaded):
+            await self._reloaded.wait()
+
     async def run(self) -> None:
         stamps = self._stamps
         while True:
@@ -85,9 +110,12 @@ class Reloader:
             settled, changed = stamps == previous, stamps != self._stamps
             if self._waiting or (settled and (changed or self._is_retry_due())):
                 waiting, self._waiting = self._waiting, []
-                self._stamps = stamps
+                self._stamps, self._is_reloading = stamps, True
                 self._requested.clear()
                 await self._reload()
+                self._is_reloading = False
+                self._reloaded.set()
+                self._reloaded.clear()
                 for answer in waiting:
                     if not answer.done():
                         answer.set_result(self.problem)
@@ -117,23 +145,30 @@ class Reloader:
 
     async def _reconfigure(self) -> None:
         path = self._path
+        # If the configuration has changed, a new secret may be meant for a new server.
+        self._reconciler.set_rotation_suspended(True)
         config = await read_in_thread(lambda: load_config(path)) if path else self._config
         stamps = await in_thread(lambda: _stamps(self._files(config)))
         try:
             await self._reconciler.configure(config)
         except UserError:
-            # If the configuration has changed, a new secret may be meant for a new server.
             if config == self._config:
+                self._reconciler.set_rotation_suspended(False)
                 await self._reconciler.reread_secrets()
             raise
+        self._reconciler.set_rotation_suspended(False)
         self._config = config
         self._stamps = {path: self._stamps.get(path, stamp) for path, stamp in stamps.items()}
 
     def _files(self, config: Config) -> set[Path]:
-        files = {self._path, *self._web_files}
+        files = {self._path, *self._web_files, *_secret_files(config)}
         for each in (*config.targets, *config.discovery):
-            files |= {*secret_files(each), *(probe.dataset for probe in each.probes)}
+            files |= {probe.dataset for probe in each.probes}
         return set(filter(None, files))
+
+
+def _secret_files(config: Config) -> set[Path]:
+    return {path for each in (*config.targets, *config.discovery) for path in secret_files(each)}
 
 
 def _stamps(paths: Iterable[Path]) -> dict[Path, FileStamp]:

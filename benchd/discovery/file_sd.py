@@ -50,6 +50,7 @@ class Files:
     """Lists the targets in `file_sd` files, and rereads only the files that have changed."""
 
     def __init__(self, config: FileSd) -> None:
+        self.unconfirmed: set[str] = set()  # the names that only a file that has gone bad lists
         self._config = config
         self._known: dict[Path, tuple[FileStamp, list[DiscoveredTarget]]] = {}
 
@@ -59,7 +60,7 @@ class Files:
 
     def _read(self) -> Listing:
         """A file that has gone bad keeps its last targets, and holds up no other."""
-        known, problem = {}, None
+        known, problem, bad = {}, None, set()
         for path in (path for pattern in self._config.files for path in _expanded(pattern)):
             stamp = file_stamp(path)
             known[path] = last = self._known.get(path, (None, []))
@@ -68,7 +69,10 @@ class Files:
                     known[path] = stamp, read_targets(path, self._config.match)
                 except UserError as error:
                     problem = problem or str(error)
+                    bad.add(path)
         self._known = known
+        confirmed = {each.name for path in known.keys() - bad for each in known[path][1]}
+        self.unconfirmed = {each.name for path in bad for each in known[path][1]} - confirmed
         return Listing([each for _, found in known.values() for each in found], problem)
 
 

@@ -1,4 +1,9 @@
-"""A discovered group: a source of addresses, and the template that makes targets of them."""
+"""A discovered group: a source of addresses, and the template that makes targets of them.
+
+While the source fails, its last known targets are unconfirmed: an address may pass to another
+service, which must not get the group's credentials. So an unconfirmed target is dropped if its
+server was lost at any time since the source last confirmed it. Only the source can bring it back.
+"""
 
 from pathlib import Path
 
@@ -17,6 +22,9 @@ class Group:
         self.config = config
         self.found: list[DiscoveredTarget] = []
         self.problem: str | None = None
+        self._unconfirmed: set[str] = set()
+        self._lost: dict[str, str] = {}  # the reason, by name
+        self._dropped: set[str] = set()
         self._source: Pods | Files
         if config.kubernetes:
             self._source = Pods(config.kubernetes, service_account)
@@ -36,6 +44,7 @@ class Group:
 
     async def refresh(self) -> None:
         """Reads the source. A source that fails leaves the last known targets in place."""
+        lost_before = set(self._lost)
         try:
             listed, problem = await self._source.list()
             by_name: dict[str, DiscoveredTarget] = {}
@@ -47,12 +56,29 @@ class Group:
                 raise UserError(
                     f"the source lists {len(found):,} targets, and max_targets is {most:,}"
                 )
-            self.found = found
+            unconfirmed = self._source.unconfirmed if isinstance(self._source, Files) else set()
+            self._unconfirmed, self._dropped = unconfirmed, self._dropped & unconfirmed
+            for name in lost_before - unconfirmed:
+                self._lost.pop(name, None)
+            self.found = [each for each in found if each.name not in self._dropped]
             _, invalid_target = _make_targets(self.config, found)
             problem = problem or invalid_target
         except UserError as error:
             problem = str(error)
+            self._unconfirmed = {each.name for each in self.found}
         self.problem = problem and printable(problem)
+
+    def note_lost(self, target: str, reason: str) -> None:
+        """The server of the target with this full name may have gone, or been replaced."""
+        self._lost.setdefault(target.partition("/")[2], reason)
+
+    def drop_lost(self) -> dict[str, str]:
+        """Drops the targets that are lost and unconfirmed. Returns the reasons by full name."""
+        names = (self._lost.keys() & self._unconfirmed) - self._dropped
+        if names:
+            self._dropped |= names
+            self.found = [each for each in self.found if each.name not in names]
+        return {f"{self.config.group}/{name}": self._lost[name] for name in sorted(names)}
 
     def targets(self, template: GroupConfig | None = None) -> list[TargetConfig]:
         targets, _ = _make_targets(template or self.config, self.found)

@@ -2,8 +2,8 @@
 
 Every request that benchd sends to a model goes through `Client.send`: those of probes, of
 calibration, of diagnosis and of `check`. The client times the request, enforces its timeout, checks
-the output and classifies a failure. It has no policy: it never retries, backs off or decides what
-to send.
+the output and classifies a failure. It has no policy: it never backs off or decides what to send,
+and it repeats a request only if that was refused for a secret that has since been replaced.
 """
 
 import asyncio
@@ -80,6 +80,23 @@ class Client:
         machine cannot open a connection. If the calling task is cancelled, `on_cancel` gets the
         record first.
         """
+        version = self._target.secrets_version
+        response = await self._send_once(call, on_cancel)
+        try:
+            if not await self._target.has_newer_secrets(response.failure, version):
+                return response
+        except asyncio.CancelledError:
+            if on_cancel:
+                failure, timing = (
+                    Failure(Outcome.CANCELLED, ""),
+                    Timing(response.started, self._clock),
+                )
+                on_cancel(self._record(call, response.reply, timing, 0, failure, response.ended))
+            raise
+        # Without its planned time, since waiting for the secret is no lag of benchd's.
+        return await self._send_once(call._replace(planned=None), on_cancel)
+
+    async def _send_once(self, call: Call, on_cancel: Callable[[Record], None] | None) -> Response:
         body, reply = self.dialect.encode(call.request), self._new_reply(call)
         headers = {**call.headers, "X-Benchd": call.purpose}
         if call.trace:

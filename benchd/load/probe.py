@@ -63,7 +63,7 @@ class Probe:
         self.paused = False
         self.last_duration = 0.0  # seconds, of the last request that succeeded
         self._stalls, self._sampler, self._clock = stalls, sampler, target.clock
-        self.headers: Mapping[str, str] = header_values(config.headers)
+        self.headers = header_values(config.headers)
         self._rng = random.Random(config.seed)
         self._calibrator = Calibrator(target, config, stalls, logs=unattended)
         self._preparing = asyncio.Lock()
@@ -98,7 +98,7 @@ class Probe:
 
     def use_headers(self, headers: Mapping[str, str]) -> None:
         """Takes the values of the probe's headers after a secret was rotated."""
-        self.headers = headers
+        self.headers.update(headers)  # in place, since calls that are under way hold them too
 
     def reseed_for_shard(self, shard: int) -> None:
         """Shards agree on the order of dataset rows, but must not all draw the same lengths."""

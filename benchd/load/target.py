@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -16,10 +16,12 @@ from benchd.core.events import Detected, Emit, NewModel, NewVersion, ServerEvent
 from benchd.core.record import Outcome
 from benchd.load.backoff import MAX_WAIT, Backoff
 from benchd.load.exclusive import ExclusiveUse
+from benchd.load.server_loss import loss_in_detection, loss_in_failed_detection
 from benchd.transport.credentials import endpoint_of
 from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
 from benchd.transport.http import MAX_PAGE_BYTES, HttpClient, WholeReply
+from benchd.transport.refusal import refuses_secret
 from benchd.transport.timing import Timing
 from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
@@ -42,6 +44,16 @@ DEFAULT_TARGET_TUNING = TargetTuning()
 _SERVER_LIVE = "/inference.GRPCInferenceService/ServerLive"
 
 
+class Supervisor(Protocol):
+    """What the daemon must be told about a target. A benchmark's target has no supervisor."""
+
+    async def refused(self, target: "Target") -> None:
+        """The server has refused the target's secrets. This may give it new ones."""
+
+    def lost(self, target: "Target", reason: str) -> None:
+        """The server may have gone, or been replaced. This may abandon the target."""
+
+
 class Target:
     """One server. All of its probes share its connections, its detection and its back-off."""
 
@@ -50,6 +62,7 @@ class Target:
         config: TargetConfig,
         clock: Clock = SYSTEM_CLOCK,
         tuning: TargetTuning = DEFAULT_TARGET_TUNING,
+        supervisor: Supervisor | None = None,
     ) -> None:
         """Reads the target's secrets and certificates, and raises UserError."""
         self.config, self.clock = config, clock
@@ -60,9 +73,11 @@ class Target:
         self.backoff = Backoff(longest=tuning.longest_backoff)
         self.paused = False  # all of its probes are paused, so it is sent nothing at all
         self.stale = False  # it must be detected before the next request
-        self._tuning = tuning
+        self.abandoned = False  # its address may be another service's, so it stays paused
+        self.secrets_version = 0  # rises whenever the target or its probes get a new secret
+        self._tuning, self._supervisor = tuning, supervisor
         self._detecting = asyncio.Lock()
-        self._current_secrets = self.endpoint.secrets
+        self._given_endpoint = self.endpoint
         self._last_ended = 0.0
         self._change_suspected = asyncio.Event()
         self._transport: HttpClient | GrpcClient
@@ -85,21 +100,37 @@ class Target:
         """The monotonic time at which the server last had work from benchd."""
         return self.clock.monotonic() if self.in_flight else self._last_ended
 
-    def reconfigure(self, config: TargetConfig, endpoint: Endpoint) -> None:
-        """Takes a configuration that differs in its probes only, and rotated credentials."""
+    def reconfigure(self, config: TargetConfig) -> None:
+        """Takes a configuration that differs in its probes only."""
         self.config = config
-        if endpoint != replace(self.endpoint, secrets=self._current_secrets):
+
+    def use_endpoint(self, endpoint: Endpoint) -> None:
+        """Takes the same address with rotated secrets or certificates."""
+        if endpoint != self._given_endpoint:
             # The previous secrets stay hidden too, since an open request may yet echo them.
-            hidden = endpoint.secrets | self._current_secrets
-            self._current_secrets = endpoint.secrets
-            self.endpoint = replace(endpoint, secrets=hidden)
+            self.endpoint = endpoint.hiding_secrets_of(self._given_endpoint)
+            self._given_endpoint = endpoint
             self._transport.use_credentials(self.endpoint)
             self.suspect_change()
 
+    def note_new_secrets(self) -> None:
+        self.secrets_version += 1
+
+    async def has_newer_secrets(self, failure: Failure | None, version: int) -> bool:
+        """Whether a request sent at this `secrets_version` was refused, and is worth repeating."""
+        if self._supervisor is None or not refuses_secret(failure):
+            return False
+        if version == self.secrets_version:
+            await self._supervisor.refused(self)
+        return version != self.secrets_version
+
     def set_paused(self, paused: bool) -> None:
-        self.paused = paused
+        self.paused = paused or self.abandoned
         self.require_detection()
         self.suspect_change()
+
+    def abandon(self) -> None:
+        self.abandoned = self.paused = True
 
     def require_detection(self) -> None:
         """Makes the probes wait for a detection before their next request."""
@@ -162,14 +193,22 @@ class Target:
 
     async def detect(self, timeout: float | None = None) -> None:
         """Never raises. A server that is down keeps its description, and its requests fail."""
-        timeout = timeout or self._tuning.quick_detection_timeout
+        timeout, version = timeout or self._tuning.quick_detection_timeout, self.secrets_version
         try:
-            async with asyncio.timeout(timeout):
-                self._adopt(await self._identify())
-        except ModelMismatch as mismatch:
-            self.server, self.problem = None, mismatch
+            try:
+                found = await self._identify_within(timeout)
+            except Failure as failure:
+                if not await self.has_newer_secrets(failure, version):
+                    raise
+                found = await self._identify_within(timeout)
+            self._report_loss(loss_in_detection(self.server, found))
+            if not self.abandoned:
+                self._adopt(found)
         except Failure as failure:
+            self._report_loss(loss_in_failed_detection(failure))
             self.problem = failure
+            if isinstance(failure, ModelMismatch):
+                self.server = None
         except TimeoutError:
             message = (
                 f"no answer from {self.endpoint.address.authority} within {timeout:g} s; "
@@ -229,6 +268,14 @@ class Target:
             model=self.endpoint.identifier(server.model),
             version=self.endpoint.identifier(server.version),
         )
+
+    def _report_loss(self, reason: str | None) -> None:
+        if reason and self._supervisor:
+            self._supervisor.lost(self, reason)
+
+    async def _identify_within(self, timeout: float) -> Server:
+        async with asyncio.timeout(timeout):
+            return await self._identify()
 
     async def _identify(self) -> Server:
         if self.server and not self.config.model:

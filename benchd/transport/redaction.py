@@ -7,7 +7,7 @@ mixed-case encodings, which no list of encoded forms could.
 """
 
 import functools
-import os
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -27,8 +27,14 @@ _ESCAPES = (
     re.compile(r"&(?:#[xX](?P<hex>[0-9a-fA-F]{1,5})|#[0-9]{1,6}|amp|lt|gt|quot|apos);"),
 )
 _NAMED = {
-    "&amp;": "&", "&lt;": "<", "&gt;": ">", "&quot;": '"', "&apos;": "'",
-    r"\n": "\n", r"\r": "\r", r"\t": "\t",
+    "&amp;": "&",
+    "&lt;": "<",
+    "&gt;": ">",
+    "&quot;": '"',
+    "&apos;": "'",
+    r"\n": "\n",
+    r"\r": "\r",
+    r"\t": "\t",
 }
 
 
@@ -109,7 +115,7 @@ def _spans_in(view: _View, forms: frozenset[str]) -> Iterator[tuple[int, int]]:
     for form in forms:
         end = 0
         while (start := text.find(form[:START_CHARS], end)) >= 0:
-            end = start + len(os.path.commonprefix([form, text[start : start + len(form)]]))
+            end = start + sum(itertools.takewhile(bool, map(str.__eq__, form, text[start:])))
             is_inside_word = text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()
             if len(form) >= MIN_INSIDE_WORD_CHARS or not is_inside_word:
                 yield view.offsets[start], view.offsets[end]
