@@ -94,6 +94,13 @@ async def test_a_slow_search_leaves_the_event_loop_and_still_finds_its_match():
     assert await searching is True
 
 
+async def test_a_long_answer_is_never_searched_on_the_event_loop():
+    searching = asyncio.create_task(PatternSearch("a").is_in("a" * 10_000))
+    await asyncio.sleep(0)
+    assert not searching.done()
+    assert await searching is True
+
+
 async def test_a_hopeless_pattern_earns_its_time_back_slowly():
     clock, tuning = SetClock(), SearchTuning(on_loop=0.0005, longest=0.02, share=0.05)
     search = PatternSearch(HOPELESS, clock, tuning)

@@ -95,9 +95,7 @@ class SecretRotation:
         if before and before.latest == latest.secrets:
             until = before.until
         elif in_use.secrets != latest.secrets:
-            log.info(
-                "%s keeps its previous secret for as long as %g s", name, self._keep_secret_for
-            )
+            log.info("%s keeps its previous secret for up to %g s", name, self._keep_secret_for)
         running, now = self._rotations.get(name), self.state_of(target.config)
         if before and now and now.in_use != before.in_use:  # it moved on while the files were read
             in_use = latest

@@ -15,6 +15,9 @@ from typing import NamedTuple
 from benchd.config.pattern import compile_pattern
 from benchd.core.clock import SYSTEM_CLOCK, Clock
 
+# `regex` checks its time limit only between steps, and one step can scan the whole text.
+MAX_CHARS_ON_LOOP = 8192
+
 
 class SearchTuning(NamedTuple):
     """The processor time that a search may take, in seconds."""
@@ -48,7 +51,9 @@ class PatternSearch:
 
     async def is_in(self, text: str) -> bool | None:
         """Whether the text holds a match, or None if the search ran out of time."""
-        found = self._search(text, self._tuning.on_loop, concurrent=False)
+        found = None
+        if len(text) <= MAX_CHARS_ON_LOOP:
+            found = self._search(text, self._tuning.on_loop, concurrent=False)
         if found is None:
             return await asyncio.wrap_future(self._thread.submit(self._search_slowly, text))
         return found
