@@ -2,8 +2,8 @@
 
 Every request that benchd sends to a model goes through `Client.send`: those of probes, of
 calibration, of diagnosis and of `check`. The client times the request, enforces its timeout, checks
-the output and classifies a failure. It has no policy: it never retries, backs off or decides what
-to send.
+the output and classifies a failure. It has no policy: it never backs off or decides what to send,
+and it repeats a request only if that was refused for a secret that has since been replaced.
 """
 
 import asyncio
@@ -83,6 +83,21 @@ class Client:
         machine cannot open a connection. If the calling task is cancelled, `on_cancel` gets the
         record first.
         """
+        version = self._target.secrets_version
+        response = await self._send_once(call, on_cancel)
+        try:
+            if not await self._target.has_newer_secrets(response.failure, version):
+                return response
+        except asyncio.CancelledError:
+            if on_cancel:
+                failure = Failure(Outcome.CANCELLED, "")
+                timing = Timing(response.started, self._clock)
+                on_cancel(self._record(call, response.reply, timing, 0, failure, response.ended))
+            raise
+        # Without its planned time, since waiting for the secret is no lag of benchd's.
+        return await self._send_once(call._replace(planned=None), on_cancel)
+
+    async def _send_once(self, call: Call, on_cancel: Callable[[Record], None] | None) -> Response:
         body, reply = call.body or self.dialect.encode(call.request), self._new_reply(call)
         headers = {**call.headers, "X-Benchd": call.purpose}
         if call.trace:
@@ -96,7 +111,7 @@ class Client:
                     await _cancel_after(call.cancel.after, sending)
                 else:
                     await sending
-            self._check_output(call, reply)
+            await self._check_output(call, reply)
         except OutOfResources:
             raise
         except asyncio.CancelledError:
@@ -145,7 +160,7 @@ class Client:
         finally:
             timer.cancel()
 
-    def _check_output(self, call: Call, reply: Reply) -> None:
+    async def _check_output(self, call: Call, reply: Reply) -> None:
         """For a complete reply. Raises a Failure if the output is not what was expected."""
         if reply.texts is None:
             return
@@ -156,7 +171,7 @@ class Client:
         if tokenizer and expect.token_ids and not ids:
             ids = tokenizer.encode(text)
         asked = request.output_tokens * reply.sequences
-        fault = failed_expectation(
+        fault = await failed_expectation(
             Answer(text, ids, reply.tokens()[0], asked, reply.finish_reason), expect
         )
         if fault is None:
@@ -164,7 +179,7 @@ class Client:
         problem, start = fault
         if start is not None:
             # Secrets are removed first, because the excerpt could cut one in half.
-            shown = self._target.endpoint.without_secrets(text).strip()
+            shown = self._target.endpoint.without_secrets(text.strip(), start)
             problem += f", but got {excerpt(shown, start)}"
             if expect.of_content and reply.finish_reason == "length":
                 problem += f", cut off at the limit of {request.output_tokens} tokens"
@@ -197,7 +212,7 @@ class Client:
     ) -> Record:
         """`others` is the number of requests that were already open on the target."""
         probe, target, trace = self._probe, self._target.config, call.trace
-        printable = self._target.endpoint.printable
+        printable, identifier = self._target.endpoint.printable, self._target.endpoint.identifier
         outcome = failure.outcome if failure else Outcome.OK
         figures = figures_of(
             outcome,
@@ -214,12 +229,12 @@ class Client:
         first_event = reply.first_event_at if figures.ttft is not None else None
         detail = Detail(
             backend=self._server.backend,
-            model=call.request.model or self._server.model,
+            model=call.request.model or identifier(self._server.model),
             operation=self.dialect.operation,
             request=call.request,
             chunk_gaps=figures.chunk_gaps,
             first_chunk_seconds=_since(timing.sent, first_event),
-            response_id=printable(reply.response_id or "") if trace else None,
+            response_id=identifier(reply.response_id or "") if trace else None,
             span_id=trace.span_id if trace else None,
             sent_after=_since(timing.started, timing.sent),
             output_after=_since(timing.started, next(iter(reply.output_times), None)),
@@ -251,7 +266,7 @@ class Client:
             group=target.group,
             model=call.request.model,
             stream=probe.stream,
-            finish_reason=printable(reply.finish_reason) if reply.finish_reason else None,
+            finish_reason=identifier(reply.finish_reason) if reply.finish_reason else None,
             status=failure.status if failure else None,
             error=printable(failure.message) if failure and failure.message else None,
             trace_id=trace.trace_id if trace else None,
