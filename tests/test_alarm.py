@@ -13,7 +13,9 @@ from pytest import approx
 from benchd.alarm.description import describe
 from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import replay
+from benchd.alarm.shift import find_step
 from benchd.alarm.status import signal_statuses
+from benchd.alarm.thresholds import Thresholds
 from benchd.config.probe import ProbeConfig
 from benchd.core.events import AlarmSettings
 from benchd.core.record import Outcome
@@ -86,6 +88,13 @@ def test_it_follows_a_lasting_improvement_but_not_a_brief_one():
     [alarm] = replay(history(4 * HOUR, 4, step(0.5, HOUR, 3 * HOUR)))
     assert (alarm.onset - START, alarm.ratio) == (approx(3 * HOUR, abs=60), approx(2, rel=0.1))
     assert replay(history(3 * HOUR, 4, step(0.5, HOUR, HOUR + 600))) == []
+
+
+def test_a_burst_does_not_tip_a_window_that_chance_has_raised():
+    thresholds = Thresholds({8: 0.3}, {1: 0.15})
+    for level, is_step in ((0.29, False), (0.5, True)):
+        excess = [level] * 3 + [2.0, 0.9] + [level] * 3
+        assert bool(find_step(excess, thresholds, True, 0, 1.0)) == is_step
 
 
 def test_a_new_workload_starts_anew():

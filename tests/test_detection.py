@@ -9,10 +9,12 @@ from benchd.backends import triton, triton_inputs
 from benchd.backends.dialect import Server
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig
+from benchd.config.target import TargetConfig
 from benchd.core.errors import UserError
 from benchd.core.request import Request
+from benchd.load.target import Target
 from tests.helpers import bench, one
-from tests.scripted import capture, page
+from tests.scripted import Answer, capture, page
 
 
 async def test_vllm(server):
@@ -139,3 +141,10 @@ def test_what_triton_would_ignore_or_refuse_is_caught(model, extra, message):
     with pytest.raises(UserError, match=message):
         server = Server("triton", model.name, triton_model=model)
         triton.dialect(server, ProbeConfig(extra=extra)).encode(Request("hi", 8))
+
+
+async def test_a_server_that_hangs_is_not_blamed_on_the_network(server):
+    server.pages["/v1/models"] = Answer(then="hang")
+    target = Target(TargetConfig(url=server.url))
+    await target.detect(0.05)
+    assert "the server hangs" in target.problem.message

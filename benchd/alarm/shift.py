@@ -4,8 +4,9 @@ A block's "excess" is how far its statistic is above the level. A "span" is the 
 
 Finding one. A shift has begun when the mean excess over the last window of any span is beyond that
 span's threshold. Each block is first clipped, so a spike has to fill most of the shortest window.
-The clip grows with the span, so spikes that keep coming back add up in a longer window. The onset
-is the most likely start of a step of the measured size, found with a cumulative sum (CUSUM).
+The clip grows with the span, so spikes that keep coming back add up in a longer window. A single
+burst does not count, since it would tip a window that chance has already raised. The onset is the
+most likely start of a step of the measured size, found with a cumulative sum (CUSUM).
 
 Ending one. A shift ends when a window's mean is under 1 / END_DIVISOR of its size, and so far under
 its size that noise cannot explain the drop. The noise is the shift's own, if that is larger than
@@ -33,6 +34,7 @@ from benchd.alarm.thresholds import (
 
 CLIP_FACTOR, CLIP_SIGMAS = 4 / 3, 2.5  # times the shortest window's threshold, or a block's sigma
 SPIKE_BLOCKS = 5  # the most that a spike of one minute can touch
+BURST_SIGMAS = 3.5  # above the median of its window
 ONSET_CLIP_FACTOR = 2  # in the search for the onset, a block counts as at most this times the step
 
 SIZE_MEMORY_BLOCKS = 240
@@ -143,7 +145,19 @@ def _is_sustained(window: list[float], limit: float, thresholds: Thresholds) -> 
         return False
     clip = CLIP_FACTOR * limit * math.sqrt(len(window) / SHORTEST_SPAN)
     clip = max(clip, CLIP_SIGMAS * thresholds.sigmas[1])
-    return sum([min(max(value, -clip), clip) for value in window]) > limit * len(window)
+    values = _without_burst(window, limit / 2, thresholds.sigmas[1])
+    return sum([min(max(value, -clip), clip) for value in values]) > limit * len(window)
+
+
+def _without_burst(window: list[float], neutral: float, sigma: float) -> list[float]:
+    """One short burst, and the block on either side, speak neither for a shift nor against one."""
+    median = statistics.median(window)
+    bar = max(median + BURST_SIGMAS * sigma, 2 * median)
+    peak = window.index(max(window))
+    around = range(max(peak - 1, 0), min(peak + 2, len(window)))
+    if window[peak] <= bar or sum(value > bar for value in window) > len(around):
+        return window
+    return [min(value, neutral) if n in around else value for n, value in enumerate(window)]
 
 
 def allan_variance(excess: Sequence[float]) -> RunningMean:

@@ -20,6 +20,7 @@ from benchd.config.keys import Seconds
 from benchd.config.probe import Cancel, Expect, ProbeConfig
 from benchd.core.record import Detail, Outcome, Record
 from benchd.core.request import Request, Trace
+from benchd.core.tasks import in_thread
 from benchd.load.figures import RecentFigures, figures_of
 from benchd.load.stalls import LATE_AFTER, StallMonitor
 from benchd.load.target import Target
@@ -30,6 +31,7 @@ from benchd.workload.tokenizer import Tokenizer
 
 NO_EXPECTATION = Expect()
 MOST_TIME_TO_CATCH_UP = 10 * LATE_AFTER  # seconds of extra time for a timeout inside a stall
+MOST_CHARS_ON_LOOP = 2000  # a tokenizer takes about a millisecond for these
 _LEAST_LENGTH_FIELDS = ("min_tokens", "min_length")  # these clash with asking for one token
 
 
@@ -165,7 +167,9 @@ class Client:
         if reply.texts is None:
             return
         request, expect, tokenizer = call.request, call.expect, call.tokenizer
-        if tokenizer:
+        if tokenizer and reply.input_tokens is None and len(request.text) > MOST_CHARS_ON_LOOP:
+            await in_thread(lambda: reply.count_with(tokenizer, request))
+        elif tokenizer:
             reply.count_with(tokenizer, request)
         text, ids = "".join(reply.texts), reply.token_ids or None
         if tokenizer and expect.token_ids and not ids:

@@ -194,6 +194,7 @@ class Target:
     async def detect(self, timeout: float | None = None) -> None:
         """Never raises. A server that is down keeps its description, and its requests fail."""
         timeout, version = timeout or self._tuning.quick_detection_timeout, self.secrets_version
+        started = self.clock.monotonic()
         try:
             try:
                 found = await self._identify_within(timeout)
@@ -210,9 +211,13 @@ class Target:
             if isinstance(failure, ModelMismatch):
                 self.server = None
         except TimeoutError:
+            hint = "check the URL's scheme, host and port, and any firewall between"
+            if isinstance(self._transport, HttpClient) and self._transport.connected_at > started:
+                hint = (
+                    "it accepts connections, so the server hangs or the port is another service's"
+                )
             message = (
-                f"no answer from {self.endpoint.address.authority} within {timeout:g} s; "
-                "check the URL's scheme, host and port, and any firewall between"
+                f"no answer from {self.endpoint.address.authority} within {timeout:g} s; {hint}"
             )
             self.problem = Failure(Outcome.UNREACHABLE, message)
         except OutOfResources as error:

@@ -74,6 +74,7 @@ class HttpClient:
         self, endpoint: Endpoint, reuse: bool = False, tuning: TransportTuning = DEFAULT_TRANSPORT
     ) -> None:
         self.endpoint = endpoint
+        self.connected_at = 0.0  # when a connection was last made, on the monotonic clock
         self._tuning = tuning
         self._dialer = Dialer(endpoint.address, tuning)
         self._reuse = reuse
@@ -122,6 +123,7 @@ class HttpClient:
 
     async def _connect(self) -> Connection:
         sock = await self._dialer.connect()
+        self.connected_at = monotonic()
         if self.endpoint.security is None:
             return Connection(sock, None)
         try:

@@ -34,7 +34,9 @@ class Tokenizer:
         self._tokenizer.no_padding()
 
     def encode(self, text: str, special: bool = False) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
+        # Unlike `encode`, this lets other threads run.
+        [encoded] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)
+        return list(encoded.ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode([each for each in ids if 0 <= each < 2**32]))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -130,3 +131,24 @@ def docker_engine():
             process.terminate()
             process.wait()
             subprocess.run(["umount", "-q", f"{folder}/run/netns/default"], check=False)
+
+
+def nginx(folder, port, locations):
+    """`locations` maps each path to the directives that apply to it."""
+    blocks = "".join(f"location {path} {{ {text} }}" for path, text in locations.items())
+    paths = "".join(
+        f"{kind}_temp_path {folder};"
+        for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (folder / "nginx.conf").write_text(
+        f"daemon off; master_process off; pid {folder}/nginx.pid; events {{}} "
+        f"http {{ access_log off; {paths} server {{ listen 127.0.0.1:{port}; {blocks} }} }}"
+    )
+    command = [
+        shutil.which("nginx") or "/usr/sbin/nginx",
+        "-e",
+        "stderr",
+        "-c",
+        folder / "nginx.conf",
+    ]
+    return running(command, folder / "nginx.log", lambda: get(f"http://127.0.0.1:{port}/"))

@@ -3,6 +3,7 @@
 import pytest
 import trustme
 
+from benchd.config.probe import Slo
 from benchd.config.target import Auth, TlsConfig
 from tests.e2e import parts
 from tests.helpers import bench, cli, eventually, free_port, one, scraped, started
@@ -115,3 +116,18 @@ async def test_llamacpps_own_figures_and_its_restart(tmp_path):
                 await reads("benchd_server_waiting_requests", 2)
                 await reads("benchd_target_events_total", restarts, event="restart")
             await reads("benchd_server_running_requests", None)
+
+
+async def test_a_default_nginx_buffers_the_stream(tmp_path):
+    port, front = free_port(), free_port()
+    relay = f"proxy_pass http://127.0.0.1:{port}/;"
+    locations = {"/on/": relay, "/off/": f"{relay} proxy_buffering off;"}
+    async with started("simulate", f"--listen={port}"), parts.nginx(tmp_path, front, locations):
+        await eventually(parts.answers(f"http://127.0.0.1:{port}/v1/models"))
+        for tokens in (16, 32, 128):
+            url, settings = f"http://127.0.0.1:{front}", {"output_tokens": tokens}
+            held, _ = await bench(f"{url}/on", 5, slo=Slo(tpot=10.0), **settings)
+            # A stall of this test can make one burst look like its own.
+            assert held.buffered_requests >= 4 and held.good_fraction <= 0.2
+            passed, _ = await bench(f"{url}/off", 5, slo=Slo(tpot=10.0), **settings)
+            assert (passed.buffered_requests, passed.good_fraction) == (0, 1)
