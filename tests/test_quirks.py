@@ -1,7 +1,13 @@
-"""SGLang, Ollama, trtllm-serve and LiteLLM, as their sources say that they answer."""
+"""Servers and engines that cannot run in the tests, as their sources say that they behave."""
+
+import json
 
 import pytest
 
+from benchd.backends.triton_inputs import inputs_for
+from benchd.backends.triton_model import ModelConfig, Tensor
+from benchd.config.probe import ProbeConfig
+from benchd.core.request import Request
 from tests.helpers import cli, one
 from tests.scripted import Answer, chat, page, sse, usage
 
@@ -42,3 +48,13 @@ async def test_tags_and_wildcards_in_names(server, listed, asked):
 async def test_trtllm_serves_metrics_page_in_json_is_no_failure(server):
     server.pages["/metrics"] = page([{"iter": 1, "numActiveRequests": 0}])
     assert (await cli("check", "--target", server.url))[0] == 0
+
+
+@pytest.mark.parametrize("field", ["structured_outputs", "guided_decoding"])
+@pytest.mark.parametrize("given", [{"choice": ["a"]}, '{"choice": ["a"]}'])
+def test_tritons_vllm_backend_gets_a_constraint_as_a_string_of_json(field, given):
+    tensors = (Tensor(name, "TYPE_STRING", (1,)) for name in ("text_input", "sampling_parameters"))
+    probe = ProbeConfig(extra={field: given})
+    inputs = inputs_for(ModelConfig(input=tuple(tensors)), Request("a", 1), probe)
+    [sampling] = inputs["sampling_parameters"].elements
+    assert json.loads(json.loads(sampling)[field]) == {"choice": ["a"]}

@@ -143,3 +143,106 @@ def test_restarts_and_replicas():
     assert seen(*({"output_tokens": n} for n in (5, 5, 9, 2, 3))) == ([0, 0, 0, 1, 0], False)
     assert seen(*({"started_at": t} for t in (100, 100.5, 900))) == ([0, 0, 1], False)
     assert seen(*({"output_tokens": n} for n in (900, 5) * 3))[1]
+
+
+@pytest.mark.parametrize("reporting", [(0,), (0, 1)], ids=["leaders", "all schedulers"])
+def test_sglangs_data_parallel_ranks_add_up_and_their_copies_do_not(reporting):
+    text = ""
+    for dp_rank, waiting in enumerate([0] + [20] * 7):
+        for tp_rank in (2 * dp_rank + n for n in reporting):
+            ranks = f'dp_rank="{dp_rank}",tp_rank="{tp_rank}",moe_ep_rank="{tp_rank}",pp_rank="0"'
+            figures = {
+                "num_running_reqs": 10,
+                "num_queue_reqs": waiting,
+                "token_usage": dp_rank / 10,
+            }
+            text += "".join(
+                f'sglang:{k}{{model_name="m",{ranks}}} {v}\n' for k, v in figures.items()
+            )
+    assert state(text) == {"running": 80, "waiting": 140, "kv_cache_usage": approx(0.35)}
+
+
+@pytest.mark.parametrize(
+    ("prefix", "kv_cache"), [("", "gpu_cache_usage_perc"), ("trtllm_", "kv_cache_utilization")]
+)
+def test_nim_and_trtllm_serve(prefix, kv_cache):
+    series = {
+        "num_requests_running": ("running", 3),
+        "num_requests_waiting": ("waiting", 2),
+        kv_cache: ("kv_cache_usage", 0.5),
+        "prompt_tokens_total": ("input_tokens", 900),
+        "generation_tokens_total": ("output_tokens", 70),
+        "time_to_first_token_seconds_sum": ("ttft_seconds", 1.5),
+        "time_to_first_token_seconds_count": ("first_tokens", 9),
+        "request_success_total": ("requests", 8),
+    }
+    text = "".join(f'{prefix}{name}{{model_name="m"}} {v}\n' for name, (_, v) in series.items())
+    expected = dict(series.values())
+    if prefix:
+        text += 'trtllm_prompt_cached_tokens_total{model_name="m"} 300\n'
+        expected |= {"prefix_cache_hits": 300, "prefix_cache_queries": 900}
+    assert state(text) == expected
+
+
+def test_dynamo_counts_a_waiting_request_once_and_keeps_models_apart():
+    text = """
+dynamo_frontend_inflight_requests{model="org/m"} 10
+dynamo_frontend_queued_requests{model="org/m"} 4
+dynamo_frontend_requests_total{model="org/m",status="success"} 7
+dynamo_frontend_requests_total{model="org/m",status="error"} 2
+dynamo_frontend_input_sequence_tokens_sum{model="org/m"} 900
+dynamo_frontend_output_tokens_total{model="org/m"} 75
+dynamo_frontend_output_sequence_tokens_sum{model="org/m"} 70
+"""
+    assert state(text, model="Org/M") == {
+        "running": 6,
+        "waiting": 4,
+        "requests": 7,
+        "input_tokens": 900,
+        "output_tokens": 75,
+    }
+    assert state(text, model="other") is None
+
+
+def test_ollama():
+    text = """
+ollama_requests_running 1
+ollama_requests_waiting 5
+ollama_time_to_first_token_seconds_sum 2.5
+ollama_time_to_first_token_seconds_count 4
+"""
+    assert state(text) == {"running": 1, "waiting": 5, "ttft_seconds": 2.5, "first_tokens": 4}
+
+
+def test_dcgm_exporters_old_and_new_names_give_the_same_reading():
+    def figures(**fields):
+        text = "".join(f'DCGM_FI_DEV_{k}{{UUID="GPU-a"}} {v}\n' for k, v in fields.items())
+        [reading] = gpu_metrics.readings_of(parsed(text))
+        return reading.figures
+
+    old = figures(
+        TOTAL_ENERGY_CONSUMPTION=5_000_000,
+        POWER_USAGE=250,
+        ENFORCED_POWER_LIMIT=300,
+        GPU_UTIL=75,
+        FB_USED=1024,
+        FB_FREE=3072,
+        GPU_TEMP=60,
+        SM_CLOCK=1410,
+        MEM_CLOCK=1215,
+    )
+    new = figures(
+        GPU_ENERGY_JOULES_TOTAL=5000,
+        BOARD_POWER_WATTS=250,
+        BOARD_POWER_LIMIT_ENFORCED_WATTS=300,
+        BOARD_POWER_LIMIT_REQUESTED_WATTS=400,
+        GPU_UTIL_RATIO=0.75,
+        FB_USED_BYTES=1 << 30,
+        FB_FREE_BYTES=2 << 30,  # the driver reserves the rest
+        FB_CAPACITY_BYTES=4 << 30,
+        GPU_TEMP_CELSIUS=60,
+        SM_CLOCK_HERTZ=1.41e9,
+        MEMORY_CLOCK_HERTZ=1.215e9,
+    )
+    assert new == approx(old) and new["counter_joules"] == 5000 and len(new) == 9
+    assert figures(GPU_UTIL_RATIO=1.3) == {"utilization_ratio": 1}

@@ -90,9 +90,10 @@ async def _listed_server(
     base_models = [entry.id for entry in listed if not entry.parent]  # not LoRA adapters
     model = _choose_model(model, names, base_models or names)
     configured = backend
-    backend = backend or _BACKEND_BY_OWNER.get(str(listed[0].owned_by), "openai")
+    owner = listed[0].owned_by if isinstance(listed[0].owned_by, str) else ""
+    backend = backend or _BACKEND_BY_OWNER.get(owner, "openai")
     # TGI lists each model as its own owner, and identifies itself only at /info.
-    may_be_tgi = not configured and backend == "openai" and listed[0].owned_by == listed[0].id
+    may_be_tgi = not configured and backend == "openai" and owner == listed[0].id
     about: dict[str, Any] = {}
     path, key = _VERSION_PAGES.get("tgi" if may_be_tgi else backend, ("", ""))
     with contextlib.suppress(Failure, TimeoutError):
@@ -102,7 +103,7 @@ async def _listed_server(
         backend = "tgi"
     context = next((entry.context_tokens for entry in listed if entry.id == model), None)
     version = str(about.get(key, ""))
-    return Server(backend, model, version, listed=tuple(names), context_tokens=context)
+    return Server(backend, model, version, listed=tuple(names), context_tokens=context, owner=owner)
 
 
 def is_listed(name: str, listed: Iterable[str]) -> bool:

@@ -24,6 +24,7 @@ class Server(Struct, frozen=True):
     triton_model: ModelConfig | None = None
     listed: tuple[str, ...] = ()  # every model name that the server lists, if it has a list
     context_tokens: int | None = None  # the longest prompt and output together, if it says
+    owner: str = ""  # the model's `owned_by`, which tells OpenAI-compatible servers apart
 
 
 class Dialect(Struct, frozen=True):

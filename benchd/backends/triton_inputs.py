@@ -33,6 +33,8 @@ _INPUT_ALIASES = {
     "length_penalty": ("len_penalty",),
     "n": ("num_return_sequences",),
 }
+# The vLLM backend parses each of these sampling parameters from a string of JSON.
+_NESTED_JSON_FIELDS = ("structured_outputs", "guided_decoding")
 _ASKED_OUTPUTS = ("num_input_tokens", "num_output_tokens", "finish_reason")
 _NUMPY_TYPES = {
     "BOOL": "?",
@@ -61,8 +63,14 @@ def inputs_for(model: ModelConfig, request: Request, probe: ProbeConfig) -> dict
         **{f"return_{output}": True for output in _ASKED_OUTPUTS},
     }
     if model.kind == "vllm":
-        sampling = {"max_tokens": request.output_tokens, "ignore_eos": request.force_length}
+        sampling: dict[str, Any] = {
+            "max_tokens": request.output_tokens,
+            "ignore_eos": request.force_length,
+        }
         sampling |= {field: value for field, value in extra.items() if field not in declared}
+        for field in _NESTED_JSON_FIELDS:
+            if isinstance(sampling.get(field), dict):
+                sampling[field] = msgspec.json.encode(sampling[field]).decode()
         defaults["sampling_parameters"] = msgspec.json.encode(
             {k: v for k, v in sampling.items() if v is not None}
         ).decode()

@@ -93,6 +93,8 @@ def _describe_sample(sample: Sample) -> str:
     source = "energy" if sample.source == "energy" else "server metrics"
     if sample.error:
         return f"{source}: cannot be read from {sample.error}"
+    if sample.unavailable:
+        return f"{source}: none found at {sample.unavailable}"
     if sample.server:
         figures = msgspec.to_builtins(sample.server).keys() - {"started_at", "first_tokens"}
         return f"{source}: {', '.join(sorted(figures))}"

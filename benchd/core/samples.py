@@ -68,6 +68,8 @@ class Sample(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="k
     server: ServerState | None = None
     gpus: tuple[GpuState, ...] = ()
     error: str | None = None
+    # Why a server that could have metrics has none. It is said once, and is not an error.
+    unavailable: str | None = None
 
 
 def counter_increase(before: float, now: float) -> float:

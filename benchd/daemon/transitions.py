@@ -109,6 +109,9 @@ class TransitionLogger:
     def _of_sample(self, sample: Sample, now: float) -> Iterator[tuple[int, str]]:
         what = "GPU energy" if sample.source == "energy" else "the server's metrics"
         for target in sample.targets:
+            if sample.unavailable:
+                yield WARNING, f"{target}: found no server metrics at {sample.unavailable}"
+                continue
             health = self._sources[target, sample.source]
             first = health.state is None
             if health.changes_to("failing" if sample.error else "ok", now):

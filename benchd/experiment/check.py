@@ -116,9 +116,9 @@ async def _check_target(target: Target, stalls: StallMonitor, deep: bool) -> Tar
         if server is None or described is None:
             error = target.problem and target.endpoint.printable(target.problem.message)
             return TargetCheck(name=name, passed=False, error=error or None)
-        scraped: list[Entry] = []
-        await Scraper([target], scraped.append).poll()
         probes = [await _check_probe(target, probe, stalls) for probe in target.config.probes]
+        scraped: list[Entry] = []  # only now: some servers have no series before a request
+        await Scraper([target], scraped.append, report_no_metrics_after=0).poll()
         findings = await check_conformance(target, server, stalls) if deep else []
     finally:
         await target.close()

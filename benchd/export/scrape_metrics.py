@@ -120,6 +120,8 @@ class ScrapeMetrics:
         self._sources: dict[tuple[str, str], _SourceHealth] = {}
 
     def add(self, sample: Sample) -> None:
+        if sample.unavailable:  # such a source is neither up nor failing
+            return
         for target in sample.targets:
             self._add_health(target, sample)
             if sample.server:

@@ -30,13 +30,26 @@ class GpuReading(NamedTuple):
 
 # A series, the figure that it holds, and the factor to that figure's unit. A later row wins.
 _SERIES = {
+    # The names since dcgm-exporter 4.9. They come first because they round energy to whole joules.
+    "DCGM_FI_DEV_GPU_ENERGY_JOULES_TOTAL": ("counter_joules", 1),
+    "DCGM_FI_DEV_BOARD_POWER_WATTS": ("power_watts", 1),
+    "DCGM_FI_DEV_GPU_UTIL_RATIO": ("utilization_ratio", 1),
+    "DCGM_FI_DEV_FB_USED_BYTES": ("memory_used_bytes", 1),
+    "DCGM_FI_DEV_FB_FREE_BYTES": ("memory_free_bytes", 1),
+    "DCGM_FI_DEV_FB_CAPACITY_BYTES": ("memory_total_bytes", 1),
+    "DCGM_FI_DEV_GPU_TEMP_CELSIUS": ("temperature_celsius", 1),
+    "DCGM_FI_DEV_SM_CLOCK_HERTZ": ("sm_clock_hertz", 1),
+    "DCGM_FI_DEV_MEMORY_CLOCK_HERTZ": ("memory_clock_hertz", 1),
     "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION": ("counter_joules", 1e-3),
     "DCGM_FI_DEV_POWER_USAGE": ("power_watts", 1),
     "DCGM_FI_DEV_POWER_MGMT_LIMIT": ("power_limit_watts", 1),
+    "DCGM_FI_DEV_BOARD_POWER_LIMIT_REQUESTED_WATTS": ("power_limit_watts", 1),
     "DCGM_FI_DEV_ENFORCED_POWER_LIMIT": ("power_limit_watts", 1),
+    "DCGM_FI_DEV_BOARD_POWER_LIMIT_ENFORCED_WATTS": ("power_limit_watts", 1),
     "DCGM_FI_DEV_GPU_UTIL": ("utilization_ratio", 0.01),
     "DCGM_FI_DEV_FB_USED": ("memory_used_bytes", MIB),
     "DCGM_FI_DEV_FB_FREE": ("memory_free_bytes", MIB),
+    "DCGM_FI_DEV_FB_TOTAL": ("memory_total_bytes", MIB),
     "DCGM_FI_DEV_GPU_TEMP": ("temperature_celsius", 1),
     "DCGM_FI_DEV_SM_CLOCK": ("sm_clock_hertz", MHZ),
     "DCGM_FI_DEV_MEM_CLOCK": ("memory_clock_hertz", MHZ),
@@ -67,10 +80,14 @@ def readings_of(series: ScrapedSeries) -> list[GpuReading]:
             is_split = figure.endswith("_bytes") and None not in values
             figures[uuid][figure] = sum(values.values()) if is_split else max(values.values())
     for gpu_figures in figures.values():
-        if (
-            free := gpu_figures.pop("memory_free_bytes", None)
-        ) is not None and "memory_used_bytes" in gpu_figures:
-            gpu_figures["memory_total_bytes"] = gpu_figures["memory_used_bytes"] + free
+        free, used = (
+            gpu_figures.pop("memory_free_bytes", None),
+            gpu_figures.get("memory_used_bytes"),
+        )
+        if free is not None and used is not None:
+            gpu_figures.setdefault("memory_total_bytes", used + free)
+        if gpu_figures.get("utilization_ratio", 0) > 1:  # a pod's is the sum over its processes
+            gpu_figures["utilization_ratio"] = 1.0
     return [GpuReading(uuid, indices[uuid], gpu_figures) for uuid, gpu_figures in figures.items()]
 
 

@@ -3,9 +3,9 @@
 Each round of POLL_EVERY seconds groups the targets by source, so a source that several targets
 share is read once. A source that has not answered the last poll is not polled again.
 
-A server need not have a metrics page. If none was configured and the default URL has never given
-known metrics, that is not an error, and the URL is tried again after RETRY_DEFAULT_PAGE_AFTER
-seconds.
+A server need not have a metrics page. If none was configured and no usual one has ever given known
+metrics, that is not an error. For a kind of server that can have metrics, one sample says so, after
+the search has gone on for long enough that the server has had a request.
 """
 
 import asyncio
@@ -21,13 +21,15 @@ from benchd.core.samples import Sample, ServerState
 from benchd.scrape import sources
 from benchd.scrape.endpoints import ScrapeEndpoints, scrape_endpoints
 from benchd.scrape.gpus import GpuSelection, GpuTracker, GpuUse
+from benchd.scrape.page_search import PageSearch
 from benchd.scrape.server_metrics import RestartDetector, server_state
+from benchd.scrape.server_pages import pages_of
 from benchd.scrape.sources import PollResult, Source
 from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure
 
 POLL_EVERY = 1.0
-RETRY_DEFAULT_PAGE_AFTER = 60.0
+REPORT_NO_METRICS_AFTER = 60.0
 
 
 class ScrapedTarget(Protocol):
@@ -55,7 +57,8 @@ class _TargetScrape:
         self.restarts = RestartDetector()
         self._last_state: ServerState | None = None
         self._busy_at = 0.0
-        self._retry_at = 0.0
+        self.search = PageSearch()
+        self._reported_no_metrics = False
 
     @property
     def idle_watts(self) -> float | None:
@@ -66,7 +69,7 @@ class _TargetScrape:
     @property
     def expects_metrics(self) -> bool:
         """Whether its metrics page was configured or has worked, so that a failure is an error."""
-        return bool(self._last_state or self.target.config.metrics)
+        return self.search.found or self.endpoints.metrics_configured
 
     @property
     def active_at(self) -> float:
@@ -77,19 +80,26 @@ class _TargetScrape:
         self.endpoints = endpoints
 
     def note_state(self, state: ServerState, now: float) -> None:
+        self.search.note_success()
         last, self._last_state = self._last_state, state
         if state.running or (last and last.output_tokens != state.output_tokens):
             self._busy_at = now
 
-    def note_no_metrics(self, now: float) -> None:
-        if not self.expects_metrics:
-            self._retry_at = now + RETRY_DEFAULT_PAGE_AFTER
+    def note_no_metrics(self, problem: str, now: float, report_after: float) -> str | None:
+        """Returns what to tell the user, at most once."""
+        server = self.target.server
+        assert server is not None
+        first = self.search.note_failure(problem, len(self.endpoints.metrics_pages(server)), now)
+        advice = pages_of(server).advice
+        is_due = self.search.seconds_searched(now) >= report_after and not self._reported_no_metrics
+        if not (first and advice and is_due):
+            return None
+        self._reported_no_metrics = True
+        return f"{first}. If they are off, {advice}. If they are elsewhere, set metrics (--metrics)"
 
     def metrics_page(self, now: float) -> Endpoint | None:
-        server, endpoints = self.target.server, self.endpoints
-        if server is None or now < self._retry_at:
-            return None
-        return endpoints.triton_metrics if server.backend == "triton" else endpoints.metrics
+        server = self.target.server
+        return self.search.page(self.endpoints.metrics_pages(server), now) if server else None
 
 
 class _Job:
@@ -111,7 +121,9 @@ class Scraper:
         clock: Clock = SYSTEM_CLOCK,
         poll_every: float = POLL_EVERY,
         open_source: Callable[[Endpoint | None], Source] = sources.open_source,
+        report_no_metrics_after: float = REPORT_NO_METRICS_AFTER,
     ) -> None:
+        self._report_no_metrics_after = report_no_metrics_after
         self._clock, self._poll_every, self._open_source = clock, poll_every, open_source
         self._scrapes = {
             each.config.name: _TargetScrape(each, scrape_endpoints(each.config, each.endpoint))
@@ -151,7 +163,17 @@ class Scraper:
     async def poll(self) -> None:
         """Reads every source afresh, and returns when all have answered or failed."""
         await asyncio.gather(*self._polling.values(), return_exceptions=True)
-        await asyncio.gather(*(self._start(key, job) for key, job in self._jobs().items()))
+        scrapes = self._active(self._scrapes.values())
+        for scrape in scrapes:
+            scrape.search.stop_waiting()
+        jobs = self._jobs()
+        while jobs:
+            await asyncio.gather(*(self._start(key, job) for key, job in jobs.items()))
+            jobs = {
+                key: job
+                for key, job in self._jobs().items()
+                if any(scrape.search.amid_pass for scrape in job.for_server)
+            }
 
     def _release_unused(self, jobs: dict[object, _Job]) -> None:
         for key in self._sources.keys() - jobs.keys():
@@ -204,7 +226,9 @@ class Scraper:
             polled, problem = PollResult([]), failure
         by_model = defaultdict(list)
         for scrape in self._active(job.for_server):
-            if scrape.target.server:
+            # The search for its page may have moved on since the job was made.
+            page = scrape.metrics_page(self._clock.monotonic())
+            if scrape.target.server and page and job.page and page.address == job.page.address:
                 by_model[scrape.target.server.model].append(scrape)
         for scrapes in by_model.values():
             self._read_server(source, scrapes, polled, problem)
@@ -229,8 +253,10 @@ class Scraper:
         for scrape in scrapes:
             if state:
                 problem = self._track_server(scrape, state, now) or problem
-            else:
-                scrape.note_no_metrics(now)
+            elif not scrape.expects_metrics:
+                self._go_on_searching(scrape, source.printable(f"{source.name}: {problem}"), now)
+            elif failure and failure.status == 404:
+                scrape.search.note_page_gone()
         if names := tuple(scrape.name for scrape in scrapes if scrape.expects_metrics):
             error = problem and source.printable(f"{source.name}: {problem}")
             state = None if error else state
@@ -243,6 +269,11 @@ class Scraper:
                     error=error,
                 )
             )
+
+    def _go_on_searching(self, scrape: _TargetScrape, problem: str, now: float) -> None:
+        if reason := scrape.note_no_metrics(problem, now, self._report_no_metrics_after):
+            time, names = self._clock.wall(), (scrape.name,)
+            self._emit(Sample(time=time, source="server", targets=names, unavailable=reason))
 
     def _track_server(self, scrape: _TargetScrape, state: ServerState, now: float) -> str | None:
         """Notes the state and emits a restart. Returns a problem if the state is unusable."""

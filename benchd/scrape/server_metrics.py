@@ -1,7 +1,7 @@
 """Maps the metrics of each kind of server to `ServerState`, and detects restarts. No I/O."""
 
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from benchd.backends.dialect import Server
@@ -9,6 +9,7 @@ from benchd.core.samples import ServerState
 from benchd.scrape.page import ScrapedSeries, ScrapedValue
 
 # For each figure, the series that may hold it, the best first: `name` or `name label=value`.
+# The names without a prefix are NIM's.
 _SOURCES = {
     "running": (
         "vllm:num_requests_running",
@@ -17,6 +18,9 @@ _SOURCES = {
         "tgi_batch_current_size",
         "nv_trt_llm_request_metrics request_type=scheduled",
         "nv_trt_llm_request_metrics request_type=active",
+        "trtllm_num_requests_running",
+        "ollama_requests_running",
+        "num_requests_running",
     ),
     "waiting": (
         "vllm:num_requests_waiting",
@@ -24,6 +28,11 @@ _SOURCES = {
         "llamacpp:requests_deferred",
         "tgi_queue_size",
         "nv_trt_llm_request_metrics request_type=waiting",
+        "trtllm_num_requests_waiting",
+        "dynamo_frontend_queued_requests",
+        "dynamo_frontend_stage_requests",
+        "ollama_requests_waiting",
+        "num_requests_waiting",
         "nv_inference_pending_request_count",  # misses the engine's own queue
     ),
     "kv_cache_usage": (
@@ -32,16 +41,20 @@ _SOURCES = {
         "sglang:token_usage",
         "llamacpp:kv_cache_usage_ratio",
         "nv_trt_llm_kv_cache_block_metrics kv_cache_block_type=fraction",
+        "trtllm_kv_cache_utilization",
+        "gpu_cache_usage_perc",
     ),
     "prefix_cache_hits": (
         "vllm:prefix_cache_hits_total",
         "vllm:gpu_prefix_cache_hits_total",
         "sglang:cached_tokens_total",
+        "trtllm_prompt_cached_tokens_total",
     ),
     "prefix_cache_queries": (
         "vllm:prefix_cache_queries_total",
         "vllm:gpu_prefix_cache_queries_total",
         "sglang:prompt_tokens_total",
+        "trtllm_prompt_tokens_total",
     ),
     "prefix_cache_hit_ratio": ("vllm:gpu_prefix_cache_hit_rate", "sglang:cache_hit_rate"),
     "preemptions": ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total"),
@@ -51,6 +64,9 @@ _SOURCES = {
         "llamacpp:prompt_tokens_total",
         "tgi_request_input_length_sum",
         "nv_llm_input_token_len_sum",
+        "trtllm_prompt_tokens_total",
+        "dynamo_frontend_input_sequence_tokens_sum",
+        "prompt_tokens_total",
     ),
     "output_tokens": (
         "vllm:generation_tokens_total",
@@ -58,22 +74,39 @@ _SOURCES = {
         "llamacpp:tokens_predicted_total",
         "tgi_request_generated_tokens_sum",
         "nv_llm_output_token_len_sum",
+        "trtllm_generation_tokens_total",
+        "dynamo_frontend_output_tokens_total",
+        "dynamo_frontend_output_sequence_tokens_sum",
+        "generation_tokens_total",
     ),
     "ttft_seconds": (
         "vllm:time_to_first_token_seconds_sum",
         "sglang:time_to_first_token_seconds_sum",
         "nv_inference_first_response_histogram_ms_sum",
+        "trtllm_time_to_first_token_seconds_sum",
+        "dynamo_frontend_time_to_first_token_seconds_sum",
+        "ollama_time_to_first_token_seconds_sum",
+        "time_to_first_token_seconds_sum",
     ),
     "first_tokens": (
         "vllm:time_to_first_token_seconds_count",
         "sglang:time_to_first_token_seconds_count",
         "nv_inference_first_response_histogram_ms_count",
+        "trtllm_time_to_first_token_seconds_count",
+        "dynamo_frontend_time_to_first_token_seconds_count",
+        "ollama_time_to_first_token_seconds_count",
+        "time_to_first_token_seconds_count",
     ),
     "requests": (
         "nv_inference_request_success",
         "tgi_request_success",
         "vllm:request_success_total",
         "sglang:num_requests_total",
+        "trtllm_request_success_total",
+        "dynamo_frontend_requests_total status=success",
+        "ollama_requests_total",
+        "request_success_total",
+        "request_finish_total",
     ),
     "prefill_seconds": ("llamacpp:prompt_seconds_total",),
     "started_at": ("process_start_time_seconds",),
@@ -81,6 +114,9 @@ _SOURCES = {
 _AVERAGED = ("kv_cache_usage", "prefix_cache_hit_ratio", "started_at")
 _KV_BLOCKS = "nv_trt_llm_kv_cache_block_metrics kv_cache_block_type="
 _ENGINE_SERIES = ("nv_trt_llm_", "nv_llm_")
+_DYNAMO_IN_FLIGHT = ("dynamo_frontend_active_requests", "dynamo_frontend_inflight_requests")
+# SGLang's ranks that work on the same requests, and so repeat each other. `dp_rank` is not one.
+_REPEATING_RANKS = {"tp_rank", "pp_rank", "moe_ep_rank"}
 
 
 def _spellings(name: str) -> set[str]:
@@ -88,7 +124,12 @@ def _spellings(name: str) -> set[str]:
 
 
 NAMES = sorted(
-    {name for sources in _SOURCES.values() for s in sources for name in _spellings(s.split()[0])}
+    {
+        name
+        for sources in (*_SOURCES.values(), _DYNAMO_IN_FLIGHT)
+        for source in sources
+        for name in _spellings(source.split()[0])
+    }
 )
 
 
@@ -102,6 +143,9 @@ def server_state(page: ScrapedSeries, server: Server) -> ServerState | None:
     used, total = (_select(page, server, _KV_BLOCKS + kind) for kind in ("used", "max"))
     if used and sum(total) >= 1:
         figures.setdefault("kv_cache_usage", sum(used) / sum(total))
+    in_flight = next(_values(page, server, "in_flight", _DYNAMO_IN_FLIGHT), None)
+    if in_flight is not None:  # it includes the requests that wait
+        figures.setdefault("running", max(0.0, in_flight - figures.get("waiting", 0.0)))
     return ServerState(**figures) if figures.keys() - {"started_at"} else None
 
 
@@ -121,16 +165,22 @@ def _select(page: ScrapedSeries, server: Server, source: str) -> list[float]:
     series = [
         s for s in _of_model(name, series, server) if not label or s.labels.get(label) == text
     ]
-    # SGLang shows a total beside its parts by priority, and may show each rank's copy.
+    # SGLang shows a total beside its parts by priority.
     totals = [s for s in series if not s.labels.get("priority")] or series
-    ranks = "tp_rank", "pp_rank"
-    return [s.value for s in totals if all(s.labels.get(rank, "0") == "0" for rank in ranks)]
+    copies = defaultdict(list)
+    for labels, value in totals:
+        others = frozenset(pair for pair in labels.items() if pair[0] not in _REPEATING_RANKS)
+        copies[others].append(value)
+    return [max(values) for values in copies.values()]
 
 
 def _of_model(name: str, series: list[ScrapedValue], server: Server) -> list[ScrapedValue]:
     def model(one: ScrapedValue) -> str | None:
         return one.labels.get("model_name") or one.labels.get("model")
 
+    if name.startswith("dynamo_"):
+        # A frontend's other series are other models'. Some versions write names in lower case.
+        return [one for one in series if model(one) in (server.model, server.model.lower(), None)]
     if matching := [one for one in series if model(one) in (server.model, None)]:
         return matching
     # An ensemble's engine has another name, and so has the base model of an adapter.

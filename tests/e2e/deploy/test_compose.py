@@ -86,7 +86,7 @@ def test_the_parts_that_cannot_run_here_name_each_other():
     dcgm = found["dcgm-exporter"]
     lines = mounted(dcgm, dcgm["environment"]["DCGM_EXPORTER_COLLECTORS"]).read_text().splitlines()
     asked = {line.split(",")[0] for line in lines if not line.startswith("#")}
-    known = {name: figure for name, figure in _SERIES.items() if name.startswith("DCGM")}
+    known = {name: figure for name, (figure, _) in _SERIES.items() if name.startswith("DCGM")}
     assert {known[name] for name in asked} == set(known.values())
 
 
