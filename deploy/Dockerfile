@@ -17,4 +17,4 @@ ENV PATH=/opt/benchd/bin:$PATH XDG_STATE_HOME=/var/lib
 USER 10001:10001
 EXPOSE 9788
 ENTRYPOINT ["benchd"]
-CMD ["run", "/etc/benchd/benchd.yaml", "--listen=0.0.0.0:9788"]
+CMD ["run", "/etc/benchd/benchd.yaml", "--listen=:9788"]

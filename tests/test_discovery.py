@@ -1,5 +1,6 @@
 import asyncio
 import json
+from urllib.parse import quote
 
 import pytest
 
@@ -12,8 +13,9 @@ from benchd.daemon.state import StateDirectory
 from benchd.discovery import kubernetes
 from benchd.discovery.group import Group
 from tests.daemons import QUICK, probed
-from tests.helpers import cli, eventually
-from tests.scripted import ScriptedServer, page
+from tests.helpers import cli, eventually, read_lines
+from tests.scripted import Answer, ScriptedServer, page
+from tests.test_energy import dcgm
 
 BRISK = {"refresh": "20ms", "probes": [{"interval": "20ms"}]}
 
@@ -59,6 +61,23 @@ def test_a_pods_port(asked, number):
     found, problem = listed(pod("a", ports=ports), port=asked)
     assert [each.address for each in found] == ([f"127.0.0.1:{number}"] if number else [])
     assert bool(problem) is not bool(number)
+
+
+@pytest.mark.parametrize(
+    ("asked", "own", "number"),
+    [("http", [], 80), (None, [8000], 80), ("setup", [8000], None), ("admin", [], 15000)],
+)
+def test_a_named_port_may_be_on_a_sidecar_but_not_on_an_init_container(asked, own, number):
+    def ports(**named):
+        return [{"name": name, "containerPort": port} for name, port in named.items()]
+
+    sidecar = {"restartPolicy": "Always", "ports": ports(admin=15000, http=80)}
+    spec = {
+        "initContainers": [{"ports": ports(setup=1, http=2)}, sidecar],
+        "containers": [{"ports": [{"containerPort": port} for port in own]}],
+    }
+    found, _ = listed(pod("a") | {"spec": spec}, port=asked)
+    assert [each.address for each in found] == ([f"127.0.0.1:{number}"] if number else [])
 
 
 def test_a_page_that_is_no_list_does_not_empty_the_group():
@@ -128,6 +147,8 @@ async def test_too_many_targets_are_refused_whole(tmp_path):
         ("file_sd: t.json, metrics: 'http://{pod}:1'", "can hold only"),
         ("file_sd: t.json, energy: 'http://{node}:9400'", "has no {node}"),
         ("file_sd: t.json, labels: {group: x}", "reserved 'group'"),
+        ("file_sd: t.json, energy: dcgm-exporter", "only with kubernetes"),
+        ("kubernetes: {selector: a, dcgm_exporter: gpus}", "without energy: dcgm-exporter"),
         ("kubernetes: {selector: ''}", "selector must name a label"),
         ("kubernetes: {selector: a, namespace: '*'}", "one namespace"),
         ("kubernetes: {selector: a, api: 'https://k'}", "namespace is needed"),
@@ -289,3 +310,40 @@ async def test_a_list_that_is_put_back_after_one_that_could_not_start_is_applied
         write_targets(file, first)
         token.write_text("secret")
         await live.sees("ok", target=f"g/{first}")
+
+
+async def test_a_pods_probes_go_on_whatever_becomes_of_its_nodes_exporter(daemon, server):
+    async with ScriptedServer() as api, ScriptedServer() as first, ScriptedServer() as second:
+
+        def publish(namespace, selector, *pods, status=200):
+            query = f"labelSelector={quote(selector)}&resourceVersion=0"
+            api.pages[f"/api/v1/namespaces/{namespace}/pods?{query}"] = page(
+                {"items": pods}, status
+            )
+
+        def publish_exporter(exporter, watts):
+            own = dcgm(1, more=',namespace="ns",pod="a"', POWER_USAGE=watts)
+            exporter.pages["/metrics"] = Answer((own + dcgm(1, "GPU-b", 1, POWER_USAGE=7)).encode())
+            ports = [{"name": "metrics", "containerPort": exporter.port}]
+            publish(*operators, pod("exporter", ports=ports, ready=False))
+
+        operators = "gpu-operator", "app=nvidia-dcgm-exporter"
+        publish("ns", "app=llm", pod("a", server.port, namespace="ns"))
+        publish("gpu-operator", "app.kubernetes.io/name=dcgm-exporter")
+        publish(*operators)
+        source = {"selector": "app=llm", "namespace": "ns", "api": api.url}
+        group = {"group": "g", "kubernetes": source, "energy": "dcgm-exporter", **BRISK}
+        async with daemon(discovery=[group]) as live:
+            await live.sees("ok", target="g/a")
+            assert "no dcgm-exporter on the node of pod a" in (await live.status())["problems"][0]
+            publish_exporter(first, 100)
+            await live.reaches(100, "gpu_power_watts")
+
+            publish(*operators, status=403)
+            await live.reaches(0, "discovery_up")
+            assert await live.value("telemetry_up", source="energy") == 1
+            publish_exporter(second, 200)
+            await eventually(lambda: second.received)
+            await live.sees("ok", target="g/a")
+    # It started once without an exporter and once with, and not again for the second one.
+    assert [line.get("name") for line in read_lines(live.records)].count("started") == 2

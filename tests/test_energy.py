@@ -282,3 +282,34 @@ async def test_a_page_that_hangs_is_given_up_on(server):
     page = Endpoint(Address("http", "127.0.0.1", server.port, "/metrics"))
     with pytest.raises(Failure, match=r"within 0\.1 s"):
         await sources.open_source(page, timeout=0.1).poll()
+
+
+def node(t, pod_label="pod", namespace_label="namespace"):
+    """Four GPUs at 100 to 400 W. The last pod has the first's name, in another namespace."""
+    pods = [("llm", "a"), ("llm", "a"), ("llm", "b"), ("other", "a")]
+    return "".join(
+        dcgm(100 * (n + 1) * t, f"GPU-{n}", n, f',{namespace_label}="{space}",{pod_label}="{name}"')
+        for n, (space, name) in enumerate(pods)
+    )
+
+
+@pytest.mark.parametrize("labels", [(), ("pod_name", "pod_namespace")])
+@pytest.mark.parametrize(("gpus", "watts"), [((), 300), (("all",), 300), (("3",), 400)])
+def test_a_pod_is_charged_for_its_own_gpus_unless_it_lists_others(gpus, watts, labels):
+    seen = ScrapedRun(10, [target(pod="llm/a", gpus=gpus)], gpus=lambda t: node(t, *labels))
+    assert seen.run(2, 10).mean_watts == approx(watts)
+
+
+def test_a_pod_whose_gpus_are_not_known_is_charged_nothing():
+    def unlabelled(t):
+        return dcgm(100 * t) + dcgm(50 * t, "GPU-b", 1)
+
+    def run(page, **energy):
+        return ScrapedRun(10, [target(pod="llm/c", **energy)], gpus=page).run(2, 10)
+
+    for refused, problem in (
+        (run(node, gpus=("all",)), "no GPU to the pod llm/c"),
+        (run(unlabelled), "does not say which GPUs are the pod's"),
+    ):
+        assert refused.joules is None and problem in refused.problem
+    assert run(unlabelled, gpus=("all",)).mean_watts == approx(150)

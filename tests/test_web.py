@@ -1,16 +1,21 @@
 """Authentication and TLS on the daemon's web port."""
 
 import base64
+import contextlib
+import socket
 import ssl
 
 import aiohttp
 import pytest
 import trustme
+from aiohttp import web
 
+from benchd.cli.options import ADDRESS
 from benchd.core.files import replace_file
 from benchd.daemon.auth import WebAuth
+from benchd.transport.listener import serving
 from tests.daemons import probed
-from tests.helpers import cli, eventually, get
+from tests.helpers import cli, eventually, free_port, get
 
 ADMIN_PATHS = ("/-/reload", "/api/pause", "/api/resume", "/api/baseline/accept")
 
@@ -105,3 +110,14 @@ async def test_a_daemon_without_a_token_takes_no_admin_request(daemon, server):
 async def test_mistakes(flags, error):
     status, output = await cli("run", "--target=127.0.0.1:1", "--listen=0", *flags)
     assert status == 2 and error in output
+
+
+async def test_an_address_without_a_host_is_served_over_ipv4_and_ipv6():
+    hosts = ["127.0.0.1"]
+    with contextlib.suppress(OSError), socket.create_server(("::1", 0), family=socket.AF_INET6):
+        hosts.append("[::1]")
+    port = free_port()
+    async with serving(web.Application(), *ADDRESS.parse(f":{port}")) as address:
+        assert (address.host, address.port) == ("0.0.0.0", port)
+        for host in hosts:
+            assert (await get(f"http://{host}:{port}/"))[0] == 404

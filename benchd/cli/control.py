@@ -212,7 +212,7 @@ def _daemon_endpoint(state_dir: Path, listen: Listen, needs_token: bool) -> Endp
     folder = StateDirectory(state_dir)
     published = folder.read_address()
     if listen:
-        host, port = listen
+        host, port = listen[0] or "127.0.0.1", listen[1]
     elif published:
         host, port = published.host, published.port
     else:  # a guess could send the token to some other program

@@ -50,7 +50,7 @@ def _parse_address(text: str) -> tuple[str, int]:
     host, colon, port = text.rpartition(":")
     if not (port.isdecimal() and int(port) < 65536):
         raise ValueError("must be HOST:PORT, such as 127.0.0.1:9788")
-    return host.strip("[]") or ("0.0.0.0" if colon else "127.0.0.1"), int(port)
+    return host.strip("[]") if colon else "127.0.0.1", int(port)  # no host is every address
 
 
 DURATION, ADDRESS = Parsed(parse_duration, "duration"), Parsed(_parse_address, "host:port")

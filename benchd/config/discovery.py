@@ -5,15 +5,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from benchd.config.keys import Key, ListForm, Seconds
 from benchd.config.section import Invalid, Section, check_name
-from benchd.config.target import PLACEHOLDER, Auth, TargetConfig, Template, TlsConfig
+from benchd.config.target import (
+    DCGM_EXPORTER,
+    PLACEHOLDER,
+    Auth,
+    EnergyConfig,
+    TargetConfig,
+    Template,
+    TlsConfig,
+)
 from benchd.config.url import parse_url
 
 # Nothing but a host and a port, so that a source can add neither a login nor a path.
 _ADDRESS = re.compile(r"([A-Za-z0-9_.-]{1,253}|\[[0-9A-Fa-f:.]{2,45}\])(:[0-9]{1,5})?")
+_NAMESPACE = re.compile(r"[a-z0-9-]{1,63}")
 
 
 class DiscoveredTarget(NamedTuple):
@@ -23,6 +32,8 @@ class DiscoveredTarget(NamedTuple):
     address: str
     node: str | None = None  # the host that a pod runs on
     labels: Mapping[str, str] = {}
+    namespace: str = ""  # of a pod
+    exporter: str | None = None  # the address of the dcgm-exporter on a pod's node
 
 
 class Listing(NamedTuple):
@@ -30,6 +41,28 @@ class Listing(NamedTuple):
 
     found: list[DiscoveredTarget]
     problem: str | None  # with a part of the source
+
+
+class DcgmExporter(Section, frozen=True):
+    """Where the pods of dcgm-exporter are."""
+
+    namespace: Annotated[str, Key("The exporter's namespace.")] = "gpu-operator"
+    selector: Annotated[
+        str | None,
+        Key("A label selector. Default: the labels of the GPU operator or the exporter's chart."),
+    ] = None
+
+    @staticmethod
+    def short_key(text: str) -> str:
+        return "namespace"
+
+    def __post_init__(self) -> None:
+        self.require(
+            _NAMESPACE.fullmatch(self.namespace), "namespace", "must be the name of one namespace"
+        )
+        self.require(
+            self.selector is None or self.selector.strip(), "selector", "must name a label"
+        )
 
 
 class Kubernetes(Section, frozen=True):
@@ -50,11 +83,15 @@ class Kubernetes(Section, frozen=True):
     ] = None
     auth: Annotated[Auth, Key("The credentials for `api`.")] = Auth()
     tls: Annotated[TlsConfig, Key("The certificates for `api`.")] = TlsConfig()
+    dcgm_exporter: Annotated[
+        DcgmExporter | None,
+        Key("Where to look for `energy: dcgm-exporter`. Default: the GPU operator's namespace."),
+    ] = None
 
     def __post_init__(self) -> None:
         self.require(self.selector.strip(), "selector", "must name a label, such as app=vllm")
         self.require(
-            self.namespace is None or re.fullmatch(r"[a-z0-9-]{1,63}", self.namespace),
+            self.namespace is None or _NAMESPACE.fullmatch(self.namespace),
             "namespace",
             "must be the name of one namespace",
         )
@@ -134,16 +171,30 @@ class GroupConfig(Template, frozen=True, kw_only=True):
             rest = PLACEHOLDER.sub("", url or "")
             self.require("{" not in rest, key, "can hold only {address}, {host} and {node}")
             self.require(self.kubernetes or "{node}" not in (url or ""), key, "has no {node} here")
+        self._settle_exporter()
         self.example()
+
+    def _settle_exporter(self) -> None:
+        """Afterwards, `kubernetes.dcgm_exporter` is set exactly if exporters are to be found."""
+        wanted = self.energy is not None and self.energy.source == DCGM_EXPORTER
+        if self.kubernetes is None:
+            self.require(not wanted, "energy", f"can be {DCGM_EXPORTER} only with kubernetes")
+        elif self.kubernetes.dcgm_exporter:
+            self.require(wanted, "kubernetes", f"has dcgm_exporter without energy: {DCGM_EXPORTER}")
+        elif wanted:
+            force_setattr(
+                self, "kubernetes", replace(self.kubernetes, dcgm_exporter=DcgmExporter())
+            )
 
     def example(self) -> TargetConfig:
         """What every target of the group is like, to be checked before any is found."""
-        return self.target(DiscoveredTarget("example", "host.invalid:8000", "node.invalid"))
+        found = DiscoveredTarget("example", "host.invalid:8000", "node.invalid")
+        return self.target(found._replace(exporter="exporter.invalid:9400"))
 
     def target(self, found: DiscoveredTarget) -> TargetConfig:
         """Raises ValueError."""
         address, node = _ADDRESS.fullmatch(found.address), _ADDRESS.fullmatch(found.node or "none")
-        if not (address and node):
+        if not (address and node and _ADDRESS.fullmatch(found.exporter or "none")):
             raise ValueError(
                 "address is not HOST:PORT; a scheme or path belongs in the group's url"
             )
@@ -157,6 +208,16 @@ class GroupConfig(Template, frozen=True, kw_only=True):
         if self.metrics:
             keys["metrics"] = filled(self.metrics)
         if self.energy:
-            keys["energy"] = replace(self.energy, source=filled(self.energy.source))
+            keys["energy"] = _energy_of(
+                found, replace(self.energy, source=filled(self.energy.source))
+            )
         name = f"{self.group}/{found.name}"
         return TargetConfig(url=filled(self.url), name=name, group=self.group, **keys)
+
+
+def _energy_of(found: DiscoveredTarget, energy: EnergyConfig) -> EnergyConfig | None:
+    if found.namespace:
+        energy = replace(energy, pod=f"{found.namespace}/{found.name}")
+    if energy.source != DCGM_EXPORTER:
+        return energy
+    return replace(energy, source=f"http://{found.exporter}/metrics") if found.exporter else None

@@ -24,6 +24,7 @@ Backend = Literal["vllm", "llamacpp", "triton", "tgi", "openai"]
 
 MAX_LABELS, MAX_LABEL_CHARS = 64, 1024
 PLACEHOLDER = re.compile(r"\{(address|host|node)\}")
+DCGM_EXPORTER = "dcgm-exporter"  # as a source of energy: the one on a discovered pod's node
 _LABEL_NAME = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]{0,127}")
 OWN_LABELS = {
     *("target", "group", "probe", "outcome", "reason", "signal", "cause", "since", "gpu"),
@@ -121,6 +122,13 @@ class EnergyConfig(Section, frozen=True):
         float | None,
         Key("The idle power of each GPU, in watts. Default: measured.", flag="--idle-watts"),
     ] = None
+    pod: Annotated[
+        str | None,
+        Key(
+            "The target's pod, as NAMESPACE/NAME, whose GPUs dcgm-exporter names. "
+            "Kubernetes discovery sets it."
+        ),
+    ] = None
 
     @staticmethod
     def short_key(text: str) -> str:
@@ -128,8 +136,13 @@ class EnergyConfig(Section, frozen=True):
 
     def __post_init__(self) -> None:
         self.require_positive("idle_watts")
-        if self.source.strip().lower() == "nvml":
-            msgspec.structs.force_setattr(self, "source", "nvml")
+        self.require(
+            self.pod is None or re.fullmatch(r"[^/\s]+/[^/\s]+", self.pod),
+            "pod",
+            "must be NAMESPACE/NAME",
+        )
+        if (word := self.source.strip().lower()) in ("nvml", DCGM_EXPORTER):
+            msgspec.structs.force_setattr(self, "source", word)
         else:
             _check_page(PLACEHOLDER.sub("host.invalid", self.source), "source", "nvml")
 
@@ -220,6 +233,11 @@ class TargetConfig(Template, frozen=True, kw_only=True):
         pages = self.metrics or "", self.energy.source if self.energy else ""
         for key, url in zip(("metrics", "energy"), pages, strict=True):
             self.require(not PLACEHOLDER.search(url), key, "can have a {name} only under discovery")
+        self.require(
+            not self.energy or self.energy.source != DCGM_EXPORTER,
+            "energy",
+            f"can be {DCGM_EXPORTER} only under Kubernetes discovery; give the exporter's URL",
+        )
         uses_tls = address.secure or any(page.startswith("https:") for page in pages)
         self.require(uses_tls or self.tls == TlsConfig(), "tls", "needs https:// or grpcs://")
         self.require(not login or self.auth == Auth(), "auth", "clashes with the URL's user name")
@@ -241,6 +259,16 @@ class TargetConfig(Template, frozen=True, kw_only=True):
         check_headers(self, self.headers)
         self.require(self.probes, "probes", "cannot be empty")
         check_unique(self, "probes", [probe.name for probe in self.probes])
+
+    def can_become(self, other: "TargetConfig") -> bool:
+        """Whether a running target can take that configuration without starting afresh.
+
+        Probes change one by one, and an exporter's pod gets a new address whenever it is replaced.
+        """
+        energy = self.energy
+        if energy and other.energy and energy.pod:
+            energy = msgspec.structs.replace(energy, source=other.energy.source)
+        return msgspec.structs.replace(self, probes=other.probes, energy=energy) == other
 
     def sends_diagnostics(self, backend: Backend) -> bool:
         return backend != "openai" if self.diagnostics is None else self.diagnostics

@@ -4,8 +4,6 @@ import weakref
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.core.clock import Clock
@@ -45,7 +43,7 @@ class TargetPreparer:
     ) -> PreparedTarget:
         """Reads files, so call it in a thread. Raises UserError."""
         kept: dict[str, Probe] = {}
-        if running and replace(running.config, probes=config.probes) == config:
+        if running and running.config.can_become(config):
             target = running
             for name in (probe.name for probe in config.probes if probe in running.config.probes):
                 if not _dataset_changed(running_probes[name]):

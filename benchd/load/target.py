@@ -86,7 +86,7 @@ class Target:
         return self.clock.monotonic() if self.in_flight else self._last_ended
 
     def reconfigure(self, config: TargetConfig, endpoint: Endpoint) -> None:
-        """Takes a configuration that differs in its probes only, and rotated credentials."""
+        """Takes a configuration that its own `can_become`, and rotated credentials."""
         self.config = config
         if endpoint != replace(self.endpoint, secrets=self._current_secrets):
             # The previous secrets stay hidden too, since an open request may yet echo them.

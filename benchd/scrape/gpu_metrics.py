@@ -26,6 +26,7 @@ class GpuReading(NamedTuple):
     number: str | None
     # `counter_joules`, `throttle_bits`, and the gauges of GpuState by their names there.
     figures: Mapping[str, float]
+    pods: frozenset[str] = frozenset()  # that Kubernetes gave the GPU to, each as NAMESPACE/NAME
 
 
 # A series, the figure that it holds, and the factor to that figure's unit. A later row wins.
@@ -68,6 +69,7 @@ NAMES = list(_SERIES)
 def readings_of(series: ScrapedSeries) -> list[GpuReading]:
     figures: dict[str, dict[str, float]] = defaultdict(dict)
     indices = {}
+    pods: dict[str, set[str]] = defaultdict(set)
     for name, (figure, factor) in _SERIES.items():
         # A GPU's figures are repeated for each MIG slice and each pod. Only memory is per slice.
         slices: dict[str, dict[str | None, float]] = defaultdict(dict)
@@ -76,6 +78,8 @@ def readings_of(series: ScrapedSeries) -> list[GpuReading]:
             if _UUID.fullmatch(uuid):
                 indices[uuid], slice_id = labels.get("gpu"), labels.get("GPU_I_ID")
                 slices[uuid][slice_id] = max(value * factor, slices[uuid].get(slice_id, 0))
+                if pod := _pod_of(labels):
+                    pods[uuid].add(pod)
         for uuid, values in slices.items():
             is_split = figure.endswith("_bytes") and None not in values
             figures[uuid][figure] = sum(values.values()) if is_split else max(values.values())
@@ -88,7 +92,16 @@ def readings_of(series: ScrapedSeries) -> list[GpuReading]:
             gpu_figures.setdefault("memory_total_bytes", used + free)
         if gpu_figures.get("utilization_ratio", 0) > 1:  # a pod's is the sum over its processes
             gpu_figures["utilization_ratio"] = 1.0
-    return [GpuReading(uuid, indices[uuid], gpu_figures) for uuid, gpu_figures in figures.items()]
+    return [
+        GpuReading(uuid, indices[uuid], gpu_figures, frozenset(pods[uuid]))
+        for uuid, gpu_figures in figures.items()
+    ]
+
+
+def _pod_of(labels: Mapping[str, str]) -> str | None:
+    """The second of each pair of names is from the exporter's --use-old-namespace."""
+    name = labels.get("pod") or labels.get("pod_name")
+    return f"{labels.get('namespace') or labels.get('pod_namespace')}/{name}" if name else None
 
 
 def throttles(bits: float) -> tuple[Throttle, ...]:

@@ -79,13 +79,21 @@ class GpuTracker:
 
 
 _SEVERAL_GPUS = "the source reports several GPUs; set gpus (--gpus) to all, or to some of"
+_NO_PODS = (
+    "the source does not say which GPUs are the pod's; turn on the exporter's Kubernetes mapping, "
+    "or set gpus to all if the pod has every GPU that the source reports"
+)
 
 
 class GpuSelection:
-    """Resolves a target's `gpus` setting (indices, UUID prefixes or `all`) to UUIDs."""
+    """Resolves a target's `gpus` setting (indices, UUID prefixes or `all`) to UUIDs.
 
-    def __init__(self, configured: Sequence[str]) -> None:
-        self._configured = configured
+    A pod that lists no GPUs gets only its own, from a source that says which pod has which.
+    """
+
+    def __init__(self, configured: Sequence[str], pod: str | None = None) -> None:
+        self._configured, self._pod = configured, pod
+        self._source_names_pods = False  # remembered, since no GPU has a pod on an emptied node
         self.uuids: list[str] = []
 
     def update(self, readings: Sequence[GpuReading]) -> str | None:
@@ -94,9 +102,14 @@ class GpuSelection:
         if not present:
             return "the source reports no GPU; check that energy.source (--energy) is right"
         problem = None
-        if not self._configured:
+        self._source_names_pods |= any(reading.pods for reading in readings)
+        if self._pod and self._source_names_pods and list(self._configured) in ([], ["all"]):
+            selected = [reading.uuid for reading in readings if self._pod in reading.pods]
+            problem = None if selected else f"the source gives no GPU to the pod {self._pod}"
+        elif not self._configured:
             selected = present if len(present) == 1 else [u for u in self.uuids if u in present]
-            problem = None if selected else f"{_SEVERAL_GPUS} {_listed(readings)}"
+            if not selected:
+                problem = _NO_PODS if self._pod else f"{_SEVERAL_GPUS} {_listed(readings)}"
         elif list(self._configured) == ["all"]:
             selected = present
         else:

@@ -53,7 +53,7 @@ class _TargetScrape:
         self.target, self.name = target, target.config.name
         self.endpoints = endpoints
         energy = target.config.energy
-        self.selection = GpuSelection(energy.gpus if energy else ())
+        self.selection = GpuSelection(energy.gpus, energy.pod) if energy else GpuSelection(())
         self.restarts = RestartDetector()
         self._last_state: ServerState | None = None
         self._busy_at = 0.0
@@ -135,7 +135,7 @@ class Scraper:
         self._polling: dict[object, asyncio.Task[None]] = {}
 
     def add_target(self, target: ScrapedTarget, endpoints: ScrapeEndpoints) -> None:
-        """Adds a target, or updates the endpoints of a known one after its credentials changed."""
+        """Adds a target, or updates a known one whose credentials or exporter have changed."""
         known = self._scrapes.get(target.config.name)
         if known and known.target is target:
             known.use_endpoints(endpoints)

@@ -17,21 +17,25 @@ from benchd.core.errors import UserError
 async def serving(
     app: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[Address]:
-    """Yields the address that is listened on, with the actual port if port 0 was requested."""
+    """Yields the address that is listened on, with the actual port if port 0 was requested.
+
+    An empty host is every address of IPv4 and of IPv6, as far as the machine has them.
+    """
     # Whoever can reach the port could otherwise fill the log with malformed requests.
     logging.getLogger("aiohttp.server").addFilter(_is_not_malformed_request)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.2, handler_cancellation=True)
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
+            await web.TCPSite(runner, host or None, port, ssl_context=tls, backlog=4096).start()
         except (OSError, UnicodeError) as error:
             number = getattr(error, "errno", None) or 0
             reason = os.strerror(number) if number > 0 else "no such host"
             raise UserError(
                 f"cannot listen on {host}:{port} ({reason.lower()}); choose another with --listen"
             ) from None
-        yield Address("https" if tls else "http", host, runner.addresses[0][1])
+        bound_host, bound_port, *_ = min(runner.addresses, key=len)  # IPv4's, if there is one
+        yield Address("https" if tls else "http", host or bound_host, bound_port)
     finally:
         await runner.cleanup()
 

@@ -31,6 +31,12 @@ app.kubernetes.io/component: daemon
 {{- range .Values.config.discovery -}}
 {{- if and .kubernetes (not .kubernetes.api) -}}
 {{- $found = append $found (.kubernetes.namespace | default $.Release.Namespace | toString) -}}
+{{- $source := kindIs "map" .energy | ternary .energy (dict "source" .energy) -}}
+{{- if eq ($source.source | toString | trim | lower) "dcgm-exporter" -}}
+{{- $given := .kubernetes.dcgm_exporter -}}
+{{- $exporter := kindIs "map" $given | ternary $given (dict "namespace" $given) -}}
+{{- $found = append $found ($exporter.namespace | default "gpu-operator" | toString) -}}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 {{ uniq $found | toJson }}

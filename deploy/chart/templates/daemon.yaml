@@ -49,7 +49,7 @@ spec:
           args:
             - run
             - /etc/benchd/benchd.yaml
-            - --listen=0.0.0.0:9788
+            - --listen=:9788 # IPv4 and IPv6, whichever the cluster has
             - --shard=$(SHARD)/{{ .Values.shards }}
             {{- if $web.tlsSecret }}
             - --web-cert-file=/web/tls/tls.crt

@@ -82,6 +82,28 @@ def test_a_role_is_made_only_where_this_cluster_is_asked_for_pods():
 
 
 @pytest.mark.parametrize(
+    ("energy", "exporter", "namespaces"),
+    [
+        ("dcgm-exporter", None, {"gpu-operator"}),
+        ({"source": "dcgm-exporter"}, "gpus", {"gpus"}),
+        ("dcgm-exporter", {"namespace": "gpus"}, {"gpus"}),
+        ("dcgm-exporter", {"selector": "a=b"}, {"gpu-operator"}),
+        ("http://{node}:9400", None, set()),
+    ],
+)
+def test_the_exporters_namespace_gets_a_role_if_it_is_searched(energy, exporter, namespaces):
+    source = {"selector": "app=llm"} | ({"dcgm_exporter": exporter} if exporter else {})
+    objects = render(LEAST | {"config": {"discovery": [{"kubernetes": source, "energy": energy}]}})
+    found = {own["metadata"]["namespace"] for own in of_kind(objects, "Role")}
+    assert found == {"watch"} | namespaces
+
+
+def test_the_daemon_listens_on_whichever_ip_version_the_cluster_has():
+    [daemon] = of_kind(render(LEAST), "StatefulSet")
+    assert "--listen=:9788" in daemon["spec"]["template"]["spec"]["containers"][0]["args"]
+
+
+@pytest.mark.parametrize(
     ("values", "said"),
     [
         ({"image": "benchd:1"}, "set config for the daemon, or job.url"),
