@@ -37,7 +37,9 @@ def quantile(share: float, name: str, by: str, matchers: str = "TARGET") -> str:
 
 def daemons_down() -> Json:
     about = "Daemons that Prometheus cannot scrape. Their targets are not being monitored."
-    return stat("Daemons down", about, "short", "sum(1 - up{DAEMON})", bad_from=1)
+    return stat(
+        "Daemons down", about, "short", "sum(1 - instance:benchd_up:max{DAEMON})", bad_from=1
+    )
 
 
 def fleet() -> Json:
@@ -277,6 +279,10 @@ def health() -> Json:
     def split(name: str, label: str) -> Json:
         return each(rate(name, f"instance, {label}", "DAEMON"), f"{{{{{label}}}}}")
 
+    def own_process(expr: str) -> Json:
+        # Most exporters have these series, and `All` matches every job.
+        return each(f"{expr} and on (job, instance) benchd_build_info{{DAEMON}}")
+
     late = "max(instance:benchd_late_ratio:rate10m{DAEMON})"
     unread = "sum(1 - benchd_telemetry_up{DAEMON})"
     lag = each(quantile(0.99, "benchd_schedule_lag_seconds", "instance", "DAEMON"))
@@ -284,9 +290,9 @@ def health() -> Json:
     dropped = split("benchd_export_dropped_total", "output")
     errors = split("benchd_telemetry_errors_total", "source")
     open_now = each("sum by (instance) (benchd_in_flight_requests{DAEMON})")
-    cpu = each(rate("process_cpu_seconds_total", "instance", "DAEMON"))
-    memory = each("process_resident_memory_bytes{DAEMON}")
-    files = each("process_open_fds{DAEMON} / process_max_fds{DAEMON}")
+    cpu = own_process(rate("process_cpu_seconds_total", "job, instance", "DAEMON"))
+    memory = own_process("process_resident_memory_bytes{DAEMON}")
+    files = own_process("process_open_fds{DAEMON} / process_max_fds{DAEMON}")
     sizes = "max by (group) (benchd_discovered_targets{DAEMON}) "
     sizes += "or count by (group) (group by (group, target) (benchd_paused{DAEMON}))"
     started = "max by (instance, version, python) (benchd_build_info{DAEMON}"

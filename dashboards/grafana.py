@@ -131,9 +131,10 @@ def dashboard(
     annotations: Sequence[Json] = (),
 ) -> Json:
     source = {"type": "datasource", "name": "datasource", "label": "Data source"}
-    # From `up`, so that a daemon that is down can still be chosen.
-    instances = variable("instance", 'up{job=~"$job"}')
-    daemons = [source | {"query": "prometheus"}, variable("job", "benchd_build_info"), instances]
+    # From the rule that follows `up`, so that a daemon that is down can still be chosen.
+    jobs = variable("job", "instance:benchd_up:max")
+    instances = variable("instance", 'instance:benchd_up:max{job=~"$job"}')
+    daemons = [source | {"query": "prometheus"}, jobs, instances]
     return {
         "uid": f"benchd-{name}",
         "title": f"benchd / {title}",

@@ -112,3 +112,21 @@ tests:
           - {labels: '{job="b",instance="i",probe="p"}', value: 0}
           - {labels: '{job="b",instance="i",probe="q"}', value: -1}
           - {labels: '{job="b",instance="j",probe="r"}', value: 0}
+
+  - name: only benchd's own scrapes count as daemons
+    interval: 1m
+    input_series:
+      - {series: 'up{job="pods",instance="stopped"}', values: 1x4 0x60}
+      - {series: 'benchd_build_info{job="pods",instance="stopped"}', values: 1x4 stale}
+      - {series: 'up{job="pods",instance="running"}', values: 1x65}
+      - {series: 'benchd_build_info{job="pods",instance="running"}', values: 1x65}
+      - {series: 'up{job="pods",instance="database"}', values: 0x65}
+      - {series: 'up{job="node",instance="host"}', values: 1x65}
+      - {series: 'up{job="benchd",instance="unreached"}', values: 0x65}
+    promql_expr_test:
+      - expr: instance:benchd_up:max
+        eval_time: 1h
+        exp_samples:
+          - {labels: 'instance:benchd_up:max{job="pods",instance="stopped"}', value: 0}
+          - {labels: 'instance:benchd_up:max{job="pods",instance="running"}', value: 1}
+          - {labels: 'instance:benchd_up:max{job="benchd",instance="unreached"}', value: 0}

@@ -90,6 +90,11 @@ groups:
         expr: |
           sum without (outcome) (rate(benchd_requests_total{outcome!~"ok|cancelled|wrong_output"}[10m]))
           / (sum without (outcome) (rate(benchd_requests_total{outcome!="cancelled"}[10m])) > 0)
+      # `up`, for benchd's daemons only. One that was never scraped is known by its job's name.
+      - record: instance:benchd_up:max
+        expr: |
+          max by (job, instance) (up)
+          and on (job, instance) (up{job=~".*benchd.*"} == 0 or last_over_time(benchd_build_info[1d]))
       - record: instance:benchd_late_ratio:rate10m
         expr: |
           (
