@@ -6,8 +6,9 @@ from benchd.config.plan import Plan
 from benchd.config.yaml_reader import load
 from benchd.core.errors import UserError
 from benchd.experiment.plans import power
+from benchd.experiment.plans.flags import flags_of
 from benchd.experiment.plans.presets import container_for
-from benchd.experiment.plans.state import PlanState
+from benchd.experiment.plans.state import PlanState, row_key
 from tests.helpers import cli
 
 GPUS = ["GPU-fake-0", "GPU-fake-1"]
@@ -63,11 +64,12 @@ def test_presets(plan):
             "--revision",
             "abc",
         ),
-        *("--max-num-seqs", "8", "--eager", "--x", "a b; c"),
+        *("--x", "a b; c", "--max-num-seqs", "8", "--eager", "--no-off"),
     ]
     assert (vllm.published, vllm.mounts[0].target) == ({8000: 5000}, "/root/.cache/huggingface")
     tgi = container(VLLM.replace("vllm", "tgi"), batch_limit="8")
-    assert {"--model-id=org/m", "--num-shard=2", "--max-concurrent-requests"} <= set(tgi.arguments)
+    assert {"--model-id=org/m", "--num-shard=2"} <= set(tgi.arguments)
+    assert tgi.mounts[0].source == vllm.mounts[0].source  # both are the HF_HOME of their image
     assert (tgi.published, tgi.mounts[0].target, tgi.shm_size) == ({80: 5000}, "/data", "1g")
     triton = container("server: {preset: triton, image: t, model_path: repo}")
     assert triton.arguments[:2] == ["tritonserver", "--model-repository=/models/repo"]
@@ -82,6 +84,10 @@ def test_presets(plan):
         (
             "server: {preset: vllm, image: v, model: m}\npower_limit: 200",
             ":2: power_limit needs server.gpus",
+        ),
+        (
+            VLLM.replace("revision: abc", "ipc: host, shm_size: 1g"),
+            "shm_size cannot be set together",
         ),
         (VLLM + "concurrency: [1, 0]", "concurrency must be more than 0"),
         (VLLM.replace("[--x, 'a b; c']", "--x 1"), "args must be a list"),
@@ -102,13 +108,91 @@ async def test_a_dry_run_starts_nothing_and_shows_no_token(plan, tmp_path, monke
     assert "-e HF_TOKEN " in output and "hunter2" not in output and "'a b; c'" in output
 
 
+@pytest.mark.parametrize(
+    ("preset", "name", "on", "off"),
+    [
+        ("vllm", "enable-prefix-caching", "--enable-prefix-caching", "--no-enable-prefix-caching"),
+        ("vllm", "no_enforce_eager", "--no-enforce-eager", "--enforce-eager"),
+        ("vllm", "disable-log-stats", "--disable-log-stats", ""),
+        ("vllm", "a-config.b_c", "--a-config.b_c true", "--a-config.b_c false"),
+        ("llamacpp", "cache-prompt", "--cache-prompt", "--no-cache-prompt"),
+        ("llamacpp", "-cb", "--cont-batching", "--no-cont-batching"),
+        ("llamacpp", "flash-attn", "--flash-attn on", "--flash-attn off"),
+        ("llamacpp", "mlock", "--mlock", ""),
+        ("tgi", "disable-custom-kernels", "--disable-custom-kernels", ""),
+        ("tgi", "sharded", "--sharded true", "--sharded false"),
+        ("triton", "allow-gpu-metrics", "--allow-gpu-metrics true", "--allow-gpu-metrics false"),
+    ],
+)
+def test_true_and_false_are_spelt_as_each_server_needs(preset, name, on, off):
+    spelt = [flags_of(preset, {name: value}) for value in ("true", "False")]
+    assert spelt == [on.split(), off.split()]
+
+
+def test_tgis_batch_limit_makes_requests_wait(plan):
+    def limits(more="", **settings):
+        server = plan(f"server: {{preset: tgi, image: t, model: m, {more}}}").server
+        return " ".join(container_for(server, settings, [], 5000).arguments[4:])
+
+    assert limits(batch_limit="8") == "--max-concurrent-requests=100000 --max-batch-size 8"
+    assert limits() == ""
+    own = limits("args: [--max-concurrent-requests=9]", batch_limit="8")
+    assert own == "--max-concurrent-requests=9 --max-batch-size 8"
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "released_key", "resumes"),
+    [
+        ("vllm", "batch_limit: 8", "fc12c14f9bc24aa8", True),
+        ("tgi", "batch_limit: 8", "972863a4a3c2a4de", False),
+        ("vllm", "enable-prefix-caching: false", "4611bab1f701633d", False),
+    ],
+)
+def test_a_saved_row_that_had_the_wrong_flags_is_measured_again(
+    plan, preset, settings, released_key, resumes
+):
+    loaded = plan(f"server: {{preset: {preset}, image: i, model: m}}\nsettings: {{{settings}}}")
+    assert (row_key(loaded, loaded.expanded()[0]) == released_key) is resumes
+
+
+async def test_a_dry_run_shows_plain_variables_power_limits_and_the_time(plan, tmp_path):
+    server = VLLM.replace("revision: abc", "ipc: host, env: {MODE: a b, KEY: {file: key}}")
+    axes = "settings: {batch_limit: [8, 16]}\npower_limit: [200, 300]\n"
+    plan(server + axes + "level: {warmup: 30s, duration: 2m}")
+    status, output = await cli("sweep", tmp_path / "plan.yaml", "--dry-run")
+    *steps, restore, time = output.splitlines()
+    assert status == 0 and "-e 'MODE=a b' -e KEY -v" in output
+    assert "docker run --ipc host --gpus" in output and "restore" in restore
+    limits = [line for line in steps if line.startswith("nvidia-smi")]
+    assert limits == ["nvidia-smi -i 0,1 -pl 200", "nvidia-smi -i 0,1 -pl 300"] * 2
+    assert "for 10 min, including 2 min of warm-up" in time and "server 2 times" in time
+
+
+@pytest.mark.parametrize("flags", [["--dry-run"], []])
+async def test_a_bad_dataset_is_refused_before_any_server_starts(
+    plan, tmp_path, monkeypatch, flags
+):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
+    plan("server: {preset: vllm, image: v, model: m}\nprobe: {dataset: rows.jsonl}")
+    status, output = await cli("sweep", tmp_path / "plan.yaml", *flags)
+    assert status == 2 and "rows.jsonl" in output and "docker" not in output.lower()
+
+
+async def test_a_dry_run_tells_of_skipped_rows(plan, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a"}\n{"prompt": ""}\n{"prompt": "b"}\n')
+    plan("server: {preset: vllm, image: v, model: m}\nprobe: {dataset: rows.jsonl}")
+    status, output = await cli("sweep", tmp_path / "plan.yaml", "--dry-run")
+    assert status == 0 and "skipped 1 of the rows read from rows.jsonl" in output
+
+
 async def test_a_limit_out_of_range_is_refused_before_anything_starts(
     plan, tmp_path, nvml, monkeypatch
 ):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
     plan(VLLM + "power_limit: [200, 50]")
-    status, output = await cli("sweep", tmp_path / "plan.yaml")
-    assert status == 2 and "50 W is outside 100 to 400 W" in output
+    for flags in ([], ["--dry-run"]):
+        status, output = await cli("sweep", tmp_path / "plan.yaml", *flags)
+        assert status == 2 and "50 W is outside 100 to 400 W" in output
     plan(VLLM + "power_limit: [200]")
     status, output = await cli("sweep", tmp_path / "plan.yaml")
     assert status == 2 and "cannot reach Docker" in output and nvml.limits == [400, 400]

@@ -161,9 +161,12 @@ async def test_all_at_once_from_a_file_with_a_bad_row(tmp_path):
 @pytest.mark.parametrize(
     ("name", "rows"), [("llamacpp-users", 5), ("vllm-energy", 12), ("tgi-energy", 12)]
 )
-async def test_the_example_plans_are_valid(name, rows):
-    assert len(load(EXAMPLES / f"{name}.yaml", Plan).expanded()) == rows
-    status, output = await cli("sweep", EXAMPLES / f"{name}.yaml", "--dry-run")
+async def test_the_example_plans_are_valid(name, rows, tmp_path):
+    (tmp_path / "train2017").mkdir()
+    saved(tmp_path, json.dumps([talk("What is it?", "A square.")]), "llava_instruct_150k.json")
+    (plan := tmp_path / "plan.yaml").write_text((EXAMPLES / f"{name}.yaml").read_text())
+    assert len(load(plan, Plan).expanded()) == rows
+    status, output = await cli("sweep", plan, "--dry-run")
     assert status == 0 and "docker run" in output
 
 

@@ -39,7 +39,7 @@ from benchd.results.schema import Results
     metavar="SHARE",
     help="For --search: the share of the requests that must meet --slo. Default: 95%.",
 )
-@click.option("--dry-run", is_flag=True, help="For a plan: print what would run, and run nothing.")
+@click.option("--dry-run", is_flag=True, help="For a plan: check it, and print what would run.")
 @click.option("--fresh", is_flag=True, help="For a plan: discard saved progress and run every row.")
 @state_dir_flag
 def sweep(argument: str | None, target: str | None, dry_run: bool, **flags: Any) -> int:
@@ -81,7 +81,7 @@ def sweep(argument: str | None, target: str | None, dry_run: bool, **flags: Any)
 
 
 def _dry_run(plan: Path, flags: dict[str, Any]) -> str:
-    from benchd.experiment.plans.runner import dry_run  # the Docker SDK is slow to import
+    from benchd.experiment.plans.preview import preview  # the Docker SDK is slow to import
 
     for keyword in (*options_of(*RUN_SECTIONS), "search", "good"):
         if flags[keyword] not in (None, ()) and (keyword, flags[keyword]) != ("search", False):
@@ -89,4 +89,4 @@ def _dry_run(plan: Path, flags: dict[str, Any]) -> str:
     if STANDARD_OUTPUT in flags.values():
         raise UserError("--dry-run prints text, so no other output can go to standard output")
     finished = {} if flags["fresh"] else PlanState(user_path(flags["state_dir"])).finished(plan)
-    return "\n".join(dry_run(load(plan, Plan), finished))
+    return "\n".join(preview(load(plan, Plan), finished))

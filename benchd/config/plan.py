@@ -58,6 +58,9 @@ class ServerConfig(Section, frozen=True):
     shm_size: Annotated[
         str | None, Key("The container's shared memory, such as 2g. Default: the preset's.")
     ] = None
+    ipc: Annotated[
+        Literal["host"] | None, Key("With host, the container shares the host's shared memory.")
+    ] = None
     host_network: Annotated[bool, Key("Use the host's network in place of published ports.")] = (
         False
     )
@@ -67,6 +70,7 @@ class ServerConfig(Section, frozen=True):
 
     def __post_init__(self) -> None:
         self.require_at_most_one("model", "model_path")
+        self.require_at_most_one("ipc", "shm_size")
         self.require(self.model or self.model_path, "model", "or model_path is needed")
         self.require(
             self.model_path or self.preset != "triton",
@@ -174,6 +178,11 @@ class Plan(Section, frozen=True):
                 ):
                     rows.append(replace(load, settings=settings, power_limit=limit))
         return rows
+
+    @property
+    def power_limits(self) -> list[float]:
+        """Every limit that some row sets."""
+        return sorted({row.power_limit for row in self.expanded() if row.power_limit})
 
     def probe_for(self, row: RowConfig) -> ProbeConfig:
         return self.probe.at(row.rate, row.concurrency)

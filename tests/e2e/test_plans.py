@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from benchd.experiment.plans.flags import flags_of
 from tests.e2e import parts
 from tests.e2e.parts import RIG
 from tests.helpers import cli, ended, eventually, read_lines, started
@@ -196,3 +197,51 @@ async def test_a_plan_that_the_released_version_left_half_finished_resumes(
     sent = [line for line in read_lines(tmp_path / "records.jsonl") if "outcome" in line]
     assert {line["probe"] for line in sent} == {"batch_limit=2 2 users"}
     assert not saved.exists() and not client.containers.list(all=True)
+
+
+async def test_false_turns_a_default_off_and_a_downloaded_model_is_found_in_the_cache(
+    client, tmp_path
+):
+    repository, commit = tmp_path / "hub/models--org--smol", "a" * 40
+    for folder in ("refs", f"snapshots/{commit}"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    shutil.copy(RIG / "smol-q8.gguf", repository / f"snapshots/{commit}/smol-Q8_0.gguf")
+    server = {"model_path": None, "model": "org/smol:Q8_0", "cache": str(tmp_path / "hub")}
+    server |= {"args": ["-t", "1", "-c", "512", "--offline", "--cache-prompt"]}
+    probe = {"input_tokens": 60, "prefix_tokens": 40, "output_tokens": 2, "api": "completions"}
+    command = plan(tmp_path, server, settings={"cache-prompt": [True, False]}, probe=probe)
+    status, output = await cli(*command, "--records", tmp_path / "records.jsonl")
+    assert status == 0, output
+    cached = {"cache-prompt=true 1 user": [], "cache-prompt=false 1 user": []}
+    for line in read_lines(tmp_path / "records.jsonl"):
+        if "outcome" in line:
+            cached[line["probe"]].append(line.get("cached_tokens", 0))
+    on, off = cached.values()
+    assert min(on) >= 40 and off == [0] * 4
+
+
+async def test_ipc_host(client, tmp_path):
+    async with started(*plan(tmp_path, {"ipc": "host"}, level={"duration": "1m"})) as sweep:
+        [container] = await eventually(client.containers.list)
+        sweep.send_signal(signal.SIGINT)
+        await ended(sweep)
+    assert container.attrs["HostConfig"]["IpcMode"] == "host"
+
+
+def test_llamacpp_accepts_true_and_false_for_each_of_its_switches():
+    program = RIG / "llamacpp/bin/llama-server"
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=True).stdout
+    switch = r"^((?:-[\w.-]+, +)*-[\w.-]+)(?: \[on\|off\S*| <0\|1>)?(?:  | *$)"
+    names = {
+        name for line in re.findall(switch, usage, re.M) for name in line.replace(",", "").split()
+    }
+    # These print something and exit, or choose a model.
+    names -= {"-h", "--help", "--usage", "--version", "--license", "--completion-bash"}
+    names -= {"-cl", "--cache-list", "--list-devices"}
+    names = {name for name in names if not re.search(r"-(\d.*b|gemma)-(default|spec)$", name)}
+    assert {"--cont-batching", "--flash-attn", "--mlock"} <= names
+    for value in ("true", "false"):
+        flags = flags_of("llamacpp", dict.fromkeys(sorted(names), value))
+        done = subprocess.run([program, *flags, "--version"], capture_output=True, text=True)
+        assert done.returncode == 0 and "version:" in done.stderr, done.stderr

@@ -59,7 +59,7 @@ class DockerEngine:
             container = self._client.containers.create(
                 spec.image,
                 spec.arguments,
-                environment=dict(environment),
+                environment={**spec.environment, **environment},
                 labels={OWNER_LABEL: self._owner},
                 mounts=[
                     Mount(m.target, str(m.source.resolve()), "bind", not m.writable)
@@ -72,7 +72,8 @@ class DockerEngine:
                 device_requests=[DeviceRequest(device_ids=spec.gpus, capabilities=[["gpu"]])]
                 if spec.gpus
                 else [],
-                shm_size=spec.shm_size,
+                ipc_mode="host" if spec.host_ipc else None,
+                shm_size=None if spec.host_ipc else spec.shm_size,
             )
             container.start()
             return container

@@ -1,15 +1,15 @@
 """What it takes to start each server in a container. No I/O."""
 
-import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from benchd.config.plan import Mount, Preset, ServerConfig
-from benchd.core.errors import UserError
+from benchd.experiment.plans.flags import BATCH_LIMIT, flags_of
 
 MODELS = "/models"
-HUB_CACHE = Path("~/.cache/huggingface")
+TGI_QUEUE_LIMIT = 100_000
+_HF_HOME, _ROOTS_HF_HOME = Path("~/.cache/huggingface"), "/root/.cache/huggingface"
 
 
 class _Preset(NamedTuple):
@@ -17,19 +17,22 @@ class _Preset(NamedTuple):
     health: str
     cache: tuple[Path, str] | None  # on the host, and in the container
     shm_size: str
-    batch_flag: str | None
     ports: int = 1
+    cache_variable: str | None = None  # the variable that tells the server where its cache is
 
 
 PRESETS: dict[Preset, _Preset] = {
-    "vllm": _Preset(
-        8000, "/health", (HUB_CACHE, "/root/.cache/huggingface"), "8g", "--max-num-seqs"
-    ),
-    "tgi": _Preset(80, "/health", (HUB_CACHE / "hub", "/data"), "1g", "--max-concurrent-requests"),
+    "vllm": _Preset(8000, "/health", (_HF_HOME, _ROOTS_HF_HOME), "8g"),
+    "tgi": _Preset(80, "/health", (_HF_HOME, "/data"), "1g"),  # the image sets HF_HOME=/data
+    # llama.cpp's default directory has changed between versions, but all of them obey the variable.
     "llamacpp": _Preset(
-        8080, "/health", (Path("~/.cache/llama.cpp"), "/root/.cache/llama.cpp"), "64m", "--parallel"
+        8080,
+        "/health",
+        (_HF_HOME / "hub", f"{_ROOTS_HF_HOME}/hub"),
+        "64m",
+        cache_variable="LLAMA_CACHE",
     ),
-    "triton": _Preset(8000, "/v2/health/ready", None, "2g", None, ports=3),
+    "triton": _Preset(8000, "/v2/health/ready", None, "2g", ports=3),
 }
 
 
@@ -43,6 +46,8 @@ class Container(NamedTuple):
     gpus: list[str]
     shm_size: str
     health_path: str
+    host_ipc: bool
+    environment: dict[str, str]  # the preset's own variables, which the plan's override
 
 
 def container_for(
@@ -50,7 +55,7 @@ def container_for(
 ) -> Container:
     """The server will answer on the host's loopback at `port`."""
     preset, mounts = PRESETS[server.preset], list(server.mounts)
-    model = server.model or ""
+    model, environment = server.model or "", {}
     if server.model_path:
         model = f"{MODELS}/{server.model_path.resolve().name}"
         mounts.append(Mount(source=server.model_path, target=model))
@@ -62,15 +67,25 @@ def container_for(
                 writable=True,
             )
         )
+        if preset.cache_variable:
+            environment[preset.cache_variable] = preset.cache[1]
     host, inside = ("127.0.0.1", port) if server.host_network else ("0.0.0.0", preset.port)
     arguments = _base_arguments(server, model, host, inside, len(gpus))
     arguments += ["--revision", server.revision] if server.revision else []
-    for name, value in settings.items():
-        arguments += _flag(server.preset, name, value)
+    arguments += _tgi_admission(server, settings) if server.preset == "tgi" else []
+    # A flag's last value wins, and that must be the one that the row is named for.
+    arguments += [*server.args, *flags_of(server.preset, settings)]
     published = {} if server.host_network else {inside + n: port + n for n in range(preset.ports)}
-    shm_size = server.shm_size or preset.shm_size
     return Container(
-        server.image, [*arguments, *server.args], mounts, published, gpus, shm_size, preset.health
+        server.image,
+        arguments,
+        mounts,
+        published,
+        gpus,
+        server.shm_size or preset.shm_size,
+        preset.health,
+        server.ipc == "host",
+        environment,
     )
 
 
@@ -94,31 +109,12 @@ def _base_arguments(server: ServerConfig, model: str, host: str, port: int, gpus
     return ["tritonserver", f"--model-repository={model}", *places]
 
 
-def _flag(preset: Preset, name: str, value: str) -> list[str]:
-    flag: str | None = name if name.startswith("-") else f"--{name}"
-    if name == "batch_limit":
-        flag = PRESETS[preset].batch_flag
-    if flag is None:
-        raise UserError("Triton's batch limit is in its model's configuration, not a setting")
-    return {"true": [flag], "false": []}.get(value.lower(), [flag, value])
-
-
-def as_command(container: Container, variables: list[str], host_network: bool) -> str:
-    """The `docker run` command, for people to read. Variables show by name only."""
-    words = [
-        "docker",
-        "run",
-        "--shm-size",
-        container.shm_size,
-        *(["--network", "host"] * host_network),
-    ]
-    words += ["--gpus", f'"device={",".join(container.gpus)}"'] if container.gpus else []
-    words += [
-        x
-        for inside, port in container.published.items()
-        for x in ("-p", f"127.0.0.1:{port}:{inside}")
-    ]
-    words += [x for name in variables for x in ("-e", name)]
-    for mount in container.mounts:
-        words += ["-v", f"{mount.source.resolve()}:{mount.target}{'' if mount.writable else ':ro'}"]
-    return shlex.join([*words, container.image, *container.arguments])
+def _tgi_admission(server: ServerConfig, settings: Mapping[str, str]) -> list[str]:
+    """TGI refuses a 129th request by default, where the other servers let it wait for a place."""
+    given = [*server.args, *flags_of("tgi", settings)]
+    is_set = "MAX_CONCURRENT_REQUESTS" in server.env or any(
+        word.partition("=")[0] == "--max-concurrent-requests" for word in given
+    )
+    if is_set or BATCH_LIMIT not in settings:
+        return []
+    return [f"--max-concurrent-requests={TGI_QUEUE_LIMIT}"]

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,13 +15,14 @@ from benchd.core.runs import PlanRow
 from benchd.core.tasks import in_thread, run_until
 from benchd.experiment.plans import power
 from benchd.experiment.plans.docker_engine import DockerEngine, ServerFailed
-from benchd.experiment.plans.presets import as_command, container_for
-from benchd.experiment.plans.server import ManagedServer, variables_of
+from benchd.experiment.plans.presets import container_for
+from benchd.experiment.plans.server import ManagedServer
 from benchd.experiment.plans.state import PlanState, row_key
 from benchd.experiment.progress import describe_sending_time
 from benchd.experiment.sweep import RunSequence
 from benchd.results.scaling import with_scaling
 from benchd.results.schema import FailedRow, Results, Run
+from benchd.workload.source import RequestSource
 
 SHOWN_PORT = 8000
 
@@ -32,27 +34,27 @@ def label(plan: Plan, row: RowConfig) -> str:
     )
 
 
-def dry_run(plan: Plan, finished: dict[str, Run]) -> Iterator[str]:
-    server, settings = plan.server, None
-    gpus = list(server.gpus)
-    if gpus == ["all"]:
-        with contextlib.suppress(UserError):  # a plan may be read on another machine
-            gpus = power.gpu_uuids(gpus)
-    for row in plan.expanded():
-        if row.settings != settings:
-            container, settings = (
-                container_for(server, row.settings, gpus, SHOWN_PORT),
-                row.settings,
-            )
-            yield as_command(container, list(variables_of(server)), server.host_network)
-        yield f"  {label(plan, row)}" + (" (finished)" if row_key(plan, row) in finished else "")
+def check_workload(plan: Plan) -> list[str]:
+    """Opens the probe's dataset and other files, and returns notes on them. Raises UserError."""
+    return RequestSource(plan.probe_for(plan.expanded()[0])).notes
+
+
+def describe_time(plan: Plan, rows: Sequence[RowConfig]) -> str | None:
+    """How long these rows may take, if there are any."""
+    if not rows:
+        return None
+    sending = describe_sending_time([plan.probe_for(row) for row in rows], plan.level, parts="rows")
+    starts = len(list(itertools.groupby(row.settings for row in rows)))
+    times = "" if starts == 1 else f" {starts:,} times"
+    return f"{sending} Starting the server{times} takes more time."
 
 
 def _check(plan: Plan) -> list[str]:
     """Refuses whatever is known to be wrong before anything starts. Returns the GPUs' UUIDs."""
     gpus = power.gpu_uuids(plan.server.gpus) if plan.server.gpus else []
-    if limits := {row.power_limit for row in plan.expanded() if row.power_limit}:
-        power.check_range(gpus, sorted(limits))
+    if plan.power_limits:
+        power.check_range(gpus, plan.power_limits)
+    check_workload(plan)
     for row in plan.expanded():
         for mount in container_for(plan.server, row.settings, gpus, SHOWN_PORT).mounts:
             if not (mount.writable or mount.source.exists()):
@@ -84,12 +86,7 @@ class PlanRun:
         """A sentence on how long the rows that are left may take."""
         plan = self._plan
         rows = [row for row in plan.expanded() if row_key(plan, row) not in self._finished]
-        if not rows:
-            return None
-        sending = describe_sending_time(
-            [plan.probe_for(row) for row in rows], plan.level, parts="rows"
-        )
-        return f"{sending} Starting the server takes more time."
+        return describe_time(plan, rows)
 
     def results(self) -> Results:
         keys = (row_key(self._plan, row) for row in self._plan.expanded())

@@ -15,6 +15,7 @@ from benchd.config.plan import Plan, RowConfig
 from benchd.config.section import Section
 from benchd.core.errors import UserError
 from benchd.core.files import lock_folder, replace_file
+from benchd.experiment.plans.flags import BATCH_LIMIT, flags_of, has_booleans
 from benchd.results.schema import Run
 
 VERSION = 1
@@ -52,6 +53,10 @@ def row_key(plan: Plan, row: RowConfig) -> str:
     files = [file for file in (path, *path.rglob("*")) if file.is_file()] if path else []
     changed = max((file.stat().st_mtime_ns for file in files), default=0)
     parts = [plan.server, changed, row, plan.model, plan.probe, plan.level, plan.energy]
+    # Version 0.1.0 gave these settings the wrong flags, so the rows that it saved must not match.
+    preset = plan.server.preset
+    if has_booleans(row.settings) or (preset == "tgi" and BATCH_LIMIT in row.settings):
+        parts.append(flags_of(preset, row.settings))
     return digest(_digested(parts))
 
 
