@@ -346,4 +346,4 @@ async def test_a_pods_probes_go_on_whatever_becomes_of_its_nodes_exporter(daemon
             await eventually(lambda: second.received)
             await live.sees("ok", target="g/a")
     # It started once without an exporter and once with, and not again for the second one.
-    assert [line.get("name") for line in read_lines(live.records)].count("started") == 2
+    assert [line.get("event") for line in read_lines(live.records)].count("started") == 2

@@ -95,7 +95,7 @@ class _TargetScrape:
         if not (first and advice and is_due):
             return None
         self._reported_no_metrics = True
-        return f"{first}. If they are off, {advice}. If they are elsewhere, set metrics (--metrics)"
+        return f"{first}. To get them, {advice}, or set metrics (--metrics) to their URL"
 
     def metrics_page(self, now: float) -> Endpoint | None:
         server = self.target.server

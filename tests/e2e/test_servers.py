@@ -1,11 +1,15 @@
 """What only the real servers can show."""
 
+import json
+
 import pytest
 import trustme
 
-from benchd.config.target import Auth, TlsConfig
+from benchd.config.target import Auth, TargetConfig, TlsConfig
+from benchd.load.target import Target
+from benchd.scrape.scraper import Scraper
 from tests.e2e import parts
-from tests.helpers import bench, cli, eventually, free_port, one, scraped, started
+from tests.helpers import bench, cli, eventually, free_port, get, one, scraped, started
 
 
 async def test_llamacpp(tmp_path, monkeypatch):
@@ -115,3 +119,29 @@ async def test_llamacpps_own_figures_and_its_restart(tmp_path):
                 await reads("benchd_server_waiting_requests", 2)
                 await reads("benchd_target_events_total", restarts, event="restart")
             await reads("benchd_server_running_requests", None)
+
+
+async def test_llamacpps_router_has_metrics_for_each_model_and_a_scrape_loads_none(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "cache"))
+    (models := tmp_path / "models").mkdir()
+    for name in "ab":
+        (models / f"{name}.gguf").symlink_to(parts.RIG / "smol-q8.gguf")
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [parts.RIG / "llamacpp/bin/llama-server", "--models-dir", models, "--port", port]
+    command += ["--host", "127.0.0.1", "--metrics", "--offline", "-t", 1, "-c", 512]
+    async with parts.running(command, tmp_path / "log", parts.answers(f"{url}/health")):
+        status, output = await cli("check", "--target", url, "--model=a", "--output-tokens=2")
+        assert status == 0 and "server metrics: input_tokens, output_tokens" in output
+
+        samples, target = [], Target(TargetConfig(url=url, model="b"))
+        await target.detect()
+        await Scraper([target], samples.append).poll()
+        await target.close()
+        listed = json.loads((await get(f"{url}/v1/models"))[1])["data"]
+    assert samples == []
+    assert {each["id"]: each["status"]["value"] for each in listed} == {
+        "a": "loaded",
+        "b": "unloaded",
+    }
