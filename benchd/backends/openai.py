@@ -11,12 +11,14 @@ from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
 from benchd.core.request import Attachment, Request
 
+_OWNERS_WITH_RUNNING_USAGE = ("vllm", "sglang", "tensorrt_llm")
+
 
 def dialect(server: Server, probe: ProbeConfig) -> Dialect:
     chat, tgi = probe.api != "completions", server.backend == "tgi"
     # Running counts say how many tokens each chunk holds. Other servers may refuse these fields.
     usage_fields: dict[str, Any] = {"stream_options": {"include_usage": True}}
-    if server.backend == "vllm" or server.has_running_usage:
+    if server.backend == "vllm" or server.owner in _OWNERS_WITH_RUNNING_USAGE:
         usage_fields["stream_options"]["continuous_usage_stats"] = True
     elif server.backend == "llamacpp":
         usage_fields["timings_per_token"] = True

@@ -107,7 +107,7 @@ async def calibrate(
 
 
 def _refuses_usage(failure: Failure | None) -> bool:
-    """Triton's OpenAI frontend does, up to 25.10, and its message names the field."""
+    """Earlier versions of Triton's OpenAI frontend do, with a message that names the field."""
     return bool(failure and failure.status and _USAGE_FIELDS.search(failure.message))
 
 

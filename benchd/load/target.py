@@ -101,7 +101,7 @@ class Target:
         return self.clock.monotonic() if self.in_flight else self._last_ended
 
     def reconfigure(self, config: TargetConfig) -> None:
-        """Takes a configuration that differs in its probes only."""
+        """Takes a configuration that its own `can_become`."""
         self.config = config
 
     def use_endpoint(self, endpoint: Endpoint) -> None:

@@ -1,12 +1,16 @@
 """What only the real servers can show."""
 
+import json
+
 import pytest
 import trustme
 
 from benchd.config.probe import Slo
-from benchd.config.target import Auth, TlsConfig
+from benchd.config.target import Auth, TargetConfig, TlsConfig
+from benchd.load.target import Target
+from benchd.scrape.scraper import Scraper
 from tests.e2e import parts
-from tests.helpers import bench, cli, eventually, free_port, one, scraped, started
+from tests.helpers import bench, cli, eventually, free_port, get, one, scraped, started
 
 
 async def test_llamacpp(tmp_path, monkeypatch):
@@ -131,3 +135,29 @@ async def test_a_default_nginx_buffers_the_stream(tmp_path):
             assert held.buffered_requests >= 4 and held.good_fraction <= 0.2
             passed, _ = await bench(f"{url}/off", 5, slo=Slo(tpot=10.0), **settings)
             assert (passed.buffered_requests, passed.good_fraction) == (0, 1)
+
+
+async def test_llamacpps_router_has_metrics_for_each_model_and_a_scrape_loads_none(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "cache"))
+    (models := tmp_path / "models").mkdir()
+    for name in "ab":
+        (models / f"{name}.gguf").symlink_to(parts.RIG / "smol-q8.gguf")
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [parts.RIG / "llamacpp/bin/llama-server", "--models-dir", models, "--port", port]
+    command += ["--host", "127.0.0.1", "--metrics", "--offline", "-t", 1, "-c", 512]
+    async with parts.running(command, tmp_path / "log", parts.answers(f"{url}/health")):
+        status, output = await cli("check", "--target", url, "--model=a", "--output-tokens=2")
+        assert status == 0 and "server metrics: input_tokens, output_tokens" in output
+
+        samples, target = [], Target(TargetConfig(url=url, model="b"))
+        await target.detect()
+        await Scraper([target], samples.append).poll()
+        await target.close()
+        listed = json.loads((await get(f"{url}/v1/models"))[1])["data"]
+    assert samples == []
+    assert {each["id"]: each["status"]["value"] for each in listed} == {
+        "a": "loaded",
+        "b": "unloaded",
+    }
