@@ -21,6 +21,8 @@ from benchd.transport.listener import serving
 # Blocks of 1 s in place of 15: the alarm's minutes pass in seconds.
 ALARM = AlarmConfig(block=Seconds(1), learning=Seconds(20))
 TUNING = DaemonTuning(recover_after=8.0)  # shortened by the same factor
+# Short answers leave the server idle between requests, which diagnostic requests need.
+PROBE = ProbeConfig(rate=5, arrival="steady", output_tokens=8, slo=Slo(ttft=Seconds(0.15)))
 HEALTHY_SECONDS, SLOW_SECONDS = 40, 30
 SLOWDOWNS: tuple[tuple[str, dict[str, Any]], ...] = (
     ("a new version with slower prefill", {"prefill_ms": 3.0, "version": "2", "restart": True}),
@@ -40,7 +42,7 @@ async def run_demo(listen: tuple[str, int], stop: asyncio.Event) -> None:
             name="simulator",
             labels={"simulated": "true"},
             energy=EnergyConfig(source=f"{address}/dcgm/metrics", idle_watts=60),
-            probes=(ProbeConfig(rate=5, arrival="steady", slo=Slo(ttft=Seconds(0.15))),),
+            probes=(PROBE,),
         )
         slowdowns = asyncio.create_task(_slow_down_and_recover(engine))
         try:

@@ -122,6 +122,8 @@ class DiagnosticSender:
                 failure = error if isinstance(error, Failure) else unexpected_failure(error)
                 if failure.outcome is Outcome.OVERLOADED:
                     self._target.update_backoff(failure, started)
+            if self.probe.paused:
+                fields.clear()  # or they would look current for as long as the pause lasts
             if prompts_started is not None:
                 fields["server_seconds"] = round(self._clock.monotonic() - prompts_started, 6)
         return Diagnostic(

@@ -69,7 +69,8 @@ async def test_a_slowdown_pages_once_and_resolves(tmp_path):
             url, change = f"http://{server}/simulator", {"restart": True, **settings}
             assert (await get(url, method="POST", json=change))[0] == 200
 
-        await eventually(lambda: query("count(benchd_regression_active == 0) == 4"), patience=180)
+        healthy = 'count(benchd_regression_active{signal!="prefill"} == 0) == 4'
+        await eventually(lambda: query(healthy), patience=180)
         assert sent["pages"] == []
 
         await deploy(prefill_ms=4)

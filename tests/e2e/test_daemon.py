@@ -1,6 +1,7 @@
 """The daemon against real servers, with a real Prometheus and a real collector."""
 
 import contextlib
+import functools
 import re
 import subprocess
 
@@ -8,7 +9,7 @@ import pytest
 import yaml
 
 from tests.e2e import parts
-from tests.helpers import ended, eventually, free_port, get, read_lines, started, total
+from tests.helpers import ended, eventually, free_port, get, read_lines, scraped, started, total
 
 PROBES = 7
 
@@ -27,7 +28,8 @@ def configuration(llama, triton):
             targets.append(
                 {"name": f"{model}-{scheme}", "url": url, "model": model, "probes": probes}
             )
-    return yaml.dump({"targets": targets})
+    # The servers' own counters are compared with the probes' requests.
+    return yaml.dump({"targets": [target | {"diagnostics": False} for target in targets]})
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
@@ -112,3 +114,29 @@ async def test_every_dialect_end_to_end(tmp_path, monkeypatch, protocol):
     assert len(re.findall(r"gen_ai\.usage\.input_tokens: \D*6\d", collected)) >= 5
     assert "gen_ai.client.operation.duration" in collected
     assert "benchd_server_output_tokens_total" in collected
+
+
+async def test_diagnostic_requests_reach_every_kind_of_server(tmp_path):
+    async with contextlib.AsyncExitStack() as stack:
+        start = stack.enter_async_context
+        await start(parts.llamacpp(tmp_path, llama := free_port()))
+        await start(parts.triton(tmp_path, triton := parts.free_ports(3)))
+        targets = [
+            {"name": "llama", "url": f"http://127.0.0.1:{llama}"},
+            {"name": "http", "url": f"http://127.0.0.1:{triton}", "model": "ensemble"},
+            {"name": "grpc", "url": f"grpc://127.0.0.1:{triton + 1}", "model": "vllm_model"},
+        ]
+        config = {"targets": targets, "alarm": {"block": "2s"}}
+        (tmp_path / "benchd.yaml").write_text(yaml.dump(config))
+        flags = f"--listen=127.0.0.1:{(port := free_port())}", "--records", tmp_path / "r.jsonl"
+        daemon = await start(started("run", tmp_path / "benchd.yaml", *flags))
+        for target in targets:
+            for part in ("network", "fixed"):
+                gauge = f"benchd_diagnostic_{part}_seconds"
+                await eventually(
+                    functools.partial(scraped, port, gauge, target=target["name"]), 120
+                )
+        daemon.terminate()
+        await ended(daemon)
+    rounds = [x for x in read_lines(tmp_path / "r.jsonl") if x.get("kind") == "diagnostic"]
+    assert {each["outcome"] for each in rounds} == {"ok"}

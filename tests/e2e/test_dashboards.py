@@ -85,8 +85,18 @@ async def test_every_query_returns_data_from_the_demo(tmp_path, monkeypatch):
         start = stack.enter_async_context
         await start(parts.collector(tmp_path, otlp := parts.free_ports(2)))  # for exemplars
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{otlp + 1}")
-        query = await start(parts.prometheus(tmp_path, port := free_port(), rule_files=RULES))
+        port, other, server = free_port(), free_port(), f"127.0.0.1:{free_port()}"
+        daemons = [{"targets": [f"127.0.0.1:{each}" for each in (port, other)]}]
+        jobs = [{"job_name": "benchd", "static_configs": daemons}]
+        query = await start(parts.prometheus(tmp_path, port, rule_files=RULES, scrape_configs=jobs))
         await start(started("demo", f"--listen=127.0.0.1:{port}"))
+        # Only a probe that does not stream has a baseline for its duration.
+        probe = {"stream": False, "interval": "500ms"}
+        config = {"targets": [{"name": "simulator", "url": server, "probes": [probe]}]}
+        config["alarm"] = {"block": "1s", "learning": "16s"}
+        (tmp_path / "whole.yaml").write_text(json.dumps(config))
+        await start(started("simulate", "--listen", server))
+        await start(started("run", tmp_path / "whole.yaml", f"--listen=127.0.0.1:{other}"))
 
         async def all_have_data():
             empty.difference_update([check for check in empty if await query(*check)])
@@ -94,7 +104,7 @@ async def test_every_query_returns_data_from_the_demo(tmp_path, monkeypatch):
 
         await eventually(lambda: query("benchd_regression_info"), patience=240)
         with contextlib.suppress(TimeoutError):
-            await eventually(all_have_data)
+            await eventually(all_have_data, patience=240)
     assert empty == set()
 
 
