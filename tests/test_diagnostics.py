@@ -1,8 +1,10 @@
 """Diagnostic requests: what they measure, what they cost, and what they leave alone."""
 
+import asyncio
 import itertools
 import math
 import statistics
+from collections import Counter
 
 import pytest
 from msgspec.structs import replace
@@ -18,7 +20,7 @@ from benchd.load.diagnostic_plan import MAX_EXTRA_WORDS, LongPrompt
 from benchd.results.records_file import RecordsReader
 from tests.daemons import probed
 from tests.helpers import eventually, read_lines
-from tests.scripted import page
+from tests.scripted import fine, page
 from tests.simulated import monitored, staged
 
 GPU = {"base_ms": 15, "prefill_ms": 0.02, "noise": 0.05}
@@ -241,3 +243,22 @@ def test_no_cache_is_blamed_on_a_server_that_had_none():
     for share in (1.4, 39):
         current = {"ttft": 1.0, "repeated_share": share}
         assert diagnose("ttft", healthy, current, 20, after_change=False)[0] == "unknown"
+
+
+async def test_targets_of_one_server_take_turns(daemon, server):
+    open_now, overlaps = Counter(), []
+
+    async def answer(request):
+        purpose = request.headers["x-benchd"]
+        open_now[purpose] += 1
+        overlaps.append(open_now["diagnostic"] > 0 and open_now.total() > 1)
+        await asyncio.sleep(0.004)
+        open_now[purpose] -= 1
+        return fine(request)
+
+    server.answer = server.calibration = answer
+    targets = [probed(name, server.url, interval="10ms") | {"diagnostics": True} for name in "ab"]
+    async with daemon(targets=targets, alarm=BRISK) as live:
+        for name in "ab":
+            await live.rises("diagnostic_server_seconds_total", 0.001, target=name)
+    assert overlaps and not any(overlaps)

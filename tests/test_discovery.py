@@ -1,17 +1,20 @@
 import asyncio
 import json
+from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
 
-from benchd.config.discovery import DiscoveredTarget, FileSd, GroupConfig
+from benchd.config.discovery import DiscoveredTarget, FileSd, GroupConfig, Kubernetes
 from benchd.config.shard import Shard
+from benchd.config.target import Auth
 from benchd.config.yaml_reader import load_config
 from benchd.core.errors import UserError
 from benchd.core.files import replace_file
 from benchd.daemon.state import StateDirectory
 from benchd.discovery import kubernetes
 from benchd.discovery.group import Group
+from benchd.discovery.kubernetes import Pods
 from tests.daemons import QUICK, probed
 from tests.helpers import cli, eventually, read_lines
 from tests.scripted import Answer, ScriptedServer, page
@@ -347,3 +350,23 @@ async def test_a_pods_probes_go_on_whatever_becomes_of_its_nodes_exporter(daemon
             await live.sees("ok", target="g/a")
     # It started once without an exporter and once with, and not again for the second one.
     assert [line.get("event") for line in read_lines(live.records)].count("started") == 2
+
+
+@pytest.mark.parametrize(("refuses", "seconds"), [(True, 0), (False, 301)])
+async def test_an_apis_token_is_kept_until_it_is_refused_or_old(server, tmp_path, refuses, seconds):
+    accepted, clock = {"Bearer old", "Bearer new"}, SimpleNamespace(monotonic=lambda: 0)
+    server.pages["/api/v1/namespaces/n/pods?labelSelector=a&resourceVersion=0"] = lambda request: (
+        page({"items": []}, 200 if request.headers["authorization"] in accepted else 401)
+    )
+    auth = Auth(token_file=tmp_path / "token")
+    pods = Pods(Kubernetes(selector="a", namespace="n", api=server.url, auth=auth), tmp_path, clock)
+
+    async def token_sent(in_file):
+        (tmp_path / "token").write_text(in_file)
+        await pods.list()
+        return server.received[-1].headers["authorization"]
+
+    assert await token_sent("old") == await token_sent("new") == "Bearer old"
+    accepted -= {"Bearer old"} if refuses else set()
+    clock.monotonic = lambda: seconds
+    assert await token_sent("new") == "Bearer new"

@@ -300,6 +300,17 @@ def test_a_pod_is_charged_for_its_own_gpus_unless_it_lists_others(gpus, watts, l
     assert seen.run(2, 10).mean_watts == approx(watts)
 
 
+@pytest.mark.parametrize(("probed", "joules_per_token"), [("a", None), ("ab", approx(2))])
+def test_a_gpu_that_an_unprobed_pod_shares_has_no_joules_per_token(probed, joules_per_token):
+    def shared(t):
+        return "".join(dcgm(100 * t, "GPU-0", 0, f',namespace="n",pod="{pod}"') for pod in "ab")
+
+    targets = [target(name, name, pod=f"n/{name}") for name in probed]
+    seen = ScrapedRun(30, targets, gpus=shared, a=tokens(30), b=tokens(20))
+    estimate = seen.metrics.costs.estimate("a")
+    assert (estimate and estimate.joules_per_token) == joules_per_token and seen.value(ENERGY)
+
+
 def test_a_pod_whose_gpus_are_not_known_is_charged_nothing():
     def unlabelled(t):
         return dcgm(100 * t) + dcgm(50 * t, "GPU-b", 1)

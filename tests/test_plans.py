@@ -8,8 +8,10 @@ from benchd.core.errors import UserError
 from benchd.experiment.plans import power
 from benchd.experiment.plans.flags import flags_of
 from benchd.experiment.plans.presets import container_for
-from benchd.experiment.plans.state import PlanState, row_key
+from benchd.experiment.plans.state import PlanState, row_key, with_same_dataset
+from benchd.workload.source import RequestSource
 from tests.helpers import cli
+from tests.runs import run
 
 GPUS = ["GPU-fake-0", "GPU-fake-1"]
 VLLM = (
@@ -231,3 +233,15 @@ def test_after_a_kill_the_next_start_restores_what_it_can_and_keeps_the_note_unt
     nvml.gpus[0].error = 0
     with workshop.claimed():
         assert nvml.limits == [400, 400] and not workshop.saved_power_limits.exists()
+
+
+def test_rows_are_measured_again_once_their_dataset_is_edited(plan, tmp_path):
+    (rows := tmp_path / "rows.txt").write_text("a\n" * 1500)
+    config = plan(f"{VLLM}probe: {{dataset: rows.txt}}")
+    source = RequestSource(config.probe)
+    settings = {"dataset_rows": source.digest}
+    saved = {"key": run(settings=settings, dataset_digest=source.whole_digest())}
+    assert with_same_dataset(saved, config) == saved
+    for edited in ("b\n" + "a\n" * 1499, "a\n" * 1501):
+        rows.write_text(edited)
+        assert with_same_dataset(saved, config) == {}

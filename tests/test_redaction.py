@@ -5,12 +5,15 @@ import json
 import re
 from urllib.parse import quote, quote_plus
 
+import msgspec
 import pytest
 
 from benchd.config.section import Secret
 from benchd.config.target import Auth, TargetConfig
 from benchd.transport.credentials import endpoint_of
 from benchd.transport.redaction import redact
+from tests.helpers import bench
+from tests.scripted import page
 
 KEY = "9f8e7d6c5b4a39281706"
 
@@ -98,3 +101,10 @@ def test_tokens_and_keys_in_a_url(monkeypatch):
     endpoint = endpoint_of(TargetConfig(url=url, auth=Auth(token_env="TOKEN")))
     assert endpoint.printable(f"2024-10-21 abc/defgh {KEY}") == "2024-10-21 <secret> <secret>"
     assert endpoint.identifier("m-open%2fsesame\x1b") == "m-<secret>?"
+
+
+async def test_a_key_in_the_extra_fields_reaches_only_the_server(server):
+    server.answer = page({"error": "wrong key sk-0123456789"}, 400)
+    run, _ = await bench(server.url, extra={"api_key": "sk-0123456789", "seed": 1})
+    assert server.measured[0].body["api_key"] == "sk-0123456789"
+    assert b"0123456789" not in msgspec.json.encode(run) and run.settings["extra"]["seed"] == 1

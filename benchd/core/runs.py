@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -11,7 +12,27 @@ from benchd.core.samples import TokenBasis
 
 LONGEST_RECORDED_SETTING = 64 << 10  # bytes; a line of a records file is limited to 1 MiB
 _FREE_TEXT_SETTINGS = ("prompt", "extra")
+_CREDENTIAL_FIELD = re.compile(
+    r"(api|access|secret)[-_]?key$|(access|auth|api|session)[-_]?token$|secret$|password$", re.I
+)
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+
+
+def keys_in(extra: Mapping[str, Any]) -> dict[str, str]:
+    """The extra fields of a request that hold a credential, as some gateways take one there."""
+    return {
+        name: value
+        for name, value in extra.items()
+        if isinstance(value, str) and _CREDENTIAL_FIELD.search(name)
+    }
+
+
+def without_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings as a result file has them."""
+    extra = settings.get("extra")
+    if not isinstance(extra, dict):
+        return settings
+    return settings | {"extra": extra | dict.fromkeys(keys_in(extra), "<secret>")}
 
 
 def recorded_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -19,8 +40,8 @@ def recorded_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
     Records are often sent to a log system, which the content of requests must not reach.
     """
-    recorded = dict(settings)
-    for name, value in settings.items():
+    recorded = dict(without_keys(settings))
+    for name, value in list(recorded.items()):
         encoded = msgspec.json.encode(value, order="sorted")
         hidden = (name in _FREE_TEXT_SETTINGS and value) or len(encoded) > LONGEST_RECORDED_SETTING
         if hidden and not (isinstance(value, str) and _DIGEST.fullmatch(value)):

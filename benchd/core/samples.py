@@ -56,6 +56,7 @@ class GpuState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     sm_clock_hertz: float | None = None
     memory_clock_hertz: float | None = None
     throttled: tuple[Throttle, ...] | None = None
+    has_other_pods: bool = False  # pods that benchd does not probe use it too
     problem: str | None = None
 
 

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
+from benchd.config.url import parse_url
 from benchd.core.clock import Clock
 from benchd.core.files import file_stamp
 from benchd.daemon.access import SecretValues
 from benchd.daemon.secret_rotation import Offer, SecretState, read_offer
 from benchd.export.outputs import Outputs
+from benchd.load.exclusive import ExclusiveUse
 from benchd.load.probe import Probe
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Supervisor, Target, TargetTuning
@@ -40,6 +42,7 @@ class TargetPreparer:
         self._outputs, self._clock, self._tuning = outputs, clock, tuning
         self._stalls, self._supervisor = stalls, supervisor
         self._shared_sources = weakref.WeakValueDictionary[object, RequestSource]()
+        self._exclusive = weakref.WeakValueDictionary[tuple[str, str], ExclusiveUse]()
 
     def prepare(
         self,
@@ -57,7 +60,11 @@ class TargetPreparer:
                 if not _dataset_changed(running_probes[name]):
                     kept[name] = running_probes[name]
         else:
-            target = Target(config, self._clock, self._tuning, self._supervisor)
+            address, _ = parse_url(config.url)
+            exclusive = self._exclusive.setdefault(
+                (address.authority, address.path), ExclusiveUse()
+            )
+            target = Target(config, self._clock, self._tuning, self._supervisor, exclusive)
         probes = [kept.get(probe.name) or self._new_probe(target, probe) for probe in config.probes]
         secrets = read_offer(config, known_secrets, secrets_before)
         return PreparedTarget(config, target, secrets, probes)

@@ -139,6 +139,7 @@ class StatusReport:
             "watts": cost.watts if cost else None,
             "joules_per_output_token": cost.joules_per_token if cost else None,
             "basis": cost.basis if cost else None,
+            "shared": self._metrics.costs.is_shared(target),
             "problem": self._recent.energy_errors.get(target),
         }
 

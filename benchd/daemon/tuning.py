@@ -7,6 +7,7 @@ from benchd.daemon.probe_state import RECOVERY_SECONDS
 from benchd.export.jsonl import FLUSH_EVERY
 from benchd.load.target import DEFAULT_TARGET_TUNING, TargetTuning
 from benchd.scrape.scraper import POLL_EVERY
+from benchd.transport.credentials import KEEP_SECRET_FOR
 
 
 class DaemonTuning(NamedTuple):
@@ -17,7 +18,7 @@ class DaemonTuning(NamedTuple):
     apply_pauses_every: float = 1.0  # pauses expire, and active hours begin and end
     check_files_every: float = 2.0  # the configuration file, and the files that it names
     retry_reload_after: float = 30.0  # a rejected configuration may name a file that comes later
-    keep_secret_for: float = 300.0  # after its file has changed, unless the server refuses it
+    keep_secret_for: float = KEEP_SECRET_FOR
     catch_up_timeout: float = 10.0  # how long a refused request waits for changed files to be read
     prepare_timeout: float = 300.0  # a tokenizer may have to be downloaded
     recover_after: float = RECOVERY_SECONDS  # of good requests, for a `failing` probe

@@ -1,6 +1,7 @@
 """The pods that a label selects and that are ready for requests, and their nodes' GPU exporters."""
 
 import asyncio
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -8,14 +9,16 @@ from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from benchd.backends.reply import error_text
 from benchd.config.discovery import DcgmExporter, DiscoveredTarget, Kubernetes, Listing
 from benchd.config.target import Auth, TargetConfig, TlsConfig
+from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.errors import UserError
 from benchd.core.json_limits import DECODE_ERRORS, OverLimit, check_json
 from benchd.core.tasks import read_in_thread
-from benchd.transport.credentials import endpoint_of, read_secret
+from benchd.transport.credentials import KEEP_SECRET_FOR, endpoint_of, read_secret
 from benchd.transport.endpoint import Endpoint
 from benchd.transport.failure import Failure, OutOfResources
 from benchd.transport.http import HttpClient
@@ -26,6 +29,10 @@ MAX_LIST_BYTES = 64 << 20
 # The labels of dcgm-exporter's pods under the GPU operator, and under the exporter's own chart.
 EXPORTER_SELECTORS = ("app=nvidia-dcgm-exporter", "app.kubernetes.io/name=dcgm-exporter")
 EXPORTER_PORT_NAME, EXPORTER_PORT = "metrics", 9400
+
+
+class _Refused(UserError):
+    """The API does not accept the token."""
 
 
 class _Port(Struct, rename="camel"):
@@ -137,18 +144,37 @@ def _bracketed(ip: str) -> str:
 class Pods:
     """Lists pods through the Kubernetes API. `service_account` holds the pod's own credentials."""
 
-    def __init__(self, config: Kubernetes, service_account: Path) -> None:
-        self._config, self._service_account = config, service_account
+    def __init__(
+        self, config: Kubernetes, service_account: Path, clock: Clock = SYSTEM_CLOCK
+    ) -> None:
+        self._config, self._service_account, self._clock = config, service_account, clock
+        self._working: tuple[Endpoint, float] | None = None  # and when it last was the newest
         self._exporters: dict[str | None, str] = {}  # by node
 
     async def list(self) -> Listing:
         """Raises UserError."""
         endpoint, namespace = await read_in_thread(self._endpoint_and_namespace)
-        page = await self._fetch(endpoint, namespace, self._config.selector)
+        endpoint, page = await self._fetch_pods(endpoint, namespace)
         listing = await read_in_thread(lambda: ready_pods(page, self._config.port))
         if exporter := self._config.dcgm_exporter:
             return await self._with_exporters(listing, endpoint, exporter)
         return listing
+
+    async def _fetch_pods(
+        self, newest: Endpoint, namespace: str
+    ) -> tuple[Endpoint, bytes | bytearray]:
+        """A new token may be for another `api` that is about to be configured. So the one that
+        works is kept for KEEP_SECRET_FOR seconds, unless it is refused."""
+        now, selector = self._clock.monotonic(), self._config.selector
+        if self._config.api and self._working:
+            working, since = self._working
+            if working.headers != newest.headers and now - since < KEEP_SECRET_FOR:
+                kept = replace(working, security=newest.security)
+                with contextlib.suppress(_Refused):
+                    return kept, await self._fetch(kept, namespace, selector)
+        page = await self._fetch(newest, namespace, selector)
+        self._working = newest, now
+        return newest, page
 
     async def _with_exporters(
         self, listing: Listing, endpoint: Endpoint, config: DcgmExporter
@@ -194,7 +220,8 @@ class Pods:
             raise UserError(f"cannot reach the Kubernetes API: {reason}") from None
         if page.status != 200:
             message = endpoint.printable(error_text(bytes(page.body)))
-            raise UserError(f"the Kubernetes API returned HTTP {page.status}: {message}")
+            kind = _Refused if page.status in (401, 403) else UserError
+            raise kind(f"the Kubernetes API returned HTTP {page.status}: {message}")
         return page.body
 
     def _endpoint_and_namespace(self) -> tuple[Endpoint, str]:

@@ -12,7 +12,15 @@ from benchd import __version__
 from benchd.config.run_length import AGREEING_WINDOWS, RunLength
 from benchd.core.events import Emit, RunEnded, RunStarted, Skipped, WindowStarted
 from benchd.core.record import Outcome, Record
-from benchd.core.runs import Energy, PlanRow, RunEnding, RunSetup, Split, recorded_settings
+from benchd.core.runs import (
+    Energy,
+    PlanRow,
+    RunEnding,
+    RunSetup,
+    Split,
+    recorded_settings,
+    without_keys,
+)
 from benchd.core.samples import Sample
 from benchd.load.figures import CLOCK_STEP
 from benchd.load.probe import Probe
@@ -29,7 +37,7 @@ def describe_run(
     """What is about to run against what."""
     target, server, config = probe.target, probe.target.server, probe.config
     identifier = target.endpoint.identifier
-    settings = config.workload(probe.source.digest) | asdict(length)
+    settings = without_keys(config.workload(probe.source.digest)) | asdict(length)
     settings |= {"timeout": config.timeout, "slo": msgspec.to_builtins(config.slo)}
     return RunSetup(
         benchd_version=__version__,

@@ -30,10 +30,6 @@ class RoundSchedule:
         self._reserve = 0.0  # the server's seconds that were saved up when it ended
         self._extra_rounds = self._failures = 0
 
-    @property
-    def last_cost(self) -> float:
-        return self._cost
-
     def hurry(self) -> None:
         """Asks for the extra rounds."""
         self._extra_rounds = EXTRA_ROUNDS

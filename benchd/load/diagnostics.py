@@ -60,6 +60,7 @@ class DiagnosticSender:
         self._block_seconds, self._known_extra_words = block_seconds, known_extra_words
         self._schedule = RoundSchedule(self._clock.monotonic())
         self._long = LongPrompt()
+        self._last_seconds = 0.0  # for which the last round occupied the server
         self._hurried = asyncio.Event()
 
     def hurry(self) -> None:
@@ -69,19 +70,20 @@ class DiagnosticSender:
 
     async def run(self, delay: float = 0.0) -> None:
         """Runs until it is cancelled. The first round comes one block and `delay` seconds in."""
-        await asyncio.sleep(self._block_seconds() + delay)
+        with self._target.exclusive.sending():
+            await asyncio.sleep(self._block_seconds() + delay)
+            await self._send_rounds()
+
+    async def _send_rounds(self) -> None:
         while True:
             await self._wait_for_next_round()
             if not self._may_send():
                 await asyncio.sleep(self._block_seconds())
             elif diagnostic := await self._round():
-                failed = diagnostic.outcome.failed
-                self._schedule.round_ended(
-                    self._clock.monotonic(),
-                    diagnostic.server_seconds,
-                    failed,
-                    self._block_seconds(),
-                )
+                self._last_seconds, failed = diagnostic.server_seconds, diagnostic.outcome.failed
+                cost = self._last_seconds * self._target.exclusive.senders
+                now = self._clock.monotonic()
+                self._schedule.round_ended(now, cost, failed, self._block_seconds())
                 self._emit(diagnostic)
 
     async def _wait_for_next_round(self) -> None:
@@ -138,7 +140,7 @@ class DiagnosticSender:
     @property
     def _timeout(self) -> float:
         generous = max(
-            LEAST_TIMEOUT, TIMEOUT_FACTOR * max(self.probe.last_duration, self._schedule.last_cost)
+            LEAST_TIMEOUT, TIMEOUT_FACTOR * max(self.probe.last_duration, self._last_seconds)
         )
         return min(generous, self.probe.config.timeout)
 

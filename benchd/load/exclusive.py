@@ -1,20 +1,25 @@
-"""Gives diagnostic requests a target to themselves, so that they never overlap a probe's.
+"""Gives diagnostic requests a server to themselves, so that they never overlap a probe's.
 
-Exclusive use begins only at a moment when benchd has no request open on the target. A probe's
+Exclusive use begins only at a moment when benchd has no request open on the server. A probe's
 request that falls due during it is postponed by its whole length. So the probes' requests keep
 their order and their spacing, and meet the server as they would have without the interruption.
 """
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 
 class ExclusiveUse:
-    """Counts a target's open requests, and lets one task at a time keep new ones waiting."""
+    """Counts a server's open requests, and lets one task at a time keep new ones waiting.
+
+    Targets with one address, such as the models of one Triton, share it.
+    """
 
     def __init__(self) -> None:
         self.in_flight = 0
+        self.senders = 0  # of diagnostic requests, which divide one budget of time
+        self._turn = asyncio.Lock()
         self._wanted: asyncio.Event | None = None  # is set once the target is idle and held
         self._held: asyncio.Future[float] | None = None  # its result is how long it lasted
         self._held_since = 0.0
@@ -35,18 +40,28 @@ class ExclusiveUse:
         """Waits until the exclusive use has ended, and returns its length in seconds."""
         return await asyncio.shield(self._held) if self._held else 0.0
 
+    @contextlib.contextmanager
+    def sending(self) -> Iterator[None]:
+        self.senders += 1
+        try:
+            yield
+        finally:
+            self.senders -= 1
+
     @contextlib.asynccontextmanager
     async def when_idle(self, patience: float) -> AsyncIterator[bool]:
-        """Yields whether the target became idle within `patience` seconds, and is now held."""
-        try:
+        """Yields whether the server became idle within `patience` seconds, and is now held."""
+        async with contextlib.AsyncExitStack() as turn:
+            is_held = False
             try:
                 async with asyncio.timeout(patience):
+                    await turn.enter_async_context(self._turn)
+                    turn.callback(self._release)
                     await self._acquire()
+                is_held = True
             except TimeoutError:
-                self._release()
-            yield self.is_held
-        finally:
-            self._release()
+                await turn.aclose()
+            yield is_held
 
     async def _acquire(self) -> None:
         while True:

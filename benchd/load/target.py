@@ -63,13 +63,15 @@ class Target:
         clock: Clock = SYSTEM_CLOCK,
         tuning: TargetTuning = DEFAULT_TARGET_TUNING,
         supervisor: Supervisor | None = None,
+        exclusive: ExclusiveUse | None = None,
     ) -> None:
         """Reads the target's secrets and certificates, and raises UserError."""
         self.config, self.clock = config, clock
         self.endpoint = endpoint_of(config)
         self.server: Server | None = None
         self.problem: Failure | None = None  # why the last detection failed
-        self.exclusive = ExclusiveUse()
+        self.exclusive = exclusive or ExclusiveUse()
+        self.in_flight = 0  # benchd's open requests to the model, of every purpose
         self.backoff = Backoff(longest=tuning.longest_backoff)
         self.paused = False  # all of its probes are paused, so it is sent nothing at all
         self.stale = False  # it must be detected before the next request
@@ -89,11 +91,6 @@ class Target:
             self._repository = triton_grpc.GrpcRepository(self._transport)
         else:
             self._transport = HttpClient(self.endpoint, config.reuse_connections, tuning.transport)
-
-    @property
-    def in_flight(self) -> int:
-        """benchd's open requests to the model, calibration and diagnosis included."""
-        return self.exclusive.in_flight
 
     @property
     def active_at(self) -> float:
@@ -156,10 +153,12 @@ class Target:
         timing: Timing,
     ) -> None:
         """Carries an encoded request over the transport. Only the client calls this."""
+        self.in_flight += 1
         self.exclusive.request_started()
         try:
             await self.transmit(dialect.path, body, {**dialect.headers, **headers}, reply, timing)
         finally:
+            self.in_flight -= 1
             self.exclusive.request_ended()
             self._last_ended = self.clock.monotonic()
         reply.end(timing.received or timing.started)

@@ -49,13 +49,14 @@ class _Account:
 
     def __init__(self) -> None:
         self.targets: tuple[str, ...] = ()
+        self.has_other_pods = False
         self.tokens: dict[TokenBasis, float] = {"server": 0.0, "probes": 0.0}
         self.last_window: _ClosedWindow | None = None
         self._start: _WindowStart | None = None
         self._joules = self._seconds = 0.0
 
-    def assign(self, targets: tuple[str, ...]) -> None:
-        self.targets = targets
+    def assign(self, gpu: GpuState) -> None:
+        self.targets, self.has_other_pods = gpu.targets, gpu.has_other_pods
 
     def add_tokens(self, tokens: float, basis: TokenBasis) -> None:
         self.tokens[basis] += tokens
@@ -120,11 +121,15 @@ class EnergyCosts:
         return "server" if counted else "probes"
 
     def tokens(self, uuid: str) -> float | None:
-        """The GPU's tokens so far. None while a server's counter is down; it catches up later."""
+        """The GPU's tokens so far. None while a server's counter is down, or other pods use it."""
         account, basis = self._accounts[uuid], self.basis(uuid)
-        if basis == "server" and self._metrics_down.intersection(account.targets):
-            return None
-        return account.tokens[basis]
+        is_down = basis == "server" and self._metrics_down.intersection(account.targets)
+        return None if is_down or account.has_other_pods else account.tokens[basis]
+
+    def is_shared(self, target: str) -> bool:
+        """Whether one of its GPUs also works for a pod whose tokens are not known."""
+        uuids = self._gpus_by_target.get(target, ())
+        return any(self._accounts[uuid].has_other_pods for uuid in uuids)
 
     def estimate(self, target: str) -> Estimate | None:
         """From the last closed window of each of the target's GPUs."""
@@ -155,6 +160,6 @@ class EnergyCosts:
                 del self._gpus_by_target[target]
         for target in gpu.targets:
             self._gpus_by_target[target].add(gpu.uuid)
-        account.assign(gpu.targets)
+        account.assign(gpu)
         if not gpu.targets:
             del self._accounts[gpu.uuid]

@@ -22,6 +22,7 @@ class GpuUse(NamedTuple):
     targets: tuple[str, ...]
     active_at: float  # the monotonic time at which the GPU was last known to have work
     idle_watts: float | None  # as configured
+    pods: frozenset[str] = frozenset()  # of those targets
 
 
 class _Gpu:
@@ -64,6 +65,8 @@ class GpuTracker:
                 use = uses[uuid]
                 if uuid in reported:
                     state = gpu.read(reported[uuid], at, use.active_at)
+                    if use.pods and reported[uuid].pods - use.pods:
+                        state = msgspec.structs.replace(state, has_other_pods=True)
                 else:
                     state = GpuState(uuid=uuid, problem=_MISSING)
                 idle = use.idle_watts if use.idle_watts and not state.problem else state.idle_watts
@@ -92,7 +95,7 @@ class GpuSelection:
     """
 
     def __init__(self, configured: Sequence[str], pod: str | None = None) -> None:
-        self._configured, self._pod = configured, pod
+        self._configured, self.pod = configured, pod
         self._source_names_pods = False  # remembered, since no GPU has a pod on an emptied node
         self.uuids: list[str] = []
 
@@ -103,13 +106,13 @@ class GpuSelection:
             return "the source reports no GPU; check that energy.source (--energy) is right"
         problem = None
         self._source_names_pods |= any(reading.pods for reading in readings)
-        if self._pod and self._source_names_pods and list(self._configured) in ([], ["all"]):
-            selected = [reading.uuid for reading in readings if self._pod in reading.pods]
-            problem = None if selected else f"the source gives no GPU to the pod {self._pod}"
+        if self.pod and self._source_names_pods and list(self._configured) in ([], ["all"]):
+            selected = [reading.uuid for reading in readings if self.pod in reading.pods]
+            problem = None if selected else f"the source gives no GPU to the pod {self.pod}"
         elif not self._configured:
             selected = present if len(present) == 1 else [u for u in self.uuids if u in present]
             if not selected:
-                problem = _NO_PODS if self._pod else f"{_SEVERAL_GPUS} {_listed(readings)}"
+                problem = _NO_PODS if self.pod else f"{_SEVERAL_GPUS} {_listed(readings)}"
         elif list(self._configured) == ["all"]:
             selected = present
         else:

@@ -331,6 +331,7 @@ class Scraper:
                 tuple(scrape.name for scrape in scrapes),
                 max(scrape.active_at for scrape in scrapes),
                 next(filter(None, (each.idle_watts for each in scrapes)), None),
+                frozenset(filter(None, (each.selection.pod for each in scrapes))),
             )
             for uuid, scrapes in users.items()
         }

@@ -12,10 +12,12 @@ from benchd.config.target import Auth, TargetConfig, Template, TlsConfig
 from benchd.config.url import Address, parse_url
 from benchd.core.errors import UserError
 from benchd.core.files import read_file
+from benchd.core.runs import keys_in
 from benchd.transport.endpoint import Endpoint, TlsCredentials
 from benchd.transport.secrets import Secrets, credentials, secrets_in, secrets_in_query
 
 MAX_SECRET_BYTES = 1 << 20
+KEEP_SECRET_FOR = 300.0  # seconds after its file has changed, unless the server refuses it
 
 SecretReader = Callable[[str | None, Path | None], str]  # takes a variable's name, or a file
 
@@ -46,6 +48,8 @@ def endpoint_of(target: TargetConfig, read: SecretReader = read_secret) -> Endpo
         for headers in (target.headers, *(probe.headers for probe in target.probes)):
             for name, value in header_values(headers, read).items():
                 secrets |= secrets_in(name, value, is_declared=isinstance(headers[name], Secret))
+        for probe in target.probes:
+            secrets |= credentials(*keys_in(probe.extra).values())
         security = _tls_credentials(target.tls, address) if address.secure else None
     except UserError as error:
         raise UserError(f"{target.name}: {error}") from None

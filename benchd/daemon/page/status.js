@@ -81,6 +81,7 @@ function describeSignal(signal) {
 
 function describeEnergy(energy) {
   if (energy.problem) return `cannot be read from ${energy.problem}`;
+  if (energy.shared) return "no joules per token, because a pod that benchd does not probe uses the same GPU";
   if (energy.watts === null) return "not measured yet";
   const basis = energy.basis === "server" ? "all clients' tokens" : "benchd's tokens only";
   const cost = `${round(energy.watts)} W, ${round(energy.joules_per_output_token)} J per token`;

@@ -17,7 +17,7 @@ from benchd.experiment.plans import power
 from benchd.experiment.plans.docker_engine import DockerEngine, ServerFailed
 from benchd.experiment.plans.presets import container_for
 from benchd.experiment.plans.server import ManagedServer
-from benchd.experiment.plans.state import PlanState, row_key
+from benchd.experiment.plans.state import PlanState, row_key, with_same_dataset
 from benchd.experiment.progress import describe_sending_time
 from benchd.experiment.sweep import RunSequence
 from benchd.results.scaling import with_scaling
@@ -78,7 +78,8 @@ class PlanRun:
         self._limits = power.PowerLimits(state.saved_power_limits)
         # A tag such as :latest may have been built again.
         image, earlier = self._engine.image_id(plan.server.image), state.finished(path)
-        self._finished = {k: r for k, r in earlier.items() if r.row and r.row.image_id == image}
+        same_image = {k: r for k, r in earlier.items() if r.row and r.row.image_id == image}
+        self._finished = with_same_dataset(same_image, plan)
         self.resumes = bool(self._finished)
         self._failed: list[FailedRow] = []
 

@@ -17,6 +17,7 @@ from benchd.core.errors import UserError
 from benchd.core.files import lock_folder, replace_file
 from benchd.experiment.plans.flags import BATCH_LIMIT, flags_of, has_booleans
 from benchd.results.schema import Run
+from benchd.workload.source import RequestSource
 
 VERSION = 1
 
@@ -58,6 +59,19 @@ def row_key(plan: Plan, row: RowConfig) -> str:
     if has_booleans(row.settings) or (preset == "tgi" and BATCH_LIMIT in row.settings):
         parts.append(flags_of(preset, row.settings))
     return digest(_digested(parts))
+
+
+def with_same_dataset(runs: dict[str, Run], plan: Plan) -> dict[str, Run]:
+    """A row's key has only the name of its dataset, which may have been edited since."""
+    if not (runs and plan.probe.dataset):
+        return runs
+    source = RequestSource(plan.probe_for(plan.expanded()[0]))
+    return {
+        key: run
+        for key, run in runs.items()
+        if run.settings.get("dataset_rows") == source.digest
+        and run.dataset_digest in (None, source.whole_digest())
+    }
 
 
 def _digested(value: object) -> object:
