@@ -21,6 +21,7 @@ from benchd.core.events import AlarmSettings
 from benchd.core.record import Outcome
 from benchd.daemon.state import State, decode_state, encode_state
 from benchd.results.records_file import RecordsReader
+from benchmarks.recordings import Recording
 from tests import helpers
 from tests.histories import HOUR, START, history, merged, slow_fifth, step
 from tests.scripted import DATA
@@ -243,6 +244,28 @@ def test_queueing_on_a_real_llamacpp_whose_host_drifts():
     during = [[cause for start, cause in stages if start <= a.raised_at][-1] for a in alarms]
     assert during == [alarm.cause for alarm in alarms] and "queueing" in during
     assert all(alarm.cleared_at for alarm in alarms)
+
+
+@pytest.mark.parametrize("name", ["bad-deploy", "llamacpp"])
+def test_a_quarter_more_ttft_is_caught_on_a_real_server(name):
+    recording = Recording.read(DATA / f"recordings/{name}.jsonl.gz")
+    assert not replay(recording.injected("ttft_seconds", 1, 0, recording.healthy_seconds))
+    [alarm] = replay(recording.injected("ttft_seconds", 1.25, 900, 900 + 180))
+    assert alarm.signal == "ttft" and alarm.raised_at > recording.start + 900
+
+
+@pytest.mark.parametrize("with_metrics", [True, False])
+@pytest.mark.parametrize(("name", "faults"), [("llamacpp", 4)])
+def test_each_fault_of_a_real_server_is_caught_and_named(name, faults, with_metrics):
+    """`faults` is the number of stages that slowed a signal by a quarter or more."""
+    recording = Recording.read(DATA / f"recordings/{name}.jsonl.gz")
+    alarms = replay(recording.entries if with_metrics else recording.without_metrics())
+    first = {}
+    for alarm in alarms:
+        start, fault = [each for each in recording.stages if each[0] <= alarm.raised_at][-1]
+        assert fault and fault.partition("=")[0] == alarm.cause
+        first.setdefault(start, alarm.raised_at - recording.requests(start, math.inf)[0].time)
+    assert len(first) == faults and max(first.values()) <= 180
 
 
 @pytest.mark.parametrize("cause", STAGED)

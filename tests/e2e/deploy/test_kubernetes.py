@@ -28,13 +28,15 @@ def node(cluster, docker):
 
 
 @contextlib.asynccontextmanager
-async def model_server():
+async def model_server(revoked=()):
     """Yields its port, and the path and headers of each request that it has had."""
     seen = []
 
     @web.middleware
     async def note(request, handler):
         seen.append((request.path, dict(request.headers)))
+        if request.headers.get("Authorization") in revoked:
+            raise web.HTTPUnauthorized
         return await handler(request)
 
     app = application(SimulatedEngine(Settings(slots=16)))
@@ -123,7 +125,8 @@ async def test_a_daemon_follows_pods_and_its_files_with_least_rights(cluster, no
     for namespace, more in {"serving": {"pods [] [] [list]"}, NAMESPACE: set()}.items():
         assert rights(cluster, token, namespace) == rights(cluster, nobody, namespace) | more
 
-    async with model_server() as (port, seen), model_server() as (locked_port, seen_locked):
+    revoked = set()
+    async with model_server() as (port, seen), model_server(revoked) as (locked_port, seen_locked):
         for name, app in {"a": "open", "b": "open", "c": "other"}.items():
             add_pod(cluster, name, app, port)
         add_pod(cluster, "d", "locked", locked_port)
@@ -145,7 +148,9 @@ async def test_a_daemon_follows_pods_and_its_files_with_least_rights(cluster, no
         tokens = tokens + node.tokens()
         await daemon.comes_to_watch("open/a", "other/c", "locked/d")
         assert await daemon.served("open/a") >= before
+        revoked.add("Bearer first key")  # until then, the daemon keeps the key that works
         await eventually(lambda: seen_locked[-1][1].get("Authorization") == "Bearer second key")
+        assert await daemon.value("benchd_requests_total", outcome="rejected") == 0
 
         async def goes_on_without_the_api():
             up = await daemon.value("benchd_discovery_up")
