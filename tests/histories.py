@@ -84,7 +84,7 @@ def eventful_fleet(seconds):
 
     def late_after_a_while(entry):
         is_late = isinstance(entry, Record) and entry.time > START + 2850
-        return replace(entry, late=True) if is_late else entry
+        return replace(entry, late=True, ttft_seconds=None) if is_late else entry
 
     return merged(
         life("improved", 1, step(0.5, 1200, 3200)),

@@ -183,7 +183,8 @@ def test_what_is_no_longer_probed_is_forgotten_in_time():
             ["tpot"],
         ),
         ({"tpot_seconds": 0.05}, ["tpot"]),
-        ({"ttft_seconds": 5, "late": True}, []),
+        ({"ttft_seconds": 5, "late": True}, ["ttft"]),
+        ({"ttft_seconds": None, "late": True}, []),
         ({"ttft_seconds": 5, "outcome": Outcome.SERVER_ERROR}, []),
     ],
 )

@@ -263,6 +263,11 @@ def test_the_end_of_the_usual_hours_is_no_recovery(factor):
     assert 0 < alarm.cleared_at - MONDAY - end < 10 * MINUTE
 
 
+@pytest.mark.parametrize("seed", [7003, 7008])
+def test_a_start_while_the_usual_slowdown_comes_or_goes_leaves_no_trace(seed):
+    assert scenarios.is_right(scenarios.office_hours, seed)
+
+
 def test_a_nightly_hang_never_becomes_usual():
     alarms = replay(days_of(2.2 * DAY, daily(2, 3, 1000, days=(0, 1)), daily(2, 3, 20, days=(2,))))
     assert len(alarms) == 3

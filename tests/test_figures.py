@@ -151,6 +151,11 @@ def test_an_uncertain_figure_is_left_out_only_if_it_may_be_typical(usual, report
     assert (found.ttft, found.late) == (approx(reported), True)
 
 
+def test_a_surely_slow_figure_is_not_biased_towards_the_typical():
+    found = figures([11.02, 11.02, 11.1], (10.82, 11.05), usual_ttft=0.05)
+    assert (found.ttft, found.late) == (approx(0.9), True)
+
+
 def test_a_pause_in_mid_stream_is_kept_although_its_end_made_benchd_busy():
     found = figures([10.1, 10.11, 11.5, 11.5, 11.6], (11.48, 11.55))
     assert found.chunk_gaps == approx([0.01, 1.37])

@@ -137,7 +137,7 @@ def cutting_at(limit):
         {"input_tokens": 8000},
         {"input_tokens": "uniform(6000,9000)"},
         {"prompt": "one two " * 4000},
-        {"prompt": "漢字" * 8000},
+        {"prompt": "漢字" * 4000},
         {"dataset": "TIMESTAMP,ContextTokens,GeneratedTokens\n0,8000,1"},
         {"dataset": json.dumps({"prompt": "one two " * 4000})},
     ],

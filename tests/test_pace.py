@@ -102,7 +102,7 @@ def in_bursts(size, count, gap=10, within=0.0, first=50):
     [
         every(0.5, 40),
         every(0, 16, first=200),
-        every(0.02, 4, first=100),
+        every(0.02, 2, first=100),
         in_bursts(20, 32),
         in_bursts(13, 256, within=0.05),
         in_bursts(20, 64, first=20_000),

@@ -245,3 +245,10 @@ def test_rows_are_measured_again_once_their_dataset_is_edited(plan, tmp_path):
     for edited in ("b\n" + "a\n" * 1499, "a\n" * 1501):
         rows.write_text(edited)
         assert with_same_dataset(saved, config) == {}
+
+
+async def test_a_dry_run_hides_keys_that_are_written_into_the_plan(plan, tmp_path):
+    keys = "env: {VLLM_API_KEY: sk-1, MAX_TOKENS: '9'}, args: [--api-key, sk-2, --hf-token=sk-3]"
+    plan(f"server: {{preset: vllm, image: v, model: m, {keys}}}")
+    status, output = await cli("sweep", tmp_path / "plan.yaml", "--dry-run")
+    assert status == 0 and "sk-" not in output and "MAX_TOKENS=9" in output

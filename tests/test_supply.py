@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import replay
 from benchd.config.probe import Media, ProbeConfig
+from benchd.config.run_length import RunLength
 from benchd.core.errors import UserError
+from benchd.experiment.sweep import sweep_levels
 from benchd.load import supply
 from benchd.load.client import Call
 from benchd.load.probe import PreparedRequest
@@ -22,6 +24,7 @@ from tests.daemons import probed
 from tests.helpers import bench, eventually, read_lines
 from tests.histories import HOUR, START, history, step
 from tests.scripted import Answer, chat, sse
+from tests.simulated import simulated_runs
 from tests.test_runner import FakeProbe, run
 
 
@@ -66,7 +69,6 @@ async def test_the_queue_keeps_order_skips_what_is_discarded_and_bounds_its_memo
     assert [(await queue.take()).row for _ in range(20)] == list(range(20))
     queue.discard(500)
     assert (await queue.take()).row == 520 and len(built) < 60
-    queue.close()
 
 
 async def test_an_error_in_the_thread_is_raised():
@@ -132,3 +134,25 @@ def test_a_baseline_stays_with_its_dataset_and_an_edit_far_down_gets_another():
     assert not replay(map(with_digest, history(4 * HOUR, 5, step(3, 2 * HOUR))), detector)
     assert [each.dataset for each in detector.workloads.values()] == ["a", "b"]
     assert replay(map(with_digest, history(1.5 * HOUR, 5, step(3, HOUR))))
+
+
+@pytest.mark.parametrize("is_trace", [False, True])
+def test_a_warm_up_loses_no_row(tmp_path, is_trace):
+    path = tmp_path / "trace.csv"
+    lines = (f"{n},{10 * n + 100},1" for n in range(30))
+    path.write_text("\n".join(["TIMESTAMP,ContextTokens,GeneratedTokens", *lines]))
+    load = {"speed": 1} if is_trace else {"rate": 1, "arrival": "steady"}
+    probe, lines = ProbeConfig(dataset=path, **load), []
+
+    def measure(sequence, target):
+        return sequence.measure(target, probe, RunLength(requests=15, warmup=9.5))
+
+    simulated_runs(measure, probe=probe, records=lines)
+    sent = [line["input_tokens"] for line in map(json.loads, lines) if "kind" not in line]
+    assert sent == [10 * n + 100 for n in range(10, 25)]
+
+
+def test_the_users_own_cap_is_not_the_servers_saturation():
+    probe = ProbeConfig(rate=40, max_in_flight=1)
+    [level] = simulated_runs(sweep_levels, [probe], RunLength(duration=10), probe=probe).runs
+    assert level.skipped["in_flight_cap"] > 200 and level.saturation is None

@@ -109,7 +109,7 @@ class StatisticBaseline(Struct):
             if self.cycle.offsets:
                 self.noise.forget_slow_drift()
             return  # this pair has the earlier cycle subtracted
-        self.noise.learn(pair, windows, None if is_fixed else self.levels)
+        self.noise.learn(pair, windows, self.levels, is_fixed)
 
     @property
     def levels(self) -> Pair:
@@ -200,7 +200,10 @@ class Baseline(Struct):
         self.unrefreshed_blocks = 0
         for statistic in STATISTICS:  # the raw latency first, since the others compare with it
             if part := self.statistics.get(statistic):
-                part.set_thresholds(self._thresholds(statistic, part, min_slowdown))
+                thresholds = self._thresholds(statistic, part, min_slowdown)
+                if statistic in ADJUSTED and thresholds.limits and not part.thresholds.limits:
+                    part.pattern.add(self.latency.pattern.slots)  # it has yet to learn its own
+                part.set_thresholds(thresholds)
 
     def _latency_limits(
         self, statistic: Statistic, noise: NoiseModel, weight: float, level_blocks: float

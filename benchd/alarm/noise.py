@@ -10,7 +10,8 @@ A young baseline has seen few long windows. Each span's estimate is therefore bl
 extrapolation from the shorter spans, which has the weight of PRIOR_WINDOWS windows.
 
 The Allan variance misses drift that is slower than a window, such as a daily cycle. The drift's
-variance is estimated as the total variance of DRIFT_SPAN means less their Allan variance.
+variance is estimated as the total variance of DRIFT_SPAN means less their Allan variance. It is
+learned with the level. Later days can lower it, which corrects a bad start, but cannot raise it.
 
 A statistic is a value less a control times a weight, which is called regression adjustment. The
 model keeps the second moments of the value and the control, so it can give both the weight and the
@@ -26,6 +27,7 @@ MEMORY_BLOCKS = 40_000  # about a week of 15-second blocks
 PRIOR_WINDOWS, INDEPENDENT_PRIOR_WINDOWS = 12, 32
 RARE_SPAN = 64  # so few windows this long are seen that a low variance is taken to be luck
 DRIFT_SPAN = 8
+LEAST_LATER_WINDOWS = 720  # a day of them
 INDEPENDENT_RATIO = 0.5  # doubling the span halves the variance if blocks are independent
 CHANCE_PERSISTENCE = 2.0  # divided by the square root of the blocks, about two standard errors
 WEIGHT_SPANS = (2, 4, 8, 16)  # single blocks hold mostly each figure's own noise
@@ -107,14 +109,15 @@ class NoiseModel(Struct):
 
     allan: list[Moments] = field(default_factory=lambda: [Moments() for _ in SPANS])
     total: Moments = field(default_factory=Moments)  # of DRIFT_SPAN means, about the level
+    later_total: Moments = field(default_factory=Moments)  # the same, once the level is fixed
 
     @property
     def blocks(self) -> float:
         """About how many blocks it has learned from."""
         return self.allan[0].count + 1
 
-    def learn(self, pair: Pair, windows: LastWindows, level: Pair | None) -> None:
-        """Learns the drift too, if it is given the level."""
+    def learn(self, pair: Pair, windows: LastWindows, level: Pair, is_fixed: bool = False) -> None:
+        total = self.later_total if is_fixed else self.total
         for index, mean, previous in windows.add(pair):
             span = SPANS[index]
             share = 0.5 if index else 1.0  # overlapping windows are not separate evidence
@@ -122,8 +125,8 @@ class NoiseModel(Struct):
                 value, control = mean[0] - previous[0], mean[1] - previous[1]
                 step = value / math.sqrt(2), control / math.sqrt(2)
                 self.allan[index].add(*step, share, MEMORY_BLOCKS / span)
-            if level and span == DRIFT_SPAN:
-                self.total.add(mean[0] - level[0], mean[1] - level[1], share)
+            if span == DRIFT_SPAN:
+                total.add(mean[0] - level[0], mean[1] - level[1], share, MEMORY_BLOCKS / span)
 
     def forget_slow_drift(self) -> None:
         """For when a daily cycle explains it. What is left is what the spans have measured.
@@ -177,7 +180,10 @@ class NoiseModel(Struct):
         """What chance could explain of it, about one standard error, is left out."""
         allan = self.allan[SPANS.index(DRIFT_SPAN)].variance(control_weight)
         chance = 1 + 1 / math.sqrt(max(self.total.count, 1))
-        return math.sqrt(max(0.0, self.total.variance(control_weight) - chance * allan))
+        total = self.total.variance(control_weight)
+        if self.later_total.count >= LEAST_LATER_WINDOWS:
+            total = min(total, self.later_total.variance(control_weight))
+        return math.sqrt(max(0.0, total - chance * allan))
 
     def shared_wander(self) -> float:
         """The standard deviation, over a minute or two, of what moves the value and its control

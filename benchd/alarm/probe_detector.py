@@ -3,7 +3,7 @@
 A request is usable if it succeeded or timed out. It gives a value to TTFT and TPOT, or to the
 duration if it has no TTFT. A timeout counts as a slow request, but only for a signal that has a
 baseline, so that it never becomes one. A request for which benchd was late gives the figures that
-it has: they are not overstated, and a struggling server may be what made benchd late.
+it has, because a struggling server may be what made benchd late.
 
 A signal is *blind* once it has had no value for BLIND_BLOCKS, in which it had at least two chances.
 """

@@ -12,7 +12,7 @@ TokenSource = Literal["server", "tokenizer", "chunks"]
 
 BUFFERED_NOTE = (
     "the stream is buffered: its output came in bursts, so it has no TPOT, and its TTFT is too "
-    "high. Turn off response buffering in any proxy (for nginx, `proxy_buffering off`)"
+    "high. Unless the server froze, turn off buffering in the proxy (nginx: `proxy_buffering off`)"
 )
 TRUNCATED_NOTE = (
     "the prompt was truncated: the server counted fewer tokens than were sent. Check its context "

@@ -12,8 +12,9 @@ from benchd.core.samples import TokenBasis
 
 LONGEST_RECORDED_SETTING = 64 << 10  # bytes; a line of a records file is limited to 1 MiB
 _FREE_TEXT_SETTINGS = ("prompt", "extra")
-_CREDENTIAL_FIELD = re.compile(
-    r"(api|access|secret)[-_]?key$|(access|auth|api|session)[-_]?token$|secret$|password$", re.I
+CREDENTIAL_NAME = re.compile(
+    r"((api|access|secret)[-_]?key|(access|auth|api|session|hf|hub)[-_]?token|secret|password)$",
+    re.I,
 )
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
@@ -23,7 +24,7 @@ def keys_in(extra: Mapping[str, Any]) -> dict[str, str]:
     return {
         name: value
         for name, value in extra.items()
-        if isinstance(value, str) and _CREDENTIAL_FIELD.search(name)
+        if isinstance(value, str) and CREDENTIAL_NAME.search(name)
     }
 
 

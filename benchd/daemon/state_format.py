@@ -76,6 +76,7 @@ class RawBlock(Struct):
 class Noise(Struct):
     allan: list[Moments]  # for spans of 1, 2, 4 ... 128 blocks
     total: Moments
+    later_total: Moments
 
 
 class Cycle(Struct):

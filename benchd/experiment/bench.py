@@ -58,7 +58,7 @@ class Bench:
         self.misconfigured = False
         self._target, self._outputs, self._row = target, outputs, row
         self._shard, self._start_at = shard, start_at
-        self._observer, self._on_detected, self._rng = observer, on_detected, rng
+        self._observer, self._on_detected = observer, on_detected
         self._sampler = outputs.new_sampler()
         self._probe = probe = Probe(
             target, source.probe, stalls or StallMonitor(), source=source, sampler=self._trace
@@ -128,7 +128,7 @@ class Bench:
             await self._runner.run()
             if self.misconfigured:
                 return
-            self._runner = Runner(self._probe, self._sink, self._rng, self._shard)
+            self._runner.resume()
             await self._runner.build_ahead(self._requests)
         if self._target.config.energy:
             await self._scraper.poll()  # so that the server's token count starts after calibration

@@ -15,7 +15,8 @@ So a figure is a range. If that is under SMALL_UNCERTAINTY of its value, its mid
 Otherwise the request is marked late. Leaving all those figures out would be a bias too, since a
 server that freezes and catches up makes benchd busy with its slowest requests. So a figure is left
 out only if its range includes the probe's recent median. Any other is surely slower or surely
-faster than is typical, and is reported as the end of its range that is nearer to that median.
+faster than is typical. It is reported as its middle up to MODERATE_UNCERTAINTY, and beyond that as
+the end of its range that is nearer to that median.
 
 If the wall clock jumped by over CLOCK_STEP (SUSPEND without kernel timestamps), no latency of the
 reply is reported. The exception is a timeout, which always reports how long it waited.
@@ -42,7 +43,7 @@ from benchd.transport.timing import Timing
 LONG_STALL = 1.0
 # Seconds. A jump of the wall clock skews the kernel's times, and a large one may be a suspend.
 CLOCK_STEP, SUSPEND = 0.0002, 1.0
-SMALL_UNCERTAINTY = 0.1
+SMALL_UNCERTAINTY, MODERATE_UNCERTAINTY = 0.1, 0.3
 RECENT_FIGURES = 64
 
 
@@ -75,7 +76,11 @@ class RecentFigures:
         if not self._exact[name]:
             return None, True
         typical = statistics.median(self._exact[name])
-        return low if typical < low else high if typical > high else None, True
+        if low <= typical <= high:
+            return None, True
+        if high - low <= MODERATE_UNCERTAINTY * high:
+            return (low + high) / 2, True
+        return low if typical < low else high, True
 
 
 def figures_of(

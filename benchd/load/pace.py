@@ -27,6 +27,7 @@ SUMMARY_TOKENS_PER_CHUNK = 2  # streamed reasoning with more tokens than this ma
 BURST_GAP, BURST_RATIO, PAUSE_RATIO = 0.0008, 30, 5
 BUFFER_CHUNKS, BUFFER_BYTES = 9, 2500
 LEAST_BUFFERED_TOKENS, LEAST_BUFFERED_CHARS = 4, 8
+LEAST_BUFFERED_WAIT = 0.02
 
 
 class Pace(NamedTuple):
@@ -48,7 +49,8 @@ def pace_of(reply: Reply, sent: float, unread_seconds: float) -> Pace:
     burst = _first_burst(times, wait)
     held = _tokens_held_back(reply, burst)
     # A quick reply had no time to be held back in, and benchd's own delay makes a burst too.
-    if held and unread_seconds < held * FASTEST_LIKELY_TPOT / 2 < wait / 2:
+    seconds = held * FASTEST_LIKELY_TPOT
+    if unread_seconds < seconds / 2 and wait > max(seconds, LEAST_BUFFERED_WAIT):
         return Pace(buffered=True)
     start, tokens = _timed_tokens(reply, burst - 1)
     return Pace(times[-1] - times[start], tokens)
@@ -72,8 +74,8 @@ def _tokens_held_back(reply: Reply, burst: int) -> float:
     if burst == len(reply.output_times):
         tokens = max(_first_sequence_tokens(reply)[0] - _hidden_reasoning(reply), burst)
         # One short chunk with a large count follows reasoning that the server does not report.
-        has_text = burst > 1 or reply.output_chars[0] >= LEAST_BUFFERED_CHARS
-        return tokens if has_text and tokens >= LEAST_BUFFERED_TOKENS else 0
+        is_long = reply.output_chars[0] >= LEAST_BUFFERED_CHARS and tokens >= LEAST_BUFFERED_TOKENS
+        return tokens if burst > 1 or is_long else 0
     fills_buffer = burst >= LEAST_BUFFERED_TOKENS and burst * reply.event_bytes >= BUFFER_BYTES
     return burst if burst >= BUFFER_CHUNKS or fills_buffer else 0
 

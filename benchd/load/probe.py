@@ -28,6 +28,7 @@ from benchd.workload.source import PlannedRow, RequestSource, with_trace_timing
 
 # The most seconds that the daemon waits, so that a hung server still gives failed requests.
 FIRST_CALIBRATION_WAIT = 3.0
+_SIGNS_OF_ANOTHER_SERVER = (Outcome.UNREACHABLE, Outcome.REJECTED, Outcome.BAD_STREAM)
 
 Sampler = Callable[[], Trace | None]  # gives the IDs for the next request, if it is to be traced
 
@@ -187,13 +188,17 @@ class Probe:
                 return PreparedRequest(row, call._replace(body=body), (client, calibration))
         return PreparedRequest(row)
 
+    def is_current(self, prepared: PreparedRequest) -> bool:
+        """Whether neither the server nor the calibration has changed since it was built."""
+        return prepared.built_for == (self._client, self.calibration)
+
     def _content(self, row: PlannedRow, calibration: Calibration) -> Call:
         request, expect = self.source.request(row, calibration.fit, calibration.force_length)
         return Call(calibration.adapted(request), expect=expect)
 
     def _call(self, planned: float, prepared: PreparedRequest) -> Call:
         content, cancel = prepared.call, self.config.cancel
-        if content is None or prepared.built_for != (self._client, self.calibration):
+        if content is None or not self.is_current(prepared):
             content = self._content(prepared.row, self.calibration)
         if self.source.repeats_prompts:
             self.last_request = content.request
@@ -222,7 +227,7 @@ class Probe:
         if failure is None:
             self.last_duration = response.ended - response.started
         self.target.update_backoff(failure, response.started)
-        if failure and failure.outcome in (Outcome.UNREACHABLE, Outcome.REJECTED):
+        if failure and failure.outcome in _SIGNS_OF_ANOTHER_SERVER:
             self.target.suspect_change()
         answered = failure is None or failure.status in REFUSED_FIELD
         if answered and self.unattended and self._server and not self.withheld:

@@ -17,7 +17,7 @@ from threading import Lock
 from benchd.config.shard import WHOLE, Shard
 from benchd.core.events import Emit
 from benchd.core.record import SkipReason
-from benchd.core.tasks import locked
+from benchd.core.tasks import in_thread, locked
 from benchd.load.probe import AttemptEnd, PreparedRequest, Probe
 from benchd.load.schedule import arrivals, next_arrival, next_turn, shard_share, withheld_until
 from benchd.load.supply import RequestSupply
@@ -44,12 +44,11 @@ class Runner:
         self.next_due = 0.0  # when one more request would have started, in any shard
         self._sink = sink
         self._probe, self._shard = probe, shard
-        self._times, rows = self._plan(rng := rng or random.Random())
-        self._rng, config = rng, probe.config
-        build = probe.build if probe.source.is_costly else None
-        self._supply = RequestSupply(
-            rows, build, shard.share(config.users), config.top_rate / shard.of
-        )
+        self._rng = rng or random.Random()
+        self._times, self._supply = self._plan()
+        # An open loop's next arrival, and the request for it, which outlast a warm-up.
+        self._offset: float | None = None
+        self._upcoming: PreparedRequest | None = None
         self._loop = asyncio.get_running_loop()
         self._schedule: asyncio.Task[None] | None = None
         self._requests: set[asyncio.Task[AttemptEnd]] = set()
@@ -58,9 +57,17 @@ class Runner:
         """Builds the first requests, of at most this many, so that the run can start on time."""
         await self._supply.fill(requests or math.inf)
 
+    def resume(self) -> None:
+        """After a warm-up, the schedule starts afresh and the rows go on where they were."""
+        self.requests_left = math.inf
+        if not self._probe.config.speed:
+            self._times, self._offset = self._arrivals(), None
+        elif self._offset is None:  # the trace has ended, so it starts again
+            self._times, self._supply = self._plan()
+
     async def run(self, delay: float = 0.0) -> None:
         """Returns once stopped, when every request has ended. Cancelling it cancels them."""
-        with contextlib.closing(self._probe), contextlib.closing(self._supply):
+        with contextlib.closing(self._probe), self._supply.in_use():
             async with asyncio.TaskGroup() as self._group:
                 schedule = (
                     self._open_loop(delay)
@@ -89,10 +96,12 @@ class Runner:
         probe, cap = self._probe, self._probe.config.in_flight_cap(self._shard)
         await self._prepare()
         await self._supply.fill(self.requests_left)
-        start, offset = self._loop.time() + delay, next(self._times, None)
-        is_trace, request = bool(probe.config.speed), None
-        while offset is not None and self.requests_left:
-            request = request or await self._supply.take(self.requests_left)
+        if self._offset is None:
+            start, self._offset = self._loop.time() + delay, next(self._times, None)
+        else:
+            start = self._loop.time() + delay - self._offset
+        while (offset := self._offset) is not None and self.requests_left:
+            request = self._upcoming = self._upcoming or await self._take()
             start += await self._wait_until(start + offset)
             if await self._prepare():
                 start = self._loop.time() - offset  # shift the schedule by the time that took
@@ -100,28 +109,42 @@ class Runner:
                 self._skip(reason)
             elif len(self._requests) < cap:
                 self._launch(start + offset, request)
-                request = None
+                self._upcoming = None
             else:
                 self._skip(SkipReason.IN_FLIGHT_CAP)
-            following, missed = next_arrival(self._times, offset, self._loop.time() - start)
-            gap = 0 if following is None else following - offset
-            self.next_due, offset = start + offset + gap / self._shard.of, following
+            self._offset, missed = next_arrival(self._times, offset, self._loop.time() - start)
+            gap = 0 if self._offset is None else self._offset - offset
+            self.next_due = start + offset + gap / self._shard.of
             if missed:
                 self._skip(probe.withheld or SkipReason.LATE, missed)
-            if is_trace:  # each of its rows belongs to one arrival
-                request = None
+            if probe.config.speed:  # each row of a trace belongs to one arrival
+                self._upcoming = None
                 self._supply.discard(missed)
         self.requests_left = 0
 
-    def _plan(self, rng: random.Random) -> tuple[Iterator[float], Iterator[PlannedRow]]:
-        """The arrival times of an open loop, and the rows to send."""
-        probe, shard = self._probe, self._shard
-        if probe.config.speed:
+    def _plan(self) -> tuple[Iterator[float], RequestSupply]:
+        """The arrival times of an open loop, and the requests to send."""
+        probe, config, shard = self._probe, self._probe.config, self._shard
+        times: Iterator[float]
+        rows: Iterator[PlannedRow]
+        if config.speed:
             timed, lock = shard_share(probe.source.timed(again=probe.unattended), shard), Lock()
-            times, rows = (locked(each, lock) for each in itertools.tee(timed))
-            return (time for time, _ in times), (row for _, row in rows)
-        rows_of_shard = shard_share(probe.source.planned, shard)
-        return arrivals(probe.config, rng, probe.unattended, shard), rows_of_shard
+            for_times, for_rows = (locked(each, lock) for each in itertools.tee(timed))
+            times, rows = (time for time, _ in for_times), (row for _, row in for_rows)
+        else:
+            times, rows = self._arrivals(), shard_share(probe.source.planned, shard)
+        build = probe.build if probe.source.is_costly else None
+        users, rate = shard.share(config.users), config.top_rate / shard.of
+        return times, RequestSupply(rows, build, users, rate)
+
+    def _arrivals(self) -> Iterator[float]:
+        return arrivals(self._probe.config, self._rng, self._probe.unattended, self._shard)
+
+    async def _take(self) -> PreparedRequest:
+        request = await self._supply.take(self.requests_left)
+        if request.call and not self._probe.is_current(request):
+            return await in_thread(lambda: self._probe.build(request.row))
+        return request
 
     async def _closed_loop(self, delay: float) -> None:
         config = self._probe.config
@@ -138,7 +161,7 @@ class Runner:
         planned, failures, last_duration = self._loop.time() + delay, 0, None
         request = None
         while True:
-            request = request or await self._supply.take(self.requests_left)
+            request = request or await self._take()
             planned += await self._wait_until(planned)
             if await self._prepare():
                 planned = self._loop.time()

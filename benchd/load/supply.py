@@ -10,6 +10,7 @@ thread pauses whenever it has worked for a moment (see `core.tasks.Pacer`).
 """
 
 import asyncio
+import contextlib
 import math
 import threading
 from collections import deque
@@ -45,10 +46,11 @@ class RequestSupply:
         self._dropping = threading.Lock()
         self._filling: asyncio.Future[None] | None = None
         self._waiting: deque[asyncio.Future[None]] = deque()
-        self._is_closed = False
+        self._is_idle = False
 
     async def fill(self, needed: float) -> None:
         """Waits until the queue is full, or has the `needed` requests of the whole run."""
+        self._is_idle = False
         if self._build and (filling := self._refill(needed)):
             await asyncio.shield(filling)
 
@@ -74,9 +76,13 @@ class RequestSupply:
                 next(self._rows)
         self._unwanted += count
 
-    def close(self) -> None:
-        self._is_closed = True
-        self._ready.clear()
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Afterwards the thread stops. What it has built is kept for the next `fill`."""
+        try:
+            yield
+        finally:
+            self._is_idle = True
 
     @property
     def _bytes(self) -> int:
@@ -112,7 +118,7 @@ class RequestSupply:
     def _build_until(self, depth: float) -> None:
         assert self._build is not None
         pacer, ready = Pacer(), self._ready
-        while len(ready) < depth and not self._is_closed:
+        while len(ready) < depth and not self._is_idle:
             if self._bytes > (MOST_BYTES if len(ready) < self._at_once else LARGE_BYTES):
                 return
             if (row := next(self._rows, None)) is None:  # a trace has ended
@@ -124,7 +130,7 @@ class RequestSupply:
             request = self._build(row)
             self._built_bytes += request.size
             ready.append(request)
-            if self._waiting and not self._is_closed:
+            if self._waiting and not self._is_idle:
                 self._loop.call_soon_threadsafe(self._wake)
             pacer.pause_if_due()
 

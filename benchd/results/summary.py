@@ -222,7 +222,7 @@ class Summary:
             served=ok / elapsed,
             served_at_most=(attempts - full - self.requests[Outcome.TIMEOUT])
             / (elapsed - duration.min),
-            turned_away=full / attempts,
+            turned_away=self.requests[Outcome.OVERLOADED] / attempts,  # the cap is benchd's own
             windows=[window.summary() for window in self._windows],
             signals={s: self.histograms[s.field] for s in judged_signals(self._streamed)},
         )

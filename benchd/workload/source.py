@@ -14,6 +14,7 @@ import contextlib
 import itertools
 import os
 import random
+import re
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,8 +40,10 @@ BLOCK_TOKENS = 512  # in Mooncake's traces
 BYTES_PER_TOKEN = 4  # to estimate an answer's length without a tokenizer
 FIRST_PLAIN_TOKEN_ID = 300  # the 256 IDs from here are ordinary tokens in every vocabulary
 LONG_PROMPT_TOKENS = 16_000  # from here on, a prompt takes over 0.1 ms to build
-# A word is at least one token, and so are this many bytes beyond ASCII. A tokenizer may drop some.
-MOST_BYTES_PER_TOKEN, KEPT_WORD_SHARE = 8, 0.9
+# A word is at least one token, and so are this many bytes beyond ASCII, or Chinese characters.
+MOST_BYTES_PER_TOKEN, MOST_IDEOGRAPHS_PER_TOKEN = 8, 2.2
+KEPT_WORD_SHARE = 0.9  # a tokenizer may drop a few
+_IDEOGRAPHS = re.compile(r"[\u4e00-\u9fff]+")
 TRACE_REPEAT_GAP = 1  # seconds between the end of a trace and its next pass
 
 
@@ -265,7 +268,9 @@ def _least_tokens(
     # A chat template may drop parts of earlier answers, such as their reasoning.
     text = " ".join([*(each.content for each in history if each.role != "assistant"), prompt])
     beyond_ascii = len(text.encode(errors="replace")) - len(text)
-    return round(KEPT_WORD_SHARE * max(len(text.split()), beyond_ascii / MOST_BYTES_PER_TOKEN))
+    ideographs = sum(map(len, _IDEOGRAPHS.findall(text))) if beyond_ascii else 0
+    by_script = max(beyond_ascii / MOST_BYTES_PER_TOKEN, ideographs / MOST_IDEOGRAPHS_PER_TOKEN)
+    return round(KEPT_WORD_SHARE * max(len(text.split()), by_script))
 
 
 def _shuffled(rows: Iterator[tuple[DatasetRow, int]], rng: random.Random) -> Iterator[DatasetRow]:

@@ -1,6 +1,7 @@
 """`--dry-run`: what a plan would do, as the commands that a person could type."""
 
 import contextlib
+import itertools
 import shlex
 from collections.abc import Iterator, Mapping
 
@@ -10,7 +11,7 @@ from benchd.core.errors import UserError
 from benchd.experiment.plans import power
 from benchd.experiment.plans.presets import Container, container_for
 from benchd.experiment.plans.runner import SHOWN_PORT, check_workload, describe_time, label
-from benchd.experiment.plans.server import variables_of
+from benchd.experiment.plans.server import is_secret, variables_of
 from benchd.experiment.plans.state import row_key
 from benchd.results.schema import Run
 
@@ -63,7 +64,16 @@ def _docker_run(
     for inside, port in container.published.items():
         words += ["-p", f"127.0.0.1:{port}:{inside}"]
     for name, value in {**container.environment, **variables}.items():
-        words += ["-e", name if isinstance(value, Secret) else f"{name}={value}"]
+        words += ["-e", name if is_secret(name, value) else f"{name}={value}"]
     for mount in container.mounts:
         words += ["-v", f"{mount.source.resolve()}:{mount.target}{'' if mount.writable else ':ro'}"]
-    return shlex.join([*words, container.image, *container.arguments])
+    return shlex.join([*words, container.image, *_without_keys(container.arguments)])
+
+
+def _without_keys(arguments: list[str]) -> Iterator[str]:
+    for before, word in itertools.pairwise(["", *arguments]):
+        flag, equals, _ = word.partition("=")
+        if equals and is_secret(flag, ""):
+            yield f"{flag}=SECRET"
+        else:
+            yield "SECRET" if before.startswith("-") and is_secret(before, "") else word

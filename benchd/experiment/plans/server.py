@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from benchd.config.plan import ServerConfig
 from benchd.config.section import Secret
 from benchd.config.url import Address
+from benchd.core.runs import CREDENTIAL_NAME
 from benchd.core.tasks import in_thread
 from benchd.experiment.plans.docker_engine import DockerEngine, ServerFailed
 from benchd.experiment.plans.presets import PRESETS, container_for
@@ -26,6 +27,11 @@ def variables_of(config: ServerConfig) -> dict[str, str | Secret]:
     return {**token, **config.env}
 
 
+def is_secret(name: str, value: str | Secret) -> bool:
+    """Also a key that is written into the plan itself."""
+    return isinstance(value, Secret) or bool(CREDENTIAL_NAME.search(name))
+
+
 class ManagedServer:
     """Starts, watches and removes the server's container."""
 
@@ -35,7 +41,7 @@ class ManagedServer:
         self._environment = {
             k: v if isinstance(v, str) else read_secret(v.env, v.file) for k, v in given.items()
         }
-        secrets = frozenset(self._environment[k] for k, v in given.items() if isinstance(v, Secret))
+        secrets = frozenset(self._environment[k] for k, v in given.items() if is_secret(k, v))
         self.printable = Endpoint(Address("http", "", 0), secrets=secrets).printable
         self._settings: Mapping[str, str] | None = None  # those that it is ready with
         self._container: Any = None
