@@ -331,7 +331,9 @@ def test_a_very_slow_server_is_noticed_from_few_requests():
 
 def test_a_probe_whose_requests_cannot_be_judged_does_not_look_healthy():
     detector = RegressionDetector()
-    replay((replace(r, late=r.time > START + HOUR) for r in history(HOUR + 200)), detector)
+    lost = {"late": True, "ttft_seconds": None}
+    records = history(HOUR + 200)
+    replay((replace(r, **lost) if r.time > START + HOUR else r for r in records), detector)
     assert ttft(detector).blind and ttft(detector).ratio is ttft(detector).threshold_ratio is None
 
 

@@ -13,6 +13,7 @@ from benchd.config.shard import Shard
 from benchd.config.target import TargetConfig
 from benchd.core.errors import UserError
 from benchd.core.tasks import read_in_thread
+from benchd.core.text import plural
 from benchd.daemon.access import SecretValues
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.preparation import PreparedTarget
@@ -219,4 +220,4 @@ def _log_transitions(group: str, before: _Refresh | None, now: _Refresh) -> None
     if now.size == 0:
         log.warning("group %s has no targets", group)
     else:
-        log.info("group %s has %d %s", group, now.size, "target" if now.size == 1 else "targets")
+        log.info("group %s has %s", group, plural(now.size, "target"))
