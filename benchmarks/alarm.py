@@ -13,8 +13,8 @@ from benchmarks.harness import table
 from tests.histories import DAY, HOUR, START, creep, history, slow_fifth, step
 from tests.simulated import STAGED, monitored, staged
 
-# The alarm was tuned on seeds under 8,000.
-FIRST_SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 8000
+# The alarm was tuned on seeds under 9,000.
+FIRST_SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 9000
 DAYS = int(sys.argv[2]) if len(sys.argv) > 2 else 90
 TRIALS = 15
 NOISES = ((0.3, 0.6), (0.1, 0.6), (0.6, 0.6), (0.3, 0.0), (0.3, 0.9), (0.5, 0.9))

@@ -6,8 +6,8 @@ import sys
 from benchmarks.harness import table
 from tests.scenarios import SCENARIOS, is_right
 
-# The alarm was tuned on seeds under 8,000.
-FIRST_SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 8000
+# The alarm was tuned on seeds under 9,000.
+FIRST_SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 9000
 SEEDS = int(sys.argv[2]) if len(sys.argv) > 2 else 10
 
 if __name__ == "__main__":

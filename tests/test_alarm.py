@@ -247,7 +247,7 @@ def test_queueing_on_a_real_llamacpp_whose_host_drifts():
     assert all(alarm.cleared_at for alarm in alarms)
 
 
-@pytest.mark.parametrize("name", ["bad-deploy", "llamacpp"])
+@pytest.mark.parametrize("name", ["bad-deploy", "llamacpp", "vllm"])
 def test_a_quarter_more_ttft_is_caught_on_a_real_server(name):
     recording = Recording.read(DATA / f"recordings/{name}.jsonl.gz")
     assert not replay(recording.injected("ttft_seconds", 1, 0, recording.healthy_seconds))
@@ -256,7 +256,7 @@ def test_a_quarter_more_ttft_is_caught_on_a_real_server(name):
 
 
 @pytest.mark.parametrize("with_metrics", [True, False])
-@pytest.mark.parametrize(("name", "faults"), [("llamacpp", 4)])
+@pytest.mark.parametrize(("name", "faults"), [("llamacpp", 4), ("vllm", 6)])
 def test_each_fault_of_a_real_server_is_caught_and_named(name, faults, with_metrics):
     """`faults` is the number of stages that slowed a signal by a quarter or more."""
     recording = Recording.read(DATA / f"recordings/{name}.jsonl.gz")

@@ -268,6 +268,11 @@ def test_a_start_while_the_usual_slowdown_comes_or_goes_leaves_no_trace(seed):
     assert scenarios.is_right(scenarios.office_hours, seed)
 
 
+@pytest.mark.parametrize("seed", [8000, 8002, 8003, 8005])
+def test_a_slowdown_that_fades_does_not_come_back_as_it_passes_the_threshold(seed):
+    assert scenarios.is_right(scenarios.slow_recovery, seed)
+
+
 def test_a_nightly_hang_never_becomes_usual():
     alarms = replay(days_of(2.2 * DAY, daily(2, 3, 1000, days=(0, 1)), daily(2, 3, 20, days=(2,))))
     assert len(alarms) == 3

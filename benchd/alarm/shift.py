@@ -11,6 +11,7 @@ most likely start of a step of the measured size, found with a cumulative sum (C
 Ending one. A shift ends when a window's mean is under 1 / END_DIVISOR of its size, and so far under
 its size that noise cannot explain the drop. The noise is the shift's own, if that is larger than
 the healthy noise. The longer a shift lasts, the more tries chance has, so the more sigmas it takes.
+One that fades slowly needs a window of SUSTAINED_SPAN, or it would end and begin again by chance.
 """
 
 import heapq
@@ -39,6 +40,7 @@ ONSET_CLIP_FACTOR = 2  # in the search for the onset, a block counts as at most 
 
 SIZE_MEMORY_BLOCKS = 240
 END_DIVISOR, END_THRESHOLD_SHARE = 3, 0.8
+FADING_BLOCKS, FADING_SHARE = 16, 0.7
 END_SIGMAS, END_SIGMAS_PER_DOUBLING = 4.0, 0.4  # doublings of its length beyond SIZE_MEMORY_BLOCKS
 # A shift is found when noise happens to add to it, so at first its size is too large, by about one
 # standard error, and its own noise is known only roughly.
@@ -100,6 +102,8 @@ class Shift(Struct):
         )
         doublings = math.log2(max(self.blocks / SIZE_MEMORY_BLOCKS, 1))
         least_sigmas = END_SIGMAS + END_SIGMAS_PER_DOUBLING * doublings
+        if self._is_fading(excess):
+            least_span = max(least_span, SUSTAINED_SPAN)
         for span in LATENCY_SPANS:
             is_long_enough = span >= SUSTAINED_SPAN or size > THRESHOLD_SIGMAS * sigmas[span]
             if is_long_enough and least_span <= span <= min(self.blocks, len(excess)):
@@ -108,6 +112,13 @@ class Shift(Struct):
                 if mean < ends_under and is_sure:
                     return True
         return False
+
+    def _is_fading(self, excess: Sequence[float]) -> bool:
+        """Whether it had shrunk well before now. It then stays near its threshold for a while."""
+        earlier = excess[-SUSTAINED_SPAN - FADING_BLOCKS : -SUSTAINED_SPAN]
+        if self.blocks < SUSTAINED_SPAN + FADING_BLOCKS or not earlier:
+            return False
+        return self.direction * statistics.fmean(earlier) < FADING_SHARE * self.size.value
 
 
 def find_step(
