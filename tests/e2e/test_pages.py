@@ -48,7 +48,9 @@ async def test_the_demo_tells_its_whole_story_without_a_reload(tab):
         await expect(verdict).to_have_text("simulator / default is slower than usual")
         await expect(tab.locator(".alarm").first).to_contain_text("simulator-2: prefill is slower")
         await expect(tab.locator("dl")).to_contain_text("J per token")
-        await expect(tab.locator("dt")).to_have_text(["TTFT", "TPOT", "Prefill", "Energy"])
+        # Prefill comes and goes, since the slow server is never idle for diagnostic requests.
+        facts = tab.locator("dt").filter(has_not_text="Prefill")
+        await expect(facts).to_have_text(["TTFT", "TPOT", "Energy"])
         await expect(tab.locator("header")).to_contain_text("Time to first token (TTFT)")
         assert await tab.locator("svg polyline, svg .baseline").count() == 2
         await expect(verdict).to_have_text("All probes are healthy")
