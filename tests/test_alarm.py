@@ -256,7 +256,9 @@ def test_a_quarter_more_ttft_is_caught_on_a_real_server(name):
 
 
 @pytest.mark.parametrize("with_metrics", [True, False])
-@pytest.mark.parametrize(("name", "faults"), [("llamacpp", 4), ("vllm", 6)])
+@pytest.mark.parametrize(
+    ("name", "faults"), [("llamacpp", 4), ("llamacpp-long-prefix", 1), ("vllm", 6)]
+)
 def test_each_fault_of_a_real_server_is_caught_and_named(name, faults, with_metrics):
     """`faults` is the number of stages that slowed a signal by a quarter or more."""
     recording = Recording.read(DATA / f"recordings/{name}.jsonl.gz")
