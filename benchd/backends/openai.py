@@ -139,13 +139,13 @@ class OpenAiReply(Reply):
         super().__init__(options)
         self._several_choices = choices > 1
         self._unfinished: set[int] = set()
-        self._ended_with_usage = False
+        self._chunks_before_usage: int | None = None
 
     def event(self, at: float, data: bytes) -> None:
         if data == b"[DONE]":
             self.done = True
             # Some gateways give no finish reason. Usage after the output is as good a sign.
-            self.complete |= self._ended_with_usage
+            self.complete |= self._chunks_before_usage == self.chunks
             return
         chunk = _decode(data)
         if chunk.error or (chunk.message and not chunk.choices):
@@ -153,11 +153,11 @@ class OpenAiReply(Reply):
         if self.response_id is None:
             self.response_id = str(_decode_identity(data).id or "")
         usage, tokens_so_far = chunk.usage, None
-        if not self._several_choices:  # or else a running count may belong to any of them
-            if usage:
-                tokens_so_far = usage.completion_tokens
-            elif chunk.timings:
-                tokens_so_far = chunk.timings.predicted_n
+        # With several choices, a running count may belong to any of them.
+        if usage and not self._several_choices:
+            tokens_so_far = usage.completion_tokens
+        elif chunk.timings and not self._several_choices:
+            tokens_so_far = chunk.timings.predicted_n
         for choice in chunk.choices or ():
             delta, sequence = choice.delta or choice.message, choice.index or 0
             text = delta.content if delta else choice.text
@@ -180,8 +180,8 @@ class OpenAiReply(Reply):
                 self.complete = not self._unfinished
         if usage:
             self._add_usage(usage)
-        # A count on every chunk says nothing of the end.
-        self._ended_with_usage = bool(usage and (not chunk.choices or len(self.running_counts) < 2))
+            if not chunk.choices or len(self.running_counts) < 2:  # a running count marks no end
+                self._chunks_before_usage = self.chunks
 
     def _add_usage(self, usage: _Usage) -> None:
         self.input_tokens = usage.prompt_tokens or self.input_tokens

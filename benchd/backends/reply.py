@@ -122,7 +122,7 @@ class Reply:
         self._output_count += 1
         if self._output_count > self._chunk_limit:
             self._check_chunks(self._output_count)
-        if text and self.texts is not None and isinstance(text, str):
+        if self.texts is not None and text and isinstance(text, str):
             self._count_kept(len(text))
             (self.texts if is_answer and not sequence else self.other_texts).append(text)
         if sequence:

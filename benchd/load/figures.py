@@ -142,7 +142,8 @@ def figures_of(
         # The clock starts with the last chunk of the first read, which has kept its timestamp.
         less, more = arrival_uncertainty(times[-1]), arrival_uncertainty(times[-1] - pace.seconds)
         least_tpot = (pace.seconds - less) / pace.tokens
-        figures.tpot = settled("tpot", *(each / pace.tokens for each in (pace.seconds, less, more)))
+        tokens = pace.tokens
+        figures.tpot = settled("tpot", pace.seconds / tokens, less / tokens, more / tokens)
     figures.chunk_gaps = [] if timing.deferred or not reply.streamed else _chunk_gaps(times, stalls)
     # The server is excused by the uncertainty and no more. The SLO's TTFT includes connecting.
     least_ttft = (
@@ -167,8 +168,10 @@ def _chunk_gaps(times: list[float], stalls: Stalls) -> list[float]:
     The gap that leads into a stall is kept up to the stall's start, if that alone is longer than
     the stall. It is then the server's own pause, which must not go missing.
     """
+    if not (overlapping := stalls.between(times[0], times[-1])):
+        return list(map(sub, times[1:], times))
     edges, pauses = [0], []
-    for start, end in stalls.between(times[0], times[-1]):
+    for start, end in overlapping:
         first = bisect.bisect_left(times, start)
         edges += first, bisect.bisect_right(times, end)
         if first and (pause := start - times[first - 1]) > end - start:

@@ -43,17 +43,25 @@ class Stalls:
                 overlapping.append(span)
         return overlapping[::-1]
 
+    def _holding(self, moment: float) -> tuple[float, float]:
+        """The stall that holds this moment, or an empty span at that moment."""
+        for start, end in reversed(self._spans):
+            if start <= moment:
+                return (start, end) if moment <= end else (moment, moment)
+        return moment, moment
+
     def around(self, moment: float) -> float:
         """The length of the stall that holds this moment, or 0."""
-        return sum(end - start for start, end in self.between(moment, moment))
+        start, end = self._holding(moment)
+        return end - start
 
     def before(self, moment: float) -> float:
         """How long the stall that holds this moment had lasted by then, or 0."""
-        return sum(moment - start for start, _ in self.between(moment, moment))
+        return moment - self._holding(moment)[0]
 
     def after(self, moment: float) -> float:
         """How much longer the stall that holds this moment lasted, or 0."""
-        return sum(end - moment for _, end in self.between(moment, moment))
+        return self._holding(moment)[1] - moment
 
     def within(self, start: float, end: float) -> float:
         """The seconds of this period that were spent in stalls."""
