@@ -62,6 +62,42 @@ class Reply:
     `output`, and sets the token counts and the other fields of the reply.
     """
 
+    # Python looks up attributes more slowly once an object's dictionary has over 30 of them.
+    __slots__ = (
+        "_body_bytes",
+        "_chunk_limit",
+        "_event_count",
+        "_kept_chars",
+        "_other_chunks",
+        "_output_count",
+        "_parser",
+        "asked_tokens",
+        "cached_tokens",
+        "cancel_at_tokens",
+        "complete",
+        "done",
+        "echoed",
+        "finish_reason",
+        "first_event_at",
+        "headers",
+        "input_tokens",
+        "other_texts",
+        "output_chars",
+        "output_times",
+        "output_tokens",
+        "raw_body",
+        "reasoning_chunks",
+        "reasoning_tokens",
+        "response_id",
+        "running_counts",
+        "status",
+        "stopped_after_output",
+        "streamed",
+        "texts",
+        "token_ids",
+        "token_source",
+    )
+
     always_events = False  # whether even a reply that is not streamed comes as an event
     is_json = True
 
