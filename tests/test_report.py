@@ -48,7 +48,7 @@ async def test_every_format_keeps_text_as_text(tmp_path):
     assert r'| =1+1\|\<script\>"\</td\> 1 |' in (tmp_path / "out.markdown").read_text()
 
     page = Page((tmp_path / "out.html").read_text())
-    assert "script" not in page.tags and page.tags.count("svg") == 5
+    assert "script" not in page.tags and page.tags.count("figure") == 5
     assert f"cheapest: {NASTY} 2" in page.text and "Measured against ideal (dashed)" in page.text
 
 

@@ -1,13 +1,10 @@
 """One HTML page with no outside assets and no script."""
 
-import html
 from collections.abc import Callable, Sequence
-from importlib import resources
 
-from benchd import __version__
 from benchd.core.signals import Signal
 from benchd.core.units import format_number, format_seconds
-from benchd.results.report.formats import as_html
+from benchd.results.report.document import document, grid, table
 from benchd.results.report.levels import cheapest, levels_table, marks, shown_signals
 from benchd.results.report.plot import Axis, Line, Point, figure
 from benchd.results.scaling import curves, level
@@ -19,18 +16,9 @@ Read = Callable[[Run], float | None]
 
 def page(results: Results) -> str:
     runs = results.runs
-    style = (resources.files(__package__) / "page.css").read_text(encoding="utf-8")
     servers = dict.fromkeys(f"{run.model} on {run.backend}" for run in runs if run.model)
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>benchd report</title><style>{style}</style>
-<h1>{html.escape(", ".join(servers)) or "benchd report"}</h1>
-{as_html(levels_table(results))}
-<main>{"".join(_figures(runs))}</main>
-<footer>benchd {__version__}</footer></html>
-"""
+    levels = table(levels_table(results), "numbers and notes")
+    return document(", ".join(servers) or "Results", levels, grid(_figures(runs)))
 
 
 def _figures(runs: Sequence[Run]) -> list[str]:

@@ -1,0 +1,93 @@
+"""Finds room for the labels in a plot, so that none covers another or leaves the plot.
+
+A plot stretches to the width of the screen while its text keeps its size, and there is no script
+to measure either. So a place is checked at several widths, with a generous guess at the width of
+the text. A label that has no room on a phone may still be shown in a wider plot.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+# In pixels. page.css hides the labels that need a wide plot in one narrower than WIDTHS[2].
+WIDTHS = (240, 320, 400, 500, 700, 1100)
+CHARACTER_WIDTH, LINE_HEIGHT, DOT_RADIUS = 6.6, 13, 4
+OVERHANG = 14  # how far a label may reach into the margin above and to the right
+
+
+class Offset(NamedTuple):
+    """Where the baseline of a label is, in pixels from its point."""
+
+    dx: float
+    dy: float
+    anchor: Literal["start", "middle", "end"]
+
+
+class Place(NamedTuple):
+    offset: Offset
+    needs_wide_plot: bool
+
+
+class _Box(NamedTuple):
+    """`x` is a share of the plot's width. The rest is in pixels, `left` and `right` from `x`."""
+
+    x: float
+    left: float
+    right: float
+    top: float
+    bottom: float
+
+    def overlaps(self, other: "_Box", width: float) -> bool:
+        apart = (other.x - self.x) * width
+        beside = apart + other.left >= self.right or apart + other.right <= self.left
+        return not (beside or other.top >= self.bottom or other.bottom <= self.top)
+
+
+AROUND_A_POINT = (
+    Offset(0, -11, "middle"),
+    Offset(-8, -8, "end"),
+    Offset(8, 16, "start"),
+    Offset(11, 4, "start"),
+    Offset(-11, 4, "end"),
+    Offset(0, 20, "middle"),
+    Offset(-4, -11, "start"),
+    Offset(-8, 16, "end"),
+    Offset(0, -24, "middle"),
+    Offset(-4, -24, "start"),
+)
+# Above the plot if there is room, and otherwise in rows down from its top.
+BESIDE_A_LINE = tuple(
+    offset for dy in (-4, 11, 25, 39) for offset in (Offset(3, dy, "start"), Offset(-3, dy, "end"))
+)
+
+
+class LabelPlacer:
+    """Places the labels of one plot. The earlier ones get the better places."""
+
+    def __init__(self, height: float) -> None:
+        self._height = height
+        self._taken: list[_Box] = []
+
+    def avoid_dot(self, x: float, y: float) -> None:
+        self._taken.append(_Box(x, -DOT_RADIUS, DOT_RADIUS, y - DOT_RADIUS, y + DOT_RADIUS))
+
+    def place(self, text: str, x: float, y: float, offsets: Sequence[Offset]) -> Place | None:
+        """`x` is a share of the plot's width, and `y` is in pixels from its top."""
+        length = len(text) * CHARACTER_WIDTH
+        for needs_wide_plot, widths in ((False, WIDTHS), (True, WIDTHS[2:])):
+            for offset in offsets:
+                left = offset.dx - length * {"start": 0, "middle": 0.5, "end": 1}[offset.anchor]
+                bottom = y + offset.dy + 3
+                box = _Box(x, left, left + length, bottom - LINE_HEIGHT, bottom)
+                if all(self._is_free(box, width) for width in widths):
+                    self._taken.append(box)
+                    return Place(offset, needs_wide_plot)
+        return None
+
+    def _is_free(self, box: _Box, width: float) -> bool:
+        return (
+            box.x * width + box.left >= 0
+            and box.x * width + box.right <= width + OVERHANG
+            and box.top >= -OVERHANG
+            and box.bottom <= self._height
+            and not any(box.overlaps(other, width) for other in self._taken)
+        )
