@@ -126,8 +126,9 @@ def test_values_and_the_series_budget():
         learning=False, baseline_seconds=1, ratio=2, threshold_ratio=1, alarm=alarm
     )
     of_signal = sum(len(list(each.points)) for each in regression_families([({}, fullest)]))
-    of_alarm, pause_expiry = of_signal * len(judged_signals(stream=True)), 1
-    assert text.count('probe="p"') + of_alarm + len(STATES) + pause_expiry < 350
+    # A probe has the expiry of its pause or its objective, and never both.
+    of_alarm, expiry_or_objective = of_signal * len(judged_signals(stream=True)), 1
+    assert text.count('probe="p"') + of_alarm + len(STATES) + expiry_or_objective < 350
 
 
 def test_openmetrics_keeps_text_as_text_and_links_to_traces():

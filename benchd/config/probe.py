@@ -27,6 +27,7 @@ DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS = 64, 16
 NATURAL_OUTPUT_TOKENS = 256  # room for an answer that is left to end by itself
 MAX_LOAD, MAX_BATCH, MAX_PIXELS, MAX_AUDIO_SECONDS = 100_000, 1024, 8192, 1800
 CAP_SIGMAS = 5
+LOWEST_OBJECTIVE, HIGHEST_OBJECTIVE = 0.6, 0.999991  # with room for the rounding of 99.999%
 
 _OWN_FIELDS = {
     *("model", "messages", "prompt", "inputs", "text_input", "input_ids", "echo"),
@@ -410,6 +411,14 @@ class ProbeConfig(Section, frozen=True):
             metavar="SIGNAL=BOUND",
         ),
     ] = Slo()
+    objective: Annotated[
+        Fraction,
+        Key(
+            "The share of requests that should be good, which means successful and within `slo`. "
+            "The daemon's states, alerts and notifications judge by it. Default: 99%.",
+            workload=False,
+        ),
+    ] = Fraction(0.99)
     expect: Annotated[
         Expect,
         Key(
@@ -425,6 +434,11 @@ class ProbeConfig(Section, frozen=True):
     def __post_init__(self) -> None:
         check_name(self, self.name)
         check_headers(self, self.headers)
+        self.require(
+            LOWEST_OBJECTIVE <= self.objective <= HIGHEST_OBJECTIVE,
+            "objective",
+            "must be from 60% to 99.999%",
+        )
         self._check_forms()
         self._check_load()
         self._check_content()

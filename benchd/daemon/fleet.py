@@ -18,7 +18,8 @@ from benchd.core.events import AlarmSettings, Emit, Entry, Event, Paused, Remove
 from benchd.daemon.access import Access
 from benchd.daemon.pauses import Pauses, ProbePause
 from benchd.daemon.preparation import PreparedTarget, TargetPreparer
-from benchd.daemon.probe_state import RecentRequests, RequestHistory
+from benchd.daemon.probe_health import ProbeHealth
+from benchd.daemon.probe_memory import ProbeMemory
 from benchd.daemon.renewing_source import RenewingSource
 from benchd.daemon.secret_rotation import SecretRotation, SecretState
 from benchd.daemon.tuning import DaemonTuning
@@ -40,7 +41,7 @@ class _RunningProbe(NamedTuple):
     probe: Probe
     runner: Runner
     task: asyncio.Task[None]
-    history: RequestHistory
+    health: ProbeHealth
 
 
 class _RunningDiagnostics(NamedTuple):
@@ -97,8 +98,10 @@ class Fleet:
     def pause_of(self, target: str, probe: str) -> ProbePause | None:
         return self._paused.get((target, probe))
 
-    def recent_requests(self, target: str, probe: str) -> RecentRequests:
-        return self._targets[target].probes[probe].history.recent(self._clock.monotonic())
+    def health_of(self, target: str, probe: str) -> ProbeHealth | None:
+        """None if the probe has been removed."""
+        running = self._targets.get(target)
+        return running.probes[probe].health if running and probe in running.probes else None
 
     def problems(self) -> Iterator[str]:
         for target, running in self._targets.items():
@@ -193,7 +196,7 @@ class Fleet:
             return
         if pause is None:
             del self._paused[key]
-            running.history.clear(self._clock.monotonic())
+            running.health.history.clear(self._clock.monotonic())
             self._emit_event(Resumed, target.name, probe=config.name)
         else:
             self._paused[key] = pause
@@ -278,10 +281,12 @@ class Fleet:
             log.warning("%s/%s: %s", probe.target.config.name, probe.config.name, note)
         now = self._clock.monotonic
         # An edit to a failing probe must not make it look healthy, so its history carries over.
-        history = (
-            previous.history if previous else RequestHistory(now(), self._tuning.recover_after)
-        )
-        history.restart_waiting(now())
+        if previous:
+            health = previous.health
+            health.continue_as(probe)
+        else:
+            health = ProbeHealth(probe, ProbeMemory(), self._clock, self._tuning)
+        history = health.history
 
         def emit(entry: Entry) -> None:
             history.add(entry, now())
@@ -298,7 +303,7 @@ class Fleet:
             if runner.requests_left:
                 await runner.run(first_request_after)
 
-        return _RunningProbe(probe, runner, self._tasks.create_task(run()), history)
+        return _RunningProbe(probe, runner, self._tasks.create_task(run()), health)
 
     async def _detect(self, target: Target, delay: float) -> None:
         await asyncio.sleep(delay)

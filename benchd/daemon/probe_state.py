@@ -1,223 +1,160 @@
-"""The state of a probe, which the status page, the metrics and the recording rules all show.
+"""The state of a probe, which the status page, the metrics, the rules and notifications all show.
 
-`RequestHistory` keeps a summary of a probe's recent requests, and `probe_state` turns that summary
-into one word. Neither reads a clock: all times are monotonic seconds that the caller passes in.
-
-Two kinds of trouble are judged as shares. An *error* is a request that failed. A *miss* is any
-request that was not good: an error, a reply slower than the SLO, or a request skipped because of
-the in-flight cap or back-off. The limits and windows of ERRORS and MISSES are those with which the
-alerts BenchdErrors and BenchdSloBurn begin.
-
-A plain sliding window would flap for a probe that sends rarely, and would stay bad for minutes
-after an outage has ended. So a window is stretched until it holds `least_requests`, and it forgets
-what came before a clean run of `recovery_requests` that has lasted RECOVERY_SECONDS. That many
-requests would hold three bad ones on average if the share were still at its limit.
+`probe_state` finds everything that is wrong with a probe. The first of those problems gives the
+probe its state, and all of them go to the notifications, so that a warning cannot hide a page.
+It reads no clock and changes nothing.
 """
 
-import itertools
-from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, get_args
 
+from benchd.alarm.description import describe
 from benchd.alarm.status import SignalStatus
 from benchd.config.probe import ProbeConfig
-from benchd.core.events import Entry, Skipped
-from benchd.core.record import Outcome, Record, SkipReason
-from benchd.core.signals import SIGNALS, AlarmSignalName
+from benchd.core.events import Severity
+from benchd.core.record import Outcome, SkipReason
+from benchd.core.signals import ALARM_SIGNALS, SIGNALS, AlarmSignalName
+from benchd.core.text import plural
+from benchd.core.units import format_duration, format_percent, format_span
+from benchd.daemon.pauses import ProbePause, describe_pause
+from benchd.daemon.request_history import (
+    WRONG_ANSWERS,
+    WRONG_ANSWERS_SECONDS,
+    FailedRequest,
+    Miss,
+    RecentRequests,
+    SlowRequest,
+)
+from benchd.daemon.slow_burn import SlowBurn
 
 ProbeState = Literal[
-    "down", "silent", "regressed", "failing", "starting", "paused", "learning", "ok"
+    "down", "stalled", "silent", "regressed", "failing", "starting", "paused", "learning", "ok"
 ]
 STATES: tuple[ProbeState, ...] = get_args(ProbeState)  # the worst first
 
+ProblemKind = Literal[
+    "down",
+    "stalled",
+    "wrong_output",
+    "errors",
+    "regression",
+    "slo",
+    "slow_burn",
+    "silent",
+    "blind",
+    "not_learning",
+]
 
-class ShareRule(NamedTuple):
-    """When a share of bad requests makes a probe `failing`."""
-
-    limit: float
-    seconds: float
-    least_requests: int
-    recovery_requests: int
-
-
-ERRORS = ShareRule(limit=0.05, seconds=600.0, least_requests=1, recovery_requests=60)
-MISSES = ShareRule(limit=0.144, seconds=300.0, least_requests=60, recovery_requests=20)
-RECOVERY_SECONDS = 120.0
-BUCKET_SECONDS = 10.0  # windows count in buckets, so their size does not grow with the rate
-
-KEPT_OUTCOMES = 20
-NOTED_SHARE = 0.25  # a server that stalls once also releases its output in a burst
 DOWN_AFTER_ERRORS = 3  # in a row
+CONFIRMED_AFTER_ERRORS = 2  # in a row; a single failure is not worth a message
 FAILING_AFTER_ERRORS = 2  # among the kept outcomes
 FAILING_AFTER_MISSES = 2  # in a row, with no good request for LONGEST_WAIT
+FAILING_AFTER_FIRST_MISSES = 3  # of a probe that has had no good request at all
 LONGEST_WAIT = 180.0  # seconds
 SCHEDULE_SLACK = 10.0  # seconds
+# A reply is far overdue after this many times the probe's longest recent wait for output.
+STALLED_AFTER_WAITS = 5
+STALLED_AFTER_SECONDS = 10.0  # and never sooner than this
+
+Signals = Mapping[AlarmSignalName, SignalStatus]
 
 
-class _Bucket:
-    __slots__ = ("bad", "start", "total")
+class Problem(NamedTuple):
+    """One thing that is wrong with a probe."""
 
-    def __init__(self, start: float) -> None:
-        self.start = start
-        self.total = self.bad = 0
-
-
-class _ShareWindow:
-    """The share of bad requests in a sliding window."""
-
-    def __init__(self, rule: ShareRule, recovery_seconds: float) -> None:
-        self._rule, self._recovery_seconds = rule, recovery_seconds
-        self._buckets: deque[_Bucket] = deque()
-        self._last_bad_at: float | None = None
-        self._clean_run = 0
-
-    def add(self, bad: bool, count: int, now: float) -> None:
-        if not self._buckets or now - self._buckets[-1].start >= BUCKET_SECONDS:
-            self._buckets = deque(reversed(self._current_buckets(now)))
-            self._buckets.append(_Bucket(now))
-        bucket = self._buckets[-1]
-        bucket.total += count
-        if bad:
-            bucket.bad += count
-            self._last_bad_at, self._clean_run = now, 0
-        elif self._last_bad_at is not None:
-            self._clean_run += count
-            is_long = self._clean_run >= self._rule.recovery_requests
-            if is_long and now - self._last_bad_at >= self._recovery_seconds:
-                while self._buckets and self._buckets[0].start <= self._last_bad_at:
-                    self._buckets.popleft()
-                self._last_bad_at = None
-
-    def share(self, now: float) -> float:
-        """Until there have been `least_requests`, the missing ones count as not bad."""
-        buckets = self._current_buckets(now)
-        total = sum(bucket.total for bucket in buckets)
-        return sum(bucket.bad for bucket in buckets) / max(total, self._rule.least_requests)
-
-    def _current_buckets(self, now: float) -> list[_Bucket]:
-        """The newest first."""
-        buckets, total = [], 0
-        for bucket in reversed(self._buckets):
-            if now - bucket.start > self._rule.seconds and total >= self._rule.least_requests:
-                break
-            buckets.append(bucket)
-            total += bucket.total
-        return buckets
+    kind: ProblemKind
+    state: ProbeState
+    reason: str
+    severity: Severity | None = None  # None while there is too little evidence to tell anyone
+    seconds: float = 0.0  # for which it is known to have lasted
+    signal: AlarmSignalName | None = None  # of a regression
 
 
-class RecentRequests(NamedTuple):
-    """What a probe's requests have shown lately."""
+class Assessment(NamedTuple):
+    """A probe's state, a sentence that says why, and all of its problems, the worst first."""
 
-    failed: tuple[bool, ...] = ()  # for each of the last KEPT_OUTCOMES requests, the oldest first
-    error_share: float = 0.0
-    miss_share: float = 0.0
-    misses_in_a_row: int = 0
-    backing_off: bool = False
-    seconds_since_result: float = 0.0  # since a request ended or was skipped for back-off
-    seconds_since_good: float = 0.0
-    seconds_waiting: float = 0.0  # since the first request that fell due after that last result
-    notes: tuple[str, ...] = ()  # those on over NOTED_SHARE of the last KEPT_OUTCOMES requests
+    state: ProbeState
+    reason: str
+    problems: tuple[Problem, ...] = ()
 
 
-class RequestHistory:
-    """Summarises one probe's requests, in constant memory."""
+class Observed(NamedTuple):
+    """All that is known of a probe's health. `signals` are in the order of the signal table."""
 
-    def __init__(self, now: float, recovery_seconds: float = RECOVERY_SECONDS) -> None:
-        self._recovery_seconds = recovery_seconds
-        self.clear(now)
-
-    def clear(self, now: float) -> None:
-        self._failed: deque[bool] = deque(maxlen=KEPT_OUTCOMES)
-        self._notes: deque[list[str]] = deque(maxlen=KEPT_OUTCOMES)
-        self._errors = _ShareWindow(ERRORS, self._recovery_seconds)
-        self._misses = _ShareWindow(MISSES, self._recovery_seconds)
-        self._misses_in_a_row = 0
-        self._backing_off = False
-        self._good_at = now
-        self.restart_waiting(now)
-
-    def restart_waiting(self, now: float) -> None:
-        self._result_at = now
-        self._due_at: float | None = None
-
-    def request_due(self, now: float) -> None:
-        """A request is about to be sent or skipped."""
-        if self._due_at is None:
-            self._due_at = now
-
-    def add(self, entry: Entry, now: float) -> None:
-        if isinstance(entry, Record):
-            self._add_record(entry, now)
-        elif isinstance(entry, Skipped) and entry.reason.counts_against_server:
-            self._add_miss(entry.count, now)
-            if entry.reason is SkipReason.BACKOFF:
-                self._backing_off = True
-                self.restart_waiting(now)
-
-    def _add_record(self, record: Record, now: float) -> None:
-        if record.outcome is Outcome.CANCELLED:  # it says nothing about the server
-            self._due_at = None
-            return
-        failed = record.outcome.failed
-        self._failed.append(failed)
-        self._notes.append(record.notes)
-        self._errors.add(failed, 1, now)
-        if record.good:
-            self._misses.add(False, 1, now)
-            self._misses_in_a_row, self._good_at = 0, now
-        else:
-            self._add_miss(1, now)
-        self._backing_off = False
-        self.restart_waiting(now)
-
-    def _add_miss(self, count: int, now: float) -> None:
-        self._misses.add(True, count, now)
-        self._misses_in_a_row += count
-
-    def recent(self, now: float) -> RecentRequests:
-        notes = Counter(itertools.chain.from_iterable(self._notes)) if any(self._notes) else {}
-        return RecentRequests(
-            failed=tuple(self._failed),
-            error_share=self._errors.share(now),
-            miss_share=self._misses.share(now),
-            misses_in_a_row=self._misses_in_a_row,
-            backing_off=self._backing_off,
-            seconds_since_result=now - self._result_at,
-            seconds_since_good=now - self._good_at,
-            seconds_waiting=0.0 if self._due_at is None else now - self._due_at,
-            notes=tuple(note for note, n in notes.items() if n > NOTED_SHARE * len(self._notes)),
-        )
+    recent: RecentRequests
+    signals: Signals
+    pause: ProbePause | None = None
+    slow_burn: SlowBurn | None = None
+    is_learning_overdue: bool = False
 
 
 def probe_state(
-    probe: ProbeConfig,
-    paused: bool,
-    recent: RecentRequests,
-    signals: Mapping[AlarmSignalName, SignalStatus],
-) -> ProbeState:
-    """The first state that fits. `signals` are the probe's, in the order of the signal table."""
-    if paused:
-        return "paused"
+    probe: ProbeConfig, observed: Observed, stalled_after: float = STALLED_AFTER_SECONDS
+) -> Assessment:
+    recent, signals = observed.recent, observed.signals
+    if observed.pause:
+        # An alarm stays active through a pause, since nothing has shown that its cause is gone.
+        return Assessment("paused", describe_pause(observed.pause.until), (*_regressions(signals),))
+    outage = (*_outage(probe, recent, stalled_after),)
+    failing = (*_failing(probe, observed),)
+    if not (outage or recent.failed):
+        # An alarm from before a restart or a pause says nothing of the server as it is now.
+        problems = (*_regressions(signals),)
+        if recent.backing_off or recent.misses_in_a_row:
+            problems = (*failing, *problems)
+            if failing:
+                return Assessment("failing", failing[0].reason, problems)
+        return Assessment("starting", "waiting for the first reply", problems)
+    if problems := (*outage, *_regressions(signals), *_unjudged(observed), *failing):
+        return Assessment(problems[0].state, problems[0].reason, problems)
+    if learning := learning_signal(signals):
+        done = min(int(100 * learning.learned), 99)
+        return Assessment("learning", f"learning the latency baseline, {done}% done")
+    return Assessment("ok", "requests succeed, and no latency has regressed")
+
+
+def learning_signal(signals: Signals) -> SignalStatus | None:
+    """Only the first signal counts: a later one, such as TPOT, may never get a value."""
+    first = next(iter(signals.values()), None)
+    return first if first and first.learning else None
+
+
+def _outage(probe: ProbeConfig, recent: RecentRequests, stalled_after: float) -> Iterator[Problem]:
+    """At most one problem, for a probe that gets nothing useful from the server."""
+    errors, unanswered = recent.errors_in_a_row, recent.seconds_unanswered
+    is_confirmed = errors >= CONFIRMED_AFTER_ERRORS
     if _is_overdue(probe, recent):
-        return "silent"
-    if not recent.failed:
-        return "failing" if _is_failing(recent) else "starting"
-    if all(recent.failed[-DOWN_AFTER_ERRORS:]):
-        return "down"
-    if any(signal.alarm for signal in signals.values()):
-        return "regressed"
-    # Prefill does not count: without diagnostic requests, the probe itself is still measured.
-    if any(signal.blind for name, signal in signals.items() if name in SIGNALS):
-        return "silent"
-    if _is_failing(recent):
-        return "failing"
-    # Only the first signal counts: a later one, such as TPOT, may never get a value to learn from.
-    if signals and next(iter(signals.values())).learning:
-        return "learning"
-    return "ok"
+        seconds = recent.seconds_since_result
+        reason = f"no request has been sent or has ended for {_span(seconds)}"
+        yield Problem("silent", "silent", reason, "critical", seconds)
+    elif recent.last_failure and errors >= min(DOWN_AFTER_ERRORS, len(recent.failed)) > 0:
+        is_wrong = recent.last_failure.outcome is Outcome.WRONG_OUTPUT
+        subject = f"the last {errors:,} requests" if errors > 1 else "the only request so far"
+        yield Problem(
+            "wrong_output" if is_wrong else "down",
+            "down",
+            f"{subject} failed {_describe_failure(recent.last_failure)}",
+            "critical" if is_confirmed else None,
+            recent.seconds_failing,
+        )
+    elif unanswered > _longest_tolerable_wait(recent, stalled_after):
+        reason = f"no reply for {_span(unanswered)}"
+        if recent.longest_wait:
+            reason += f"; recent replies began within {format_duration(recent.longest_wait)}"
+        severity: Severity | None = "critical" if is_confirmed or recent.is_open else None
+        yield Problem("stalled", "stalled", reason, severity, unanswered)
+
+
+def _longest_tolerable_wait(recent: RecentRequests, least: float) -> float:
+    if recent.longest_wait is None:
+        return LONGEST_WAIT
+    return max(least, STALLED_AFTER_WAITS * recent.longest_wait)
 
 
 def _is_overdue(probe: ProbeConfig, recent: RecentRequests) -> bool:
+    """Whether benchd itself has stopped measuring. An open request is the server's to answer."""
+    if recent.is_open:
+        return False
     expected_within = _longest_gap(probe) + probe.timeout + SCHEDULE_SLACK
     return recent.seconds_since_result > expected_within or recent.seconds_waiting > LONGEST_WAIT
 
@@ -231,15 +168,102 @@ def _longest_gap(probe: ProbeConfig) -> float:
     return 2 * probe.pace
 
 
-def _is_failing(recent: RecentRequests) -> bool:
-    # A probe that sends rarely would take hours to fill the window of MISSES.
-    only_misses = (
-        recent.misses_in_a_row >= FAILING_AFTER_MISSES and recent.seconds_since_good > LONGEST_WAIT
+def _regressions(signals: Signals) -> list[Problem]:
+    alarms = [(name, status.alarm) for name, status in signals.items() if status.alarm]
+    alarms.sort(key=lambda each: each[1].severity != "critical")
+    return [
+        Problem(
+            "regression",
+            "regressed",
+            describe(name, alarm.ratio, alarm.cause, alarm.since),
+            alarm.severity,
+            signal=name,
+        )
+        for name, alarm in alarms
+    ]
+
+
+def _unjudged(observed: Observed) -> Iterator[Problem]:
+    """The reasons why a regression would go unnoticed."""
+    # Prefill does not count: without diagnostic requests, the probe itself is still measured.
+    blind = [name for name, each in observed.signals.items() if each.blind and name in SIGNALS]
+    if blind:
+        labels = " or ".join(ALARM_SIGNALS[name].label for name in blind)
+        reason = f"recent requests gave no value for {labels}, so a regression would go unnoticed"
+        yield Problem("blind", "silent", reason, "warning")
+    if observed.is_learning_overdue:
+        reason = (
+            "there is still no latency baseline, so a regression would go unnoticed; "
+            "the latency is too unsteady to learn, or the probe's workload keeps changing"
+        )
+        yield Problem("not_learning", "silent", reason, "warning")
+
+
+def _failing(probe: ProbeConfig, observed: Observed) -> Iterator[Problem]:
+    recent, errors = observed.recent, observed.recent.errors
+    if wrong := recent.wrong_answer:
+        count = f"at least {WRONG_ANSWERS} wrong answers in {_span(WRONG_ANSWERS_SECONDS)}"
+        yield Problem("wrong_output", "failing", f"{count}; the last: {wrong.error}", "critical")
+    if recent.backing_off:
+        reason = "the server reports that it is overloaded, so benchd is backing off"
+        yield Problem("errors", "failing", reason)
+    if recent.last_failure and (errors.is_over_limit or sum(recent.failed) >= FAILING_AFTER_ERRORS):
+        bad, total = sum(recent.failed), len(recent.failed)
+        if errors.is_over_limit:
+            bad, total = errors.bad, errors.total
+        reason = (
+            f"{bad:,} of the last {plural(total, 'request')} failed, "
+            f"most recently {_describe_failure(recent.last_failure)}"
+        )
+        is_going_on = recent.seconds_since_error < LONGEST_WAIT or any(recent.failed[-2:])
+        is_serious = errors.is_over_limit and bad >= DOWN_AFTER_ERRORS
+        yield Problem(
+            "errors", "failing", reason, "critical" if is_serious and is_going_on else None
+        )
+    yield from _missed_objective(probe, observed)
+
+
+def _missed_objective(probe: ProbeConfig, observed: Observed) -> Iterator[Problem]:
+    recent, misses, in_a_row = (
+        observed.recent,
+        observed.recent.misses,
+        observed.recent.misses_in_a_row,
     )
-    return (
-        recent.backing_off
-        or sum(recent.failed) >= FAILING_AFTER_ERRORS
-        or recent.error_share > ERRORS.limit
-        or recent.miss_share > MISSES.limit
-        or only_misses
-    )
+    # A probe that sends rarely would take hours to fill the window of misses.
+    only_misses = in_a_row >= FAILING_AFTER_MISSES and recent.seconds_since_good > LONGEST_WAIT
+    never_good = in_a_row >= FAILING_AFTER_FIRST_MISSES and not recent.has_been_good
+    if misses.is_over_limit or only_misses or never_good:
+        bad, total = (misses.bad, misses.total) if misses.is_over_limit else (in_a_row, in_a_row)
+        is_going_on = recent.seconds_since_miss < LONGEST_WAIT or in_a_row > 0
+        severity: Severity | None = "critical" if is_going_on and bad >= DOWN_AFTER_ERRORS else None
+        yield Problem("slo", "failing", _good_share(probe, bad, total, recent.last_miss), severity)
+    if observed.slow_burn and observed.slow_burn.is_active:
+        reason = _good_share(probe, *observed.slow_burn.totals(), recent.last_miss)
+        yield Problem("slow_burn", "failing", reason, "warning")
+
+
+def _good_share(probe: ProbeConfig, bad: int, total: int, last_miss: Miss) -> str:
+    share, objective = format_percent(1 - bad / total), f"{100 * probe.objective:.6g}%"
+    if probe.objective > 0.999 and 0 < bad < total:  # the share must not round to the objective
+        share = f"{100 * (1 - bad / total):.6g}%"
+    text = f"{share} of the last {total:,} requests were good, against an objective of {objective}"
+    match last_miss:
+        case SlowRequest(name, seconds):
+            label, bound = SIGNALS[name].noun, format_duration(getattr(probe.slo, name) or 0.0)
+            value = format_duration(seconds) if seconds else "unknown, as its stream was buffered"
+            return f"{text}; the SLO bounds {label} at {bound}, and the last miss was {value}"
+        case FailedRequest():
+            return f"{text}; the last miss failed {_describe_failure(last_miss)}"
+        case SkipReason.IN_FLIGHT_CAP:
+            return f"{text}; requests were skipped, as max_in_flight were already open"
+        case SkipReason.BACKOFF:
+            return f"{text}; requests were skipped, as the server was overloaded"
+    return text
+
+
+def _describe_failure(failure: FailedRequest) -> str:
+    return f"({failure.outcome}): {failure.error}" if failure.error else f"({failure.outcome})"
+
+
+def _span(seconds: float) -> str:
+    return format_span(round(seconds) if seconds >= 1 else seconds)

@@ -10,9 +10,12 @@ from benchd.config.target import TargetConfig
 from benchd.core.signals import AlarmSignalName
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.pauses import ProbePause
-from benchd.daemon.probe_state import STATES, ProbeState, probe_state
+from benchd.daemon.probe_state import STATES, ProbeState, Problem
 from benchd.export.alarm_metrics import regression_families
 from benchd.export.families import Family, Point
+
+_STATE_HELP = "1 for the probe's current state, as on the status page, and 0 for other states."
+_OBJECTIVE_HELP = "The share of the probe's requests that should be good. Absent during a pause."
 
 
 class ProbeStatus(NamedTuple):
@@ -21,6 +24,9 @@ class ProbeStatus(NamedTuple):
     target: TargetConfig
     probe: ProbeConfig
     state: ProbeState
+    reason: str  # a sentence that says why it has that state; it may quote the server
+    since: float  # the Unix time at which the state, or the trouble behind it, began
+    problems: tuple[Problem, ...]  # the worst first, which is the one that gives the state
     pause: ProbePause | None
     backing_off: bool
     signals: dict[AlarmSignalName, SignalStatus]
@@ -29,15 +35,26 @@ class ProbeStatus(NamedTuple):
 
 
 def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[ProbeStatus]:
-    for target, probe in fleet.probes():
-        pause = fleet.pause_of(target.name, probe.name)
-        paused = pause is not None
-        recent = fleet.recent_requests(target.name, probe.name)
-        signals = signal_statuses(detector, target.name, probe, fleet.alarm_settings, paused)
-        state = probe_state(probe, paused, recent, signals)
-        backing_off = recent.backing_off and not paused
-        failed = any(recent.failed[-1:])
-        yield ProbeStatus(target, probe, state, pause, backing_off, signals, recent.notes, failed)
+    """The caller may let the fleet change between two statuses."""
+    for target, probe in list(fleet.probes()):
+        if (health := fleet.health_of(target.name, probe.name)) is None:
+            continue
+        pause, settings = fleet.pause_of(target.name, probe.name), fleet.alarm_settings
+        signals = signal_statuses(detector, target.name, probe, settings, pause is not None)
+        assessment, since, recent = health.assess(signals, pause, settings)
+        yield ProbeStatus(
+            target=target,
+            probe=probe,
+            state=assessment.state,
+            reason=assessment.reason,
+            since=since,
+            problems=assessment.problems,
+            pause=pause,
+            backing_off=recent.backing_off and not pause,
+            signals=signals,
+            notes=recent.notes,
+            last_failed=any(recent.failed[-1:]),
+        )
 
 
 def status_families(statuses: Sequence[ProbeStatus]) -> list[Family]:
@@ -53,5 +70,10 @@ def status_families(statuses: Sequence[ProbeStatus]) -> list[Family]:
         for labels, status in labelled
         for name, signal in status.signals.items()
     ]
-    help_text = "1 for the probe's current state, as on the status page, and 0 for other states."
-    return [Family("benchd_probe_state", "gauge", help_text, states), *regression_families(signals)]
+    # A paused probe has no objective to meet, and has the series of its pause's expiry instead.
+    objectives = [Point(labels, s.probe.objective) for labels, s in labelled if not s.pause]
+    return [
+        Family("benchd_probe_state", "gauge", _STATE_HELP, states),
+        Family("benchd_objective_ratio", "gauge", _OBJECTIVE_HELP, objectives),
+        *regression_families(signals),
+    ]

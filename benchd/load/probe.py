@@ -7,9 +7,12 @@ for calibration.
 
 import asyncio
 import contextlib
+import math
 import random
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
@@ -20,8 +23,9 @@ from benchd.core.request import Request, Trace
 from benchd.core.tasks import in_thread
 from benchd.load.calibrate import REFUSED_FIELD, Calibration, Calibrator
 from benchd.load.client import Call, Client, Response
+from benchd.load.short_output import ShortOutputCheck
 from benchd.load.stalls import StallMonitor
-from benchd.load.target import Target
+from benchd.load.target import NO_ACTIVITY, Activity, Target
 from benchd.transport.credentials import header_values
 from benchd.transport.failure import Failure, OutOfResources
 from benchd.workload.source import PlannedRow, RequestSource, with_trace_timing
@@ -56,8 +60,9 @@ class PreparedRequest(NamedTuple):
 class Probe:
     """One configured probe on one target.
 
-    An `unattended` probe is the daemon's: it backs off from an overloaded server, and retries a
-    failed calibration. A benchmark's probe sends what it was asked to, whatever happens.
+    An `unattended` probe is the daemon's: it backs off from an overloaded server, retries a failed
+    calibration, and takes an output that was cut short for a wrong one. A benchmark's probe sends
+    what it was asked to, whatever happens, and its result shows the lengths.
     """
 
     def __init__(
@@ -87,6 +92,8 @@ class Probe:
         self._server: Server | None = None
         self._client: Client | None = None
         self._unusable: Failure | None = None
+        self._short_output = ShortOutputCheck(config)
+        self._last_output_at = -math.inf  # of the requests that have ended
         self._whole_digest: asyncio.Future[str | None] | None = None
 
     @property
@@ -110,6 +117,10 @@ class Probe:
             return SkipReason.PAUSED
         backs_off = self.unattended and self._clock.monotonic() < self.target.backoff.until
         return SkipReason.BACKOFF if backs_off else None
+
+    def activity(self) -> Activity:
+        own = self.target.activity(self._client.dialect) if self._client else NO_ACTIVITY
+        return Activity(own.open_since, max(own.last_output_at, self._last_output_at))
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
@@ -173,6 +184,8 @@ class Probe:
             except OutOfResources:
                 emit(self.skipped(SkipReason.RESOURCES))
             else:
+                if self.unattended and response.failure is None:
+                    response = self._with_length_checked(call.request, response)
                 emit(response.record)
                 self._react_to(response)
                 return AttemptEnd(not response.record.outcome.failed, response.ended)
@@ -222,8 +235,19 @@ class Probe:
         finally:
             self.in_flight -= 1
 
+    def _with_length_checked(self, request: Request, response: Response) -> Response:
+        record = response.record
+        fault = self._short_output.fault(self._server, request, record) if self._server else None
+        if fault is None:
+            return response
+        wrong = Outcome.WRONG_OUTPUT
+        record = replace(record, outcome=wrong, error=fault, good=False, tpot_seconds=None)
+        return response._replace(record=record, failure=Failure(wrong, fault))
+
     def _react_to(self, response: Response) -> None:
         failure = response.failure
+        if times := response.reply.output_times:
+            self._last_output_at = max(self._last_output_at, times[-1])
         if failure is None:
             self.last_duration = response.ended - response.started
         self.target.update_backoff(failure, response.started)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -44,6 +45,16 @@ DEFAULT_TARGET_TUNING = TargetTuning()
 _SERVER_LIVE = "/inference.GRPCInferenceService/ServerLive"
 
 
+class Activity(NamedTuple):
+    """The monotonic times that show whether a server is still answering some requests."""
+
+    open_since: float | None = None  # when the oldest open request began
+    last_output_at: float = -math.inf
+
+
+NO_ACTIVITY = Activity()
+
+
 class Supervisor(Protocol):
     """What the daemon must be told about a target. A benchmark's target has no supervisor."""
 
@@ -71,7 +82,6 @@ class Target:
         self.server: Server | None = None
         self.problem: Failure | None = None  # why the last detection failed
         self.exclusive = exclusive or ExclusiveUse()
-        self.in_flight = 0  # benchd's open requests to the model, of every purpose
         self.backoff = Backoff(longest=tuning.longest_backoff)
         self.paused = False  # all of its probes are paused, so it is sent nothing at all
         self.stale = False  # it must be detected before the next request
@@ -81,6 +91,7 @@ class Target:
         self._detecting = asyncio.Lock()
         self._given_endpoint = self.endpoint
         self._last_ended = 0.0
+        self._open: dict[Reply, tuple[Dialect, float]] = {}  # with the time at which each began
         self._change_suspected = asyncio.Event()
         self._transport: HttpClient | GrpcClient
         if self.endpoint.address.grpc:
@@ -91,6 +102,17 @@ class Target:
             self._repository = triton_grpc.GrpcRepository(self._transport)
         else:
             self._transport = HttpClient(self.endpoint, config.reuse_connections, tuning.transport)
+
+    @property
+    def in_flight(self) -> int:
+        """benchd's open requests to the model, of every purpose."""
+        return len(self._open)
+
+    def activity(self, dialect: Dialect) -> Activity:
+        """Of the open requests of one client, which its `dialect` object identifies."""
+        own = [(reply, began) for reply, (each, began) in self._open.items() if each is dialect]
+        outputs = (reply.output_times[-1] for reply, _ in own if reply.output_times)
+        return Activity(own[0][1], max(outputs, default=-math.inf)) if own else NO_ACTIVITY
 
     @property
     def active_at(self) -> float:
@@ -153,12 +175,12 @@ class Target:
         timing: Timing,
     ) -> None:
         """Carries an encoded request over the transport. Only the client calls this."""
-        self.in_flight += 1
+        self._open[reply] = dialect, timing.started
         self.exclusive.request_started()
         try:
             await self.transmit(dialect.path, body, {**dialect.headers, **headers}, reply, timing)
         finally:
-            self.in_flight -= 1
+            del self._open[reply]
             self.exclusive.request_ended()
             self._last_ended = self.clock.monotonic()
         reply.end(timing.received or timing.started)

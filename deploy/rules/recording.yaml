@@ -107,7 +107,8 @@ groups:
           )
       # Each probe's state as one number, for the dashboards. benchd decides the state; this rule
       # adds only what benchd cannot say, which is that it cannot be scraped. A probe that is
-      # `starting` has measured nothing yet, so it has the code of `silent`.
+      # `starting` has measured nothing yet, so it has the code of `silent`. One that is
+      # `stalled` gets no replies, so it has the code of `down`.
       - record: probe:benchd_state:code
         expr: |
           max without (state) (
@@ -117,6 +118,7 @@ groups:
             or 2 * (benchd_probe_state{state="failing"} == 1)
             or 3 * (benchd_probe_state{state="regressed"} == 1)
             or 4 * (benchd_probe_state{state="down"} == 1)
+            or 4 * (benchd_probe_state{state="stalled"} == 1)
             or 5 * (benchd_probe_state{state="silent"} == 1)
             or 5 * (benchd_probe_state{state="starting"} == 1)
           )

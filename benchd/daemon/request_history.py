@@ -1,0 +1,318 @@
+"""A summary of one probe's recent requests, from which `probe_state` decides the probe's state.
+
+It reads no clock: all times are monotonic seconds that the caller passes in.
+
+Two kinds of trouble are counted as shares. An *error* is a request that failed. A *miss* is any
+request that was not good: an error, a reply slower than the SLO, or a request skipped because of
+the in-flight cap or back-off. The limits and windows are those with which the alerts BenchdErrors
+and BenchdSloBurn begin.
+
+A plain sliding window would flap for a probe that sends rarely, and would stay bad for minutes
+after an outage has ended. So a window is stretched until it holds `least_requests`, and it forgets
+what came before a clean run of `recovery_requests` that has lasted RECOVERY_SECONDS. That many
+requests would hold three bad ones on average if the share were still at its limit.
+"""
+
+import itertools
+import math
+from collections import Counter, deque
+from typing import NamedTuple
+
+from benchd.config.probe import ProbeConfig, Slo
+from benchd.core.events import Entry, Skipped
+from benchd.core.record import Outcome, Record, SkipReason
+from benchd.core.signals import SIGNALS, TPOT, TTFT, SignalName
+from benchd.daemon.slow_burn import SlowBurn
+from benchd.load.target import NO_ACTIVITY, Activity
+
+
+class ShareRule(NamedTuple):
+    """When a share of bad requests makes a probe `failing`."""
+
+    limit: float
+    seconds: float
+    least_requests: int
+    recovery_requests: int
+
+
+ERRORS = ShareRule(limit=0.05, seconds=600.0, least_requests=1, recovery_requests=60)
+FAST_BURN = 14.4  # times the error budget; an hour of that uses 2% of a month's budget
+HIGHEST_MISS_LIMIT = 0.5  # however lax the objective is
+RECOVERY_SECONDS = 120.0
+BUCKET_SECONDS = 10.0  # windows count in buckets, so their size does not grow with the rate
+
+KEPT_OUTCOMES = 20
+NOTED_SHARE = 0.25  # a server that stalls once also releases its output in a burst
+WRONG_ANSWERS, WRONG_ANSWERS_SECONDS = 3, 900.0  # as in the alert BenchdWrongOutput
+USUAL_WAIT_REQUESTS = 100  # the longest wait is that of the last one to two times this many
+
+
+def miss_rule(objective: float) -> ShareRule:
+    """It takes nine misses to pass the limit."""
+    limit = min(round(FAST_BURN * (1 - objective), 9), HIGHEST_MISS_LIMIT)
+    return ShareRule(limit, 300.0, math.floor(8.7 / limit), math.floor(3 / limit))
+
+
+class Share(NamedTuple):
+    """The bad requests in a window."""
+
+    bad: int = 0
+    total: int = 0
+    is_over_limit: bool = False
+
+
+class _Bucket:
+    __slots__ = ("bad", "start", "total")
+
+    def __init__(self, start: float) -> None:
+        self.start = start
+        self.total = self.bad = 0
+
+
+class _ShareWindow:
+    """The share of bad requests in a sliding window."""
+
+    def __init__(self, rule: ShareRule, recovery_seconds: float) -> None:
+        self._rule, self._recovery_seconds = rule, recovery_seconds
+        self._buckets: deque[_Bucket] = deque()
+        self._last_bad_at: float | None = None
+        self._clean_run = 0
+
+    def use_rule(self, rule: ShareRule) -> None:
+        self._rule = rule
+
+    def add(self, bad: bool, count: int, now: float) -> None:
+        if not self._buckets or now - self._buckets[-1].start >= BUCKET_SECONDS:
+            self._buckets = deque(reversed(self._current_buckets(now)))
+            self._buckets.append(_Bucket(now))
+        bucket = self._buckets[-1]
+        bucket.total += count
+        if bad:
+            bucket.bad += count
+            self._last_bad_at, self._clean_run = now, 0
+        elif self._last_bad_at is not None:
+            self._clean_run += count
+            is_long = self._clean_run >= self._rule.recovery_requests
+            if is_long and now - self._last_bad_at >= self._recovery_seconds:
+                while self._buckets and self._buckets[0].start <= self._last_bad_at:
+                    self._buckets.popleft()
+                self._last_bad_at = None
+
+    def share(self, now: float) -> Share:
+        """Until there have been `least_requests`, the missing ones count as not bad."""
+        if self._last_bad_at is None:
+            return Share()
+        buckets, rule = self._current_buckets(now), self._rule
+        bad, total = sum(each.bad for each in buckets), sum(each.total for each in buckets)
+        return Share(bad, total, bad / max(total, rule.least_requests) > rule.limit)
+
+    def _current_buckets(self, now: float) -> list[_Bucket]:
+        """The newest first."""
+        buckets, total = [], 0
+        for bucket in reversed(self._buckets):
+            if now - bucket.start > self._rule.seconds and total >= self._rule.least_requests:
+                break
+            buckets.append(bucket)
+            total += bucket.total
+        return buckets
+
+
+class FailedRequest(NamedTuple):
+    """How one request failed."""
+
+    outcome: Outcome
+    error: str | None
+
+
+class SlowRequest(NamedTuple):
+    """A bound of the SLO that one request missed, and its seconds. A buffered stream has none."""
+
+    signal: SignalName
+    seconds: float | None
+
+
+Miss = FailedRequest | SlowRequest | SkipReason | None  # None if the bound is not known
+
+
+class RecentRequests(NamedTuple):
+    """What a probe's requests have shown lately."""
+
+    failed: tuple[bool, ...] = ()  # for each of the last KEPT_OUTCOMES requests, the oldest first
+    errors: Share = Share()  # with a wrong answer counted as an error
+    errors_in_a_row: int = 0
+    last_failure: FailedRequest | None = None
+    wrong_answer: FailedRequest | None = None  # the last one, if there have lately been too many
+    misses: Share = Share()
+    misses_in_a_row: int = 0
+    last_miss: Miss = None
+    has_been_good: bool = True
+    backing_off: bool = False
+    is_open: bool = False  # whether a request is waiting for the server now
+    longest_wait: float | None = None  # seconds until the first output, of recent successes
+    seconds_unanswered: float = 0.0  # for which open or timed-out requests have had no output
+    seconds_failing: float = 0.0  # since the first of the errors in a row began
+    seconds_since_result: float = 0.0  # since a request ended or was skipped for back-off
+    seconds_since_good: float = 0.0
+    seconds_since_success: float = math.inf
+    seconds_since_miss: float = math.inf
+    seconds_since_error: float = math.inf
+    seconds_waiting: float = 0.0  # since the first request that fell due after that last result
+    notes: tuple[str, ...] = ()  # those on over NOTED_SHARE of the last KEPT_OUTCOMES requests
+
+
+class RequestHistory:
+    """Summarises one probe's requests, in constant memory. It feeds `slow_burn` too."""
+
+    def __init__(
+        self,
+        probe: ProbeConfig,
+        slow_burn: SlowBurn,
+        now: float,
+        recovery_seconds: float = RECOVERY_SECONDS,
+    ) -> None:
+        self._probe, self._slow_burn, self._recovery_seconds = probe, slow_burn, recovery_seconds
+        self._miss_rule = miss_rule(probe.objective)
+        self._longest_waits = [0.0, 0.0]  # of the previous requests, and of the latest ones
+        self._successes = 0
+        self.clear(now)
+
+    def continue_as(self, probe: ProbeConfig, now: float) -> None:
+        """Takes the settings of a probe that has replaced this one under the same name."""
+        if (probe.objective, probe.slo) != (self._probe.objective, self._probe.slo):
+            self._slow_burn.clear()
+        self._probe, self._miss_rule = probe, miss_rule(probe.objective)
+        self._misses.use_rule(self._miss_rule)
+        self._restart_waiting(now)
+
+    def clear(self, now: float) -> None:
+        self._failed: deque[bool] = deque(maxlen=KEPT_OUTCOMES)
+        self._notes: deque[list[str]] = deque(maxlen=KEPT_OUTCOMES)
+        self._wrong_answers: deque[tuple[float, FailedRequest]] = deque(maxlen=WRONG_ANSWERS)
+        self._errors = _ShareWindow(ERRORS, self._recovery_seconds)
+        self._misses = _ShareWindow(self._miss_rule, self._recovery_seconds)
+        self._errors_in_a_row = self._misses_in_a_row = 0
+        self._last_failure: FailedRequest | None = None
+        self._last_miss: Miss = None
+        self._backing_off = self._has_been_good = False
+        self._good_at = self._answered_at = self._failing_since = now
+        self._success_at = self._miss_at = self._error_at = -math.inf
+        self._timeouts_since: float | None = None  # the start of the first of those in a row
+        self._restart_waiting(now)
+
+    def _restart_waiting(self, now: float) -> None:
+        self._result_at = now
+        self._due_at: float | None = None
+
+    def request_due(self, now: float) -> None:
+        """A request is about to be sent or skipped."""
+        if self._due_at is None:
+            self._due_at = now
+
+    def add(self, entry: Entry, now: float) -> None:
+        if isinstance(entry, Record):
+            self._add_record(entry, now)
+        elif isinstance(entry, Skipped) and entry.reason.counts_against_server:
+            self._add_miss(entry.reason, entry.count, now)
+            if entry.reason is SkipReason.BACKOFF:
+                self._backing_off = True
+                self._restart_waiting(now)
+
+    def _add_record(self, record: Record, now: float) -> None:
+        if record.outcome is Outcome.CANCELLED:  # it says nothing about the server
+            self._due_at = None
+            return
+        failed = record.outcome.failed
+        self._failed.append(failed)
+        self._notes.append(record.notes)
+        self._errors.add(failed, 1, now)
+        if record.outcome is not Outcome.TIMEOUT:
+            self._answered_at, self._timeouts_since = now, None
+        if failed:
+            self._add_failure(record, now)
+        else:
+            self._add_success(record, now)
+        self._backing_off = False
+        self._restart_waiting(now)
+
+    def _add_failure(self, record: Record, now: float) -> None:
+        started = now - (record.duration_seconds or 0.0)
+        if not self._errors_in_a_row:
+            self._failing_since = started
+        self._errors_in_a_row += 1
+        self._error_at = now
+        self._last_failure = failure = FailedRequest(record.outcome, record.error)
+        if record.outcome is Outcome.WRONG_OUTPUT:
+            self._wrong_answers.append((now, failure))
+        elif record.outcome is Outcome.TIMEOUT and self._timeouts_since is None:
+            self._timeouts_since = started
+        self._add_miss(failure, 1, now)
+
+    def _add_success(self, record: Record, now: float) -> None:
+        self._errors_in_a_row, self._success_at = 0, now
+        self._successes += 1
+        waits = self._longest_waits
+        if self._successes % USUAL_WAIT_REQUESTS == 0:
+            waits[:] = waits[1], 0.0
+        wait = record.ttft_seconds or record.duration_seconds or 0.0
+        waits[1] = max(waits[1], wait + (record.connect_seconds or 0.0))
+        if record.good:
+            self._misses.add(False, 1, now)
+            self._slow_burn.add(False, 1, now, self._probe.objective, self._miss_rule.limit)
+            self._misses_in_a_row, self._good_at, self._has_been_good = 0, now, True
+        else:
+            self._add_miss(_missed_bound(record, self._probe.slo), 1, now)
+
+    def _add_miss(self, miss: Miss, count: int, now: float) -> None:
+        self._misses.add(True, count, now)
+        self._slow_burn.add(True, count, now, self._probe.objective, self._miss_rule.limit)
+        self._misses_in_a_row += count
+        self._last_miss, self._miss_at = miss, now
+
+    def recent(self, now: float, activity: Activity = NO_ACTIVITY) -> RecentRequests:
+        notes = Counter(itertools.chain.from_iterable(self._notes)) if any(self._notes) else {}
+        return RecentRequests(
+            failed=tuple(self._failed),
+            errors=self._errors.share(now),
+            errors_in_a_row=self._errors_in_a_row,
+            last_failure=self._last_failure,
+            wrong_answer=self._wrong_answer(now),
+            misses=self._misses.share(now),
+            misses_in_a_row=self._misses_in_a_row,
+            last_miss=self._last_miss,
+            has_been_good=self._has_been_good,
+            backing_off=self._backing_off,
+            is_open=activity.open_since is not None,
+            longest_wait=max(self._longest_waits) if self._successes else None,
+            seconds_unanswered=self._seconds_unanswered(now, activity),
+            seconds_failing=now - self._failing_since if self._errors_in_a_row else 0.0,
+            seconds_since_result=now - self._result_at,
+            seconds_since_good=now - self._good_at,
+            seconds_since_success=now - self._success_at,
+            seconds_since_miss=now - self._miss_at,
+            seconds_since_error=now - self._error_at,
+            seconds_waiting=0.0 if self._due_at is None else now - self._due_at,
+            notes=tuple(note for note, n in notes.items() if n > NOTED_SHARE * len(self._notes)),
+        )
+
+    def _wrong_answer(self, now: float) -> FailedRequest | None:
+        wrong = self._wrong_answers
+        is_frequent = len(wrong) == WRONG_ANSWERS and now - wrong[0][0] <= WRONG_ANSWERS_SECONDS
+        return wrong[-1][1] if is_frequent else None
+
+    def _seconds_unanswered(self, now: float, activity: Activity) -> float:
+        """A timeout does not end the wait: the request after it is waiting for the same server."""
+        starts = [at for at in (self._timeouts_since, activity.open_since) if at is not None]
+        if not starts:
+            return 0.0
+        end = self._error_at if activity.open_since is None else now
+        return max(0.0, end - max(min(starts), self._answered_at, activity.last_output_at))
+
+
+def _missed_bound(record: Record, slo: Slo) -> SlowRequest | None:
+    for name, signal in SIGNALS.items():
+        bound, seconds = getattr(slo, name), signal.read(record)
+        if signal is TTFT and seconds is not None:
+            seconds += record.connect_seconds or 0.0
+        if bound and seconds is not None and seconds > bound:
+            return SlowRequest(name, seconds)
+    return SlowRequest(TPOT.name, None) if record.buffered and slo.tpot else None
