@@ -122,7 +122,7 @@ def daemon(tmp_path):
         stamp, folder = file_stamp(live.file), StateDirectory(live.state)
         source = ConfigSource(load_config(live.file), live.file, stamp)
         usual = {"listen": ("127.0.0.1", live.port), "folder": folder, "records": live.records}
-        usual["tuning"] = quick
+        usual |= {"tuning": quick, "history": live.state / "history.db"}
         with folder.claimed():
             task = asyncio.create_task(run_daemon(source, Options(**usual | (options or {})), stop))
 

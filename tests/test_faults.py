@@ -208,8 +208,9 @@ from benchd.daemon.tuning import DaemonTuning
 config, state, records = map(Path, sys.argv[1:4])
 port, limit = map(int, sys.argv[4:])
 folder = StateDirectory(state)
-tuning = DaemonTuning(stagger=0, save_every=0.002, flush_records_every=0.002)
+tuning = DaemonTuning(stagger=0, save_every=0.002, flush_records_every=0.002, history_step=1)
 options = Options(("127.0.0.1", port), None, folder, records, limit, tuning=tuning)
+options = options._replace(history=state / "history.db")
 with folder.claimed():
     process.run(lambda stop: run_daemon(ConfigSource(load_config(config)), options, stop))
 """
@@ -247,18 +248,20 @@ async def survives_a_full_disk(live, server, fill, make_room):
     async def stays_full():
         fill()  # again and again, since the daemon frees a little as it replaces its state
         saved = await live.value("state_last_save_successful")
+        saved += await live.value("history_last_write_successful")
         return not saved and await live.value("export_dropped_total", output="records") > 10
 
     await eventually(stays_full)
     earlier, state = live.records.read_bytes(), (live.state / "state.json").read_bytes()
     await live.sees("ok", 10)
-    assert len((await live.status())["problems"]) == 2
+    assert len((await live.status())["problems"]) == 3
     assert "a restart would undo this" in (await live.command("resume"))[1]
     assert (live.state / "state.json").read_bytes() == state and StateDirectory(
         live.state
     ).load().detector.targets
     make_room()
     await live.reaches(1, "state_last_save_successful")
+    await live.reaches(1, "history_last_write_successful")
     await eventually(lambda: live.records.stat().st_size > len(earlier) + 2000)
     total = (await settle(live, {"t": server}))["t"]
     assert total.keys() == {"ok"} and not (await live.status())["problems"]

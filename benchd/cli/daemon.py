@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import asdict
 
 from benchd.cli import process
 from benchd.cli.options import (
     ADDRESS,
+    DURATION,
     FILE,
     Parsed,
     key_flags,
@@ -16,7 +18,8 @@ from benchd.cli.options import (
     state_dir_flag,
     url_or_file,
 )
-from benchd.config.options import TARGET_SECTIONS, config_from, config_path, given
+from benchd.config.options import TARGET_SECTIONS, config_from, config_path, given, section_from
+from benchd.config.root import Config
 from benchd.config.shard import Shard, parse_shard
 from benchd.core.errors import UserError
 from benchd.core.files import file_stamp
@@ -48,6 +51,11 @@ _listen = click.option(
     help="The most disk space for the records and their rotated files together. Default: 1GiB.",
 )
 @click.option(
+    "--history",
+    type=DURATION,
+    help="How long to keep the history, in the state directory; 0 turns it off. Default: 30d.",
+)
+@click.option(
     "--shard",
     type=Parsed(parse_shard, "index/count"),
     default="0/1",
@@ -74,6 +82,7 @@ def run(
     state_dir: Path,
     records: Path | None,
     records_limit: int | None,
+    history: float | None,
     shard: Shard,
     web_cert_file: Path | None,
     web_key_file: Path | None,
@@ -91,6 +100,7 @@ def run(
     from benchd.daemon.auth import WebAuth
     from benchd.daemon.daemon import Options, run_daemon
     from benchd.daemon.reload import ConfigSource
+    from benchd.history.schema import HISTORY_FILE
 
     if web_key_file and not web_cert_file:
         raise UserError("--web-key-file needs --web-cert-file")
@@ -99,12 +109,25 @@ def run(
     subject = url_or_file(argument, target, or_file="a configuration file")
     path = config_path(subject)
     stamp = file_stamp(path) if path else None
-    source = ConfigSource(config_from(subject, given(flags, *TARGET_SECTIONS)), path, stamp)
+    config = config_from(subject, given(flags, *TARGET_SECTIONS))
+    if history is not None:
+        if path:
+            raise UserError("--history works only with a URL; set it in the file instead")
+        config = section_from(Config, {}, **asdict(config) | {"history": history})
+    source = ConfigSource(config, path, stamp)
     auth, directory = (
         WebAuth(web_cert_file, web_key_file, web_password_file),
         StateDirectory(state_dir),
     )
-    options = Options(listen, auth, directory, records, records_limit or DEFAULT_LIMIT, shard)
+    options = Options(
+        listen,
+        auth,
+        directory,
+        records,
+        records_limit or DEFAULT_LIMIT,
+        shard,
+        history=state_dir / HISTORY_FILE,
+    )
     with directory.claimed():
         process.run(lambda stop: run_daemon(source, options, stop))
 

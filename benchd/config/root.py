@@ -9,6 +9,7 @@ from benchd.config.target import TargetConfig
 from benchd.core.events import AlarmSettings
 
 MAX_PROBES = 5000  # of one daemon; each has about 350 series
+MAX_HISTORY_DAYS = 400
 
 
 class AlarmConfig(Section, frozen=True):
@@ -45,8 +46,16 @@ class Config(Section, frozen=True):
         tuple[GroupConfig, ...], Key("Groups of servers that are found while benchd runs.")
     ] = ()
     alarm: Annotated[AlarmConfig, Key("The regression alarm's settings.")] = AlarmConfig()
+    history: Annotated[
+        Seconds, Key("How long the daemon keeps its history. 0 turns the history off.")
+    ] = Seconds(30 * 86_400.0)
 
     def __post_init__(self) -> None:
+        self.require(
+            not self.history or 3600 <= self.history <= MAX_HISTORY_DAYS * 86_400,
+            "history",
+            f"must be 0, or from 1h to {MAX_HISTORY_DAYS}d",
+        )
         self.require(self.targets or self.discovery, "targets", "or discovery is needed")
         check_unique(self, "targets", [target.name for target in self.targets])
         groups = [each.group for each in self.discovery]

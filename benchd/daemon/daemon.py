@@ -17,6 +17,7 @@ from benchd.core.tasks import run_until
 from benchd.daemon.admin import AdminApi
 from benchd.daemon.auth import WebAuth
 from benchd.daemon.fleet import Fleet
+from benchd.daemon.history import HistoryKeeper
 from benchd.daemon.pauses import Pauses
 from benchd.daemon.probe_status import probe_statuses, status_families
 from benchd.daemon.reconciler import Reconciler
@@ -52,6 +53,7 @@ class Options(NamedTuple):
     tuning: DaemonTuning = DaemonTuning()
     clock: Clock = SYSTEM_CLOCK
     service_account: Path = SERVICE_ACCOUNT  # where Kubernetes mounts the pod's credentials
+    history: Path | None = None  # the history's file; without one, no history is kept
 
 
 async def run_daemon(source: ConfigSource, options: Options, stop: asyncio.Event) -> None:
@@ -97,8 +99,16 @@ class _Daemon:
         )
         self._self_metrics = SelfMetrics(self._reloader, reconciler, saver, outputs, fleet, pauses)
         self._admin = AdminApi(fleet, reconciler, pauses, detector, saver, self._emit, clock)
+        self._history = history = HistoryKeeper(
+            options.history,
+            lambda: (reconciler.config or source.config).history,
+            lambda: probe_statuses(fleet, detector),
+            outputs.metrics.costs.estimate,
+            clock,
+            tuning,
+        )
         self._status = StatusReport(
-            fleet, detector, outputs.metrics, self._self_metrics, self._recent, clock
+            fleet, detector, outputs.metrics, self._self_metrics, self._recent, history, clock
         )
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -111,13 +121,19 @@ class _Daemon:
         except* UserError as errors:
             raise errors.exceptions[0] from None
         finally:
-            await self._outputs.close()
+            await asyncio.gather(self._history.close(), self._outputs.close())
 
     async def _serve(self) -> None:
         folder = self._options.folder
         token = folder.read_token() if folder else None
         app = application(
-            self._auth, token, self._outputs, self._status, self._admin, self._reloader
+            self._auth,
+            token,
+            self._outputs,
+            self._status,
+            self._history,
+            self._admin,
+            self._reloader,
         )
         await self._reloader.start()
         async with serving(app, *self._options.listen, self._auth.context) as address:
@@ -132,6 +148,7 @@ class _Daemon:
             async with asyncio.TaskGroup() as background:
                 background.create_task(self._fleet.run())
                 background.create_task(self._reloader.run())
+                background.create_task(self._history.run())
                 background.create_task(self._saver.run(self._probe_names, self._emit))
 
     async def _shut_down(self) -> None:
@@ -163,13 +180,18 @@ class _Daemon:
 
     def _families(self) -> list[Family]:
         statuses = list(probe_statuses(self._fleet, self._detector))
-        return [*status_families(statuses), *self._self_metrics.families()]
+        return [
+            *status_families(statuses),
+            *self._self_metrics.families(),
+            *self._history.families(),
+        ]
 
     def _emit(self, entry: Entry) -> None:
         alarm_events = self._detector.add(entry)
         for each in (entry, *alarm_events):
             self._outputs.emit(each)
             self._recent.add(each)
+            self._history.add(each)
             if isinstance(each, AlarmRaised):
                 self._fleet.diagnose_now(each.target)
             for level, line in self._transitions.lines(each, self._options.clock.monotonic()):

@@ -3,6 +3,8 @@
 import asyncio
 import itertools
 import logging
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,13 +16,14 @@ from benchd.config.target import EnergyConfig, TargetConfig
 from benchd.daemon.daemon import Options, run_daemon
 from benchd.daemon.reload import ConfigSource
 from benchd.daemon.tuning import DaemonTuning
+from benchd.history.schema import HISTORY_FILE
 from benchd.simulator.engine import Settings, SimulatedEngine
 from benchd.simulator.server import application
 from benchd.transport.listener import serving
 
 # Blocks of 1 s in place of 15: the alarm's minutes pass in seconds.
 ALARM = AlarmConfig(block=Seconds(1), learning=Seconds(20))
-TUNING = DaemonTuning(recover_after=8.0)  # shortened by the same factor
+TUNING = DaemonTuning(history_step=2, recover_after=8.0)  # shortened to match
 # Short answers leave the server idle between requests, which diagnostic requests need.
 PROBE = ProbeConfig(rate=5, arrival="steady", output_tokens=8, slo=Slo(ttft=Seconds(0.15)))
 HEALTHY_SECONDS, SLOW_SECONDS = 40, 30
@@ -47,7 +50,9 @@ async def run_demo(listen: tuple[str, int], stop: asyncio.Event) -> None:
         slowdowns = asyncio.create_task(_slow_down_and_recover(engine))
         try:
             source = ConfigSource(Config(targets=(target,), alarm=ALARM))
-            await run_daemon(source, Options(listen, tuning=TUNING), stop)
+            with tempfile.TemporaryDirectory(prefix="benchd-demo-") as folder:
+                options = Options(listen, tuning=TUNING, history=Path(folder, HISTORY_FILE))
+                await run_daemon(source, options, stop)
         finally:
             slowdowns.cancel()
 

@@ -52,6 +52,7 @@ class Reconciler:
         tuning: DaemonTuning,
     ) -> None:
         self.shard = shard
+        self.config: Config | None = None  # the one in effect
         self._tasks, self._fleet = tasks, fleet
         self._service_account, self._tuning = service_account, tuning
         self._groups: dict[str, Group] = {}
@@ -91,7 +92,7 @@ class Reconciler:
             prepared = await self._prepare(targets)
             for template in templates:
                 groups[template.group].reconfigure(template)
-            self._group_secrets = group_secrets
+            self.config, self._group_secrets = config, group_secrets
             self._replace_groups(groups)
             self._fleet.use_alarm_settings(config.alarm.settings())
             await self._change(prepared, replacing=self._fleet.targets())

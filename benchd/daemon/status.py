@@ -15,6 +15,7 @@ from benchd.core.record import Record
 from benchd.core.samples import Sample
 from benchd.core.signals import ALARM_SIGNALS, TTFT, AlarmSignalName
 from benchd.daemon.fleet import Fleet
+from benchd.daemon.history import HistoryKeeper
 from benchd.daemon.probe_state import STATES
 from benchd.daemon.probe_status import ProbeStatus, probe_statuses
 from benchd.daemon.self_metrics import SelfMetrics
@@ -72,10 +73,12 @@ class StatusReport:
         metrics: Metrics,
         self_metrics: SelfMetrics,
         recent: RecentProblems,
+        history: HistoryKeeper,
         clock: Clock,
     ) -> None:
         self._fleet, self._detector, self._metrics = fleet, detector, metrics
         self._self_metrics, self._recent, self._clock = self_metrics, recent, clock
+        self._history = history
 
     def build(self) -> Json:
         probes = list(probe_statuses(self._fleet, self._detector))
@@ -92,7 +95,7 @@ class StatusReport:
             "time": self._clock.wall(),
             "state": min(states, key=STATES.index) if states else "idle",
             "empty_groups": empty_groups,
-            "problems": list(self._self_metrics.problems()),
+            "problems": [*self._self_metrics.problems(), *filter(None, [self._history.problem])],
             "signals": {
                 name: {"label": signal.label, "help": signal.help}
                 for name, signal in ALARM_SIGNALS.items()

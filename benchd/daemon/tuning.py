@@ -27,6 +27,7 @@ class DaemonTuning(NamedTuple):
     flush_records_every: float = FLUSH_EVERY
     save_every: float = 60.0
     save_timeout: float = 20.0
+    history_step: int = 60  # of the history's shortest intervals; it must divide a minute
     drain_timeout: float = 3.0  # at exit, for the open requests
     final_save_timeout: float = 1.5  # at exit
     target: TargetTuning = DEFAULT_TARGET_TUNING

@@ -14,11 +14,13 @@ from benchd.core.errors import UserError
 from benchd.core.json_limits import DECODE_ERRORS
 from benchd.daemon.admin import AdminApi, PauseRequest
 from benchd.daemon.auth import WebAuth, has_admin_token
+from benchd.daemon.history import HistoryKeeper
 from benchd.daemon.pauses import Scope
 from benchd.daemon.reload import Reloader
 from benchd.daemon.status import StatusReport
 from benchd.export import prometheus
 from benchd.export.outputs import Outputs
+from benchd.history.errors import HistoryError
 
 _ASSETS = {"/": "index.html", "/status.js": "status.js", "/status.css": "status.css"}
 _CONTENT_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
@@ -28,6 +30,7 @@ _SECURITY_HEADERS = {
     "Cache-Control": "no-cache",
 }
 _HEALTH_PATHS = ("/-/healthy", "/-/ready")  # a kubelet has no password
+_HISTORY_PARAMETERS = {"since", "until", "target", "probe"}
 
 S = TypeVar("S", bound=Scope)
 
@@ -37,6 +40,7 @@ def application(
     admin_token: str | None,
     outputs: Outputs,
     status: StatusReport,
+    history: HistoryKeeper,
     admin: AdminApi,
     reloader: Reloader,
 ) -> web.Application:
@@ -67,6 +71,22 @@ def application(
 
     async def report(request: web.Request) -> web.Response:
         return _json(status.build())
+
+    async def history_view(request: web.Request) -> web.Response:
+        query = request.query
+        try:
+            if unknown := query.keys() - _HISTORY_PARAMETERS:
+                raise UserError(f"there is no parameter {min(unknown)[:100]!r}")
+            if ("target" in query) != ("probe" in query):
+                raise UserError("give both target and probe, or neither")
+            if not history.is_kept:
+                return _json({"error": "this daemon keeps no history"}, 404)
+            key = (query["target"], query["probe"]) if "target" in query else None
+            return _json(await history.view(query.get("since", "24h"), query.get("until"), key))
+        except UserError as error:
+            return _json({"error": str(error)}, 400)
+        except HistoryError as error:
+            return _json({"error": f"cannot read the history: {error}"}, 503)
 
     async def scrape(request: web.Request) -> web.StreamResponse:
         accept = request.headers.get("Accept", "")
@@ -101,6 +121,7 @@ def application(
     app.add_routes([web.get(path, healthy) for path in _HEALTH_PATHS])
     app.router.add_get("/metrics", scrape)
     app.router.add_get("/api/status", report)
+    app.router.add_get("/api/history", history_view)
     app.router.add_post("/-/reload", reload)
     app.router.add_post("/api/baseline/accept", admin_handler(Scope, admin.accept))
     app.router.add_post("/api/pause", admin_handler(PauseRequest, admin.pause))

@@ -1,0 +1,313 @@
+"""Turns the record stream and the probes' states into the rows of the history. No I/O.
+
+A request counts in the interval in which it ended. A probe's state is sampled, and counts from one
+sample until the next. Time that no sample covers belongs to no state, and so shows as a gap.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from benchd.alarm.active_alarm import Alarm
+from benchd.alarm.status import SignalStatus
+from benchd.core.diagnostic import Diagnostic
+from benchd.core.events import (
+    AlarmCleared,
+    AlarmEvent,
+    BaselineAccepted,
+    Detected,
+    Entry,
+    Event,
+    NewModel,
+    NewVersion,
+    Paused,
+    Removed,
+    Restart,
+    Resumed,
+    Skipped,
+)
+from benchd.core.record import Record
+from benchd.core.samples import Sample
+from benchd.core.signals import SIGNALS, AlarmSignalName
+from benchd.core.text import printable
+from benchd.history.rows import AlarmRow, Batch, EventKind, EventRow, FailureRow, Interval, ProbeKey
+from benchd.history.summary import Summary
+from benchd.scrape.cost import Estimate
+
+MAX_TEXT_CHARS = 500
+# A message may hold a request's ID, so that no two are alike.
+MAX_MESSAGES, OTHER_MESSAGES = 3, "other messages"  # of one probe, in one interval
+
+
+class Observation(NamedTuple):
+    """One probe's state at one moment."""
+
+    key: ProbeKey
+    state: str
+    reason: str | None
+    signals: Mapping[AlarmSignalName, SignalStatus]
+
+
+class _OpenInterval:
+    """What one probe has measured since its rows were last taken."""
+
+    __slots__ = ("alarms", "failures", "logged_state", "state", "state_at", "summary")
+
+    def __init__(self) -> None:
+        self.summary = Summary()
+        self.failures: dict[tuple[str, str], FailureRow] = {}
+        self.alarms: dict[AlarmSignalName, AlarmRow] = {}
+        self.state: str | None = None
+        self.state_at = 0.0  # the state's time is counted up to here
+        self.logged_state: str | None = None
+
+
+class Collector:
+    """`longest_sample` is the most seconds for which one sample of a state can vouch."""
+
+    def __init__(
+        self, now: float, step: int, longest_sample: float, cost: Callable[[str], Estimate | None]
+    ) -> None:
+        self._step, self._longest_sample, self._cost = step, longest_sample, cost
+        self._start = self._start_of(now)
+        self._targets: dict[str, dict[str, _OpenInterval]] = {}
+        self._batch = Batch()
+
+    @property
+    def has_news(self) -> bool:
+        """Whether there is something to write besides the open intervals."""
+        return bool(self._batch)
+
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry, Record):
+            self._add_record(entry)
+        elif isinstance(entry, Sample):
+            self._add_sample(entry)
+        elif isinstance(entry, Diagnostic):
+            self._add_diagnostic(entry)
+        else:
+            self._add_event(entry)
+
+    def note(self, time: float, kind: EventKind, text: str, key: ProbeKey = ("", "")) -> None:
+        event = EventRow(time=time, target=key[0], probe=key[1], kind=kind, text=_line(text))
+        self._batch.events.append(event)
+
+    def observe(self, observations: Iterable[Observation], now: float) -> None:
+        """Samples the states. If `now` is in another interval than before, the open ones close."""
+        if (start := self._start_of(now)) != self._start:
+            for target, probes in self._targets.items():
+                for name, probe in probes.items():
+                    self._count_state(probe, min(now, self._start + self._step))
+                    self._close((target, name), probe)
+            self._start = start
+        for key, state, reason, signals in observations:
+            probe = self._probe(*key)
+            self._set_state(probe, state, now)
+            if state != probe.logged_state:
+                self._log_state(key, probe, reason, now)
+            for name, signal in signals.items():
+                _add_signal(probe.summary, name, signal)
+                if signal.alarm:
+                    probe.alarms[name] = _active_alarm(key, name, signal.alarm, now)
+
+    def close_early(self, now: float, only: ProbeKey | None = None) -> None:
+        """Adds the open intervals to the batch. The rest of each is merged with it later."""
+        for target, probes in self._targets.items():
+            for name, probe in probes.items():
+                if only in (None, (target, name)):
+                    self._count_state(probe, min(now, self._start + self._step))
+                    self._close((target, name), probe)
+
+    def take_batch(self) -> Batch:
+        batch, self._batch = self._batch, Batch()
+        return batch
+
+    def _start_of(self, time: float) -> int:
+        return int(time // self._step * self._step)
+
+    def _probe(self, target: str, name: str) -> _OpenInterval:
+        try:
+            return self._targets[target][name]
+        except KeyError:
+            return self._targets.setdefault(target, {}).setdefault(name, _OpenInterval())
+
+    def _summaries(self, target: str) -> list[Summary]:
+        """Of the target's probes, since a reading of the server is of use in each one's view."""
+        probes = self._targets.get(target, {}).values()
+        return [probe.summary for probe in probes if probe.state != "paused"]
+
+    def _close(self, key: ProbeKey, probe: _OpenInterval) -> None:
+        if probe.summary:
+            self._batch.intervals.append(Interval(key, self._start, probe.summary))
+        self._batch.failures += probe.failures.values()
+        self._batch.alarms += probe.alarms.values()
+        probe.summary, probe.failures, probe.alarms = Summary(), {}, {}
+
+    def _count_state(self, probe: _OpenInterval, now: float) -> None:
+        elapsed = now - probe.state_at
+        # After a longer time, the daemon was frozen or the clock was set.
+        if probe.state and 0 < elapsed <= self._longest_sample:
+            probe.summary.add_state(probe.state, elapsed)
+        probe.state_at = now
+
+    def _set_state(self, probe: _OpenInterval, state: str, now: float) -> None:
+        self._count_state(probe, now)
+        probe.state = state
+
+    def _log_state(
+        self, key: ProbeKey, probe: _OpenInterval, reason: str | None, now: float
+    ) -> None:
+        is_usual_start = probe.logged_state is None and probe.state in ("starting", "ok")
+        if not is_usual_start:
+            text = _line(reason or "")
+            event = EventRow(
+                time=now, target=key[0], probe=key[1], kind="state", state=probe.state, text=text
+            )
+            self._batch.events.append(event)
+        if not (is_usual_start and probe.state == "starting"):
+            probe.logged_state = probe.state
+
+    def _add_record(self, record: Record) -> None:
+        probe = self._probe(record.target, record.probe)
+        summary = probe.summary
+        summary.counts[record.outcome.value] += 1
+        if record.good:
+            summary.counts["good"] += 1
+        for signal in SIGNALS.values():
+            if (seconds := signal.read(record)) is not None:
+                summary.add_latency(signal.name, seconds)
+        if record.input_tokens is not None:
+            cached = record.cached_tokens
+            cached = (record.prefix_tokens or 0) if cached is None else cached
+            summary.add_reading("prompt_tokens", max(record.input_tokens - cached, 0))
+        if record.outcome.failed:
+            _add_failure(probe.failures, record)
+
+    def _add_sample(self, sample: Sample) -> None:
+        for target in sample.targets:
+            readings: dict[str, float | None] = {}
+            if server := sample.server:
+                readings = {"waiting": server.waiting, "running": server.running}
+            elif sample.gpus and not sample.error:
+                watts = [gpu.power_watts for gpu in sample.gpus if target in gpu.targets]
+                if watts and None not in watts:
+                    readings["watts"] = sum(filter(None, watts))
+                # Joules per token over a long time are a ratio of sums, not a mean of ratios.
+                if (cost := self._cost(target)) and cost.joules_per_token:
+                    readings["costed_watts"] = cost.watts
+                    readings["costed_tokens"] = cost.watts / cost.joules_per_token
+            for summary in self._summaries(target):
+                for name, value in readings.items():
+                    summary.add_reading(name, value)
+
+    def _add_diagnostic(self, diagnostic: Diagnostic) -> None:
+        split = diagnostic.split()
+        for summary in self._summaries(diagnostic.target):
+            summary.add_reading("network", split.network_seconds)
+            summary.add_reading("fixed", split.fixed_seconds)
+            if split.prefill_seconds is not None:
+                summary.add_latency("prefill", split.prefill_seconds)
+
+    def _add_event(self, event: Event) -> None:
+        time, target = event.time, event.target
+        match event:
+            case Skipped() if event.reason.counts_against_server:
+                self._probe(target, event.probe).summary.counts["skipped"] += event.count
+            case Paused():
+                self._set_state(self._probe(target, event.probe), "paused", time)
+            case Resumed():
+                self._set_state(self._probe(target, event.probe), "starting", time)
+            case AlarmEvent():
+                self._probe_alarms(target, event.probe).pop(event.signal, None)
+                self._batch.alarms.append(_alarm_of_event(event))
+            case Removed(probe=str(name)):
+                self._remove((target, name), time)
+            case BaselineAccepted():
+                text = "the current latency was accepted as the baseline"
+                self.note(time, "baseline_accepted", text, (target, event.probe))
+            case Restart():
+                self.note(time, "restart", "the server restarted", (target, ""))
+            case Detected():
+                self.note(time, "detected", f"the server is {_identity(event)}", (target, ""))
+            case NewVersion() | NewModel():
+                kind: EventKind = "new_version" if isinstance(event, NewVersion) else "new_model"
+                self.note(time, kind, f"the server is now {_identity(event)}", (target, ""))
+
+    def _probe_alarms(self, target: str, name: str) -> dict[AlarmSignalName, AlarmRow]:
+        """An alarm clears after its probe's removal, which must not bring the probe back."""
+        probe = self._targets.get(target, {}).get(name)
+        return probe.alarms if probe else {}
+
+    def _remove(self, key: ProbeKey, now: float) -> None:
+        probes = self._targets.get(key[0], {})
+        if probe := probes.pop(key[1], None):
+            self._count_state(probe, now)
+            self._close(key, probe)
+        if not probes:
+            self._targets.pop(key[0], None)
+        self.note(now, "removed", "the probe was removed", key)
+
+
+def _add_signal(summary: Summary, name: str, signal: SignalStatus) -> None:
+    summary.add_reading(f"{name}_baseline", signal.baseline_seconds)
+    if signal.baseline_seconds and signal.threshold_ratio:
+        summary.add_reading(f"{name}_threshold", signal.baseline_seconds * signal.threshold_ratio)
+
+
+def _add_failure(failures: dict[tuple[str, str], FailureRow], record: Record) -> None:
+    outcome, error = record.outcome.value, (record.error or "")[:MAX_TEXT_CHARS]
+    if (outcome, error) not in failures and len(failures) >= MAX_MESSAGES:
+        error = OTHER_MESSAGES
+    if row := failures.get((outcome, error)):
+        row.first, row.last = min(row.first, record.time), max(row.last, record.time)
+        row.count += 1
+    else:
+        failures[outcome, error] = FailureRow(
+            target=record.target,
+            probe=record.probe,
+            outcome=outcome,
+            error=_line(error),
+            first=record.time,
+            last=record.time,
+            count=1,
+        )
+
+
+def _active_alarm(key: ProbeKey, signal: AlarmSignalName, alarm: Alarm, now: float) -> AlarmRow:
+    return AlarmRow(
+        target=key[0],
+        probe=key[1],
+        signal=signal,
+        onset=alarm.onset,
+        seen_at=now,
+        ratio=round(alarm.peak_ratio, 3),
+        severity=alarm.severity,
+        cause=alarm.cause,
+        since=alarm.since,
+        evidence=tuple(alarm.evidence),
+        evidence_period=alarm.evidence_period,
+    )
+
+
+def _alarm_of_event(event: AlarmEvent) -> AlarmRow:
+    return AlarmRow(
+        target=event.target,
+        probe=event.probe,
+        signal=event.signal,
+        onset=event.onset,
+        seen_at=event.time,
+        ending=(event.ending or "recovered") if isinstance(event, AlarmCleared) else None,
+        ratio=event.ratio,
+        severity=event.severity or "warning",
+        cause=event.cause,
+        since=event.since,
+        evidence=event.evidence,
+        evidence_period=event.evidence_period,
+    )
+
+
+def _identity(event: Detected | NewVersion | NewModel) -> str:
+    return f"{event.backend} {event.version or ''}".strip() + f", serving {event.model}"
+
+
+def _line(text: str) -> str:
+    return printable(text[:MAX_TEXT_CHARS])

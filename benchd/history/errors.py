@@ -1,0 +1,32 @@
+"""How reading and writing the history can fail."""
+
+import contextlib
+import re
+import sqlite3
+from collections.abc import Iterator
+
+_DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CONSTRAINT
+_OTHER_SCHEMA = re.compile("no such (table|column)|already exists|unsupported file format")
+
+
+class HistoryError(Exception):
+    """The history cannot be read or written. The message says why."""
+
+
+class DamagedHistory(HistoryError):
+    """The file's content is at fault, so trying again will not help."""
+
+
+@contextlib.contextmanager
+def as_history_errors() -> Iterator[None]:
+    """Turns the errors of SQLite and of the file system into the two above."""
+    try:
+        yield
+    except OSError as error:
+        raise HistoryError(error.strerror or str(error)) from None
+    except UnicodeDecodeError:
+        raise DamagedHistory("it holds text that is not UTF-8") from None
+    except sqlite3.Error as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # without the extended part
+        is_damage = code in _DAMAGE or _OTHER_SCHEMA.search(str(error))
+        raise (DamagedHistory if is_damage else HistoryError)(str(error)) from None

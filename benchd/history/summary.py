@@ -1,0 +1,56 @@
+"""What one probe measured in one interval. Summaries merge, so long intervals are exact too.
+
+A summary holds only counts, sums and histograms, and never a percentile or a mean. So the summary
+of an hour is the same whether it is made from the requests or from the summaries of its minutes.
+"""
+
+from collections import Counter
+
+from benchd.results.histogram import Histogram
+
+BUCKET_RATIO = 1.02  # a percentile is the middle of a bucket, and so is right to 1%
+
+
+class Summary:
+    """The keys of the counters, histograms and gauges are a part of the stored format."""
+
+    __slots__ = ("counts", "gauges", "latencies", "state_seconds")
+
+    def __init__(self) -> None:
+        self.state_seconds: dict[str, float] = {}  # the rest of the interval was not observed
+        self.counts: Counter[str] = Counter()  # of each outcome, and of `good` and `skipped`
+        self.latencies: dict[str, Histogram] = {}  # by signal
+        self.gauges: dict[str, tuple[float, int]] = {}  # the sum and the number of readings
+
+    def __bool__(self) -> bool:
+        return bool(self.state_seconds or self.counts or self.latencies or self.gauges)
+
+    def add_state(self, state: str, seconds: float) -> None:
+        self.state_seconds[state] = self.state_seconds.get(state, 0.0) + seconds
+
+    def add_latency(self, signal: str, seconds: float) -> None:
+        self._histogram(signal).add(seconds)
+
+    def add_reading(self, gauge: str, value: float | None, readings: int = 1) -> None:
+        """With several `readings`, the value is their sum."""
+        if value is not None:
+            total, count = self.gauges.get(gauge, (0.0, 0))
+            self.gauges[gauge] = total + value, count + readings
+
+    def mean(self, gauge: str) -> float | None:
+        total, count = self.gauges.get(gauge, (0.0, 0))
+        return total / count if count else None
+
+    def merge(self, other: "Summary") -> None:
+        for state, seconds in other.state_seconds.items():
+            self.add_state(state, seconds)
+        self.counts.update(other.counts)
+        for signal, histogram in other.latencies.items():
+            self._histogram(signal).merge(histogram)
+        for gauge, (total, count) in other.gauges.items():
+            self.add_reading(gauge, total, count)
+
+    def _histogram(self, signal: str) -> Histogram:
+        if signal not in self.latencies:
+            self.latencies[signal] = Histogram(BUCKET_RATIO)
+        return self.latencies[signal]
