@@ -33,6 +33,11 @@ class Scale(NamedTuple):
             return math.log(value / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
 
+    def value_at(self, position: float) -> float:
+        if self.logarithmic:
+            return self.low * math.pow(self.high / self.low, position)
+        return self.low + (self.high - self.low) * position
+
 
 def round_step(least: float) -> float:
     """The smallest of 1, 2 and 5 times a power of ten that is at least `least`."""
@@ -59,15 +64,16 @@ def from_zero(_lowest: float, highest: float) -> Scale:
 def logarithmic(lowest: float, highest: float) -> Scale:
     """For positive values. It ends at 1, 2 or 5 times a power of ten."""
     decades = range(math.floor(math.log10(lowest)) - 1, math.ceil(math.log10(highest)) + 2)
-    rounds = [(n, n * 10.0**decade) for decade in decades for n in (1, 2, 5)]
-    low = max(value for _, value in rounds if value <= lowest)
-    high = min(value for _, value in rounds if value >= highest and value > low)
-    for digits in ((1, 2, 5), (1,)):
-        ticks = [value for n, value in rounds if n in digits and low <= value <= high]
-        if len(ticks) <= MOST_STEPS + 2:
-            break
-    every = math.ceil(len(ticks) / (MOST_STEPS + 2))
-    return Scale(low, high, ticks[::every], logarithmic=True)
+
+    def multiples(digits: Sequence[int]) -> list[float]:
+        return [n * 10.0**decade for decade in decades for n in digits]
+
+    low = max(value for value in multiples((1, 2, 5)) if value <= lowest)
+    high = min(value for value in multiples((1, 2, 5)) if value >= highest and value > low)
+    least_ratio = math.pow(high / low, 1 / MOST_STEPS)  # between two ticks
+    digits = (1, 2, 5) if least_ratio <= 2 else (1, 3) if least_ratio <= 3 else (1,)
+    ticks = [value for value in multiples(digits) if low <= value <= high]
+    return Scale(low, high, ticks[:: math.ceil(math.log10(least_ratio))], logarithmic=True)
 
 
 class Axis(NamedTuple):
@@ -107,6 +113,8 @@ def clock_axis(start: float, end: float) -> Axis:
     """From one Unix time to another. It is in UTC, as the log is, and its title says so."""
     end = max(end, start + 1)
     step = _time_step(end - start)
+    if step < MINUTE:  # labels with seconds are wider, so one fewer fits
+        step = _time_step((end - start) * MOST_STEPS / (MOST_STEPS - 1))
     ticks = _multiples(step, start, end)
 
     def label(tick: float) -> str:

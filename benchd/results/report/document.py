@@ -76,10 +76,15 @@ def facts(values: Mapping[str, str]) -> str:
 def tiles(headlines: Iterable[Tile]) -> str:
     items = (
         f'<div class="tile{" bad" * tile.is_bad}"><dt>{escape(tile.name)}</dt>'
-        f'<dd class="value">{escape(tile.value)}</dd><dd>{escape(tile.detail)}</dd></div>'
+        f'<dd class="value">{escape(tile.value)}</dd><dd>{_clauses(tile.detail)}</dd></div>'
         for tile in headlines
     )
     return _wrapped("dl", "tiles", items)
+
+
+def _clauses(text: str) -> str:
+    """So that a line breaks after a comma, and not between a number and its unit."""
+    return "<span>" + escape(text).replace(", ", ",</span> <span>") + "</span>"
 
 
 def table(content: Table, columns: Literal["numbers", "words", "numbers and notes"]) -> str:
@@ -88,9 +93,9 @@ def table(content: Table, columns: Literal["numbers", "words", "numbers and note
     return _wrapped("div", style, [as_html(content)]) if content.rows else ""
 
 
-def grid(figures: Iterable[str]) -> str:
-    """Plots side by side, as many as fit."""
-    return _wrapped("div", "plots", figures)
+def grid(figures: Iterable[str], are_large: bool = False) -> str:
+    """Plots side by side: up to three, or two large ones."""
+    return _wrapped("div", "plots large" if are_large else "plots", figures)
 
 
 def _wrapped(tag: str, style: str, parts: Iterable[str]) -> str:

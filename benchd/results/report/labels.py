@@ -5,12 +5,15 @@ to measure either. So a place is checked at several widths, with a generous gues
 the text. A label that has no room on a phone may still be shown in a wider plot.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 # In pixels. page.css hides the labels that need a wide plot in one narrower than WIDTHS[2].
 WIDTHS = (240, 320, 400, 500, 700, 1100)
 CHARACTER_WIDTH, LINE_HEIGHT, DOT_RADIUS = 6.6, 13, 4
+MOST_LINE_SAMPLES = 300
 OVERHANG = 14  # how far a label may reach into the margin above and to the right
 
 
@@ -51,8 +54,7 @@ AROUND_A_POINT = (
     Offset(0, 20, "middle"),
     Offset(-4, -11, "start"),
     Offset(-8, 16, "end"),
-    Offset(0, -24, "middle"),
-    Offset(-4, -24, "start"),
+    Offset(4, -11, "end"),
 )
 # Above the plot if there is room, and otherwise in rows down from its top.
 BESIDE_A_LINE = tuple(
@@ -66,28 +68,36 @@ class LabelPlacer:
     def __init__(self, height: float) -> None:
         self._height = height
         self._taken: list[_Box] = []
+        self._on_lines: list[_Box] = []  # a label covers these only if it has no other room
 
     def avoid_dot(self, x: float, y: float) -> None:
         self._taken.append(_Box(x, -DOT_RADIUS, DOT_RADIUS, y - DOT_RADIUS, y + DOT_RADIUS))
+
+    def avoid_line(self, points: Sequence[tuple[float, float]]) -> None:
+        for (x0, y0), (x1, y1) in itertools.pairwise(points):
+            steps = math.ceil(max(abs(x1 - x0) * WIDTHS[2], abs(y1 - y0)) / LINE_HEIGHT)
+            for step in range(min(steps, MOST_LINE_SAMPLES - len(self._on_lines))):
+                x, y = x0 + (x1 - x0) * step / steps, y0 + (y1 - y0) * step / steps
+                self._on_lines.append(_Box(x, -1, 1, y - 1, y + 1))
 
     def place(self, text: str, x: float, y: float, offsets: Sequence[Offset]) -> Place | None:
         """`x` is a share of the plot's width, and `y` is in pixels from its top."""
         length = len(text) * CHARACTER_WIDTH
         for needs_wide_plot, widths in ((False, WIDTHS), (True, WIDTHS[2:])):
-            for offset in offsets:
+            for avoided, offset in itertools.product((self._on_lines, []), offsets):
                 left = offset.dx - length * {"start": 0, "middle": 0.5, "end": 1}[offset.anchor]
                 bottom = y + offset.dy + 3
                 box = _Box(x, left, left + length, bottom - LINE_HEIGHT, bottom)
-                if all(self._is_free(box, width) for width in widths):
+                if all(self._is_free(box, width, avoided) for width in widths):
                     self._taken.append(box)
                     return Place(offset, needs_wide_plot)
         return None
 
-    def _is_free(self, box: _Box, width: float) -> bool:
+    def _is_free(self, box: _Box, width: float, avoided: Sequence[_Box]) -> bool:
         return (
             box.x * width + box.left >= 0
             and box.x * width + box.right <= width + OVERHANG
             and box.top >= -OVERHANG
             and box.bottom <= self._height
-            and not any(box.overlaps(other, width) for other in self._taken)
+            and not any(box.overlaps(other, width) for other in (*self._taken, *avoided))
         )

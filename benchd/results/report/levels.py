@@ -104,10 +104,10 @@ def _notes(results: Results) -> list[str]:
             f"{failed.row.label} failed: {failed.error}",
             *(f"> {line}" for line in failed.log),
         ]
-    return notes + ([_describe_search(results.search)] if results.search else [])
+    return notes + ([describe_search(results.search)] if results.search else [])
 
 
-def _describe_search(search: Search) -> str:
+def describe_search(search: Search) -> str:
     goal = f"{format_percent(search.good_fraction)} of requests within the SLO"
     if search.rate is None:
         return f"No rate that was tried kept {goal}."

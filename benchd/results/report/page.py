@@ -1,105 +1,143 @@
-"""One HTML page with no outside assets and no script."""
+"""The HTML report: which sections it has, given the runs. It has no outside assets or script."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from benchd.core.signals import Signal
-from benchd.core.units import format_number, format_seconds
-from benchd.results.report.document import document, grid, table
-from benchd.results.report.levels import cheapest, levels_table, marks, shown_signals
-from benchd.results.report.plot import Axis, Line, Point, figure
-from benchd.results.scaling import curves, level
+from msgspec.structs import replace
+
+from benchd.core.signals import SIGNALS
+from benchd.core.text import plural
+from benchd.results.report.against_load import ABOUT_IDEAL, ABOUT_KNEE, is_knee, load_figures
+from benchd.results.report.distributions import cumulative_figure, signal_percentiles
+from benchd.results.report.document import (
+    collapsible,
+    document,
+    facts,
+    grid,
+    notice,
+    section,
+    table,
+    tiles,
+)
+from benchd.results.report.facts import facts_of, have_same_workload, is_probe
+from benchd.results.report.formats import Table
+from benchd.results.report.headlines import comparison_headlines, run_headlines
+from benchd.results.report.levels import levels_table, marks, shown_signals
+from benchd.results.report.over_time import TimeFrame, elapsed_frame, medians_figure
+from benchd.results.report.plot import COLOURS
+from benchd.results.report.probe_sections import (
+    alarms_section,
+    clock_frames,
+    overview_section,
+    probe_headlines,
+    worst_first,
+)
+from benchd.results.report.recorded_events import RecordedEvents
+from benchd.results.report.run_sections import about_latency, run_notice, run_sections
 from benchd.results.schema import Results, Run
-from benchd.results.thresholds import FIGURES
 
-Read = Callable[[Run], float | None]
+MOST_PLOTTED_RUNS = 100  # the tables have every run
+MOST_OPEN_ROWS, MOST_OPENING_NOTES = 12, 5
+UNLIKE_WORKLOADS = "The runs have different workloads, so their figures do not compare directly."
 
 
-def page(results: Results) -> str:
+def page(results: Results, events: RecordedEvents | None = None) -> str:
+    """`events` adds the alarms, restarts and gaps of the records that the runs are from."""
     runs = results.runs
-    servers = dict.fromkeys(f"{run.model} on {run.backend}" for run in runs if run.model)
-    levels = table(levels_table(results), "numbers and notes")
-    return document(", ".join(servers) or "Results", levels, grid(_figures(runs)))
+    probes = worst_first([run for run in runs if is_probe(run)], events)
+    benchmarks = [run for run in runs if not is_probe(run)]
+    if len(runs) == 1 and not (results.failed_rows or results.search):
+        parts = _one_run(runs[0], events)
+    else:
+        parts = []
+        if benchmarks or not probes:
+            parts += _benchmarks(results, benchmarks)
+        if probes:
+            about_probes = _probes(probes, events)
+            parts += [section("The daemon's probes", *about_probes)] if parts else about_probes
+    return document(_title(runs), *parts)
 
 
-def _figures(runs: Sequence[Run]) -> list[str]:
-    read = {name: found.read for name, found in FIGURES.items()}
-    speed, best, grouped = (
-        Axis("Output tokens per second", format_number),
-        cheapest(runs),
-        curves(runs),
-    )
+def _title(runs: Sequence[Run]) -> str:
+    if runs and all(map(is_probe, runs)):
+        return runs[0].label if len(runs) == 1 else plural(len(runs), "probe")
+    servers = list(dict.fromkeys(f"{run.model} on {run.backend}" for run in runs if run.model))
+    if len(servers) > 2:
+        return f"{servers[0]} and {len(servers) - 1:,} others"
+    return " and ".join(servers) or (runs[0].target if runs else "No run was measured")
 
-    def lines(
-        x: Read, y: Read, mark: Callable[[Run], str] = _knee, of: Callable[[Run], object] = bool
-    ) -> list[Line]:
-        def points(curve: list[Run]) -> list[Point]:
-            found = ((x(run), y(run), run) for run in curve if of(run))
-            return [
-                Point(a, b, run.label, mark(run))
-                for a, b, run in found
-                if a is not None and b is not None
-            ]
 
-        return [
-            Line(_name(curve[0]) if len(grouped) > 1 else "", points(curve), n)
-            for n, curve in enumerate(grouped)
-        ]
+def _opening(run: Run) -> list[str]:
+    return [facts(facts_of([run])), tiles(run_headlines(run)), run_notice(run)]
 
-    def against_ideal(unit: str, of: Callable[[Run], object]) -> str:
-        ideal = lines(
-            level, lambda run: getattr(run.scaling, "ideal_output_tokens_per_second", None), of=of
-        )
-        measured = lines(level, read["output_tokens_per_second"], of=of)
-        drawn = measured + [line._replace(name="", dashed=True) for line in ideal]
-        several = any(len(line.points) > 1 for line in measured)
-        return figure(
-            "Measured against ideal (dashed)",
-            Axis(unit, format_number),
-            speed,
-            drawn if several else [],
-        )
 
-    def best_settings(run: Run) -> str:
-        return f"cheapest: {run.label}" if run is best else ""
+def _one_run(run: Run, events: RecordedEvents | None) -> list[str]:
+    [frame] = clock_frames([run], events) if is_probe(run) else [elapsed_frame([run])]
+    return [*_opening(run), alarms_section([run], events), *run_sections(run, frame)]
 
-    def over_time(signal: Signal) -> str:
-        def points(run: Run) -> list[Point]:
-            medians = ((window.end_seconds, window.latency(signal)) for window in run.windows)
-            return [Point(end, latency.p50) for end, latency in medians if latency]
 
-        return figure(
-            f"{signal.label} over time",
-            Axis("Time since the run began", format_seconds),
-            Axis(f"{signal.label}, median", format_seconds),
-            [Line(run.label, points(run), colour) for colour, run in enumerate(runs)],
-        )
+def _benchmarks(results: Results, runs: Sequence[Run]) -> list[str]:
+    levels = levels_table(replace(results, runs=list(runs)))
+    explained = [ABOUT_KNEE] if any(map(is_knee, runs)) else []
+    explained += [ABOUT_IDEAL] if any(run.scaling for run in runs) else []
+    unlike = [] if have_same_workload(runs) else [UNLIKE_WORKLOADS]
+    parts = [
+        facts(facts_of(runs)),
+        tiles(comparison_headlines(results, runs)),
+        section("Runs", table(levels._replace(notes=()), "numbers and notes")),
+        notice([*unlike, *levels.notes], is_bad=bool(results.failed_rows)),
+        section(
+            "Against load", grid(load_figures(runs), are_large=True), about=" ".join(explained)
+        ),
+        _percentiles(runs),
+    ]
+    # Lines can be told apart only while each has its own colour.
+    if 0 < len(runs) <= COLOURS:
+        curves = (cumulative_figure(runs, signal) for signal in SIGNALS.values())
+        medians = (medians_figure(runs, signal) for signal in shown_signals(runs))
+        parts += [section("Distributions", grid(curves)), section("Over time", grid(medians))]
+    frames = [elapsed_frame([run]) for run in runs[:MOST_PLOTTED_RUNS]]
+    return [*parts, _each("run", runs, frames)]
 
-    signals, duration_axis = shown_signals(runs), Axis("Duration of a request, p95", format_seconds)
+
+def _probes(probes: Sequence[Run], events: RecordedEvents | None) -> list[str]:
+    head, rows, notes = levels_table(Results(runs=list(probes)))
+    notes, more = notes[:MOST_OPENING_NOTES], notes[MOST_OPENING_NOTES:]
+    if more:
+        notes = [*notes, f"The table of figures has {plural(len(more), 'more note')} below it."]
+    frames = clock_frames(probes, events)[:MOST_PLOTTED_RUNS]
     return [
-        *(
-            figure(
-                f"{signal.label} against throughput",
-                speed,
-                Axis(f"{signal.label}, p95", format_seconds),
-                lines(read["output_tokens_per_second"], read[f"{signal.name}.p95"]),
-            )
-            for signal in signals
-        ),
-        against_ideal("Users", lambda run: run.concurrency),
-        against_ideal("Requests per second", lambda run: run.rate),
-        *(over_time(signal) for signal in signals if signal.includes_queueing),
-        figure(
-            "Energy against latency",
-            duration_axis,
-            Axis("Joules per output token", format_number),
-            lines(read["duration.p95"], read["joules_per_output_token"], best_settings),
-        ),
+        facts(facts_of(probes)),
+        tiles(probe_headlines(probes, events)),
+        notice(notes),
+        overview_section(probes, frames, events),
+        alarms_section(probes, events),
+        section("Figures", table(Table(["Probe", *head[1:]], rows, more), "numbers and notes")),
+        _percentiles(probes),
+        _each("probe", probes, frames),
     ]
 
 
-def _knee(run: Run) -> str:
-    return "knee" if "knee" in marks(run) else ""
+def _percentiles(runs: Sequence[Run]) -> str:
+    tables = (
+        collapsible(
+            signal.label,
+            table(signal_percentiles(runs, signal), "numbers"),
+            is_open=len(runs) <= MOST_OPEN_ROWS,
+        )
+        for signal in SIGNALS.values()
+    )
+    return section("Percentiles", *tables, about=about_latency(*runs))
 
 
-def _name(run: Run) -> str:
-    return " ".join(filter(None, (run.source, run.row.curve if run.row else None))) or run.target
+def _each(noun: str, runs: Sequence[Run], frames: Sequence[TimeFrame]) -> str:
+    """The runs that have a frame, each in full behind its name."""
+    reports = (
+        collapsible(
+            run.label, *_opening(run), *run_sections(run, frame), about=", ".join(marks(run))
+        )
+        for run, frame in zip(runs, frames, strict=False)
+    )
+    about = ""
+    if len(frames) < len(runs):
+        about = f"Only the first {len(frames)} of {plural(len(runs), noun)} are plotted one by one."
+    return section(f"Each {noun}", *reports, about=about)

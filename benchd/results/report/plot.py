@@ -85,7 +85,7 @@ def figure(
         *(dot for line in lines for dot in canvas.dots(line)),
         *canvas.labels(lines, spans),
     ]
-    unit = f"<small> {escape(up.title)}</small>" if up.title else ""
+    unit = f"<small> · {escape(up.title)}</small>" if up.title else ""
     keys = " ".join(
         f'<span class="key {_style(line)}">{escape(line.name)}</span>'
         for line in lines
@@ -180,6 +180,9 @@ class _Canvas:
         placer = LabelPlacer(self._height)
         for point, top in points:
             placer.avoid_dot(self.x.position(point.x), top)
+        for line in lines if 0 < len(points) < MOST_LABELS else ():
+            for stretch in _stretches(line):
+                placer.avoid_line([(self.x.position(p.x), self._top(y)) for p, y in stretch])
         wanted: list[tuple[str, float, float, Sequence[Offset], str]] = [
             (p.mark or p.label, p.x, top, AROUND_A_POINT, "mark" if p.mark else "")
             for p, top in points

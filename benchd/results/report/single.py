@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from benchd.core.runs import Energy
 from benchd.core.signals import SIGNALS
 from benchd.core.text import plural
-from benchd.core.units import describe_load, format_number, format_percent, format_seconds
+from benchd.core.units import format_number, format_percent, format_seconds
+from benchd.results.report.facts import lengths_of, load_of, name_server
 from benchd.results.report.formats import Table, as_text
 from benchd.results.report.notes import notes_on
 from benchd.results.schema import Latency, Run
 
 
 def describe(run: Run) -> str:
-    server = " ".join(filter(None, (run.backend, run.server_version)))
     totals = dict(_totals(run))
     width = max(map(len, totals))
     latencies = {signal.label: run.latency(signal) for signal in SIGNALS.values()}
@@ -24,33 +24,13 @@ def describe(run: Run) -> str:
     ]
     return "\n".join(
         [
-            f"{run.model} on {server} at {run.url}",
-            f"{_load(run)}, for {format_seconds(run.elapsed_seconds)}\n",
+            f"{run.model} on {name_server(run)} at {run.url}",
+            f"{load_of(run)}, {lengths_of(run)}, for {format_seconds(run.elapsed_seconds)}\n",
             *(f"{name:{width}}  {text}" for name, text in totals.items()),
             "",
             as_text(Table(["", *columns], rows, notes_on(run))),
         ]
     )
-
-
-def _load(run: Run) -> str:
-    settings = run.settings
-    if "speed" in settings:
-        parts = [f"the trace's own timing at ×{settings['speed']:g} speed"]
-    elif run.concurrency is None:
-        rate = settings.get("stages") or f"{run.rate:g}"
-        parts = [f"{rate} requests per second ({settings['arrival']})"]
-    else:
-        every = f" every {format_seconds(settings['interval'])}" if settings["interval"] else ""
-        parts = [describe_load(None, run.concurrency) + every]
-    if settings["input_tokens"]:
-        parts.append(f"{settings['input_tokens']} input tokens")
-    else:
-        parts.append(settings.get("dataset", "one prompt"))
-    if settings["output_tokens"]:
-        bound = "up to " if "natural_length" in settings else ""
-        parts.append(f"{bound}{settings['output_tokens']} output tokens")
-    return ", ".join(parts)
 
 
 def _totals(run: Run) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,163 @@
+"""What was measured, in words. No I/O.
+
+A run's settings come from a file, so any of them may be missing or have another type.
+"""
+
+from collections.abc import Sequence
+
+from benchd.core.signals import SIGNALS
+from benchd.core.text import plural, without_credentials
+from benchd.core.units import describe_load, format_seconds, format_span
+from benchd.results.report.axes import format_clock
+from benchd.results.scaling import level
+from benchd.results.schema import Run
+
+MOST_LISTED, MOST_LEVELS_LISTED = 3, 12
+NOT_RECORDED = "not recorded"
+
+
+def is_probe(run: Run) -> bool:
+    """Whether the run is a probe from a daemon's records, which name no load and no settings."""
+    return not (run.settings or level(run) or run.row)
+
+
+def name_server(run: Run) -> str:
+    return " ".join(filter(None, (run.backend, run.server_version)))
+
+
+def load_of(run: Run) -> str:
+    settings = run.settings
+    if speed := _number(settings.get("speed")):
+        return f"the trace's own timing at ×{speed:g} speed"
+    if run.concurrency:
+        interval = _number(settings.get("interval"))
+        every = f" every {format_seconds(interval)}" if interval else ""
+        return describe_load(None, run.concurrency) + every
+    rate = settings.get("stages") or (run.rate and f"{run.rate:g}")
+    arrival = f" ({settings['arrival']})" if settings.get("arrival") else ""
+    return f"{rate} requests per second{arrival}" if rate else ""
+
+
+def lengths_of(run: Run) -> str:
+    """Where the prompts are from, and how long they and the answers are."""
+    settings = run.settings
+    if settings.get("input_tokens"):
+        parts = [f"{settings['input_tokens']} input tokens"]
+    else:
+        parts = [str(settings.get("dataset", "one prompt"))]
+    if settings.get("output_tokens"):
+        bound = "up to " if "natural_length" in settings else ""
+        parts.append(f"{bound}{settings['output_tokens']} output tokens")
+    return ", ".join(parts)
+
+
+def slo_of(run: Run) -> dict[str, float]:
+    """The bound in seconds, by the name of each signal that has one."""
+    slo = run.settings.get("slo")
+    bounds = {name: _number(slo.get(name)) for name in SIGNALS} if isinstance(slo, dict) else {}
+    return {name: bound for name, bound in bounds.items() if bound}
+
+
+def facts_of(runs: Sequence[Run]) -> dict[str, str]:
+    """What one run measured, or several together."""
+    if not runs:
+        return {}
+    are_probes = all(map(is_probe, runs))
+    first, last = min(run.time for run in runs), max(end_of(run) for run in runs)
+    is_period = len(runs) > 1 or are_probes
+    return {
+        "Date": _period(first, last) if is_period else format_clock(first),
+        "URL": _listed([without_credentials(run.url) for run in runs if not is_probe(run)]),
+        "Model": _listed([run.model or "unknown" for run in runs]),
+        "Server": _listed([name_server(run) or "unknown" for run in runs]),
+        "Image": _listed([run.row.image for run in runs if run.row]),
+        "Workload": _listed([_workload(run) for run in runs]),
+        "Load": "" if are_probes else _loads(runs),
+        "Length": _length(runs, last - first if are_probes else None),
+        "SLO": "" if are_probes else _listed([_slo(run) for run in runs]),
+        "benchd": _listed([run.benchd_version for run in runs if run.settings]),
+    }
+
+
+def have_same_workload(runs: Sequence[Run]) -> bool:
+    """As far as their settings were recorded."""
+    return len({_workload(run) for run in runs if run.settings}) <= 1
+
+
+def end_of(run: Run) -> float:
+    """The Unix time at which the run's last request ended."""
+    return run.time + max([run.elapsed_seconds, *(window.end_seconds for window in run.windows)])
+
+
+def _number(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and 0 < value < 1e18 else None
+
+
+def _listed(values: Sequence[str]) -> str:
+    different = list(dict.fromkeys(filter(None, values)))
+    if len(different) > MOST_LISTED:
+        return f"{'; '.join(different[:2])}; and {len(different) - 2:,} others"
+    return "; ".join(different)
+
+
+def _period(first: float, last: float) -> str:
+    start, end = format_clock(first), format_clock(last)
+    day = start.split()[0]
+    return f"{start.removesuffix(' UTC')} to {end.removeprefix(f'{day} ')}"
+
+
+def _workload(run: Run) -> str:
+    """The texts of prompts and of extra fields are left out, since a report is passed around."""
+    settings = run.settings
+    if not settings:
+        return "" if is_probe(run) else NOT_RECORDED
+    parts = [lengths_of(run), "streamed" if run.streamed else "not streamed"]
+    if settings.get("prefix_tokens"):
+        parts.append(f"{settings['prefix_tokens']} tokens of shared prefix")
+    if settings.get("batch_size"):
+        parts.append(f"batches of {settings['batch_size']}")
+    extras = {
+        "repeat": "repeated prompts",
+        "images": "with images",
+        "audio": "with audio",
+        "models": "a mix of models",
+        "cancel": "with cancellations",
+        "extra": "with extra fields",
+    }
+    return ", ".join(parts + [words for name, words in extras.items() if settings.get(name)])
+
+
+def _loads(runs: Sequence[Run]) -> str:
+    loads = [load_of(run) for run in runs if not is_probe(run)]
+    # The levels of a sweep differ only in the number that their descriptions start with.
+    levels = [f"{each:g}" for each in sorted({level(run) for run in runs})]
+    units = {load.partition(" ")[2].replace("users", "user") for load in loads}
+    if len(levels) == 1 or len(units) > 1 or "0" in levels:
+        return _listed(loads)
+    highest = load_of(max(runs, key=level))
+    if len(levels) > MOST_LEVELS_LISTED:
+        return f"{len(levels):,} levels from {levels[0]} to {highest}"
+    return f"{', '.join(levels[:-1])} and {highest}"
+
+
+def _length(runs: Sequence[Run], period: float | None) -> str:
+    """`period` is for probes, which run at the same time, so that their lengths do not add up."""
+    requests = plural(sum(sum(run.requests.values()) for run in runs), "request")
+    seconds = sum(run.elapsed_seconds for run in runs) if period is None else period
+    text = f"{format_span(seconds)}, {requests}"
+    if len(runs) > 1:
+        return f"{text} in {plural(len(runs), 'run' if period is None else 'probe')}"
+    warmup = _number(runs[0].settings.get("warmup"))
+    return f"{text}, after a warm-up of {format_span(warmup)}" if warmup else text
+
+
+def _slo(run: Run) -> str:
+    if "slo" not in run.settings:
+        return NOT_RECORDED
+    slo = slo_of(run)
+    bounds = [
+        f"{signal.label} at most {format_seconds(slo[name])}"
+        for name, signal in SIGNALS.items()
+        if name in slo
+    ]
+    return ", ".join(bounds) or "none, so every successful request is good"

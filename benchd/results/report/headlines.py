@@ -1,0 +1,76 @@
+"""The headline figures at the top of a report."""
+
+from collections.abc import Iterator, Sequence
+
+from benchd.core.signals import judged_signals
+from benchd.core.text import plural
+from benchd.core.units import describe_load, format_number, format_percent, format_seconds
+from benchd.results.report.against_load import curve_name, is_knee
+from benchd.results.report.document import Tile
+from benchd.results.report.facts import slo_of
+from benchd.results.report.levels import cheapest, marks
+from benchd.results.schema import Results, Run
+from benchd.results.thresholds import FIGURES
+
+MOST_KNEES = 3
+
+
+def run_headlines(run: Run) -> Iterator[Tile]:
+    for signal in judged_signals(run.streamed):
+        if latency := run.latency(signal):
+            tail = f"p95 {format_seconds(latency.p95)}, p99 {format_seconds(latency.p99)}"
+            yield Tile(f"{signal.label}, median", format_seconds(latency.p50), tail)
+    speed = format_number(run.output_tokens_per_second)
+    yield Tile("Output tokens/s", speed, f"{format_number(run.requests_per_second)} requests/s")
+    if slo_of(run) or run.good_fraction not in (None, 1):
+        good, detail = format_percent(run.good_fraction), "within the SLO" if slo_of(run) else ""
+        yield Tile("Good requests", good, detail, is_bad=not run.good_fraction)
+    yield failures([run])
+    if run.energy and run.energy.joules_per_output_token is not None:
+        joules, watts = run.energy.joules_per_output_token, run.energy.mean_watts
+        power = "" if watts is None else f"at {format_number(watts)} W"
+        yield Tile("Energy per token", f"{format_number(joules)} J", power)
+
+
+def failures(runs: Sequence[Run]) -> Tile:
+    failed = sum(run.failed_requests for run in runs)
+    sent = failed + sum(run.ok_requests for run in runs)
+    withheld = sum(run.withheld_requests for run in runs)
+    detail = f"{failed:,} of {sent:,}" + (f", and {withheld:,} withheld" if withheld else "")
+    share = format_percent(failed / sent if sent else None)
+    return Tile("Failed requests", share, detail, is_bad=bool(failed or withheld or not sent))
+
+
+def comparison_headlines(results: Results, runs: Sequence[Run]) -> Iterator[Tile]:
+    if search := results.search:
+        rate = "none" if search.rate is None else f"{search.rate:g} req/s"
+        goal = f"at least {format_percent(search.good_fraction)} good"
+        yield Tile("Highest rate within the SLO", rate, goal, is_bad=search.rate is None)
+    served = [run for run in runs if run.ok_requests]
+    if served:
+        fastest = max(served, key=lambda run: run.output_tokens_per_second)
+        speed = format_number(fastest.output_tokens_per_second)
+        yield Tile("Most output tokens/s", speed, ", ".join([fastest.label, *marks(fastest)]))
+        yield from _lowest_latency(served)
+    knees = [run for run in runs if is_knee(run)]
+    for run in knees if len(knees) <= MOST_KNEES else ():
+        signal = judged_signals(run.streamed)[0]
+        latency = f"{signal.noun} p95 {FIGURES[f'{signal.name}.p95'].show(run)}"
+        speed = format_number(run.output_tokens_per_second)
+        name = f"Knee of {curve_name(run)}" if run.source or run.row else "Knee"
+        yield Tile(name, describe_load(run.rate, run.concurrency), f"{speed} tokens/s, {latency}")
+    if best := cheapest(runs):
+        joules = FIGURES["joules_per_output_token"].show(best)
+        yield Tile("Cheapest, per token", f"{joules} J", best.label)
+    if runs:
+        yield failures(runs)
+    if results.failed_rows:
+        yield Tile("Not measured", plural(len(results.failed_rows), "row"), is_bad=True)
+
+
+def _lowest_latency(runs: Sequence[Run]) -> Iterator[Tile]:
+    signal = judged_signals(any(run.streamed for run in runs))[0]
+    medians = [(latency.p50, run.label) for run in runs if (latency := run.latency(signal))]
+    if medians:
+        seconds, label = min(medians)
+        yield Tile(f"Lowest median {signal.noun}", format_seconds(seconds), label)
