@@ -5,11 +5,13 @@ from pathlib import Path
 
 from benchd.core.signals import DURATION, TTFT, Signal, judged_signals
 from dashboards.grafana import (
+    STALLED,
     Json,
     annotation,
     dashboard,
     graph,
     heatmap,
+    per_daemon,
     query,
     stat,
     states,
@@ -18,7 +20,15 @@ from dashboards.grafana import (
 )
 
 PROBE = "{{target}} {{probe}}"
-STATE = "probe:benchd_state:code{TARGET}"
+CODE = "probe:benchd_state:code{TARGET}"
+# The recorded code lags behind the scraped state, so a stall that has just ended still counts.
+IS_STALLED = (
+    f"{CODE} == 4 "
+    "and ignoring (state) "
+    'max_over_time(benchd_probe_state{TARGET,state="stalled"}[$__rate_interval]) == 1 '
+    'unless ignoring (state) benchd_probe_state{TARGET,state="down"} == 1'
+)
+STATE = f"({STALLED} + 0 * ({IS_STALLED}) or {CODE})"
 ABOUT_STATE = (
     "The state that benchd's status page shows. A probe is also silent before its first request "
     "has ended, and while Prometheus cannot scrape benchd. A gap means that there was no data."
@@ -47,7 +57,7 @@ def fleet() -> Json:
         return stat(title, about, "short", f"sum({STATE} {test})", bad_from)
 
     def slowdown(signal: Signal) -> Json:
-        ratio = query(f'benchd_regression_ratio{{TARGET,signal="{signal.name}"}}', PROBE)
+        ratio = per_daemon(f'benchd_regression_ratio{{TARGET,signal="{signal.name}"}}', PROBE)
         about = (
             f"{signal.help} The graph shows its typical value divided by the baseline, so 1 is "
             "normal. There is no value while a probe is learning its baseline."
@@ -73,6 +83,7 @@ def fleet() -> Json:
             "== bool 2",
         ),
         probes("Regressed", "Probes with an active latency regression alarm.", "== bool 3"),
+        probes("Stalled", "Probes for which a reply is far overdue.", f"== bool {STALLED}"),
         probes(
             "Down or silent",
             "Probes whose last requests all failed, or that are measuring nothing.",
@@ -84,12 +95,13 @@ def fleet() -> Json:
         "Active alarms",
         "Latency regressions that benchd has detected. The table is also empty while probes are "
         "learning or benchd is down, so check the probes' states too.",
-        "none",
-        "max by (target, probe, signal, severity, cause, since) "
-        "(signal:benchd_regression_ratio:active{TARGET})",
+        "signal:benchd_regression_ratio:active{TARGET}",
+        ["target", "probe", "signal", "severity", "cause", "since", "instance"],
         "times baseline",
+        unit="none",
+        decimals=2,
     )
-    p95 = query(quantile(0.95, TTFT.metric, "target, probe"), PROBE)
+    p95 = per_daemon(quantile(0.95, TTFT.metric, "instance, target, probe"), PROBE)
     about_p95 = f"{TTFT.help} Requests that timed out are included."
     rows = [
         counts,
@@ -105,16 +117,16 @@ def good_requests() -> Json:
         "The share of requests in the last five minutes that succeeded and met the probe's "
         "service level objective (SLO)."
     )
-    good = query("probe:benchd_good_ratio:rate5m{TARGET}", PROBE)
+    good = per_daemon("probe:benchd_good_ratio:rate5m{TARGET}", PROBE)
     return graph("Good requests", about, "percentunit", good)
 
 
 def ttft_split() -> list[Json]:
     def part(name: str, legend: str) -> Json:
-        return query(f"benchd_diagnostic_{name}{{TARGET}}", legend)
+        return per_daemon(f"benchd_diagnostic_{name}{{TARGET}}", legend)
 
     source = "From diagnostic requests, so there is no value where those are not sent."
-    baseline = query('benchd_baseline_seconds{TARGET,signal="prefill"}', "baseline")
+    baseline = per_daemon('benchd_baseline_seconds{TARGET,signal="prefill"}', "baseline")
     return [
         graph(
             "Network and fixed cost",
@@ -129,7 +141,7 @@ def ttft_split() -> list[Json]:
             f"The time that each token of a long prompt adds to time to first token. {source}",
             "s",
             part("prefill_token_seconds", "prefill"),
-            baseline,
+            dashed=[baseline],
         ),
         graph(
             "Saving from the prefix cache",
@@ -144,33 +156,40 @@ def target() -> Json:
     def latency(signal: Signal) -> Json:
         name, matchers = signal.metric, f'{{TARGET,signal="{signal.name}"}}'
         baseline = f"benchd_baseline_seconds{matchers}"
+        threshold = f"{baseline} * benchd_regression_threshold_ratio{matchers}"
         return graph(
             signal.label,
             f"{signal.help} benchd raises an alarm if the typical value stays above the threshold. "
             "The dots are exemplars, which link to traces.",
             "s",
             *(
-                query(quantile(n / 100, name, "probe"), f"{{{{probe}}}} p{n}", exemplar=n == 99)
+                per_daemon(
+                    quantile(n / 100, name, "instance, probe"),
+                    f"{{{{probe}}}} p{n}",
+                    exemplar=n == 99,
+                )
                 for n in (50, 95, 99)
             ),
-            query(baseline, "{{probe}} baseline"),
-            query(
-                f"{baseline} * benchd_regression_threshold_ratio{matchers}", "{{probe}} threshold"
-            ),
+            dashed=[
+                per_daemon(baseline, "{{probe}} baseline"),
+                per_daemon(threshold, "{{probe}} threshold"),
+            ],
         )
 
     spread = rate(f"{TTFT.metric}_bucket", "le", function="increase")
     outcomes = query(rate("benchd_requests_total", "outcome") + " > 0", "{{outcome}}")
     queue = [
-        query(f"benchd_server_{what}_requests{{TARGET}}", what) for what in ("running", "waiting")
+        per_daemon(f"benchd_server_{what}_requests{{TARGET}}", what)
+        for what in ("running", "waiting")
     ]
-    hits = rate("benchd_server_prefix_cache_hits_total", "target")
-    queries = rate("benchd_server_prefix_cache_queries_total", "target")
+    # Each daemon reads the same counters of the server, so their sum would be too high.
+    hits = rate("benchd_server_prefix_cache_hits_total", "instance")
+    queries = rate("benchd_server_prefix_cache_queries_total", "instance")
     cache = [
-        query("benchd_server_kv_cache_usage_ratio{TARGET}", "KV cache in use"),
-        query(f"{hits} / {queries}", "prefix cache hits"),
+        per_daemon("benchd_server_kv_cache_usage_ratio{TARGET}", "KV cache in use"),
+        per_daemon(f"{hits} / {queries}", "prefix cache hits"),
     ]
-    preemptions = query(rate("benchd_server_preemptions_total", "target"), "preemptions")
+    preemptions = per_daemon(rate("benchd_server_preemptions_total", "instance"), "preemptions")
     from_server = "From the server's metrics, for all of its clients. Not every server reports it."
     about_queue = f"Requests that are running, and that are waiting in the queue. {from_server}"
     about_caches = (
@@ -208,7 +227,7 @@ def target() -> Json:
 def energy() -> Json:
     def gpu(name: str, legend: str = "{{gpu}}") -> Json:
         of_target = "and on (job, instance, gpu) benchd_target_gpu_info{TARGET}"
-        return query(f"benchd_gpu_{name}{{DAEMON}} {of_target}", legend)
+        return per_daemon(f"benchd_gpu_{name}{{DAEMON}} {of_target}", legend)
 
     def joules(title: str, rule: str, legend: str) -> Json:
         return graph(
@@ -216,16 +235,12 @@ def energy() -> Json:
             "GPU energy in joules, averaged over ten minutes. With basis `probes`, only benchd's "
             "tokens are counted, which overstates the cost on a server that has other clients.",
             "joule",
-            query(f"{rule}:rate10m{{TARGET}}", legend + " ({{basis}})"),
-            query(f"{rule}_above_idle:rate10m{{TARGET}}", legend + " above idle ({{basis}})"),
+            per_daemon(f"{rule}:rate10m{{TARGET}}", legend + " ({{basis}})"),
+            per_daemon(f"{rule}_above_idle:rate10m{{TARGET}}", legend + " above idle ({{basis}})"),
         )
 
-    power = [
-        gpu("power_watts"),
-        gpu("idle_power_watts", "{{gpu}} idle"),
-        gpu("power_limit_watts", "{{gpu}} limit"),
-    ]
-    tokens = query("target:benchd_gpu_output_tokens:rate10m{TARGET}", "{{target}} ({{basis}})")
+    bounds = [gpu("idle_power_watts", "{{gpu}} idle"), gpu("power_limit_watts", "{{gpu}} limit")]
+    tokens = per_daemon("target:benchd_gpu_output_tokens:rate10m{TARGET}", "{{target}} ({{basis}})")
     busy = gpu("utilization_ratio")
     throttled = gpu("throttled", "{{gpu}} {{reason}}")
     rows = [
@@ -238,7 +253,8 @@ def energy() -> Json:
                 "Power",
                 "Each GPU's power draw, idle power and power limit, in watts.",
                 "watt",
-                *power,
+                gpu("power_watts"),
+                dashed=bounds,
             ),
             graph(
                 "Tokens per second",
@@ -295,8 +311,12 @@ def health() -> Json:
     files = own_process("process_open_fds{DAEMON} / process_max_fds{DAEMON}")
     sizes = "max by (group) (benchd_discovered_targets{DAEMON}) "
     sizes += "or count by (group) (group by (group, target) (benchd_paused{DAEMON}))"
-    started = "max by (instance, version, python) (benchd_build_info{DAEMON}"
-    started += " * on (job, instance) group_left () (time() - process_start_time_seconds{DAEMON}))"
+    sizes = f'label_replace({sizes}, "group", "no group", "group", "")'
+    uptime = "benchd_build_info{DAEMON} "
+    uptime += "* on (job, instance) group_left () (time() - process_start_time_seconds{DAEMON}) "
+    uptime += "or on (job, instance) (instance:benchd_up:max{DAEMON} == 0) - 1"
+    state = "1 - benchd_state_last_save_successful{DAEMON} + benchd_state_damaged_files{DAEMON}"
+    storage = f"sum({state} + (1 - benchd_history_last_write_successful{{DAEMON}}) or {state})"
     rows = [
         [
             daemons_down(),
@@ -326,10 +346,10 @@ def health() -> Json:
             ),
             stat(
                 "Storage problems",
-                "Daemons that cannot save their state, plus damaged files in state directories.",
+                "Daemons that cannot save their state, plus those that cannot write their history, "
+                "plus damaged files in state directories.",
                 "short",
-                "sum(1 - benchd_state_last_save_successful{DAEMON} "
-                "+ benchd_state_damaged_files{DAEMON})",
+                storage,
                 1,
             ),
             graph(
@@ -387,10 +407,12 @@ def health() -> Json:
             ),
             table(
                 "Daemons",
-                "Each daemon's versions, and the time since it started.",
-                "s",
-                started,
+                "Each daemon's versions, and the time since it started, or that it is down.",
+                uptime,
+                ["instance", "job", "version", "python"],
                 "uptime",
+                unit="s",
+                mappings=[{"type": "value", "options": {"-1": {"text": "down", "color": "red"}}}],
             ),
         ],
     ]

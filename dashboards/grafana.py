@@ -12,16 +12,18 @@ SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 DAEMON = 'job=~"$job",instance=~"$instance"'
 TARGET = DAEMON + ',target=~"$target"'
 COLUMNS = 24
-# In the order of the codes of probe:benchd_state:code, from -1.
-STATES = (
-    ("paused", "text"),
-    ("ok", "green"),
-    ("learning", "blue"),
-    ("failing", "yellow"),
-    ("regressed", "orange"),
-    ("down", "red"),
-    ("silent", "purple"),
-)
+# probe:benchd_state:code gives `stalled` the code of `down`. The dashboards tell them apart.
+STALLED = 3.5
+STATES = {
+    -1: ("paused", "text"),
+    0: ("ok", "green"),
+    1: ("learning", "blue"),
+    2: ("failing", "yellow"),
+    3: ("regressed", "orange"),
+    STALLED: ("stalled", "dark-red"),
+    4: ("down", "red"),
+    5: ("silent", "purple"),
+}
 NO_DATA = {
     "type": "special",
     "options": {"match": "null+nan", "result": {"text": "No data", "color": "purple"}},
@@ -36,6 +38,16 @@ def query(expr: str, legend: str = "", **more: Any) -> Json:
     return {"datasource": SOURCE, "expr": expand(expr), "legendFormat": legend, **more}
 
 
+def per_daemon(expr: str, legend: str, **more: Any) -> Json:
+    """A query whose series name their daemon, since several daemons may probe one target."""
+    return query(expr, f"{legend} · {{{{instance}}}}", **more)
+
+
+def _override(matcher: str, options: str, **properties: Any) -> Json:
+    settings = [{"id": name, "value": value} for name, value in properties.items()]
+    return {"matcher": {"id": matcher, "options": options}, "properties": settings}
+
+
 def _panel(kind: str, title: str, about: str, queries: Sequence[Json], **field: Any) -> Json:
     return {
         "type": kind,
@@ -47,12 +59,15 @@ def _panel(kind: str, title: str, about: str, queries: Sequence[Json], **field: 
     }
 
 
-def graph(title: str, about: str, unit: str, *queries: Json) -> Json:
+def graph(title: str, about: str, unit: str, *queries: Json, dashed: Sequence[Json] = ()) -> Json:
+    """`dashed` is for lines to compare with, such as a baseline or a limit."""
     custom = {"spanNulls": False, "showPoints": "auto"}
-    panel = _panel("timeseries", title, about, queries, unit=unit, min=0, custom=custom)
-    dashed = {"id": "custom.lineStyle", "value": {"fill": "dash", "dash": [8, 8]}}
-    references = {"id": "byRegexp", "options": "/.* (baseline|threshold|limit|idle)$/"}
-    panel["fieldConfig"]["overrides"] = [{"matcher": references, "properties": [dashed]}]
+    panel = _panel("timeseries", title, about, [*queries, *dashed], unit=unit, min=0, custom=custom)
+    style = {"custom.lineStyle": {"fill": "dash", "dash": [8, 8]}}
+    panel["fieldConfig"]["overrides"] = [
+        _override("byFrameRefID", each["refId"], **style)
+        for each in panel["targets"][len(queries) :]
+    ]
     return panel
 
 
@@ -65,27 +80,42 @@ def stat(title: str, about: str, unit: str, expr: str, bad_from: float | None = 
     field = {"unit": unit, "thresholds": {"mode": "absolute", "steps": steps}}
     now = [query(expr, instant=True, range=False)]
     panel = _panel("stat", title, about, now, mappings=[NO_DATA], **field)
-    return panel | {"options": {"graphMode": "none", "colorMode": "value"}}
+    latest = {"calcs": ["last"]}
+    return panel | {"options": {"graphMode": "none", "colorMode": "value", "reduceOptions": latest}}
 
 
 def states(title: str, about: str, expr: str) -> Json:
-    names = {str(n): {"text": text, "color": color} for n, (text, color) in enumerate(STATES, -1)}
+    names = {str(code): {"text": text, "color": color} for code, (text, color) in STATES.items()}
     return _panel(
         "state-timeline",
         title,
         about,
-        [query(expr, "{{target}} {{probe}}")],
+        [per_daemon(expr, "{{target}} {{probe}}")],
         unit="none",
         color={"mode": "fixed", "fixedColor": "text"},
         mappings=[{"type": "value", "options": names}, NO_DATA],
-        links=[_link_to_target("${__field.labels.target}")],
+        links=[_link_to_target("${__field.labels.target:percentencode}")],
     )
 
 
-def table(title: str, about: str, unit: str, expr: str, value: str) -> Json:
-    now = [query(expr, instant=True, range=False, format="table")]
-    tidy = {"excludeByName": {"Time": True}, "renameByName": {"Value": value}}
-    panel = _panel("table", title, about, now, unit=unit)
+def table(
+    title: str, about: str, expr: str, labels: Sequence[str], value: str, **value_settings: Any
+) -> Json:
+    """A column for each of `labels`, and then one named `value` with the greatest value."""
+    now = [
+        query(f"max by ({', '.join(labels)}) ({expr})", instant=True, range=False, format="table")
+    ]
+    tidy = {
+        "excludeByName": {"Time": True},
+        "indexByName": {name: place for place, name in enumerate([*labels, "Value"])},
+        "renameByName": {"Value": value},
+    }
+    # A unit for the whole table would also apply to a label that looks like a number.
+    panel = _panel("table", title, about, now, unit="string")
+    panel["fieldConfig"]["overrides"] = [
+        _override("byType", "string", noValue="-"),
+        _override("byName", value, **value_settings),
+    ]
     return panel | {"transformations": [{"id": "organize", "options": tidy}]}
 
 

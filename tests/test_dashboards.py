@@ -2,17 +2,21 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import yaml
 
+from benchd.daemon.probe_state import ProbeState
 from dashboards.boards import files
+from dashboards.grafana import STATES
 
 ROOT = Path(__file__).parents[1]
 PATHS = sorted((ROOT / "dashboards").glob("*.json"))
 UNITS = {"s", "short", "none", "percentunit", "reqps", "ops", "bytes"}
-UNITS |= {"watt", "joule", "celsius", "hertz"}
+UNITS |= {"watt", "joule", "celsius", "hertz", "string"}
 
 
 @pytest.fixture(params=PATHS, ids=lambda path: path.stem)
@@ -77,3 +81,15 @@ def test_each_alert_has_a_section_in_the_runbook():
     assert {rule["alert"] for rule in alerts} == set(sections)
     for rule in alerts:
         assert rule["annotations"]["runbook_url"] == f"docs/runbook.md#{rule['alert'].lower()}"
+
+
+def test_each_row_of_panels_fills_the_width(board):
+    widths = Counter()
+    for panel in board["panels"]:
+        widths[panel["gridPos"]["y"]] += panel["gridPos"]["w"]
+    assert set(widths.values()) == {24}
+
+
+def test_every_probe_state_has_a_name_on_the_dashboards():
+    shown = {name for name, _ in STATES.values()}
+    assert shown == set(get_args(ProbeState)) - {"starting"}  # which is shown as `silent`

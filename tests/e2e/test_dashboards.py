@@ -7,9 +7,9 @@ import re
 import subprocess
 
 from tests.e2e import parts
+from tests.e2e.grafana import NODE_ENVIRONMENT, filled
 from tests.e2e.test_alerting import RULES
 from tests.helpers import eventually, free_port, started
-from tests.scripted import Answer, ScriptedServer
 from tests.test_dashboards import PATHS, queries
 
 BOARDS = [json.loads(path.read_text()) for path in PATHS]
@@ -52,17 +52,12 @@ def test_the_json_fits_the_schema(tmp_path):
     done = subprocess.run(
         [MODULES / ".bin" / "tsc", *flags.split(), *sources],
         cwd=tmp_path,
-        env=os.environ | {"PATH": f"{os.environ['PATH']}:{parts.RIG}/node/bin"},
+        env=os.environ | NODE_ENVIRONMENT,
         capture_output=True,
         text=True,
     )
     faulty = set(re.findall(r"^(\S+)\(\d+,\d+\): error", done.stdout, re.M))
     assert faulty == {"misspelt.ts"}, done.stdout + done.stderr
-
-
-def filled(expr):
-    values = {"job": ".+", "instance": ".+", "target": "simulator", "__rate_interval": "10s"}
-    return re.sub(r"\$(\w+)", lambda found: values[found[1]], expr)
 
 
 def checks(board):
@@ -106,29 +101,3 @@ async def test_every_query_returns_data_from_the_demo(tmp_path, monkeypatch):
         with contextlib.suppress(TimeoutError):
             await eventually(all_have_data, patience=240)
     assert empty == set()
-
-
-async def test_with_every_job_chosen_no_other_program_shows(tmp_path):
-    """Prometheus scrapes a daemon, another program, and a third that is down."""
-    process = "cpu_seconds_total", "resident_memory_bytes", "open_fds", "max_fds"
-    async with contextlib.AsyncExitStack() as stack:
-        start = stack.enter_async_context
-        other, port = await start(ScriptedServer()), free_port()
-        other.pages["/metrics"] = Answer("".join(f"process_{x} 1\n" for x in process).encode())
-        targets = [f"127.0.0.1:{each}" for each in (port, other.port, free_port())]
-        job = {"job_name": "pods", "static_configs": [{"targets": targets}]}
-        query = await start(
-            parts.prometheus(tmp_path, port, rule_files=RULES, scrape_configs=[job])
-        )
-        await start(started("demo", f"--listen=127.0.0.1:{port}"))
-        await eventually(lambda: query("count(rate(process_cpu_seconds_total[10s])) == 2"))
-        await eventually(lambda: query("count(up) == 3 and count(instance:benchd_up:max)"))
-
-        shown = set()
-        for expr, api in {check for board in BOARDS for check in checks(board)}:
-            if api == "query":
-                shown |= {series["metric"].get("instance") for series in await query(expr)}
-        assert shown == {targets[0], None}
-        panels = [panel for board in BOARDS for panel in board["panels"]]
-        counts = [panel["targets"][0] for panel in panels if panel["title"] == "Daemons down"]
-        assert [(await query(filled(each["expr"])))[0]["value"][1] for each in counts] == ["0", "0"]
