@@ -240,6 +240,19 @@ def test_a_long_silence_is_a_gap_even_without_the_events():
     assert len(report.all("<polyline")) == 4 and "Latency alarms" not in report.top
 
 
+def test_an_alarm_is_followed_across_files_and_is_not_lost_without_its_end():
+    def event(kind, time, onset):
+        about = {"signal": "ttft", "ratio": 2, "cause": "unknown", "evidence": ()}
+        return kind(time=time, target="t", probe="p", onset=onset, **about)
+
+    events = RecordedEvents()
+    newer = [event(AlarmCleared, 30, 10), event(AlarmRaised, 50, 40), event(AlarmRaised, 80, 70)]
+    for file in (newer, [event(AlarmRaised, 20, 10)]):
+        assert list(events.noting(file)) == file
+    periods = [(alarm.event.onset, alarm.end) for alarm in events.alarms("t/p")]
+    assert periods == [(10, 30), (40, 70), (70, None)]
+
+
 def test_the_alarms_in_released_records_are_shown():
     report = Page(report_of_records(RecordsReader(RELEASED / "records.jsonl.gz")))
     assert report.facts["Latency alarms"] == "2 2 open at the end"

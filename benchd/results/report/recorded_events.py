@@ -8,6 +8,7 @@ from typing import NamedTuple
 from benchd.core.events import (
     AlarmCleared,
     AlarmEvent,
+    AlarmRaised,
     Entry,
     Event,
     NewModel,
@@ -101,6 +102,10 @@ class RecordedEvents:
         still_open: dict[str, RecordedAlarm] = {}
         for event in sorted(self._alarm_events.get(probe, ()), key=lambda event: event.time):
             before = still_open.pop(event.signal, None)
+            if before and isinstance(event, AlarmRaised) and event.onset > before.event.time:
+                # Its end was not recorded, as when the daemon was started without its state.
+                ended.append(before._replace(end=event.onset))
+                before = None
             is_critical = event.severity != "warning" or bool(before and before.is_critical)
             if isinstance(event, AlarmCleared):
                 ended.append(RecordedAlarm(event, is_critical, event.time))
