@@ -24,6 +24,7 @@ from benchd.config.options import (
     config_path,
     flag_of,
     given,
+    given_of,
     read_value,
     section_from,
     target_from,
@@ -31,6 +32,7 @@ from benchd.config.options import (
 from benchd.config.plan import Plan
 from benchd.config.probe import ProbeConfig, Slo
 from benchd.config.run_length import RunLength
+from benchd.config.server_pair import pair_options, targets_from
 from benchd.config.shard import WHOLE, Shard, parse_shard, parse_start_time
 from benchd.config.target import TargetConfig
 from benchd.config.url import names_a_file
@@ -49,7 +51,7 @@ from benchd.experiment.sweep import (
     search_rate,
     sweep_levels,
 )
-from benchd.keywords import RunKeywords, TargetKeywords
+from benchd.keywords import CompareKeywords, RunKeywords, TargetKeywords
 from benchd.results import shortfall, thresholds
 from benchd.results.comparison import Comparison, compare_results
 from benchd.results.report.formats import write_verdicts
@@ -63,6 +65,7 @@ __all__ = ["bench", "check", "compare", "sweep"]
 File = str | os.PathLike[str]
 
 DEFAULT_GOOD_SHARE = 0.95
+DEFAULT_COMPARE_SECONDS = 300
 TRACE_ROWS_TIMED = 5_000  # read ahead, to say how long a trace takes without delaying its start
 LARGEST_ATOL = 1e12
 _LOAD_OPTIONS = {"rate", "stages", "speed", "concurrency", "interval"}
@@ -227,29 +230,54 @@ async def compare(
     new: Run | Results | File,
     *,
     tolerance: float | str = 0.1,
+    same_answers: bool = False,
+    rate: float | str | None = None,
+    concurrency: int | str | None = None,
     json: File | None = None,
     markdown: File | None = None,
     junit: File | None = None,
+    observer: Observer | None = None,
+    stop: asyncio.Event | None = None,
+    **keywords: Unpack[CompareKeywords],
 ) -> Comparison:
     """The deploy gate: fails if `new` is worse than `base` beyond the tolerance and beyond chance.
 
-    Each is what `bench` or `sweep` returned, or the file that their `json` wrote.
+    Both are servers' URLs, or each is what `bench` or `sweep` returned or the file that their
+    `json` wrote. `observer` and `stop` are as for `bench`.
     """
+    options = given_of({**keywords, "rate": rate, "concurrency": concurrency}, pair_options())
+    same_answers = read_value("--same-answers", same_answers, bool)
     share = read_value("--tolerance", tolerance, Fraction)
     if not 0 < share < 1:
         raise UserError(
             "--tolerance must be above 0 and under 100%, or throughput could fall to zero unnoticed"
         )
-    files = [None if isinstance(each, Run | Results) else _path(each) for each in (base, new)]
-    check_writable(map(_path, (json, markdown, junit)), read=files)
-    names = str(files[0] or "the base"), str(files[1] or "the new result")
-    comparison = await in_thread(
-        lambda: compare_results(_results(base), _results(new), share, names)
-    )
+    outputs = [_path(json), _path(markdown), _path(junit)]
+    files = [None if isinstance(each, Run | Results) else config_path(each) for each in (base, new)]
+    urls = [each for each in (base, new) if isinstance(each, str) and not config_path(each)]
+    if len(urls) == 1:
+        raise UserError(
+            "compare takes two servers, as in http://old:8000 http://new:8000, or two result files"
+        )
+    if urls:
+        from benchd.experiment.paired.comparison import Gate, compare_live  # imports numpy
+
+        length = section_from(RunLength, {"duration": DEFAULT_COMPARE_SECONDS} | options)
+        targets = targets_from(urls[0], urls[1], _with_default_load(options, length, False))
+        check_writable(outputs, read=[targets[0].probes[0].dataset])
+        comparison = await compare_live(targets, Gate(length, share, same_answers), observer, stop)
+    else:
+        if stray := [*options, *["same_answers"] * same_answers]:
+            raise UserError(f"{flag_of(stray[0])} works only with two servers' URLs")
+        check_writable(outputs, read=files)
+        names = str(files[0] or "the base"), str(files[1] or "the new result")
+        comparison = await in_thread(
+            lambda: compare_results(_results(base), _results(new), share, names)
+        )
     with _attaching_result(comparison):
         write_json(_path(json), comparison)
-        verdicts, notes = comparison.verdicts, comparison.notes
-        write_verdicts("benchd compare", verdicts, notes, _path(markdown), _path(junit))
+        verdicts, notes, passed = comparison.verdicts, comparison.notes, comparison.passed
+        write_verdicts("benchd compare", verdicts, notes, _path(markdown), _path(junit), passed)
     return comparison
 
 
@@ -271,8 +299,6 @@ def _results(given: Run | Results | File) -> Results:
         return Results(runs=[given])
     if isinstance(given, Results):
         return given
-    if "://" in str(given):
-        raise UserError("compare takes two result files; write them with bench --json FILE")
     return read_results(user_path(given))
 
 

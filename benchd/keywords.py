@@ -62,3 +62,57 @@ class RunKeywords(TargetKeywords, total=False):
     warmup: float | str | timedelta | None
     stable: float | str | None
     window: float | str | timedelta | None
+
+
+class CompareKeywords(TypedDict, total=False):
+    """The flags of a comparison of two live servers."""
+
+    duration: float | str | timedelta | None
+    requests: int | str | None
+    warmup: float | str | timedelta | None
+    speed: float | str | None
+    arrival: Literal["poisson", "steady", "gamma"] | None
+    burstiness: float | str | None
+    interval: float | str | timedelta | None
+    api: Literal["chat", "completions", "native"] | None
+    stream: bool | None
+    input_tokens: int | str | None
+    prefix_tokens: int | str | None
+    output_tokens: int | str | None
+    prompt: str | None
+    dataset: str | PathLike[str] | None
+    image_folder: str | PathLike[str] | None
+    repeat: bool | None
+    seed: int | str | None
+    tokenizer: str | PathLike[str] | None
+    images: str | PathLike[str] | Mapping[str, Any] | None
+    audio: str | PathLike[str] | Mapping[str, Any] | None
+    models: str | Mapping[str, Any] | None
+    batch_size: int | str | None
+    cancel: str | Mapping[str, Any] | None
+    extra: str | Sequence[str] | Mapping[str, Any] | None
+    timeout: float | str | timedelta | None
+    expect: str | Sequence[str] | Mapping[str, Any] | None
+    backend: Literal["vllm", "llamacpp", "triton", "tgi", "openai"] | None
+    model: str | None
+    header: str | Sequence[str] | Mapping[str, Any] | None
+    reuse_connections: bool | None
+    token_file: str | PathLike[str] | None
+    token_env: str | None
+    ca_file: str | PathLike[str] | None
+    cert_file: str | PathLike[str] | None
+    key_file: str | PathLike[str] | None
+    server_name: str | None
+    new_api: Literal["chat", "completions", "native"] | None
+    new_tokenizer: str | PathLike[str] | None
+    new_extra: str | Sequence[str] | Mapping[str, Any] | None
+    new_backend: Literal["vllm", "llamacpp", "triton", "tgi", "openai"] | None
+    new_model: str | None
+    new_header: str | Sequence[str] | Mapping[str, Any] | None
+    new_reuse_connections: bool | None
+    new_token_file: str | PathLike[str] | None
+    new_token_env: str | None
+    new_ca_file: str | PathLike[str] | None
+    new_cert_file: str | PathLike[str] | None
+    new_key_file: str | PathLike[str] | None
+    new_server_name: str | None

@@ -14,6 +14,7 @@ from benchd.config.keys import (
 from benchd.config.options import TARGET_SECTIONS, Option, options_of
 from benchd.config.probe import Media
 from benchd.config.run_length import RunLength
+from benchd.config.server_pair import pair_options
 
 PATH = Path(__file__).parent.parent / "benchd" / "keywords.py"
 # A sweep takes lists for these, so each function declares them itself.
@@ -72,7 +73,12 @@ def source() -> str:
         "Those, and the flags that say when a run stops.",
         options_of(RunLength),
     )
-    return "".join([_HEAD, *target, *run])
+    compare = _class(
+        "CompareKeywords(TypedDict, total=False)",
+        "The flags of a comparison of two live servers.",
+        pair_options(),
+    )
+    return "".join([_HEAD, *target, *run, *compare])
 
 
 if __name__ == "__main__":

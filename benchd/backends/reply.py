@@ -50,6 +50,7 @@ class ReplyOptions(NamedTuple):
     streamed: bool = True
     cancel_at_tokens: int = 0  # 0 is never
     keep_text: bool = False
+    keep_events: bool = False
 
 
 DEFAULT_REPLY_OPTIONS = ReplyOptions()
@@ -77,6 +78,7 @@ class Reply:
         "complete",
         "done",
         "echoed",
+        "events",
         "finish_reason",
         "first_event_at",
         "headers",
@@ -102,7 +104,8 @@ class Reply:
     is_json = True
 
     def __init__(self, options: ReplyOptions = DEFAULT_REPLY_OPTIONS) -> None:
-        self.asked_tokens, self.streamed, self.cancel_at_tokens, keep_text = options
+        self.asked_tokens, self.streamed, self.cancel_at_tokens, keep_text, keep_events = options
+        self.events: list[bytes] | None = [] if keep_events else None  # as they came
         self.texts: list[str] | None = [] if keep_text else None  # the first sequence's answer
         # What the decoder has found in the reply so far.
         self.status: int | None = None
@@ -246,6 +249,9 @@ class Reply:
                 self._check_bytes(len(data))
                 if self.is_json:
                     check_json(data)
+            if self.events is not None:
+                self._count_kept(len(data))
+                self.events.append(data)
             self.event(at, data)
         except OverLimit as error:
             raise Failure(Outcome.BAD_STREAM, f"an event {error}") from None

@@ -100,16 +100,17 @@ def key_flags(*sections: type[Section], **lists: str) -> Callable[[F], F]:
             if keyword in lists:
                 command = click.option(option.flag, metavar="LIST", help=lists[keyword])(command)
             else:
-                command = _key_flag(option)(command)
+                command = key_flag(option)(command)
         return command
 
     return decorate
 
 
-def _key_flag(option: Option) -> Callable[[F], F]:
+def key_flag(option: Option, about: str | None = None) -> Callable[[F], F]:
+    """`about` takes the place of the key's own help."""
     flag, key = option.flag, option.declared.key
     kind = bare_type(option.declared.type)
-    about = re.sub(r"`(\w+)`", r"--\1", key.help)  # another key is named by its flag here
+    about = about or re.sub(r"`(\w+)`", r"--\1", key.help)  # another key is named by its flag
     if kind is bool:
         names = f"{flag}/--no-{flag.removeprefix('--')}" if option.declared.default else flag
         return click.option(names, is_flag=True, default=None, help=about)

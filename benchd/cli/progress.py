@@ -7,6 +7,7 @@ import time
 
 from benchd.core.record import Outcome
 from benchd.core.signals import SIGNALS, judged_signals
+from benchd.core.text import plural
 from benchd.core.units import format_number, format_percent, format_seconds, format_span
 from benchd.experiment.progress import Progress
 from benchd.results.schema import Run
@@ -69,7 +70,9 @@ class ProgressLine:
 
 
 def _text(progress: Progress) -> str:
-    stage, length, elapsed, in_flight, summary = progress
+    if progress.verdicts:
+        return _comparison_text(progress)
+    stage, length, elapsed, in_flight, summary, *_ = progress
     if summary is None:
         return f"{stage}..."
     ended, ok = sum(summary.requests.values()), summary.requests[Outcome.OK]
@@ -82,4 +85,17 @@ def _text(progress: Progress) -> str:
     for signal in SIGNALS.values():
         if (seen := summary.histograms[signal.field]).count:
             return f"{text}  mean {signal.noun} {format_seconds(seen.sum / seen.count)}"
+    return text
+
+
+def _comparison_text(progress: Progress) -> str:
+    text = f"{progress.elapsed:.0f} s  {plural(progress.pairs, 'pair')}"
+    for verdict in progress.verdicts:
+        if verdict.unit == "seconds" and verdict.ratio is not None:
+            interval = f" ({verdict.interval})" if verdict.ratio_low else ""
+            text += f"  {verdict.measure} ×{verdict.ratio:.2f}{interval}"
+        elif verdict.measure == "Failures" and (verdict.base or verdict.new):
+            text += (
+                f"  failed: {format_percent(verdict.base)} old, {format_percent(verdict.new)} new"
+            )
     return text

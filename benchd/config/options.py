@@ -63,7 +63,11 @@ def flag_of(keyword: str) -> str:
 
 def given(options: Mapping[str, object], *sections: type[Section]) -> dict[str, Any]:
     """The options that have a value. Raises TypeError for one that the sections do not have."""
-    known = options_of(*sections)
+    return given_of(options, options_of(*sections))
+
+
+def given_of(options: Mapping[str, object], known: Mapping[str, Option]) -> dict[str, Any]:
+    """The options that have a value. Raises TypeError for one that is not `known`."""
     for keyword in options.keys() - known.keys():
         nearest = difflib.get_close_matches(keyword, known, n=1)
         hint = f"; did you mean {nearest[0]!r}?" if nearest else ""

@@ -41,6 +41,13 @@ class Request(Struct, frozen=True):
         return "\n".join([*(message.content for message in self.history), self.prompt])
 
 
+class TokenChoice(Struct, frozen=True):
+    """One token of an answer, and the probability of each of the most likely tokens there."""
+
+    token: str
+    likely: dict[str, float]
+
+
 class Trace(Struct, frozen=True):
     """The hexadecimal trace and span IDs of a request that is sampled for tracing."""
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from benchd.backends.dialect import Server
+from benchd.backends.logprobs import greedy_fields
 from benchd.config.probe import Cancel, ProbeConfig
 from benchd.core.errors import UserError
 from benchd.core.events import Entry
@@ -69,7 +70,7 @@ class Conformance:
             stream=configured.stream,
             timeout=configured.timeout,
             tokenizer=configured.tokenizer,
-            extra=configured.extra | _greedy(server),
+            extra=configured.extra | greedy_fields(server),
         )
 
     async def agreement(self) -> None:
@@ -232,12 +233,6 @@ async def _finding(target: Target, name: str, check: Callable[[], Awaitable[None
     except Violation as reason:
         return Finding(name, "FAIL", str(reason))
     return Finding(name, "pass")
-
-
-def _greedy(server: Server) -> dict[str, Any]:
-    """The fields that ask for greedy decoding, which is TensorRT-LLM's default."""
-    model = server.triton_model
-    return {} if model and model.kind in ("ensemble", "token_ids") else {"temperature": 0}
 
 
 def _text(response: Response) -> str:

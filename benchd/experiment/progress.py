@@ -12,6 +12,7 @@ from benchd.core.units import format_span
 from benchd.load.schedule import JITTER, MAX_FAILURE_WAIT
 from benchd.results.schema import Run
 from benchd.results.summary import Summary
+from benchd.results.verdict import RatioVerdict
 from benchd.workload.source import TraceSpan
 
 
@@ -23,6 +24,9 @@ class Progress(NamedTuple):
     elapsed: float  # seconds
     in_flight: int
     summary: Summary | None
+    # A live comparison has these in place of a summary.
+    pairs: int = 0
+    verdicts: Sequence[RatioVerdict] = ()
 
 
 class Observer(Protocol):

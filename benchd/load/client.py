@@ -45,6 +45,7 @@ class Call(NamedTuple):
     tokenizer: Tokenizer | None = None  # counts the tokens that the server does not
     cancel: Cancel | None = None
     keep_text: bool = False
+    keep_events: bool = False
     trace: Trace | None = None
     planned: float | None = None  # the monotonic time at which it was due
     body: bytes | None = None  # the request, if it is encoded already
@@ -59,6 +60,11 @@ class Response(NamedTuple):
     failure: Failure | None
     started: float
     ended: float
+
+    @property
+    def real_failure(self) -> Failure | None:
+        """For a request of so few tokens that none of them may have any text."""
+        return None if self.reply.complete and not self.reply.output_times else self.failure
 
 
 class Client:
@@ -141,6 +147,7 @@ class Client:
             streamed=self._probe.stream,
             cancel_at_tokens=(call.cancel and call.cancel.tokens) or 0,
             keep_text=bool(call.keep_text or call.tokenizer or call.expect != NO_EXPECTATION),
+            keep_events=call.keep_events,
         )
         return self.dialect.new_reply(call.request, options)
 

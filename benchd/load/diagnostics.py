@@ -208,8 +208,8 @@ class DiagnosticSender:
             raise _Withheld
         request = self.probe.calibration.adapted(request)
         response = await client.send(Call(request, self.probe.headers, purpose=PURPOSE))
-        if response.failure and not (response.reply.complete and not response.reply.output_times):
-            raise response.failure
+        if failure := response.real_failure:
+            raise failure
         return response
 
 

@@ -6,7 +6,6 @@ confidence.py. It fails only if the whole interval is worse than the tolerance. 
 
 import math
 from collections.abc import Iterator
-from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,9 +17,17 @@ from benchd.core.text import plural, printable
 from benchd.core.units import Unit, format_percent
 from benchd.results import confidence, shortfall
 from benchd.results.builder import merge_shards
-from benchd.results.confidence import Interval
+from benchd.results.paired.answers import Answers
+from benchd.results.paired.parts import Part
 from benchd.results.schema import Results, Run
-from benchd.results.verdict import RatioVerdict, Result, ThresholdVerdict, Verdict
+from benchd.results.verdict import (
+    GateResult,
+    Interval,
+    RatioVerdict,
+    Result,
+    ThresholdVerdict,
+    Verdict,
+)
 
 LEAST_REQUESTS = 100
 _PERCENTILES = {"median": 50, "p95": 95}
@@ -32,14 +39,32 @@ _NOT_WORKLOAD = {"duration", "requests", "warmup", "window", "stable", "slo", "t
 _TOUCHING_WIDTH = 1.5
 
 
+class ComparedServer(Struct, frozen=True, kw_only=True):
+    """One server of a live comparison."""
+
+    url: str
+    backend: str | None
+    model: str | None
+    server_version: str | None
+
+
 class Comparison(Struct, frozen=True, kw_only=True):
-    """The answer of `compare`. It is inconclusive if a run is too small or has a shortfall."""
+    """The answer of `compare`. docs/formats.md describes each field."""
 
     v: int = 1
-    result: Literal["pass", "FAIL", "inconclusive"]
+    result: GateResult
     tolerance: float
     verdicts: list[Verdict]
     notes: list[str]
+    # Only a comparison of two live servers has these.
+    servers: list[ComparedServer] = []
+    pairs: int | None = None
+    requests: int | None = None
+    elapsed_seconds: float | None = None
+    more_seconds_needed: float | None = None
+    interrupted: bool = False
+    answers: Answers | None = None
+    parts: list[Part] = []
 
     @property
     def passed(self) -> bool:
@@ -223,13 +248,5 @@ def _verdict(
     new: Interval | None,
     ratio: Interval | None = None,
 ) -> RatioVerdict:
-    return RatioVerdict(
-        measure=measure,
-        result=result,
-        unit=unit,
-        base=base.value if base else None,
-        new=new.value if new else None,
-        ratio=ratio.value if ratio else None,
-        ratio_low=ratio.low if ratio else None,
-        ratio_high=ratio.high if ratio else None,
-    )
+    values = base.value if base else None, new.value if new else None
+    return RatioVerdict.of(measure, result, unit, *values, ratio)

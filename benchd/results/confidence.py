@@ -9,23 +9,15 @@ to each side. A percentile of fewer than LEAST_VALUES values gets none.
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from benchd.core.signals import Signal
 from benchd.results.histogram import Histogram
 from benchd.results.schema import Run
+from benchd.results.verdict import Interval
 
 BATCHES = 10
 WIDTH = 2.1  # standard errors: Student's 95% for two runs of ten batches
 LEAST_VALUES = 20
-
-
-class Interval(NamedTuple):
-    """An estimate and the ends of its confidence interval."""
-
-    value: float
-    low: float
-    high: float
 
 
 def ratio_error(pairs: Sequence[tuple[float, float]]) -> float:

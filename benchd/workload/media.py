@@ -50,10 +50,11 @@ class Attachments:
     def __init__(self, media: Media, kind: str, rng: random.Random) -> None:
         self._media, self._kind, self._rng = media, kind, rng
         self._files = _files(media.path, kind) if media.path else []
+        self.count, self.is_generated = media.count, not media.path
         self.next()  # so that no library is loaded in the middle of a run
 
     def next(self) -> tuple[Attachment, ...]:
-        return tuple(self._next_one() for _ in range(self._media.count))
+        return tuple(self._next_one() for _ in range(self.count))
 
     def _next_one(self) -> Attachment:
         if self._files:

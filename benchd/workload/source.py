@@ -230,6 +230,16 @@ class RequestSource:
             raise UserError(f"a row of the dataset can no longer be sent: {reason}") from None
         return (*row_images, *(each for source in self._media for each in source.next()))
 
+    def matching_attachments(self, attachments: tuple[Attachment, ...]) -> tuple[Attachment, ...]:
+        """A request's attachments, with new ones in place of those that were generated."""
+        start = len(attachments) - sum(source.count for source in self._media)
+        matching = list(attachments)
+        for source in self._media:
+            if source.is_generated:
+                matching[start : start + source.count] = source.next()
+            start += source.count
+        return tuple(matching)
+
     def _image(self, name: str) -> Path:
         assert self.probe.dataset is not None
         return media.image_in(self.probe.image_folder or self.probe.dataset.parent, name)

@@ -13,8 +13,6 @@ from benchd.core.files import write_output
 from benchd.core.text import printable
 from benchd.results.verdict import Verdict
 
-_JUNIT_TAGS = {"FAIL": "failure", "inconclusive": "failure", "not judged": "skipped"}
-
 
 class Table(NamedTuple):
     """Rows of text, with sentences to show below them."""
@@ -77,12 +75,16 @@ def as_csv(rows: Sequence[dict[str, object]]) -> bytes:
     return out.getvalue().encode("utf-8-sig")  # the mark is how a spreadsheet knows UTF-8
 
 
-def as_junit(suite: str, verdicts: Sequence[Verdict]) -> bytes:
-    results = [verdict.result for verdict in verdicts]
+def as_junit(suite: str, verdicts: Sequence[Verdict], passed: bool = False) -> bytes:
+    """An inconclusive figure is a failure only where it is why the gate has not `passed`."""
+    is_decided = passed or any(verdict.result == "FAIL" for verdict in verdicts)
+    tags = {"FAIL": "failure", "not judged": "skipped"}
+    tags["inconclusive"] = "skipped" if is_decided else "failure"
+    found = [tags.get(verdict.result) for verdict in verdicts]
     counts = {
-        "tests": len(results),
-        "failures": results.count("FAIL") + results.count("inconclusive"),
-        "skipped": results.count("not judged"),
+        "tests": len(found),
+        "failures": found.count("failure"),
+        "skipped": found.count("skipped"),
     }
     root = ElementTree.Element("testsuites")
     element = ElementTree.SubElement(
@@ -93,7 +95,7 @@ def as_junit(suite: str, verdicts: Sequence[Verdict]) -> bytes:
             element, "testcase", classname=suite, name=printable(verdict.measure)
         )
         words = printable(", ".join(f"{name}: {cell}" for name, cell in verdict.cells.items()))
-        if tag := _JUNIT_TAGS.get(verdict.result):
+        if tag := tags.get(verdict.result):
             ElementTree.SubElement(case, tag, message=words)
         ElementTree.SubElement(case, "system-out").text = words
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
@@ -105,9 +107,10 @@ def write_verdicts(
     notes: Sequence[str],
     markdown: Path | None,
     junit: Path | None,
+    passed: bool = False,
 ) -> None:
     """Writes the files that a CI system shows."""
     if markdown:
         write_output(markdown, as_markdown(verdict_table(verdicts, notes)).encode())
     if junit:
-        write_output(junit, as_junit(suite, verdicts))
+        write_output(junit, as_junit(suite, verdicts, passed))

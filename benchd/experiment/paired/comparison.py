@@ -1,0 +1,255 @@
+"""Takes a live comparison through its stages: the servers, their answers, the pairs, the parts."""
+
+import asyncio
+import contextlib
+import math
+from typing import NamedTuple
+
+from benchd.config.run_length import RunLength
+from benchd.config.target import TargetConfig
+from benchd.core.errors import UserError
+from benchd.core.signals import TPOT, judged_signals
+from benchd.core.tasks import in_thread, run_until
+from benchd.core.units import format_span
+from benchd.experiment.bench import PROGRESS_EVERY
+from benchd.experiment.paired.answers import check_answers
+from benchd.experiment.paired.parts import RequestSize, sample_parts
+from benchd.experiment.paired.round_plan import RoundPlan, round_plans
+from benchd.experiment.paired.rounds import PairSender
+from benchd.experiment.paired.side import Side
+from benchd.experiment.progress import Observer, Progress
+from benchd.experiment.sweep import REAL_ENVIRONMENT, Environment, open_source
+from benchd.load.schedule import CATCH_UP_LIMIT, FIRST_FAILURE_WAIT
+from benchd.results.comparison import ComparedServer, Comparison
+from benchd.results.paired.answers import Answers
+from benchd.results.paired.conclusion import Findings, conclude
+from benchd.results.paired.judgement import Judgement, judge
+from benchd.results.paired.pairs import SIDE_NAMES, Both, Pairs
+from benchd.results.paired.parts import Part, PartTimes, changed_parts, has_changed
+from benchd.transport.failure import OutOfResources
+from benchd.workload.source import RequestSource
+
+# The shares of the duration that these may take. Answers that are part of the gate may take all.
+ANSWERS_SHARE, PARTS_SHARE = 0.3, 0.15
+PART_SAMPLES = 9
+LOOK_GROWTH = 1.02  # judging takes longer as the pairs grow, so it is done ever more rarely
+MOST_PAIRS_ON_LOOP = 500
+LEAST_REQUEST_SECONDS = 0.001
+
+
+class Gate(NamedTuple):
+    """What a live comparison may take, and what it demands."""
+
+    length: RunLength
+    tolerance: float
+    same_answers: bool = False
+
+
+async def compare_live(
+    targets: tuple[TargetConfig, TargetConfig],
+    gate: Gate,
+    observer: Observer | None = None,
+    stop: asyncio.Event | None = None,
+    environment: Environment = REAL_ENVIRONMENT,
+) -> Comparison:
+    source, stalls = await open_source(targets[0].probes[0]), environment.new_stall_monitor()
+    async with contextlib.AsyncExitStack() as stack:
+        sides = []
+        for name, config in zip(SIDE_NAMES, targets, strict=True):
+            target = environment.new_target(config)
+            stack.push_async_callback(target.close)
+            sides.append(Side(name, target, stalls))
+        comparison = _LiveComparison(Both(*sides), source, gate, observer, environment)
+        try:
+            return await comparison.run(stop or asyncio.Event())
+        except* OutOfResources as errors:
+            raise UserError(f"benchd cannot open a connection: {errors.exceptions[0]}") from None
+
+
+class _LiveComparison:
+    def __init__(
+        self,
+        sides: Both[Side],
+        source: RequestSource,
+        gate: Gate,
+        observer: Observer | None,
+        environment: Environment,
+    ) -> None:
+        assert gate.length.duration is not None
+        self._sides, self._source, self._gate, self._observer = sides, source, gate, observer
+        self._rng, self._clock = environment.new_rng(), sides.old.target.clock
+        self._began, self._duration = self._clock.monotonic(), gate.length.duration
+        self._stage = "connecting"
+        self._problems: dict[str, str] = {}
+        self._answers = Answers(result="not judged", reason="the comparison ended before them")
+        self._pairs = Pairs(CATCH_UP_LIMIT)
+        self._pair_seconds = 0.0
+        self._judgement: Judgement | None = None
+        self._part_samples: list[Both[PartTimes]] = []
+
+    @property
+    def _elapsed(self) -> float:
+        return self._clock.monotonic() - self._began
+
+    async def run(self, stop: asyncio.Event) -> Comparison:
+        reporting = asyncio.ensure_future(self._report_progress())
+        try:
+            finished = await run_until(stop, self._run_within_duration())
+        finally:
+            reporting.cancel()
+        if self._pairs.count:
+            self._judgement = await self._judge()
+        findings = Findings(
+            servers=Both(*map(_described, self._sides)),
+            problems=Both(*map(self._problems.get, SIDE_NAMES)),
+            answers=self._answers,
+            pairs=self._pairs,
+            judgement=self._judgement,
+            parts=self._parts(),
+            pair_seconds=self._pair_seconds,
+            elapsed_seconds=self._elapsed,
+            interrupted=not finished,
+            notes=[*self._caveats(), *self._source.notes],
+        )
+        return conclude(findings, self._gate.tolerance, self._gate.same_answers)
+
+    async def _run_within_duration(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._duration):
+                await self._run_stages()
+
+    async def _run_stages(self) -> None:
+        if not await self._prepare():
+            return
+        sender, same_answers = (
+            PairSender(self._sides, self._source, self._rng),
+            self._gate.same_answers,
+        )
+        if self._observer:
+            self._observer.announce(
+                f"Comparing for up to {format_span(self._duration)}, or until the answer is known."
+            )
+        self._stage = "comparing answers"
+        allowed = self._duration * (1 - PARTS_SHARE if same_answers else ANSWERS_SHARE)
+        self._answers = await check_answers(self._sides, allowed)
+        if same_answers and self._answers.result == "different":
+            return
+        await self._send_pairs(sender)
+        if self._has_a_change_to_explain():
+            self._stage = "finding what changed"
+            for _ in range(PART_SAMPLES):
+                if sample := await sample_parts(self._sides, self._typical_size(), self._rng):
+                    self._part_samples.append(sample)
+                elif not self._part_samples:
+                    return
+
+    async def _prepare(self) -> bool:
+        for side in self._sides:
+            # This stands if the duration ends first.
+            self._problems[side.name] = "it did not answer within --duration"
+            if failure := await side.prepare():
+                self._problems[side.name] = side.target.endpoint.printable(failure.message)
+            else:
+                del self._problems[side.name]
+        return not self._problems
+
+    async def _send_pairs(self, sender: PairSender) -> None:
+        self._stage = "warming up"
+        source, length = self._source, self._gate.length
+        first = await sender.send(RoundPlan([source.first], [0.0], 1, 0.0))
+        request_seconds = max(first.old.seconds, LEAST_REQUEST_SECONDS)
+        plans = round_plans(source, request_seconds, self._duration, self._rng)
+        warm_at = self._elapsed + length.warmup
+        reserved = min(PARTS_SHARE * self._duration, 4 * PART_SAMPLES * request_seconds + 2)
+        next_look = 1.0
+        while True:
+            started = self._elapsed
+            is_warm = started >= warm_at
+            self._stage = "comparing" if is_warm else "warming up"
+            plan = await in_thread(lambda: next(plans)) if source.dataset else next(plans)
+            if is_warm and length.requests:
+                plan = plan.first(length.requests - self._pairs.items)
+            rounds = await sender.send(plan)
+            if is_warm:
+                self._pairs.add(rounds)
+                if self._pairs.count >= next_look:
+                    next_look = math.floor(self._pairs.count * LOOK_GROWTH) + 1
+                    self._judgement = await self._judge()
+                self._pair_seconds = self._elapsed - warm_at
+                if self._should_stop(reserved):
+                    return
+            # A server that fails quickly is not flooded.
+            failed = any(each.outcome.failed for half in rounds for each in half.records)
+            await asyncio.sleep(
+                max(started + plan.period - self._elapsed, FIRST_FAILURE_WAIT * failed)
+            )
+
+    def _should_stop(self, reserved: float) -> bool:
+        """`reserved` is the time that the parts need, if there is a change to explain."""
+        assert self._judgement is not None
+        if self._judgement.is_final or self._pairs.items == self._gate.length.requests:
+            return True
+        return self._has_a_change_to_explain() and self._elapsed > self._duration - reserved
+
+    def _has_a_change_to_explain(self) -> bool:
+        judgement, new = self._judgement, self._pairs.sides.new
+        is_answering = self._pairs.ok_items > 0 and not new.failed_pairs_in_a_row
+        return judgement is not None and is_answering and has_changed(judgement.verdicts[0])
+
+    def _parts(self) -> list[Part]:
+        if not (self._judgement and self._pairs.ok_items):
+            return []
+        first, *others = self._judgement.verdicts
+        tpot = next((each for each in others if each.measure == TPOT.label), None)
+        return changed_parts(first, tpot, self._part_samples, self._typical_size().output_tokens)
+
+    async def _judge(self) -> Judgement:
+        probe = self._source.probe
+
+        def judged() -> Judgement:
+            signals = judged_signals(probe.stream, probe.output_tokens)
+            is_back_to_back = not (probe.open_loop or probe.pace)
+            return judge(self._pairs, signals, is_back_to_back, self._gate.tolerance)
+
+        return judged() if self._pairs.count <= MOST_PAIRS_ON_LOOP else await in_thread(judged)
+
+    def _typical_size(self) -> RequestSize:
+        probe, old, count = self._source.probe, self._pairs.sides.old, self._pairs.ok_items
+        requests = count * probe.batch_size
+        return RequestSize(
+            round(old.input_tokens / requests or probe.input_lengths.mean),
+            round(old.output_tokens / requests or probe.output_lengths.mean),
+        )
+
+    def _caveats(self) -> list[str]:
+        return [
+            f"On the {side.name} server, {side.calibration.caveat}."
+            for side in self._sides
+            if side.calibration.caveat
+        ]
+
+    async def _report_progress(self) -> None:
+        while self._observer:
+            await asyncio.sleep(PROGRESS_EVERY)
+            judgement = self._judgement if self._stage == "comparing" else None
+            self._observer.show(
+                Progress(
+                    stage=self._stage,
+                    length=self._gate.length,
+                    elapsed=self._elapsed,
+                    in_flight=sum(side.target.in_flight for side in self._sides),
+                    summary=None,
+                    pairs=self._pairs.count,
+                    verdicts=judgement.verdicts if judgement else (),
+                )
+            )
+
+
+def _described(side: Side) -> ComparedServer:
+    server, endpoint = side.target.server, side.target.endpoint
+    return ComparedServer(
+        url=str(endpoint.address),
+        backend=server.backend if server else None,
+        model=endpoint.identifier(server.model) if server else None,
+        server_version=endpoint.identifier(server.version) or None if server else None,
+    )

@@ -1,0 +1,1 @@
+"""The statistics of a comparison of two live servers. No I/O."""

@@ -1,0 +1,177 @@
+"""Turns what a live comparison found into its result and its explanation. No I/O."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from benchd.core.signals import TTFT
+from benchd.core.text import plural
+from benchd.core.units import format_number, format_percent, format_span
+from benchd.results import shortfall
+from benchd.results.comparison import ComparedServer, Comparison
+from benchd.results.paired.answers import Answers
+from benchd.results.paired.judgement import STALL_FACTOR, Judgement
+from benchd.results.paired.pairs import SIDE_NAMES, Both, Pairs
+from benchd.results.paired.parts import Part
+from benchd.results.verdict import GateResult, RatioVerdict, Result
+
+LONGEST_ADVICE = 20  # times the run's length; beyond that, the projection means little
+LEAST_ADVICE = 0.2
+LENGTH_TOLERANCE = 0.05
+_ANSWER_RESULTS: dict[str, Result] = {
+    "same": "pass",
+    "different": "FAIL",
+    "not judged": "inconclusive",
+}
+
+
+class Findings(NamedTuple):
+    """All that a live comparison has found, however far it came."""
+
+    servers: Both[ComparedServer]
+    problems: Both[str | None]  # why a server could not be used at all
+    answers: Answers
+    pairs: Pairs
+    judgement: Judgement | None
+    parts: list[Part]
+    pair_seconds: float  # spent on the judged pairs
+    elapsed_seconds: float
+    interrupted: bool
+    notes: list[str]
+
+
+def conclude(found: Findings, tolerance: float, same_answers: bool) -> Comparison:
+    judgement, pairs, answers = found.judgement, found.pairs, found.answers
+    verdicts = list(judgement.verdicts) if judgement else []
+    if same_answers and not any(found.problems):
+        result = _ANSWER_RESULTS[answers.result]
+        verdicts.append(
+            RatioVerdict.of("Answers", result, "fraction", answers.noise_floor, answers.distance)
+        )
+    if found.problems.new and not found.problems.old:
+        verdicts.append(RatioVerdict(measure="Server", result="FAIL"))
+    elif not judgement:
+        is_moot = same_answers and answers.result == "different"
+        verdicts.append(
+            RatioVerdict(measure="Latency", result="not judged" if is_moot else "inconclusive")
+        )
+    if is_short := pairs.delayed_requests > max(
+        shortfall.HICCUP_REQUESTS, shortfall.MOST_UNSENT * 2 * pairs.items
+    ):
+        verdicts.append(RatioVerdict(measure="Load sent on time", result="inconclusive"))
+
+    results = {verdict.result for verdict in verdicts}
+    overall: GateResult = "pass"
+    if "FAIL" in results:
+        overall = "FAIL"
+    elif "inconclusive" in results or found.interrupted or not judgement:
+        overall = "inconclusive"
+    more_seconds = _more_seconds(found) if overall == "inconclusive" else None
+    notes = [*_headline(found, overall, verdicts, tolerance, more_seconds)]
+    if is_short:
+        notes.append("benchd itself started too many requests late. Give it a core of its own.")
+    if judgement:
+        notes += [*_part_notes(found, judgement), *_request_notes(pairs, verdicts)]
+    return Comparison(
+        result=overall,
+        tolerance=tolerance,
+        verdicts=[*verdicts],
+        notes=[*notes, *found.notes, *([] if any(found.problems) else answers.notes)],
+        servers=list(found.servers),
+        pairs=pairs.count,
+        requests=pairs.items,
+        elapsed_seconds=round(found.elapsed_seconds, 3),
+        more_seconds_needed=more_seconds,
+        interrupted=found.interrupted,
+        answers=answers,
+        parts=found.parts,
+    )
+
+
+def _more_seconds(found: Findings) -> float | None:
+    if not found.judgement or found.judgement.result != "inconclusive":
+        return None
+    share = max(found.judgement.pairs_needed / found.pairs.count - 1, LEAST_ADVICE)
+    seconds = share * found.pair_seconds
+    is_foreseeable = share <= LONGEST_ADVICE or seconds < 3600
+    return float(math.ceil(seconds)) if is_foreseeable and math.isfinite(share) else None
+
+
+def _headline(
+    found: Findings,
+    result: GateResult,
+    verdicts: Sequence[RatioVerdict],
+    tolerance: float,
+    more_seconds: float | None,
+) -> Iterator[str]:
+    def having(result: Result) -> str:
+        return ", ".join(each.measure for each in verdicts if each.result == result)
+
+    for name, server, problem in zip(SIDE_NAMES, found.servers, found.problems, strict=True):
+        if problem:
+            yield f"The {name} server, {server.url}, cannot be used: {problem}"
+    if any(found.problems):
+        return
+    pairs, limit = found.pairs, format_percent(tolerance)
+    sent = plural(pairs.count, "pair")
+    if pairs.items > pairs.count:
+        sent += f" of rounds, {plural(pairs.items, 'request')} to each server"
+    after = f"after {sent}, in {format_span(found.elapsed_seconds)}"
+    if result == "FAIL":
+        yield f"FAIL {after}. The new server is surely worse in: {having('FAIL')}."
+    elif result == "pass":
+        yield f"Pass {after}. The new server is surely not worse by more than {limit}."
+    elif found.interrupted:
+        yield f"Interrupted {after}."
+    else:
+        yield f"Inconclusive {after}. Still open: {having('inconclusive')}."
+        if more_seconds:
+            total = format_span(found.elapsed_seconds + more_seconds)
+            yield f"It would need about {format_span(more_seconds)} more, or {total} in all."
+        elif not found.judgement:
+            yield "No pair of requests ended in time. Raise --duration."
+        elif found.judgement.result == "inconclusive" and pairs.ok_items:
+            yield f"A longer run may not settle it: the change may be very near {limit}."
+
+
+def _part_notes(found: Findings, judgement: Judgement) -> Iterator[str]:
+    if not found.parts:
+        return
+    yield f"In a typical request, {', '.join(part.words for part in found.parts)}."
+    before_output = [part.result for part in found.parts if part.part != "decode"]
+    first = judgement.verdicts[0]
+    if (
+        first.measure == TTFT.label
+        and first.result == "FAIL"
+        and {*before_output} == {"no change shown"}
+    ):
+        yield (
+            "Overhead and prefill were timed one request at a time, with plain text. So look at "
+            "queueing and batching, or at what only the workload's requests have."
+        )
+
+
+def _request_notes(pairs: Pairs, verdicts: Sequence[RatioVerdict]) -> Iterator[str]:
+    for name, side in zip(SIDE_NAMES, pairs.sides, strict=True):
+        if side.failed:
+            error = "".join(f", most often: {text}" for text, _ in side.errors.most_common(1))
+            yield f"On the {name} server, {plural(side.failed, 'request')} failed{error}"
+        yield from (f"On the {name} server, {note}." for note in side.notes)
+    for verdict in verdicts:
+        if verdict.measure == "Stalls" and (verdict.base or verdict.new):
+            yield (
+                f"A stall is a pair in which one server took over {STALL_FACTOR:g} times as long "
+                "as it usually does beside the other."
+            )
+        elif verdict.result == "FAIL" and verdict.new is None and verdict.measure != "Answers":
+            yield f"{verdict.measure} fails because only the old server's responses have one."
+    old, new = pairs.sides
+    for kind, before, now in (
+        ("output", old.output_tokens, new.output_tokens),
+        ("input", old.input_tokens, new.input_tokens),
+    ):
+        if before and now and abs(now / before - 1) > LENGTH_TOLERANCE:
+            yield (
+                f"A request has {format_number(now / pairs.ok_items)} {kind} tokens on the new "
+                f"server, and {format_number(before / pairs.ok_items)} on the old one."
+            )

@@ -1,0 +1,137 @@
+"""What the pairs of a live comparison measured, in a few numbers for each pair. No I/O.
+
+A pair is one round of requests on each server, with the same items in the same order. Without a
+load, a round is one request. The requests of a round affect each other, so a pair counts as one
+observation however many it has.
+"""
+
+import math
+import statistics
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+from benchd.core.record import Outcome, Record
+from benchd.core.signals import SIGNALS
+
+T = TypeVar("T")
+
+MOST_ERROR_KINDS = 10
+
+
+class Both(NamedTuple, Generic[T]):
+    """One thing for each server."""
+
+    old: T
+    new: T
+
+
+SIDE_NAMES = Both("old", "new")
+
+
+class Round(NamedTuple):
+    """One server's half of a pair."""
+
+    records: Sequence[Record]  # in the order of the items
+    seconds: float  # from the first request's start to the last one's end
+
+
+class PairedLogs:
+    """The logarithm of one figure on both servers, for each pair in which both had it."""
+
+    def __init__(self) -> None:
+        self.old = array("d")
+        self.differences = array("d")  # new minus old
+        self.missing_on_new = 0  # requests that succeeded on both, where only old had the figure
+
+    def add(self, values: Sequence[tuple[float, float]]) -> None:
+        """Takes the old and the new value for each item of one pair."""
+        if values:
+            self.old.append(statistics.fmean(math.log(old) for old, _ in values))
+            self.differences.append(statistics.fmean(math.log(new / old) for old, new in values))
+
+    @property
+    def geometric_means(self) -> Both[float]:
+        old = statistics.fmean(self.old)
+        return Both(math.exp(old), math.exp(old + statistics.fmean(self.differences)))
+
+
+class SideCounts:
+    """What happened to one server's requests."""
+
+    def __init__(self) -> None:
+        self.failed = 0
+        self.failed_alone = 0  # requests whose twin on the other server did not fail
+        self.worse_pairs = 0  # in which it had more failures than the other server
+        self.failed_pairs_in_a_row = 0  # at the end, in which every request failed
+        self.errors: Counter[str] = Counter()
+        self.notes: dict[str, None] = {}
+        # Of the items that succeeded on both servers.
+        self.output_tokens = self.input_tokens = 0
+
+    def add(self, own: Sequence[Record], other: Sequence[Record]) -> None:
+        failed = sum(record.outcome.failed for record in own)
+        self.failed += failed
+        self.worse_pairs += failed > sum(record.outcome.failed for record in other)
+        self.failed_pairs_in_a_row = self.failed_pairs_in_a_row + 1 if failed == len(own) else 0
+        for record, twin in zip(own, other, strict=True):
+            self.failed_alone += record.outcome.failed and not twin.outcome.failed
+            self.notes |= dict.fromkeys(record.notes)
+            if record.error and (
+                record.error in self.errors or len(self.errors) < MOST_ERROR_KINDS
+            ):
+                self.errors[record.error] += 1
+            if record.outcome is twin.outcome is Outcome.OK:
+                self.output_tokens += record.output_tokens or 0
+                self.input_tokens += record.input_tokens or 0
+
+
+class Pairs:
+    """Everything that the judgement needs of the pairs so far."""
+
+    def __init__(self, longest_lag: float = math.inf) -> None:
+        """A request that starts over `longest_lag` seconds late was not sent as planned."""
+        self.count = 0
+        self.items = 0  # each is one request to each server
+        self.ok_items = 0  # that succeeded on both
+        self.delayed_requests = 0
+        self.sides = Both(SideCounts(), SideCounts())
+        self.latencies = {signal.name: PairedLogs() for signal in SIGNALS.values()}
+        self.token_rate, self.request_rate = PairedLogs(), PairedLogs()
+        self.counts_tokens_alike = True
+        self._longest_lag = longest_lag
+
+    def add(self, rounds: Both[Round]) -> None:
+        old, new = (each.records for each in rounds)
+        twins = list(zip(old, new, strict=True))
+        ok = [(a, b) for a, b in twins if a.outcome is b.outcome is Outcome.OK]
+        self.count += 1
+        self.items += len(twins)
+        self.ok_items += len(ok)
+        self.delayed_requests += sum((r.lag_seconds or 0) > self._longest_lag for r in (*old, *new))
+        self.sides.old.add(old, new)
+        self.sides.new.add(new, old)
+        for signal in SIGNALS.values():
+            logs, read = self.latencies[signal.name], signal.read
+            logs.add([(x, y) for a, b in twins if (x := read(a)) and (y := read(b))])
+            logs.missing_on_new += sum(bool(read(a) and not (read(b) or b.late)) for a, b in ok)
+        self.counts_tokens_alike &= all(
+            a.output_tokens and a.token_source == b.token_source for a, b in ok
+        )
+        # A quick failure would raise the rate of the server that had it.
+        if not any(record.outcome.failed for record in (*old, *new)):
+            self._add_rates(rounds)
+
+    def _add_rates(self, rounds: Both[Round]) -> None:
+        old, new = rounds
+        if old.seconds > 0 and new.seconds > 0:
+            self.request_rate.add(
+                [(len(old.records) / old.seconds, len(new.records) / new.seconds)]
+            )
+            if _tokens(old) and _tokens(new):
+                self.token_rate.add([(_tokens(old) / old.seconds, _tokens(new) / new.seconds)])
+
+
+def _tokens(round: Round) -> int:
+    return sum(record.output_tokens or 0 for record in round.records)

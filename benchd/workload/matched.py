@@ -1,0 +1,62 @@
+"""Makes a request for each of two servers from one workload item.
+
+The two requests are the same but for their first token, which is the server's own. A prefix cache
+matches from the first token on, so neither can gain from what the other left in a cache, even if
+both go to one server. That token is a digit, because a digit is one token in every vocabulary.
+"""
+
+import os
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from benchd.config.probe import Expect
+from benchd.core.request import Message, Request
+from benchd.workload import synthetic
+from benchd.workload.calibration import PromptFit
+from benchd.workload.source import FIRST_PLAIN_TOKEN_ID, PlannedRow, RequestSource
+
+
+class Item(NamedTuple):
+    """One item of the workload: as each server is timed on it, and as the workload has it."""
+
+    timed: tuple[Request, Request]
+    unchanged: Request
+    expect: Expect
+
+
+def with_opening(request: Request, words: str, token_ids: tuple[int, ...] = ()) -> Request:
+    """The request with those words, or those token IDs, before all else."""
+    if request.token_ids:
+        return replace(request, token_ids=(*token_ids, *request.token_ids))
+    if request.history:
+        first, *rest = request.history
+        return replace(request, history=(Message(first.role, f"{words} {first.content}"), *rest))
+    more_prompts = tuple(f"{words} {prompt}" for prompt in request.more_prompts)
+    return replace(request, prompt=f"{words} {request.prompt}", more_prompts=more_prompts)
+
+
+def for_side(request: Request, side: int) -> Request:
+    """`side` is 0 or 1."""
+    return with_opening(request, str(side + 1), (FIRST_PLAIN_TOKEN_ID + side,))
+
+
+class MatchedItems:
+    """Builds the items of one comparison."""
+
+    def __init__(self, source: RequestSource, fit: PromptFit, force_length: bool) -> None:
+        self._source, self._force_length = source, force_length
+        self._fit = replace(fit, words=fit.words - 1)  # to leave room for the digit
+        # An earlier comparison may have left repeated prompts in the old server's cache alone.
+        self._words = synthetic.fresh_text(synthetic.UNIQUE_WORDS)
+        self._token_ids = tuple(
+            FIRST_PLAIN_TOKEN_ID + n for n in os.urandom(synthetic.UNIQUE_WORDS)
+        )
+
+    def build(self, row: PlannedRow) -> Item:
+        unchanged, expect = self._source.request(row, self._fit, self._force_length)
+        first = unchanged
+        if self._source.probe.repeat or expect.of_content:
+            first = with_opening(unchanged, self._words, self._token_ids)
+        second = replace(first, attachments=self._source.matching_attachments(first.attachments))
+        return Item((for_side(first, 0), for_side(second, 1)), unchanged, expect)
