@@ -6,32 +6,53 @@ from typing import Any
 
 import click
 import msgspec
+from msgspec.structs import replace
 
 from benchd import aio
 from benchd.cli import exit_status, output
+from benchd.cli.notify import notify_flags, receivers_from
 from benchd.cli.options import key_flags, output_flag, server_argument, url_or_file
-from benchd.config.options import TARGET_SECTIONS
+from benchd.config.notify import ReceiverConfig
+from benchd.config.options import TARGET_SECTIONS, config_path
+from benchd.config.yaml_reader import load_config
+from benchd.core.errors import UserError
+from benchd.core.files import check_writable
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
 from benchd.core.signals import judged_signals
 from benchd.core.text import plural
 from benchd.core.units import format_duration
-from benchd.experiment.check import CheckResult, GroupCheck, ProbeCheck, TargetCheck
+from benchd.experiment.check import (
+    CheckResult,
+    GroupCheck,
+    ProbeCheck,
+    ReceiverCheck,
+    TargetCheck,
+    send_test_messages,
+)
+from benchd.results.result_files import write_json
 
 
 @click.command(short_help="Check that a server or a configuration works.")
 @server_argument("URL|CONFIG")
 @click.option("--offline", is_flag=True, help="Only validate the configuration; send nothing.")
 @click.option("--deep", is_flag=True, help="Also check that each server behaves as its API says.")
+@click.option(
+    "--test-notify",
+    is_flag=True,
+    help="Also send a test message to each receiver in the file's `notify`. --notify implies it.",
+)
 @output_flag("--json", "the findings as JSON")
+@notify_flags
 @key_flags(*TARGET_SECTIONS)
-def check(argument: str | None, target: str | None, **flags: Any) -> int:
+def check(argument: str | None, target: str | None, test_notify: bool, **flags: Any) -> int:
     """Detect the server at URL, or every target in the file CONFIG, and send one request per probe.
 
     A target is a server, and a probe is one stream of requests to it. The command says what it
     found, or what to fix. The flags that describe a probe work only with a URL.
     """
     subject = url_or_file(argument, target, or_file="a configuration file")
+    receivers = _receivers_to_test(subject, flags, test_notify)
     echo = output.echo_beside(flags.values())
 
     def show(result: CheckResult) -> None:
@@ -42,11 +63,48 @@ def check(argument: str | None, target: str | None, **flags: Any) -> int:
                 click.echo(f"{each.name}: {each.error}", err=True)
             else:
                 echo("\n".join(_describe_offline(each) if result.offline else _describe(each)))
+        for receiver in result.receivers:
+            echo(_describe_receiver(receiver))
 
-    with output.showing_on_error(show):
-        result = asyncio.run(aio.check(subject, **flags))
-    show(result)
+    if receivers:
+        result = asyncio.run(_check_and_notify(subject, receivers, flags | {"json": None}))
+        show(result)
+        write_json(flags["json"], result)
+    else:
+        with output.showing_on_error(show):
+            result = asyncio.run(aio.check(subject, **flags))
+        show(result)
     return exit_status.OK if result.passed else exit_status.SERVER_FAILED
+
+
+def _receivers_to_test(
+    subject: str, flags: dict[str, Any], test_notify: bool
+) -> tuple[ReceiverConfig, ...]:
+    """A file's receivers are tested only on request, since a test message may page someone."""
+    receivers, path = receivers_from(flags, subject), config_path(subject)
+    if not (receivers or test_notify):
+        return ()
+    if flags["offline"]:
+        raise UserError("--offline sends nothing, so it cannot send a test message")
+    if not (receivers := load_config(path).notify if path else receivers):
+        raise UserError("--test-notify needs --notify, or a file that has `notify`")
+    check_writable([flags["json"]], read=[path])
+    return receivers
+
+
+async def _check_and_notify(
+    subject: str, receivers: tuple[ReceiverConfig, ...], flags: dict[str, Any]
+) -> CheckResult:
+    result = await aio.check(subject, **flags)
+    tested = await send_test_messages(receivers)
+    return replace(result, receivers=tested, passed=result.passed and all(r.sent for r in tested))
+
+
+def _describe_receiver(receiver: ReceiverCheck) -> str:
+    outcome = "accepted a test message" if receiver.sent else "valid; --test-notify tries it"
+    if receiver.error:
+        outcome = f"the test message failed: {receiver.error}"
+    return f"receiver {receiver.name} ({receiver.format}): {outcome}"
 
 
 def _describe_group(group: GroupCheck) -> str:

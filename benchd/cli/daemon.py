@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import click
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from benchd.cli import process
+from benchd.cli.notify import notify_flags, receivers_from
 from benchd.cli.options import (
     ADDRESS,
     DURATION,
@@ -18,6 +19,7 @@ from benchd.cli.options import (
     state_dir_flag,
     url_or_file,
 )
+from benchd.config.notify import parse_external_url
 from benchd.config.options import TARGET_SECTIONS, config_from, config_path, given, section_from
 from benchd.config.root import Config
 from benchd.config.shard import Shard, parse_shard
@@ -74,6 +76,13 @@ _listen = click.option(
     type=FILE,
     help="Require the password in this file for the status page and /metrics.",
 )
+@click.option(
+    "--web-external-url",
+    type=Parsed(parse_external_url, "url"),
+    help="The URL at which people reach the status page, for the links in notifications. "
+    "Default: the address of --listen.",
+)
+@notify_flags
 @key_flags(*TARGET_SECTIONS)
 def run(
     argument: str | None,
@@ -87,14 +96,15 @@ def run(
     web_cert_file: Path | None,
     web_key_file: Path | None,
     web_password_file: Path | None,
+    web_external_url: str | None,
     **flags: Any,
 ) -> None:
     """Keep a light load on the server at URL, or on every target in the file CONFIG.
 
     A target is a server, and a probe is one stream of requests to it: by default, one request
     every 2 s. The daemon learns each probe's normal latency, raises an alarm when it regresses,
-    and serves a status page and Prometheus metrics. The flags that describe a probe work only
-    with a URL.
+    serves a status page and Prometheus metrics, and tells a webhook about incidents. The flags
+    that describe a probe or a webhook work only with a URL.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # SIGHUP must not end it before it can reload
     from benchd.daemon.auth import WebAuth
@@ -109,7 +119,10 @@ def run(
     subject = url_or_file(argument, target, or_file="a configuration file")
     path = config_path(subject)
     stamp = file_stamp(path) if path else None
+    receivers = receivers_from(flags, subject)
     config = config_from(subject, given(flags, *TARGET_SECTIONS))
+    if receivers:
+        config = replace(config, notify=receivers)
     if history is not None:
         if path:
             raise UserError("--history works only with a URL; set it in the file instead")
@@ -127,6 +140,7 @@ def run(
         records_limit or DEFAULT_LIMIT,
         shard,
         history=state_dir / HISTORY_FILE,
+        external_url=web_external_url,
     )
     with directory.claimed():
         process.run(lambda stop: run_daemon(source, options, stop))

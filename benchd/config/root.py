@@ -4,6 +4,7 @@ from typing import Annotated
 
 from benchd.config.discovery import GroupConfig
 from benchd.config.keys import Key, Seconds
+from benchd.config.notify import MAX_RECEIVERS, ReceiverConfig, receiver_names
 from benchd.config.section import Section, check_unique
 from benchd.config.target import TargetConfig
 from benchd.core.events import AlarmSettings
@@ -49,6 +50,9 @@ class Config(Section, frozen=True):
     history: Annotated[
         Seconds, Key("How long the daemon keeps its history. 0 turns the history off.")
     ] = Seconds(30 * 86_400.0)
+    notify: Annotated[
+        tuple[ReceiverConfig, ...], Key("The webhooks that the daemon tells about incidents.")
+    ] = ()
 
     def __post_init__(self) -> None:
         self.require(
@@ -58,6 +62,7 @@ class Config(Section, frozen=True):
         )
         self.require(self.targets or self.discovery, "targets", "or discovery is needed")
         check_unique(self, "targets", [target.name for target in self.targets])
+        self._check_receivers()
         groups = [each.group for each in self.discovery]
         check_unique(self, "discovery", groups)
         for target in self.targets:
@@ -76,3 +81,10 @@ class Config(Section, frozen=True):
             )
         probes = sum(len(target.probes) for target in self.targets)
         self.require(probes <= MAX_PROBES, "targets", f"have over {MAX_PROBES:,} probes in all")
+
+    def _check_receivers(self) -> None:
+        count = len(self.notify)
+        self.require(count <= MAX_RECEIVERS, "notify", f"has over {MAX_RECEIVERS} receivers")
+        check_unique(self, "notify", receiver_names(self.notify))
+        urls = {each.url for each in self.notify}
+        self.require(len(urls) == count, "notify", "has one url twice, which would repeat messages")

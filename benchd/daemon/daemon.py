@@ -4,8 +4,11 @@ import asyncio
 import contextlib
 import logging
 import signal
+import socket
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from benchd import __version__
 from benchd.config.shard import WHOLE, Shard
@@ -25,6 +28,7 @@ from benchd.daemon.reload import ConfigSource, Reloader
 from benchd.daemon.saver import StateSaver
 from benchd.daemon.self_metrics import SelfMetrics
 from benchd.daemon.state import ListenAddress, StateDirectory
+from benchd.daemon.state_checks import keep_checking
 from benchd.daemon.status import RecentProblems, StatusReport
 from benchd.daemon.transitions import TransitionLogger
 from benchd.daemon.tuning import DaemonTuning
@@ -32,6 +36,7 @@ from benchd.daemon.web import application
 from benchd.discovery.kubernetes import SERVICE_ACCOUNT
 from benchd.export.families import Family
 from benchd.export.outputs import Outputs
+from benchd.notify.notifier import Notifier
 from benchd.transport.listener import serving
 
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -54,6 +59,7 @@ class Options(NamedTuple):
     clock: Clock = SYSTEM_CLOCK
     service_account: Path = SERVICE_ACCOUNT  # where Kubernetes mounts the pod's credentials
     history: Path | None = None  # the history's file; without one, no history is kept
+    external_url: str | None = None  # of the status page, for the links in notifications
 
 
 async def run_daemon(source: ConfigSource, options: Options, stop: asyncio.Event) -> None:
@@ -86,6 +92,7 @@ class _Daemon:
             self._emit,
             pauses,
             detector,
+            saver.state.probes,
             clock,
             tuning,
             self._catch_up,
@@ -94,10 +101,15 @@ class _Daemon:
         self._reconciler = reconciler = Reconciler(
             self._tasks, fleet, options.shard, options.service_account, tuning
         )
-        self._reloader = Reloader(
-            source, reconciler, self._auth.files, self._reread_web_files, clock, tuning
+        self._notifier = notifier = Notifier(
+            self._tasks, saver.state.incidents, saver.save, clock, tuning.notify
         )
-        self._self_metrics = SelfMetrics(self._reloader, reconciler, saver, outputs, fleet, pauses)
+        self._reloader = Reloader(
+            source, reconciler, notifier, self._auth.files, self._reread_web_files, clock, tuning
+        )
+        self._self_metrics = SelfMetrics(
+            self._reloader, reconciler, saver, outputs, fleet, pauses, notifier
+        )
         self._admin = AdminApi(fleet, reconciler, pauses, detector, saver, self._emit, clock)
         self._history = history = HistoryKeeper(
             options.history,
@@ -150,10 +162,26 @@ class _Daemon:
                 background.create_task(self._reloader.run())
                 background.create_task(self._history.run())
                 background.create_task(self._saver.run(self._probe_names, self._emit))
+                background.create_task(self._check_states(address))
+
+    async def _check_states(self, address: Address) -> None:
+        options = self._options
+        if address.host in _LOOPBACK_FOR_WILDCARD:
+            address = replace(address, host=socket.gethostname())
+        await keep_checking(
+            self._fleet,
+            self._detector,
+            self._self_metrics,
+            self._notifier,
+            options.external_url or str(address),
+            options.clock,
+            options.tuning.check_states_every,
+        )
 
     async def _shut_down(self) -> None:
         self._reconciler.close()
-        await self._fleet.drain()
+        patience = self._options.tuning.drain_timeout
+        await asyncio.gather(self._fleet.drain(), self._notifier.close(patience))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._options.tuning.final_save_timeout):
                 await self._saver.save()
@@ -191,6 +219,7 @@ class _Daemon:
         for each in (entry, *alarm_events):
             self._outputs.emit(each)
             self._recent.add(each)
+            self._notifier.add(each)
             self._history.add(each)
             if isinstance(each, AlarmRaised):
                 self._fleet.diagnose_now(each.target)

@@ -19,7 +19,7 @@ from benchd.daemon.access import Access
 from benchd.daemon.pauses import Pauses, ProbePause
 from benchd.daemon.preparation import PreparedTarget, TargetPreparer
 from benchd.daemon.probe_health import ProbeHealth
-from benchd.daemon.probe_memory import ProbeMemory
+from benchd.daemon.probe_memory import ProbeMemories, ProbeMemory
 from benchd.daemon.renewing_source import RenewingSource
 from benchd.daemon.secret_rotation import SecretRotation, SecretState
 from benchd.daemon.tuning import DaemonTuning
@@ -69,6 +69,7 @@ class Fleet:
         emit: Emit,
         pauses: Pauses,
         detector: RegressionDetector,
+        memories: ProbeMemories,
         clock: Clock,
         tuning: DaemonTuning,
         catch_up: Callable[[], Awaitable[bool]],
@@ -80,6 +81,7 @@ class Fleet:
         self._emit_to_outputs, self._on_lost = emit, on_lost
         self._pauses, self._clock, self._tuning = pauses, clock, tuning
         self._detector, self._stalls = detector, StallMonitor()
+        self._memories = memories
         self._preparer = TargetPreparer(outputs, self._stalls, clock, tuning.target, self)
         self._scraper = Scraper([], self._emit, clock, tuning.scrape_every, self._open_source)
         self._targets: dict[str, _RunningTarget] = {}
@@ -285,7 +287,9 @@ class Fleet:
             health = previous.health
             health.continue_as(probe)
         else:
-            health = ProbeHealth(probe, ProbeMemory(), self._clock, self._tuning)
+            memories = self._memories.setdefault(probe.target.config.name, {})
+            memory = memories.setdefault(probe.config.name, ProbeMemory())
+            health = ProbeHealth(probe, memory, self._clock, self._tuning)
         history = health.history
 
         def emit(entry: Entry) -> None:
@@ -313,6 +317,7 @@ class Fleet:
         for name in names:
             del self._targets[target].probes[name]
             self._paused.pop((target, name), None)
+            self._memories[target].pop(name, None)
             self._emit_event(Removed, target, probe=name)
 
     def _emit(self, entry: Entry) -> None:

@@ -40,3 +40,6 @@ class ProbeMemory(Struct):
         if state != self.state or self.since is None:
             self.state, self.since = state, began
         return self.since
+
+
+ProbeMemories = dict[str, dict[str, ProbeMemory]]  # by target and probe

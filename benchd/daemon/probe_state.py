@@ -5,6 +5,7 @@ probe its state, and all of them go to the notifications, so that a warning cann
 It reads no clock and changes nothing.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, get_args
 
@@ -18,6 +19,7 @@ from benchd.core.text import plural
 from benchd.core.units import format_duration, format_percent, format_span
 from benchd.daemon.pauses import ProbePause, describe_pause
 from benchd.daemon.request_history import (
+    ERRORS,
     WRONG_ANSWERS,
     WRONG_ANSWERS_SECONDS,
     FailedRequest,
@@ -50,6 +52,7 @@ CONFIRMED_AFTER_ERRORS = 2  # in a row; a single failure is not worth a message
 FAILING_AFTER_ERRORS = 2  # among the kept outcomes
 FAILING_AFTER_MISSES = 2  # in a row, with no good request for LONGEST_WAIT
 FAILING_AFTER_FIRST_MISSES = 3  # of a probe that has had no good request at all
+CRITICAL_SIGMAS = 3  # a steady share just under the limit is often a little over it
 LONGEST_WAIT = 180.0  # seconds
 SCHEDULE_SLACK = 10.0  # seconds
 # A reply is far overdue after this many times the probe's longest recent wait for output.
@@ -67,6 +70,7 @@ class Problem(NamedTuple):
     reason: str
     severity: Severity | None = None  # None while there is too little evidence to tell anyone
     seconds: float = 0.0  # for which it is known to have lasted
+    seconds_ago: float = 0.0  # when a request last showed it
     signal: AlarmSignalName | None = None  # of a regression
 
 
@@ -98,13 +102,10 @@ def probe_state(
     outage = (*_outage(probe, recent, stalled_after),)
     failing = (*_failing(probe, observed),)
     if not (outage or recent.failed):
-        # An alarm from before a restart or a pause says nothing of the server as it is now.
-        problems = (*_regressions(signals),)
-        if recent.backing_off or recent.misses_in_a_row:
-            problems = (*failing, *problems)
-            if failing:
-                return Assessment("failing", failing[0].reason, problems)
-        return Assessment("starting", "waiting for the first reply", problems)
+        # Neither an alarm nor a slow burn from before a restart or a pause shows the server now.
+        if skipping := [each for each in failing if each.kind != "slow_burn"]:
+            return Assessment("failing", skipping[0].reason, (*failing, *_regressions(signals)))
+        return Assessment("starting", "waiting for the first reply", (*_regressions(signals),))
     if problems := (*outage, *_regressions(signals), *_unjudged(observed), *failing):
         return Assessment(problems[0].state, problems[0].reason, problems)
     if learning := learning_signal(signals):
@@ -203,7 +204,8 @@ def _failing(probe: ProbeConfig, observed: Observed) -> Iterator[Problem]:
     recent, errors = observed.recent, observed.recent.errors
     if wrong := recent.wrong_answer:
         count = f"at least {WRONG_ANSWERS} wrong answers in {_span(WRONG_ANSWERS_SECONDS)}"
-        yield Problem("wrong_output", "failing", f"{count}; the last: {wrong.error}", "critical")
+        reason, ago = f"{count}; the last: {wrong.error}", recent.seconds_since_wrong
+        yield Problem("wrong_output", "failing", reason, "critical", seconds_ago=ago)
     if recent.backing_off:
         reason = "the server reports that it is overloaded, so benchd is backing off"
         yield Problem("errors", "failing", reason)
@@ -215,12 +217,18 @@ def _failing(probe: ProbeConfig, observed: Observed) -> Iterator[Problem]:
             f"{bad:,} of the last {plural(total, 'request')} failed, "
             f"most recently {_describe_failure(recent.last_failure)}"
         )
-        is_going_on = recent.seconds_since_error < LONGEST_WAIT or any(recent.failed[-2:])
-        is_serious = errors.is_over_limit and bad >= DOWN_AFTER_ERRORS
-        yield Problem(
-            "errors", "failing", reason, "critical" if is_serious and is_going_on else None
-        )
+        ago = recent.seconds_since_error
+        yield Problem("errors", "failing", reason, _severity_of_errors(recent), seconds_ago=ago)
     yield from _missed_objective(probe, observed)
+
+
+def _severity_of_errors(recent: RecentRequests) -> Severity | None:
+    errors = recent.errors
+    is_going_on = recent.seconds_since_error < LONGEST_WAIT or any(recent.failed[-2:])
+    if not (is_going_on and errors.is_over_limit and errors.bad >= DOWN_AFTER_ERRORS):
+        return None
+    allowed = ERRORS.limit * errors.total
+    return "critical" if errors.bad > allowed + CRITICAL_SIGMAS * math.sqrt(allowed) else "warning"
 
 
 def _missed_objective(probe: ProbeConfig, observed: Observed) -> Iterator[Problem]:
@@ -236,7 +244,8 @@ def _missed_objective(probe: ProbeConfig, observed: Observed) -> Iterator[Proble
         bad, total = (misses.bad, misses.total) if misses.is_over_limit else (in_a_row, in_a_row)
         is_going_on = recent.seconds_since_miss < LONGEST_WAIT or in_a_row > 0
         severity: Severity | None = "critical" if is_going_on and bad >= DOWN_AFTER_ERRORS else None
-        yield Problem("slo", "failing", _good_share(probe, bad, total, recent.last_miss), severity)
+        reason = _good_share(probe, bad, total, recent.last_miss)
+        yield Problem("slo", "failing", reason, severity, seconds_ago=recent.seconds_since_miss)
     if observed.slow_burn and observed.slow_burn.is_active:
         reason = _good_share(probe, *observed.slow_burn.totals(), recent.last_miss)
         yield Problem("slow_burn", "failing", reason, "warning")

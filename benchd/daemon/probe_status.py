@@ -1,5 +1,6 @@
 """The current status of every probe, for the status page, the metrics and the admin API."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,8 @@ class ProbeStatus(NamedTuple):
     signals: dict[AlarmSignalName, SignalStatus]
     notes: tuple[str, ...]
     last_failed: bool  # whether its last request did
+    seconds_since_success: float = math.inf
+    is_settled: bool = True  # whether it has had enough requests to judge their shares
 
 
 def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[ProbeStatus]:
@@ -54,6 +57,8 @@ def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[Probe
             signals=signals,
             notes=recent.notes,
             last_failed=any(recent.failed[-1:]),
+            seconds_since_success=recent.seconds_since_success,
+            is_settled=recent.is_settled,
         )
 
 

@@ -24,6 +24,8 @@ from benchd.core.tasks import in_thread, read_in_thread
 from benchd.core.text import printable
 from benchd.daemon.reconciler import Reconciler
 from benchd.daemon.tuning import DaemonTuning
+from benchd.notify.notifier import Notifier
+from benchd.notify.webhook import read_webhooks, webhook_files
 from benchd.transport.credentials import secret_files
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ class Reloader:
         self,
         source: ConfigSource,
         reconciler: Reconciler,
+        notifier: Notifier,
         web_files: Collection[Path],
         reread_web_files: Callable[[], None],
         clock: Clock,
@@ -60,6 +63,7 @@ class Reloader:
         self._waiting: list[asyncio.Future[str | None]] = []
         self._config, self._path = source.config, source.path
         self._reconciler, self._clock, self._tuning = reconciler, clock, tuning
+        self._notifier = notifier
         self._web_files, self._reread_web_files = web_files, reread_web_files
         self._stamps = {source.path: source.stamp} if source.path else {}
         self._tried_at = 0.0
@@ -70,7 +74,7 @@ class Reloader:
     async def start(self) -> None:
         """Applies the first configuration. Raises UserError."""
         self._stamps = _stamps(self._files(self._config)) | self._stamps
-        await self._reconciler.configure(self._config)
+        await self._apply(self._config)
         self.succeeded_at = self._clock.wall()
 
     def request(self) -> asyncio.Future[str | None]:
@@ -150,18 +154,31 @@ class Reloader:
         config = await read_in_thread(lambda: load_config(path)) if path else self._config
         stamps = await in_thread(lambda: _stamps(self._files(config)))
         try:
-            await self._reconciler.configure(config)
+            await self._apply(config)
         except UserError:
             if config == self._config:
                 self._reconciler.set_rotation_suspended(False)
                 await self._reconciler.reread_secrets()
+                with contextlib.suppress(UserError):  # a target's secret may be the one at fault
+                    self._notifier.use(await read_in_thread(lambda: read_webhooks(config.notify)))
             raise
         self._reconciler.set_rotation_suspended(False)
         self._config = config
         self._stamps = {path: self._stamps.get(path, stamp) for path, stamp in stamps.items()}
 
+    async def _apply(self, config: Config) -> None:
+        """Applies all of the configuration, or else none of it and raises UserError."""
+        webhooks = await read_in_thread(lambda: read_webhooks(config.notify))
+        await self._reconciler.configure(config)
+        self._notifier.use(webhooks)
+
     def _files(self, config: Config) -> set[Path]:
-        files = {self._path, *self._web_files, *_secret_files(config)}
+        files = {
+            self._path,
+            *self._web_files,
+            *_secret_files(config),
+            *webhook_files(config.notify),
+        }
         for each in (*config.targets, *config.discovery):
             files |= {probe.dataset for probe in each.probes}
         return set(filter(None, files))

@@ -44,6 +44,8 @@ BUCKET_SECONDS = 10.0  # windows count in buckets, so their size does not grow w
 KEPT_OUTCOMES = 20
 NOTED_SHARE = 0.25  # a server that stalls once also releases its output in a burst
 WRONG_ANSWERS, WRONG_ANSWERS_SECONDS = 3, 900.0  # as in the alert BenchdWrongOutput
+# Pairs of a time, in periods of recovery, and a number of requests: 15 minutes, and an hour.
+SETTLED_AFTER = ((7.5, KEPT_OUTCOMES), (30.0, 5))
 USUAL_WAIT_REQUESTS = 100  # the longest wait is that of the last one to two times this many
 
 
@@ -142,10 +144,12 @@ class RecentRequests(NamedTuple):
     errors_in_a_row: int = 0
     last_failure: FailedRequest | None = None
     wrong_answer: FailedRequest | None = None  # the last one, if there have lately been too many
+    seconds_since_wrong: float = math.inf
     misses: Share = Share()
     misses_in_a_row: int = 0
     last_miss: Miss = None
     has_been_good: bool = True
+    is_settled: bool = True  # whether a share that is over its limit would have shown by now
     backing_off: bool = False
     is_open: bool = False  # whether a request is waiting for the server now
     longest_wait: float | None = None  # seconds until the first output, of recent successes
@@ -195,6 +199,7 @@ class RequestHistory:
         self._last_miss: Miss = None
         self._backing_off = self._has_been_good = False
         self._good_at = self._answered_at = self._failing_since = now
+        self._cleared_at = self._counted_at = now
         self._success_at = self._miss_at = self._error_at = -math.inf
         self._timeouts_since: float | None = None  # the start of the first of those in a row
         self._restart_waiting(now)
@@ -256,17 +261,20 @@ class RequestHistory:
         wait = record.ttft_seconds or record.duration_seconds or 0.0
         waits[1] = max(waits[1], wait + (record.connect_seconds or 0.0))
         if record.good:
-            self._misses.add(False, 1, now)
-            self._slow_burn.add(False, 1, now, self._probe.objective, self._miss_rule.limit)
+            self._count(False, 1, now)
             self._misses_in_a_row, self._good_at, self._has_been_good = 0, now, True
         else:
             self._add_miss(_missed_bound(record, self._probe.slo), 1, now)
 
     def _add_miss(self, miss: Miss, count: int, now: float) -> None:
-        self._misses.add(True, count, now)
-        self._slow_burn.add(True, count, now, self._probe.objective, self._miss_rule.limit)
+        self._count(True, count, now)
         self._misses_in_a_row += count
         self._last_miss, self._miss_at = miss, now
+
+    def _count(self, is_miss: bool, count: int, now: float) -> None:
+        elapsed, self._counted_at = now - self._counted_at, now
+        self._misses.add(is_miss, count, now)
+        self._slow_burn.add(is_miss, count, elapsed, self._probe.objective, self._miss_rule.limit)
 
     def recent(self, now: float, activity: Activity = NO_ACTIVITY) -> RecentRequests:
         notes = Counter(itertools.chain.from_iterable(self._notes)) if any(self._notes) else {}
@@ -276,10 +284,14 @@ class RequestHistory:
             errors_in_a_row=self._errors_in_a_row,
             last_failure=self._last_failure,
             wrong_answer=self._wrong_answer(now),
+            seconds_since_wrong=now - self._wrong_answers[-1][0]
+            if self._wrong_answers
+            else math.inf,
             misses=self._misses.share(now),
             misses_in_a_row=self._misses_in_a_row,
             last_miss=self._last_miss,
             has_been_good=self._has_been_good,
+            is_settled=self._is_settled(now),
             backing_off=self._backing_off,
             is_open=activity.open_since is not None,
             longest_wait=max(self._longest_waits) if self._successes else None,
@@ -292,6 +304,13 @@ class RequestHistory:
             seconds_since_error=now - self._error_at,
             seconds_waiting=0.0 if self._due_at is None else now - self._due_at,
             notes=tuple(note for note, n in notes.items() if n > NOTED_SHARE * len(self._notes)),
+        )
+
+    def _is_settled(self, now: float) -> bool:
+        """A probe that sends rarely would take days to reach the full number of requests."""
+        periods = (now - self._cleared_at) / self._recovery_seconds
+        return any(
+            periods >= least and len(self._failed) >= count for least, count in SETTLED_AFTER
         )
 
     def _wrong_answer(self, now: float) -> FailedRequest | None:

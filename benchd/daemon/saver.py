@@ -41,7 +41,16 @@ class StateSaver:
             for removed in self.detector.orphaned_alarms(now, probed):
                 emit(removed)
             self.detector.forget(now, probed)
+            self._forget_memories(probed)
             await asyncio.shield(self.save())
+
+    def _forget_memories(self, probed: Collection[tuple[str, str]]) -> None:
+        memories = self.state.probes
+        for target, probes in list(memories.items()):
+            for name in [name for name in probes if (target, name) not in probed]:
+                del probes[name]
+            if not probes:
+                del memories[target]
 
     async def save(self) -> None:
         if (folder := self._folder) is None:

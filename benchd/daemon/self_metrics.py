@@ -7,12 +7,14 @@ from benchd.daemon.pauses import Pauses
 from benchd.daemon.reconciler import GroupStatus, Reconciler
 from benchd.daemon.reload import Reloader
 from benchd.daemon.saver import StateSaver
+from benchd.daemon.subjects import GroupHealth
 from benchd.export.families import Family, Point
 from benchd.export.outputs import Outputs
+from benchd.notify.notifier import Notifier
 
 
 class SelfMetrics:
-    """Reports on reloads, discovery, storage and sharding."""
+    """Reports on reloads, discovery, storage, notifications and sharding."""
 
     def __init__(
         self,
@@ -22,13 +24,28 @@ class SelfMetrics:
         outputs: Outputs,
         fleet: Fleet,
         pauses: Pauses,
+        notifier: Notifier,
     ) -> None:
         self._reloader, self._reconciler, self._saver = reloader, reconciler, saver
         self._outputs, self._fleet, self._pauses = outputs, fleet, pauses
+        self._notifier = notifier
 
     def families(self) -> list[Family]:
         groups, shard = self._reconciler.groups().items(), self._reconciler.shard
+        receivers = [({"receiver": each.webhook.name}, each) for each in self._notifier.receivers]
         return [
+            Family(
+                "benchd_notifications_sent_total",
+                "counter",
+                "Messages about incidents that the receiver accepted.",
+                [Point(labels, each.sent, each.added_at) for labels, each in receivers],
+            ),
+            Family(
+                "benchd_notification_failures_total",
+                "counter",
+                "Attempts to send a message to the receiver that failed. Each is retried.",
+                [Point(labels, each.failures, each.added_at) for labels, each in receivers],
+            ),
             _gauge(
                 "benchd_config_last_reload_successful",
                 "1 if the last configuration reload succeeded, otherwise 0.",
@@ -87,6 +104,12 @@ class SelfMetrics:
             if group.refreshed and group.size == 0 and not self._is_paused(group)
         ]
 
+    def group_health(self) -> dict[str, GroupHealth]:
+        return {
+            name: GroupHealth(not group.refreshed or self._is_paused(group), group.problem)
+            for name, group in self._reconciler.groups().items()
+        }
+
     def problems(self) -> Iterator[str]:
         if self._reloader.problem:
             yield f"the last configuration reload failed: {self._reloader.problem}"
@@ -98,6 +121,9 @@ class SelfMetrics:
                 f"a damaged file in the state directory was renamed to {path.name}; "
                 "delete it to clear this warning"
             )
+        for receiver in self._notifier.receivers:
+            if receiver.problem:
+                yield f"cannot notify receiver {receiver.webhook.name}: {receiver.problem}"
         yield from self._fleet.problems()
         if self._saver.problem:
             yield self._saver.problem

@@ -23,26 +23,27 @@ class SlowBurn(Struct):
     is_active: bool = False
     open_misses: int = 0
     open_requests: int = 0
-    opened_at: float | None = None  # a monotonic time, and so not saved
+    open_seconds: float = 0.0
 
     def clear(self) -> None:
         self.periods, self.is_active = [], False
-        self.open_misses = self.open_requests = 0
+        self._open_period()
 
     def add(
-        self, is_miss: bool, count: int, now: float, objective: float, outage_share: float
+        self, is_miss: bool, count: int, elapsed: float, objective: float, outage_share: float
     ) -> None:
+        """Takes `count` requests, which came `elapsed` seconds after the last."""
         self.open_requests += count
         self.open_misses += count * is_miss
-        if self.opened_at is None:
-            self.opened_at = now
-        elif now - self.opened_at >= PERIOD_SECONDS:
-            budget = 1 - objective + _ROUNDING
-            if self.open_requests * budget >= 1:
-                if self.open_misses <= outage_share * self.open_requests:
-                    self._close_period(budget)
-                self.open_misses = self.open_requests = 0
-                self.opened_at = now
+        self.open_seconds += elapsed
+        budget = 1 - objective + _ROUNDING
+        if self.open_seconds >= PERIOD_SECONDS and self.open_requests * budget >= 1:
+            if self.open_misses <= outage_share * self.open_requests:
+                self._close_period(budget)
+            self._open_period()
+
+    def _open_period(self) -> None:
+        self.open_misses, self.open_requests, self.open_seconds = 0, 0, 0.0
 
     def _close_period(self, budget: float) -> None:
         self.periods = [*self.periods, (self.open_misses, self.open_requests)][-KEPT_PERIODS:]

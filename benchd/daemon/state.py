@@ -1,4 +1,4 @@
-"""The state directory: the daemon's baselines and pauses, its token and its address."""
+"""The state directory: the daemon's baselines, pauses and incidents, its token and its address."""
 
 import contextlib
 import logging
@@ -16,8 +16,10 @@ from benchd.core.errors import UserError
 from benchd.core.files import lock_folder, replace_file
 from benchd.core.json_limits import DECODE_ERRORS
 from benchd.daemon.pauses import Pause
+from benchd.daemon.probe_memory import ProbeMemories
 from benchd.daemon.state_format import FORMAT_VERSION, from_json, to_json
 from benchd.daemon.state_migration import from_format_1
+from benchd.notify.incidents import IncidentsByReceiver
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +29,8 @@ class State(Struct):
 
     detector: RegressionDetector = field(default_factory=RegressionDetector)
     pauses: list[Pause] = []
+    probes: ProbeMemories = {}
+    incidents: IncidentsByReceiver = {}
 
 
 class ListenAddress(Struct, frozen=True):
@@ -47,12 +51,12 @@ class _Envelope(Struct):
 
 def encode_state(state: State) -> bytes:
     """A snapshot of the state as JSON, for `StateDirectory.save`."""
-    return to_json(state.detector, state.pauses)
+    return to_json(state.detector, state.pauses, state.probes, state.incidents)
 
 
 def decode_state(encoded: bytes | msgspec.Raw, version: int = FORMAT_VERSION) -> State:
     """The inverse of `encode_state`. Raises one of `DECODE_ERRORS` if the JSON does not fit."""
-    return State(*(from_format_1 if version == 1 else from_json)(encoded))
+    return State(*from_format_1(encoded)) if version == 1 else State(*from_json(encoded))
 
 
 class StateDirectory:

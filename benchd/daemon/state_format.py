@@ -8,7 +8,7 @@ The alarm's own structs have the same field names today, so msgspec converts bet
 one of those is renamed, the conversion fails in the tests, and must then map the name.
 
 Times are Unix times in seconds. A "log latency" is the natural logarithm of a latency in seconds.
-The modules of `benchd.alarm` explain each field.
+The modules of `benchd.alarm` and `benchd.notify`, and probe_memory.py, explain each field.
 """
 
 from functools import partial
@@ -19,12 +19,32 @@ from msgspec import Meta, Struct
 
 from benchd.alarm.detector import RegressionDetector
 from benchd.daemon.pauses import Pause
+from benchd.daemon.probe_memory import ProbeMemories
 from benchd.daemon.state_format_1 import StoredPause, StoredServerMetrics, StoredSettings
+from benchd.notify.incidents import IncidentsByReceiver
 
 FORMAT_VERSION = 2
 
 SignalName = Literal["ttft", "tpot", "duration", "prefill"]
 Statistic = Literal["latency", "tail", "paired", "load", "peers"]
+Severity = Literal["warning", "critical"]
+ProbeName = tuple[str, str]  # of its target, and its own
+ProbeState = Literal[
+    "down", "stalled", "silent", "regressed", "failing", "starting", "paused", "learning", "ok"
+]
+TroubleKind = Literal[
+    "unserved",
+    "down",
+    "wrong_output",
+    "errors",
+    "regression",
+    "slo",
+    "slow_burn",
+    "silent",
+    "blind",
+    "not_learning",
+    "daemon",
+]
 Pair = tuple[float, float]
 Observations = list[tuple[float, int]]  # each request's log latency and overlap class
 Sums = dict[str, Pair]  # each measurement's numerator and denominator
@@ -173,7 +193,7 @@ class Alarm(Struct):
     ratio: float
     peak_ratio: float
     surely_reached: float
-    severity: Literal["warning", "critical"]
+    severity: Severity
     blocks: int
     blocks_since_raised: int
     usual_failure_share: float
@@ -236,17 +256,77 @@ class Detector(Struct):
     workloads: dict[str, Workload]
 
 
+class SlowBurn(Struct):
+    periods: list[tuple[int, int]]
+    is_active: bool
+    open_misses: int
+    open_requests: int
+    open_seconds: float
+
+
+class ProbeMemory(Struct):
+    state: ProbeState
+    since: float | None
+    learning_seconds: float
+    learned_until: float
+    slow_burn: SlowBurn
+
+
+class Finding(Struct):
+    kind: TroubleKind
+    severity: Severity | None
+    probe: ProbeName | None
+    reason: str
+    began: float
+    seen_at: float
+    evidence: tuple[str, ...]
+    ratio: float | None
+    cause: str | None
+
+
+class Condition(Struct):
+    kind: TroubleKind
+    severity: Severity
+    probes: set[ProbeName]
+    absent_seconds: float
+
+
+class Incident(Struct):
+    name: str
+    labels: dict[str, str]
+    began: float
+    seen_at: float
+    conditions: list[Condition]
+    findings: Annotated[list[Finding], Meta(min_length=1)]
+    affected: int
+    probes: int
+    news: Literal["started", "worse", "ended"] | None
+    batch: str | None
+    worst: tuple[bool, int]
+    recurrences: int
+    was_accepted: bool
+    ending: Literal["recovered", "eased", "accepted", "removed"] | None
+
+
 class StoredState(Struct):
     """The value of `state` in `state.json`."""
 
     detector: Detector
     pauses: list[StoredPause]
+    probes: dict[str, dict[str, ProbeMemory]] = {}  # by target and probe
+    # By a digest of the receiver's `url` setting, and by "target NAME", "group NAME" or "daemon".
+    incidents: dict[str, dict[str, Incident]] = {}
 
 
 _convert = partial(msgspec.convert, from_attributes=True)
 
 
-def to_json(detector: RegressionDetector, pauses: list[Pause]) -> bytes:
+def to_json(
+    detector: RegressionDetector,
+    pauses: list[Pause],
+    probes: ProbeMemories,
+    incidents: IncidentsByReceiver,
+) -> bytes:
     """The JSON of a `StoredState`.
 
     The encoder converts each target and workload when it reaches it, and frees the result before
@@ -257,10 +337,21 @@ def to_json(detector: RegressionDetector, pauses: list[Pause]) -> bytes:
     state = {
         "detector": {"targets": targets, "workloads": workloads},
         "pauses": _convert(pauses, list[StoredPause]),
+        "probes": {
+            name: partial(_convert, each, dict[str, ProbeMemory]) for name, each in probes.items()
+        },
+        "incidents": _convert(incidents, dict[str, dict[str, Incident]]),
     }
     return msgspec.json.encode(state, enc_hook=lambda convert: convert())
 
 
-def from_json(encoded: bytes | msgspec.Raw) -> tuple[RegressionDetector, list[Pause]]:
+def from_json(
+    encoded: bytes | msgspec.Raw,
+) -> tuple[RegressionDetector, list[Pause], ProbeMemories, IncidentsByReceiver]:
     stored = msgspec.json.decode(encoded, type=StoredState)
-    return _convert(stored.detector, RegressionDetector), _convert(stored.pauses, list[Pause])
+    return (
+        _convert(stored.detector, RegressionDetector),
+        _convert(stored.pauses, list[Pause]),
+        _convert(stored.probes, ProbeMemories),
+        _convert(stored.incidents, IncidentsByReceiver),
+    )

@@ -7,6 +7,7 @@ from benchd.daemon.probe_state import STALLED_AFTER_SECONDS
 from benchd.daemon.request_history import RECOVERY_SECONDS
 from benchd.export.jsonl import FLUSH_EVERY
 from benchd.load.target import DEFAULT_TARGET_TUNING, TargetTuning
+from benchd.notify.receiver import NotifyTuning
 from benchd.scrape.scraper import POLL_EVERY
 from benchd.transport.credentials import KEEP_SECRET_FOR
 
@@ -24,10 +25,12 @@ class DaemonTuning(NamedTuple):
     prepare_timeout: float = 300.0  # a tokenizer may have to be downloaded
     recover_after: float = RECOVERY_SECONDS  # of good requests, for a `failing` probe
     stalled_after: float = STALLED_AFTER_SECONDS  # the least wait for a reply that is a stall
+    check_states_every: float = 5.0
     flush_records_every: float = FLUSH_EVERY
     save_every: float = 60.0
     save_timeout: float = 20.0
     history_step: int = 60  # of the history's shortest intervals; it must divide a minute
     drain_timeout: float = 3.0  # at exit, for the open requests
     final_save_timeout: float = 1.5  # at exit
+    notify: NotifyTuning = NotifyTuning()
     target: TargetTuning = DEFAULT_TARGET_TUNING

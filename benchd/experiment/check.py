@@ -6,9 +6,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from benchd.config.discovery import GroupConfig
+from benchd.config.notify import ReceiverConfig
 from benchd.config.probe import ProbeConfig
 from benchd.config.root import Config
 from benchd.config.target import TargetConfig
+from benchd.core.clock import SYSTEM_CLOCK
 from benchd.core.events import Entry
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
@@ -18,6 +20,8 @@ from benchd.experiment.sweep import open_source
 from benchd.load.probe import Probe
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
+from benchd.notify.message import trial_message
+from benchd.notify.webhook import DeliveryError, Webhook, read_webhooks
 from benchd.scrape.endpoints import scrape_endpoints
 from benchd.scrape.scraper import Scraper
 from benchd.transport.credentials import endpoint_of
@@ -54,14 +58,24 @@ class GroupCheck(Struct, frozen=True, kw_only=True):
     error: str | None = None
 
 
+class ReceiverCheck(Struct, frozen=True, kw_only=True):
+    """One receiver of notifications. `error` says why its test message did not arrive."""
+
+    name: str
+    format: str
+    sent: bool = False  # whether it accepted a test message
+    error: str | None = None
+
+
 class CheckResult(Struct, frozen=True, kw_only=True):
-    """The answer of `check`. It passes if every group and every target does."""
+    """The answer of `check`. It passes if every group, target and receiver does."""
 
     v: int = 1
     passed: bool
     offline: bool = False
     groups: list[GroupCheck] = []
     targets: list[TargetCheck]
+    receivers: list[ReceiverCheck] = []
 
 
 async def check_offline(config: Config) -> CheckResult:
@@ -76,12 +90,12 @@ async def check_offline(config: Config) -> CheckResult:
             for probe in target.probes
         ]
         targets.append(TargetCheck(name=name, passed=True, probes=probes))
-    return CheckResult(passed=True, offline=True, targets=targets)
+    return CheckResult(passed=True, offline=True, targets=targets, receivers=_untested(config))
 
 
 async def check_online(config: Config, deep: bool = False) -> CheckResult:
     """`deep` adds the conformance checks."""
-    groups, configs = [], list(config.targets)
+    groups, configs, receivers = [], list(config.targets), _untested(config)
     for template in config.discovery:
         group, members = await _check_group(template)
         groups.append(group)
@@ -95,7 +109,28 @@ async def check_online(config: Config, deep: bool = False) -> CheckResult:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     passed = all(group.passed for group in groups) and all(target.passed for target in targets)
-    return CheckResult(passed=passed, groups=groups, targets=targets)
+    return CheckResult(passed=passed, groups=groups, targets=targets, receivers=receivers)
+
+
+async def send_test_messages(receivers: tuple[ReceiverConfig, ...]) -> list[ReceiverCheck]:
+    """Reads the receivers' secrets, and raises UserError."""
+    return await asyncio.gather(*map(_send_test_message, read_webhooks(receivers)))
+
+
+def _untested(config: Config) -> list[ReceiverCheck]:
+    return [ReceiverCheck(name=w.name, format=w.format) for w in read_webhooks(config.notify)]
+
+
+async def _send_test_message(webhook: Webhook) -> ReceiverCheck:
+    """A paging service is then told that the test has ended, so that it keeps no incident open."""
+    check, now = ReceiverCheck(name=webhook.name, format=webhook.format), SYSTEM_CLOCK.wall()
+    try:
+        await webhook.send(trial_message(now))
+        if webhook.format == "alertmanager":
+            await webhook.send(trial_message(now, ended=SYSTEM_CLOCK.wall()))
+    except DeliveryError as error:
+        return replace(check, error=str(error))
+    return replace(check, sent=True)
 
 
 async def _check_group(template: GroupConfig) -> tuple[GroupCheck, list[TargetConfig]]:
@@ -139,7 +174,10 @@ async def _check_target(target: Target, stalls: StallMonitor, deep: bool) -> Tar
 
 async def _check_probe(target: Target, config: ProbeConfig, stalls: StallMonitor) -> ProbeCheck:
     source = await open_source(replace(config, cancel=None))
-    probe, entries = Probe(target, source.probe, stalls, source=source), list[Entry]()
+    probe, entries = (
+        Probe(target, source.probe, stalls, checks_length=True, source=source),
+        list[Entry](),
+    )
     try:
         await probe.prepare()
         await probe.attempt(target.clock.monotonic(), entries.append)

@@ -62,7 +62,7 @@ class Probe:
 
     An `unattended` probe is the daemon's: it backs off from an overloaded server, retries a failed
     calibration, and takes an output that was cut short for a wrong one. A benchmark's probe sends
-    what it was asked to, whatever happens, and its result shows the lengths.
+    what it was asked to, whatever happens, and judges lengths only with `checks_length`.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class Probe:
         stalls: StallMonitor,
         *,
         unattended: bool = False,
+        checks_length: bool = False,
         source: RequestSource | None = None,
         sampler: Sampler | None = None,
     ) -> None:
@@ -79,7 +80,7 @@ class Probe:
         self.target, self.source = target, source or RequestSource(with_trace_timing(config))
         self.config = config = self.source.probe
         self.workload = config.fingerprint(self.source.digest)
-        self.unattended = unattended
+        self.unattended, self._checks_length = unattended, unattended or checks_length
         self.in_flight = 0
         self.paused = False
         self.last_duration = 0.0  # seconds, of the last request that succeeded
@@ -184,7 +185,7 @@ class Probe:
             except OutOfResources:
                 emit(self.skipped(SkipReason.RESOURCES))
             else:
-                if self.unattended and response.failure is None:
+                if self._checks_length and response.failure is None:
                     response = self._with_length_checked(call.request, response)
                 emit(response.record)
                 self._react_to(response)

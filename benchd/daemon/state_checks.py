@@ -1,0 +1,49 @@
+"""Checks every probe's state periodically, whether or not anyone looks, and notifies."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import TypeVar
+
+from benchd.alarm.detector import RegressionDetector
+from benchd.core.clock import Clock
+from benchd.daemon.fleet import Fleet
+from benchd.daemon.probe_status import probe_statuses
+from benchd.daemon.self_metrics import SelfMetrics
+from benchd.daemon.subjects import subjects_of
+from benchd.notify.notifier import Notifier
+
+T = TypeVar("T")
+
+ITEMS_PER_TURN = 10  # of the event loop; more would delay reading replies
+
+
+async def keep_checking(
+    fleet: Fleet,
+    detector: RegressionDetector,
+    self_metrics: SelfMetrics,
+    notifier: Notifier,
+    base_url: str,
+    clock: Clock,
+    every: float,
+) -> None:
+    """Runs until cancelled. A check also dates each state, so it runs without receivers too."""
+    checked_at = clock.monotonic()
+    while True:
+        await asyncio.sleep(every)
+        statuses = await _collected(probe_statuses(fleet, detector))
+        # Time in which benchd was frozen shows nothing about the servers.
+        elapsed = min(clock.monotonic() - checked_at, 2 * every)
+        checked_at = clock.monotonic()
+        if notifier.receivers:
+            groups, problems = self_metrics.group_health(), list(self_metrics.problems())
+            subjects = await _collected(subjects_of(statuses, groups, problems, clock.wall()))
+            notifier.update(dict(subjects), elapsed, base_url)
+
+
+async def _collected(items: Iterable[T]) -> list[T]:
+    collected = []
+    for item in items:
+        collected.append(item)
+        if len(collected) % ITEMS_PER_TURN == 0:
+            await asyncio.sleep(0)
+    return collected

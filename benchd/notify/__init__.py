@@ -1,0 +1,1 @@
+"""Notifications: turns the problems of probes into incidents, and tells webhooks about them."""
