@@ -138,7 +138,7 @@ class Usage:
         while process.poll() is None and time.time() < self.began + seconds:
             with contextlib.suppress(psutil.Error, OSError):
                 family = [root, *root.children(recursive=True)]
-                spent |= {member.pid: _cpu_seconds(member) for member in family}
+                spent |= {member.pid: cpu_seconds(member) for member in family}
                 # Resident memory would count what several processes share several times.
                 memory = (
                     root.memory_info().rss
@@ -161,7 +161,7 @@ class Usage:
         return self.times[first], self.times[last], self.cpu[last] - self.cpu[first], peak
 
 
-def _cpu_seconds(process: psutil.Process) -> float:
+def cpu_seconds(process: psutil.Process) -> float:
     """From the process's CPU clock, which is exact where /proc counts 10 ms ticks."""
     return time.clock_gettime((~process.pid << 3) | 2)
 

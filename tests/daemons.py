@@ -25,6 +25,7 @@ QUICK = DaemonTuning(
     apply_pauses_every=0.02,
     check_files_every=0.03,
     save_every=0.1,
+    history_catch_up=10,
     drain_timeout=0.05,
     target=TargetTuning(0.05, 0.02, transport=TransportTuning(dns_cache_life=0)),
 )

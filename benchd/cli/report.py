@@ -6,7 +6,8 @@ import click
 from msgspec.structs import replace
 
 from benchd.cli import exit_status, output
-from benchd.cli.options import FILE, output_flag
+from benchd.cli.options import FILE, output_flag, state_dir_flag
+from benchd.core.errors import UserError
 from benchd.core.files import check_writable, write_output
 from benchd.core.text import printable
 from benchd.results.builder import merge_shards, runs_from_records
@@ -14,18 +15,29 @@ from benchd.results.records_file import RecordsReader
 from benchd.results.report import formats
 from benchd.results.report.levels import cheapest, csv_row, levels_table
 from benchd.results.report.page import page
+from benchd.results.report.recorded_events import RecordedEvents
 from benchd.results.result_files import holds_results, read_results, write_json
 from benchd.results.schema import Results
 
 
-@click.command(short_help="Make tables and plots from results or records.")
-@click.argument("paths", metavar="FILE...", type=FILE, nargs=-1, required=True)
+@click.command(short_help="Make tables and plots from results, records or the history.")
+@click.argument("paths", metavar="[FILE]...", type=FILE, nargs=-1)
+@click.option(
+    "--since",
+    metavar="TIME",
+    help="Report on the daemon's history from this time, such as 24h or 2026-03-01T09:00Z.",
+)
+@click.option("--until", metavar="TIME", help="The end of that period. Default: now.")
+@state_dir_flag
 @output_flag("--csv", "every figure as CSV")
 @output_flag("--markdown", "the table as Markdown")
 @output_flag("--html", "an HTML page with the table and plots")
 @output_flag("--json", "all runs as one JSON result")
 def report(
     paths: tuple[Path, ...],
+    since: str | None,
+    until: str | None,
+    state_dir: Path,
     csv: Path | None,
     markdown: Path | None,
     html: Path | None,
@@ -34,10 +46,20 @@ def report(
     """Show the runs in each FILE, which is a result (--json) or a records file (--records).
 
     The shards of a run are merged into one run.
+
+    With --since and no FILE, show what the daemon has measured, whether or not it is running.
     """
+    if since is not None and not paths:
+        from benchd.cli.history_report import report_history
+
+        return report_history(state_dir, since, until, csv, markdown, html, json)
+    if not paths:
+        raise UserError("give a FILE, or --since for the daemon's history, such as --since 24h")
+    if since is not None or until is not None:
+        raise UserError("--since and --until read the daemon's history, and so take no FILE")
     outputs = [csv, markdown, html, json]
     check_writable(outputs, read=paths)
-    results = _read_all(paths)
+    results = _read_all(paths, events := RecordedEvents())
     write_json(json, results)
     if not (results.runs or results.failed_rows):
         click.echo("The files hold no request to report on.", err=True)
@@ -50,16 +72,16 @@ def report(
     if markdown:
         write_output(markdown, formats.as_markdown(table).encode())
     if html:
-        write_output(html, page(results).encode())
+        write_output(html, page(results, events).encode())
     return exit_status.OK
 
 
-def _read_all(paths: tuple[Path, ...]) -> Results:
+def _read_all(paths: tuple[Path, ...], events: RecordedEvents) -> Results:
     stems_differ = len({path.stem for path in paths}) == len(paths)
     result_paths = set(filter(holds_results, paths))
     files = {
         path.stem if stems_differ else str(path): (
-            read_results(path) if path in result_paths else _read_records(path)
+            read_results(path) if path in result_paths else _read_records(path, events)
         )
         for path in paths
     }
@@ -73,9 +95,9 @@ def _read_all(paths: tuple[Path, ...]) -> Results:
     return replace(results, runs=merge_shards(results.runs, allow_partial=not result_paths))
 
 
-def _read_records(path: Path) -> Results:
+def _read_records(path: Path, events: RecordedEvents) -> Results:
     reader = RecordsReader(path)
-    runs = runs_from_records(reader)
+    runs = runs_from_records(events.noting(reader))
     if reader.warning:
         click.echo(f"Warning: {printable(reader.warning)}", err=True)
     return Results(runs=runs)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from benchd import __version__
 from benchd.core.clock import Clock
 from benchd.core.events import Entry
+from benchd.core.files import FileStamp, file_stamp
 from benchd.core.tasks import in_thread
 from benchd.daemon.probe_status import ProbeStatus
 from benchd.daemon.tuning import DaemonTuning
@@ -59,7 +60,9 @@ class HistoryKeeper:
         self._collector.note(clock.wall(), "daemon_started", f"benchd {__version__} started")
         self._writer = HistoryWriter(path) if path else None
         self._waiting = Batch()
-        self._damage: str | None = None  # what a read has found, for the next write to act on
+        self._is_new = not (path and file_stamp(path))
+        # What a read has found, and in which file, for the next write to act on.
+        self._damage: tuple[str, FileStamp] | None = None
         self._writing: asyncio.Future[None] | None = None
         self._written_at = 0.0
         self._reading: asyncio.Future[Any] | None = None
@@ -68,6 +71,15 @@ class HistoryKeeper:
     @property
     def is_kept(self) -> bool:
         return self._path is not None and self._retention() > 0
+
+    def settings(self) -> Json | None:
+        if not (self._writer and self.is_kept):
+            return None
+        return {
+            "retention_seconds": self._retention(),
+            "step_seconds": self._tuning.history_step,
+            "began_at": self._writer.began_at,
+        }
 
     def add(self, entry: Entry) -> None:
         self._collector.add(entry)
@@ -103,7 +115,11 @@ class HistoryKeeper:
         if (path := self._path) is None or not self.is_kept:
             raise HistoryError("this daemon keeps no history")
 
+        stamp: FileStamp = None
+
         def run_query() -> T:
+            nonlocal stamp
+            stamp = file_stamp(path)
             with open_history(path) as reader:
                 return query(reader)
 
@@ -112,13 +128,17 @@ class HistoryKeeper:
             async with asyncio.timeout(self._tuning.save_timeout), self._read_lock:
                 if self._reading:
                     await asyncio.wait([self._reading])
-                await self._write_now(key)
+                # A slow write must not hold up the view, unless there is nothing to read yet.
+                patience = None if self._is_new else self._tuning.history_catch_up
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(patience):
+                        await self._write_now(key)
                 self._reading = reading = in_thread(run_query)
                 return await asyncio.shield(reading)
         except TimeoutError:
             raise HistoryError(NO_ANSWER) from None
         except DamagedHistory as error:
-            self._damage = str(error)
+            self._damage = str(error), stamp
             self._start_writing()
             raise
 
@@ -140,7 +160,7 @@ class HistoryKeeper:
     def _observations(self) -> Iterator[Observation]:
         for status in self._statuses():
             key = status.target.name, status.probe.name
-            yield Observation(key, status.state, None, status.signals)
+            yield Observation(key, status.state, status.reason, status.signals)
 
     async def _write_now(self, only: ProbeKey | None) -> None:
         while self._writing:
@@ -169,11 +189,12 @@ class HistoryKeeper:
 
         def write() -> None:
             if damage:
-                writer.set_aside(damage)
+                writer.set_aside_if_same(*damage)
             writer.write(batch, now, retention)
 
         try:
             await in_thread(write)
+            self._is_new = False
             self._set_problem(None)
         except HistoryError as error:
             self._waiting = batch.followed_by(self._waiting, MAX_WAITING)

@@ -30,6 +30,7 @@ class DaemonTuning(NamedTuple):
     save_every: float = 60.0
     save_timeout: float = 20.0
     history_step: int = 60  # of the history's shortest intervals; it must divide a minute
+    history_catch_up: float = 0.05  # how long a view waits for the newest rows to be written
     drain_timeout: float = 3.0  # at exit, for the open requests
     final_save_timeout: float = 1.5  # at exit
     notify: NotifyTuning = NotifyTuning()

@@ -43,7 +43,7 @@ class Observation(NamedTuple):
 
     key: ProbeKey
     state: str
-    reason: str | None
+    reason: str
     signals: Mapping[AlarmSignalName, SignalStatus]
 
 
@@ -153,12 +153,10 @@ class Collector:
         self._count_state(probe, now)
         probe.state = state
 
-    def _log_state(
-        self, key: ProbeKey, probe: _OpenInterval, reason: str | None, now: float
-    ) -> None:
+    def _log_state(self, key: ProbeKey, probe: _OpenInterval, reason: str, now: float) -> None:
         is_usual_start = probe.logged_state is None and probe.state in ("starting", "ok")
         if not is_usual_start:
-            text = _line(reason or "")
+            text = _line(reason)
             event = EventRow(
                 time=now, target=key[0], probe=key[1], kind="state", state=probe.state, text=text
             )

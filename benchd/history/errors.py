@@ -5,8 +5,13 @@ import re
 import sqlite3
 from collections.abc import Iterator
 
+import msgspec
+
 _DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CONSTRAINT
-_OTHER_SCHEMA = re.compile("no such (table|column)|already exists|unsupported file format")
+_DAMAGE_WITHOUT_A_CODE = re.compile(
+    "no such (table|column)|has no column|values were supplied|already exists|does not match any"
+    "|unsupported file format|Could not decode"
+)
 
 
 class HistoryError(Exception):
@@ -24,9 +29,9 @@ def as_history_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise HistoryError(error.strerror or str(error)) from None
-    except UnicodeDecodeError:
-        raise DamagedHistory("it holds text that is not UTF-8") from None
+    except (UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise DamagedHistory(f"it holds a value that benchd did not write: {error}") from None
     except sqlite3.Error as error:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # without the extended part
-        is_damage = code in _DAMAGE or _OTHER_SCHEMA.search(str(error))
+        is_damage = code in _DAMAGE or _DAMAGE_WITHOUT_A_CODE.search(str(error))
         raise (DamagedHistory if is_damage else HistoryError)(str(error)) from None

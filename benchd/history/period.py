@@ -11,10 +11,11 @@ LATEST_TIME = 1e11
 
 
 class Period(NamedTuple):
-    """Two Unix times."""
+    """Unix times: of the start and the end, and of the moment at which it was asked for."""
 
     since: float
     until: float
+    now: float
 
 
 def parse_period(since: str, until: str | None, now: float, prefix: str = "") -> Period:
@@ -26,7 +27,7 @@ def parse_period(since: str, until: str | None, now: float, prefix: str = "") ->
     start = _parse_time(f"{prefix}since", since, end)
     if start >= min(end, now):
         raise UserError(f"{prefix}since must be in the past, and before {prefix}until")
-    return Period(start, min(end, now))
+    return Period(start, min(end, now), now)
 
 
 def _parse_time(name: str, text: str, origin: float) -> float:

@@ -6,12 +6,13 @@ import os
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from benchd.core.tasks import Pacer
 from benchd.history.errors import DamagedHistory, HistoryError, as_history_errors
+from benchd.history.period import Period
 from benchd.history.rows import AlarmRow, EventRow, FailureRow, ProbeKey
 from benchd.history.schema import (
     BUSY_SECONDS,
@@ -22,6 +23,7 @@ from benchd.history.schema import (
     Level,
     decode_states,
     decode_summary,
+    oldest_start,
     stored_version,
 )
 from benchd.history.summary import Summary
@@ -32,6 +34,9 @@ _STEPS = (
     *(n * HOUR for n in (1, 2, 3, 6, 12)),
     DAY,
 )
+
+
+Row = TypeVar("Row", EventRow, FailureRow)
 
 
 class Grid(NamedTuple):
@@ -45,6 +50,10 @@ class Grid(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + self.step * self.length
+
+    def covered(self, period: Period) -> Period:
+        """The period, widened to whole intervals, but not into the future."""
+        return Period(self.start, min(self.end, period.now), period.now)
 
 
 @contextlib.contextmanager
@@ -69,9 +78,10 @@ class HistoryReader:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
 
-    def grid(self, since: float, until: float, points: int, finest_step: int = MINUTE) -> Grid:
+    def grid(self, period: Period, points: int, finest_step: int = MINUTE) -> Grid:
         """The shortest intervals, still kept, of which about `points` cover the time."""
-        kept = next(level for level in LEVELS if self._covers(level, since))
+        since, until, _ = period
+        kept = next((level for level in LEVELS if self._covers(level, since)), LEVELS[-1])
         shortest = max((until - since) / points, finest_step if kept is LEVELS[0] else kept.step)
         steps = (step for step in (finest_step, *_STEPS) if step % finest_step == 0)
         step = next((step for step in steps if step >= shortest), math.ceil(shortest / DAY) * DAY)
@@ -82,7 +92,7 @@ class HistoryReader:
     def probes(self, since: float) -> list[ProbeKey]:
         """Those that have a summary from about that time or later."""
         query = "SELECT target, probe FROM probes WHERE last_start >= ? ORDER BY target, probe"
-        return self._connection.execute(query, (since,)).fetchall()
+        return msgspec.convert(self._connection.execute(query, (since,)).fetchall(), list[ProbeKey])
 
     def summaries(self, key: ProbeKey, grid: Grid) -> list[Summary]:
         """One for each interval. It is empty if nothing was recorded."""
@@ -119,7 +129,7 @@ class HistoryReader:
         pacer = Pacer()
         for target, probe, start, states in rows:
             if (target, probe) not in found:
-                found[target, probe] = [{} for _ in range(grid.length)]
+                found[msgspec.convert((target, probe), ProbeKey)] = [{} for _ in range(grid.length)]
             totals = found[target, probe][_index(grid, start)]
             for state, seconds in decode_states(states).items():
                 totals[state] = totals.get(state, 0.0) + seconds
@@ -130,29 +140,29 @@ class HistoryReader:
         self, since: float, until: float, limit: int, key: ProbeKey | None = None
     ) -> list[AlarmRow]:
         rows = self._connection.execute(
-            f"""SELECT alarm FROM alarms WHERE time >= ? AND onset < ? {_of_probe(key)}
-            ORDER BY time DESC LIMIT {limit:d}""",
+            f"""SELECT CAST(alarm AS BLOB) FROM alarms
+            WHERE time >= ? AND onset < ? {_of_probe(key)} ORDER BY time DESC LIMIT {limit:d}""",
             (since, until, *(key or ())),
         )
-        try:
-            return [msgspec.json.decode(alarm, type=AlarmRow) for (alarm,) in rows]
-        except (TypeError, msgspec.DecodeError) as error:
-            raise DamagedHistory(str(error)) from None
+        return [msgspec.json.decode(alarm or b"", type=AlarmRow) for (alarm,) in rows]
 
     def events(
         self, since: float, until: float, limit: int, key: ProbeKey | None = None
     ) -> list[EventRow]:
         """A probe's events include its target's and the daemon's.
 
-        Changes of state have a limit of their own, so that a flapping probe hides no restart.
+        Routine events have a limit of their own, so that a flapping probe hides no restart. They
+        are left out of the events of all probes, which they would swamp.
         """
         scope = "AND target IN ('', ?) AND probe IN ('', ?)" if key else ""
         events = [
-            EventRow(time=time, target=target, probe=probe, kind=kind, state=state, text=text)
-            for comparison in ("=", "!=")
-            for target, probe, time, kind, state, text in self._connection.execute(
-                f"""SELECT * FROM events WHERE time >= ? AND time < ? {scope}
-                AND kind {comparison} 'state' ORDER BY time DESC LIMIT {limit:d}""",
+            _checked(EventRow, row)
+            for membership in (("NOT IN", "IN") if key else ("NOT IN",))
+            for row in self._connection.execute(
+                f"""SELECT time, target, probe, kind, state, text
+                FROM events WHERE time >= ? AND time < ? {scope}
+                AND kind {membership} ('state', 'detected')
+                ORDER BY time DESC LIMIT {limit:d}""",
                 (since, until, *(key or ())),
             )
         ]
@@ -168,18 +178,21 @@ class HistoryReader:
             GROUP BY target, probe, outcome, error ORDER BY max(time) DESC LIMIT {limit:d}""",
             (since, until, *(key or ())),
         )
-        fields = FailureRow.__struct_fields__
-        return [FailureRow(**dict(zip(fields, row, strict=True))) for row in rows]
+        return [_checked(FailureRow, row) for row in rows]
 
     def _covers(self, level: Level, since: float) -> bool:
-        oldest, oldest_of_all = self._oldest(level), self._oldest(LEVELS[-1])
-        if oldest is None or oldest_of_all is None:
-            return oldest_of_all is None
-        return oldest // HOUR * HOUR <= max(since, oldest_of_all)
+        """Whether no hour from `since` on has been deleted from the level."""
+        oldest = oldest_start(self._connection, level)
+        deleted = self._connection.execute(
+            f"SELECT 1 FROM {LEVELS[-1].table} WHERE start > ? AND start < ? LIMIT 1",
+            (since - HOUR, math.inf if oldest is None else oldest // HOUR * HOUR),
+        )
+        return deleted.fetchone() is None
 
-    def _oldest(self, level: Level) -> int | None:
-        found = self._connection.execute(f"SELECT min(start) FROM {level.table}").fetchone()[0]
-        return None if found is None else int(found)
+
+def _checked(kind: type[Row], values: tuple[object, ...]) -> Row:
+    """SQLite has no checksums, and a damaged column can hold a value of any type."""
+    return msgspec.convert(dict(zip(kind.__struct_fields__, values, strict=True)), kind)
 
 
 def _index(grid: Grid, start: int) -> int:

@@ -1,14 +1,15 @@
 """What the history holds besides summaries, and the batch in which all of it is written."""
 
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from benchd.core.events import Ending, Severity
 from benchd.core.signals import AlarmSignalName
 from benchd.history.summary import Summary
 
 ProbeKey = tuple[str, str]  # the names of a target and of its probe
+Time = Annotated[float, Meta(ge=0, lt=1e11)]
 
 EventKind = Literal[
     "daemon_started",
@@ -29,8 +30,8 @@ class AlarmRow(Struct, frozen=True, kw_only=True):
     target: str
     probe: str
     signal: AlarmSignalName
-    onset: float
-    seen_at: float  # when it cleared, if it has an `ending`
+    onset: Time
+    seen_at: Time  # when it cleared, if it has an `ending`
     ending: Ending | None = None
     ratio: float  # its sustained peak
     severity: Severity
@@ -43,7 +44,7 @@ class AlarmRow(Struct, frozen=True, kw_only=True):
 class EventRow(Struct, frozen=True, kw_only=True):
     """Something that happened to a probe, to a whole target, or else to the daemon."""
 
-    time: float
+    time: Time
     target: str = ""
     probe: str = ""
     kind: EventKind
@@ -58,8 +59,8 @@ class FailureRow(Struct, kw_only=True):
     probe: str
     outcome: str
     error: str
-    first: float
-    last: float
+    first: Time
+    last: Time
     count: int
 
 

@@ -77,7 +77,7 @@ _DICTIONARY = (
     b'[{"ok":30,"good":30},{"ttft":[]],"tpot":[]],"duration":[]],"prefill":[0.00'
     b"1,1,2,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,2,2,1,3,1,"
 )
-_DIGITS = 7  # of a stored sum or extreme
+_SUM_DIGITS, _EXTREME_DIGITS = 6, 4  # a sum is rounded again at each addition
 
 
 class _Latency(Struct, array_like=True):
@@ -107,13 +107,21 @@ def stored_version(connection: sqlite3.Connection) -> int:
     return version
 
 
+def oldest_start(connection: sqlite3.Connection, level: Level) -> int | None:
+    found = connection.execute(f"SELECT min(start) FROM {level.table}").fetchone()[0]
+    return None if found is None else msgspec.convert(found, int)
+
+
 def encode_summary(summary: Summary) -> tuple[bytes, bytes]:
     """The columns `states` and `figures`."""
     states = {state: round(seconds, 2) for state, seconds in summary.state_seconds.items()}
     figures = _Figures(
         dict(summary.counts),
         {name: _latency(histogram.stored()) for name, histogram in summary.latencies.items()},
-        {name: (_rounded(total), count) for name, (total, count) in summary.gauges.items()},
+        {
+            name: (_rounded(total, _SUM_DIGITS), count)
+            for name, (total, count) in summary.gauges.items()
+        },
     )
     compressor = zlib.compressobj(wbits=12, memLevel=4, zdict=_DICTIONARY)
     compressed = compressor.compress(msgspec.json.encode(figures)) + compressor.flush()
@@ -149,9 +157,9 @@ def decode_summary(states: bytes, compressed: bytes) -> Summary:
 
 def _latency(stored: StoredHistogram) -> _Latency:
     steps = [after - before for before, after in itertools.pairwise([0, *stored.buckets])]
-    total, least, most = map(_rounded, (stored.sum, stored.min, stored.max))
-    return _Latency(total, least, most, steps, stored.counts)
+    least, most = (_rounded(each, _EXTREME_DIGITS) for each in (stored.min, stored.max))
+    return _Latency(_rounded(stored.sum, _SUM_DIGITS), least, most, steps, stored.counts)
 
 
-def _rounded(value: float) -> float:
-    return float(f"{value:.{_DIGITS}g}")
+def _rounded(value: float, digits: int) -> float:
+    return float(f"{value:.{digits}g}")

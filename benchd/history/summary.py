@@ -5,10 +5,13 @@ of an hour is the same whether it is made from the requests or from the summarie
 """
 
 from collections import Counter
+from collections.abc import Iterable
 
+from benchd.core.record import Outcome
 from benchd.results.histogram import Histogram
 
 BUCKET_RATIO = 1.02  # a percentile is the middle of a bucket, and so is right to 1%
+_FAILED = tuple(outcome.value for outcome in Outcome if outcome.failed)
 
 
 class Summary:
@@ -41,6 +44,33 @@ class Summary:
         total, count = self.gauges.get(gauge, (0.0, 0))
         return total / count if count else None
 
+    def percentile(self, signal: str, percent: float) -> float | None:
+        histogram = self.latencies.get(signal)
+        return histogram.percentile(percent) if histogram else None
+
+    @property
+    def failed(self) -> int:
+        return sum(self.counts[outcome] for outcome in _FAILED)
+
+    @property
+    def requests(self) -> int:
+        """Without those that were cancelled, which say nothing about the server."""
+        return self.counts[Outcome.OK] + self.failed
+
+    @property
+    def good_share(self) -> float | None:
+        judged = self.requests + self.counts["skipped"]
+        return self.counts["good"] / judged if judged else None
+
+    @property
+    def joules_per_token(self) -> float | None:
+        watts, tokens_per_second = self.mean("costed_watts"), self.mean("costed_tokens")
+        return watts / tokens_per_second if watts and tokens_per_second else None
+
+    @property
+    def measured_seconds(self) -> float:
+        return sum(seconds for state, seconds in self.state_seconds.items() if state != "paused")
+
     def merge(self, other: "Summary") -> None:
         for state, seconds in other.state_seconds.items():
             self.add_state(state, seconds)
@@ -54,3 +84,10 @@ class Summary:
         if signal not in self.latencies:
             self.latencies[signal] = Histogram(BUCKET_RATIO)
         return self.latencies[signal]
+
+
+def merged(summaries: Iterable[Summary]) -> Summary:
+    total = Summary()
+    for summary in summaries:
+        total.merge(summary)
+    return total

@@ -3,27 +3,25 @@
 A series has one value for each interval, which is null if nothing was measured in it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from benchd.alarm.description import describe
+from benchd.alarm.description import CAUSES, describe
 from benchd.core.errors import UserError
-from benchd.core.record import Outcome
 from benchd.core.signals import ALARM_SIGNALS
 from benchd.history.period import Period
 from benchd.history.reader import Grid, HistoryReader
 from benchd.history.rows import AlarmRow, ProbeKey
 from benchd.history.schema import MINUTE
-from benchd.history.summary import Summary
+from benchd.history.summary import Summary, merged
 
 VIEW_VERSION = 1
-PROBE_POINTS, FLEET_POINTS = 360, 24
+PROBE_POINTS, FLEET_POINTS = 360, 30
 MAX_LISTED = 200  # alarms, events or failures
 MAX_FLEET_ROWS = 500_000  # summaries that one view of all probes may have to read
 PERCENTILES = (50, 95, 99)
-FAILED = tuple(outcome.value for outcome in Outcome if outcome.failed)
 
 Json = dict[str, Any]
 
@@ -31,7 +29,7 @@ Json = dict[str, Any]
 def probe_view(
     reader: HistoryReader, key: ProbeKey, period: Period, finest_step: int = MINUTE
 ) -> Json:
-    grid = reader.grid(*period, PROBE_POINTS, finest_step)
+    grid = reader.grid(period, PROBE_POINTS, finest_step)
     summaries = reader.summaries(key, grid)
     total = merged(summaries)
 
@@ -39,7 +37,7 @@ def probe_view(
         return [_rounded(read(summary, *arguments)) for summary in summaries]
 
     signals = {
-        name: {f"p{percent}": series(percentile, name, percent) for percent in PERCENTILES}
+        name: {f"p{percent}": series(Summary.percentile, name, percent) for percent in PERCENTILES}
         | {part: series(Summary.mean, f"{name}_{part}") for part in ("baseline", "threshold")}
         for name in ALARM_SIGNALS
         if name in total.latencies
@@ -62,14 +60,14 @@ def probe_view(
         "server": {name: series(Summary.mean, name) for name in ("waiting", "running")},
         "energy": {
             "watts": series(Summary.mean, "watts"),
-            "joules_per_output_token": series(joules_per_token),
+            "joules_per_output_token": series(lambda each: each.joules_per_token),
         },
     }
 
 
 def fleet_view(reader: HistoryReader, period: Period, finest_step: int = MINUTE) -> Json:
     """Raises UserError if that would take too long."""
-    grid = reader.grid(*period, FLEET_POINTS, finest_step)
+    grid = reader.grid(period, FLEET_POINTS, finest_step)
     if len(reader.probes(grid.start)) * (grid.end - grid.start) / grid.level.step > MAX_FLEET_ROWS:
         raise UserError(
             f"that is over the limit of {MAX_FLEET_ROWS:,} summaries; "
@@ -82,74 +80,50 @@ def fleet_view(reader: HistoryReader, period: Period, finest_step: int = MINUTE)
     return _frame(reader, period, grid, None) | {"probes": probes}
 
 
-def merged(summaries: Iterable[Summary]) -> Summary:
-    total = Summary()
-    for summary in summaries:
-        total.merge(summary)
-    return total
-
-
 def totals(summary: Summary) -> Json:
-    """The figures of a whole period. `good_share` is of all that count for or against a server."""
-    counts = summary.counts
-    failed = sum(counts[outcome] for outcome in FAILED)
-    requests = counts[Outcome.OK] + failed
-    judged = requests + counts["skipped"]
+    """The figures of a whole period."""
     return {
-        "requests": requests,
-        "failed": failed,
-        "skipped": counts["skipped"],
-        "good_share": counts["good"] / judged if judged else None,
+        "requests": summary.requests,
+        "failed": summary.failed,
+        "skipped": summary.counts["skipped"],
+        "good_share": summary.good_share,
         "state_seconds": _states(summary.state_seconds),
         "signals": {
-            name: {f"p{each}": _rounded(percentile(summary, name, each)) for each in PERCENTILES}
+            name: {f"p{each}": _rounded(summary.percentile(name, each)) for each in PERCENTILES}
             for name in ALARM_SIGNALS
             if name in summary.latencies
         },
-        "joules_per_output_token": _rounded(joules_per_token(summary)),
+        "joules_per_output_token": _rounded(summary.joules_per_token),
     }
 
 
-def percentile(summary: Summary, signal: str, percent: float) -> float | None:
-    histogram = summary.latencies.get(signal)
-    return histogram.percentile(percent) if histogram else None
-
-
-def joules_per_token(summary: Summary) -> float | None:
-    watts, tokens_per_second = summary.mean("costed_watts"), summary.mean("costed_tokens")
-    return watts / tokens_per_second if watts and tokens_per_second else None
+def alarm_json(alarm: AlarmRow) -> Json:
+    return msgspec.structs.asdict(alarm) | {"summary": describe_alarm(alarm)}
 
 
 def describe_alarm(alarm: AlarmRow) -> str:
-    return describe(alarm.signal, alarm.ratio, alarm.cause, alarm.since, past=True)
-
-
-def lists(reader: HistoryReader, grid: Grid, key: ProbeKey | None, limit: int) -> Json:
-    span = grid.start, grid.end
-    return {
-        "alarms": [
-            msgspec.structs.asdict(alarm) | {"summary": describe_alarm(alarm)}
-            for alarm in reader.alarms(*span, limit, key)
-        ],
-        "events": reader.events(*span, limit, key),
-        "failures": reader.failures(*span, limit, key),
-    }
+    cause = alarm.cause if alarm.cause in CAUSES else "unknown"  # a later release may add some
+    return describe(alarm.signal, alarm.ratio, cause, alarm.since, past=True)
 
 
 def _frame(reader: HistoryReader, period: Period, grid: Grid, key: ProbeKey | None) -> Json:
-    times: Sequence[int] = range(grid.start, grid.end, grid.step)
+    period, scope = grid.covered(period), (grid.start, grid.end, MAX_LISTED, key)
     return {
         "v": VIEW_VERSION,
         "since": period.since,
         "until": period.until,
         "step": grid.step,
-        "times": list(times),
-    } | lists(reader, grid, key, MAX_LISTED)
+        "times": list(range(grid.start, grid.end, grid.step)),
+        "alarms": [alarm_json(alarm) for alarm in reader.alarms(*scope)],
+        "events": reader.events(*scope),
+        "failures": reader.failures(*scope),
+        "list_limit": MAX_LISTED,
+    }
 
 
 def _prompt_prefill(summary: Summary) -> float | None:
     """The prefill of the probe's own prompts, less the tokens that were cached."""
-    per_token, tokens = percentile(summary, "prefill", 50), summary.mean("prompt_tokens")
+    per_token, tokens = summary.percentile("prefill", 50), summary.mean("prompt_tokens")
     return None if per_token is None or tokens is None else per_token * tokens
 
 

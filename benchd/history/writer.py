@@ -15,6 +15,7 @@ from pathlib import Path
 
 import msgspec
 
+from benchd.core.files import FileStamp, file_stamp
 from benchd.core.tasks import Pacer
 from benchd.history.errors import DamagedHistory, HistoryError, as_history_errors
 from benchd.history.rows import Batch, Interval, ProbeKey
@@ -27,6 +28,7 @@ from benchd.history.schema import (
     Level,
     decode_summary,
     encode_summary,
+    oldest_start,
     stored_version,
 )
 from benchd.history.summary import Summary
@@ -37,6 +39,7 @@ MAX_ROWS = {"alarms": 20_000, "events": 100_000, "failures": 20_000}
 # The baselines are on the same disk, and matter more. A small disk keeps a share instead.
 RESERVED_BYTES, RESERVED_SHARE = 64 << 20, 0.05
 KEPT_DAMAGED_FILES = 3
+MAX_FREE_SHARE, PAGES_AT_A_TIME = 0.25, 2500
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ class HistoryWriter:
 
     def __init__(self, path: Path, max_bytes: int = MAX_BYTES) -> None:
         self.size = 0  # the bytes in use after the last write
+        self.began_at: int | None = None  # the start of the oldest summary then
         self._path, self._max_bytes = path, max_bytes
         self._connection: sqlite3.Connection | None = None
         self._inode = 0
@@ -55,10 +59,16 @@ class HistoryWriter:
         try:
             self._write(batch, now, retention)
         except DamagedHistory as error:
-            self.set_aside(str(error))
+            self._set_aside(str(error))
             self._write(batch, now, retention)
 
-    def set_aside(self, reason: str) -> None:
+    def set_aside_if_same(self, reason: str, stamp: FileStamp) -> None:
+        """For damage that a reader found. A write may have replaced that file already."""
+        current = file_stamp(self._path)
+        if stamp and current and stamp[0] == current[0]:  # the inode
+            self._set_aside(reason)
+
+    def _set_aside(self, reason: str) -> None:
         self.close()
         aside = f"{self._path}.damaged-{time.time_ns()}"
         try:
@@ -87,9 +97,16 @@ class HistoryWriter:
                 _add_intervals(connection, batch.intervals)
                 _add_lists(connection, batch)
                 _delete_to_fit(connection, now, self._max_bytes)
-                connection.execute("PRAGMA incremental_vacuum").fetchall()
-                self.size = _used_bytes(connection)
+                self.size, self.began_at = _used_bytes(connection), _beginning(connection)
             on_error.pop_all()
+        self._shrink(connection)
+
+    def _shrink(self, connection: sqlite3.Connection) -> None:
+        """Free pages are soon used again, so they are given back only if there are many."""
+        with contextlib.suppress(OSError, sqlite3.Error):  # the batch is written already
+            if self._path.stat().st_size > min(self._max_bytes, (1 + MAX_FREE_SHARE) * self.size):
+                # `execute` would free only one page.
+                connection.executescript(f"PRAGMA incremental_vacuum({PAGES_AT_A_TIME})")
 
     def _check_free_space(self) -> None:
         disk = shutil.disk_usage(self._path.parent)
@@ -156,7 +173,9 @@ def _probe_id(connection: sqlite3.Connection, key: ProbeKey, start: int) -> int:
         (*key, start),
     )
     found = connection.execute("SELECT id FROM probes WHERE target = ? AND probe = ?", key)
-    return int(found.fetchone()[0])
+    for (probe,) in found:
+        return msgspec.convert(probe, int)
+    raise DamagedHistory("its index of probes is incomplete")
 
 
 def _add_summary(
@@ -218,12 +237,18 @@ def _delete_to_fit(connection: sqlite3.Connection, now: float, max_bytes: int) -
     """Gives up resolution before it gives up time."""
     for level in LEVELS:
         while _used_bytes(connection) > max_bytes:
-            oldest = connection.execute(f"SELECT min(start) FROM {level.table}").fetchone()[0]
+            oldest = oldest_start(connection, level)
             before = math.inf if oldest is None else oldest // HOUR * HOUR + HOUR
             if before > now - level.kept_at_least:
                 break
             for each in LEVELS[: LEVELS.index(level) + 1]:
                 connection.execute(f"DELETE FROM {each.table} WHERE start < ?", (before,))
+
+
+def _beginning(connection: sqlite3.Connection) -> int | None:
+    """From the finest level that reaches back as far as the hours do."""
+    starts = [s for level in LEVELS if (s := oldest_start(connection, level)) is not None]
+    return max((start for start in starts if start < min(starts) + HOUR), default=None)
 
 
 def _used_bytes(connection: sqlite3.Connection) -> int:
