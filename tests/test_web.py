@@ -51,8 +51,13 @@ async def test_the_password_reads_and_only_the_token_changes(daemon, server, tmp
             {"Authorization": "Bearer"},
         ]
         right = [basic("sésame:1"), {"Authorization": "bearer sésame:1"}]
-        for path in ("/", "/status.js", "/metrics", "/api/status"):
+        for path in ("/", "/status.js", "/metrics", "/api/status", "/api/history"):
             assert [await status(path, each) for each in wrong + right] == [401] * 5 + [200] * 2
+        async with aiohttp.ClientSession() as session:  # the page's own requests open no dialog
+            for headers in ({}, {"X-Requested-With": "fetch"}):
+                async with session.get(live.url, headers=headers) as refusal:
+                    challenges = "WWW-Authenticate" in refusal.headers
+                    assert refusal.status == 401 and challenges == (not headers)
         for path in ADMIN_PATHS:
             assert {
                 await status(path, each, "POST") for each in (*wrong, *right, basic(token))

@@ -74,13 +74,18 @@ def _signal_status(
 
 
 def recent_blocks(
-    detector: RegressionDetector, target: str, probe: str, signal: AlarmSignalName
+    detector: RegressionDetector,
+    target: str,
+    probe: str,
+    signal: AlarmSignalName,
+    last_only: bool = False,
 ) -> list[tuple[float, float]]:
     """The start time and the typical latency in seconds of each recent block."""
     known = detector.signals_of(target, probe)
     if signal not in known:
         return []
     each, _ = known[signal]
-    points = [(block.start, block.log_latency) for block in each.recent]
-    points = points or [(block.start, block.typical()) for block in each.learning_blocks]
+    wanted = slice(-1 if last_only else None, None)
+    points = [(block.start, block.log_latency) for block in each.recent[wanted]]
+    points = points or [(block.start, block.typical()) for block in each.learning_blocks[wanted]]
     return [(round(start, 1), float(f"{math.exp(value):.5g}")) for start, value in points]

@@ -1,6 +1,7 @@
 """The data behind the status page, as `/api/status` returns it."""
 
-from collections import deque
+import asyncio
+from collections import Counter, deque
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ from benchd.daemon.self_metrics import SelfMetrics
 from benchd.export.metrics import Metrics
 
 KEPT_ROWS = 20  # of failures, and of past alarms
+PROBES_AT_A_TIME = 20  # between which the event loop attends to replies
 
 Json = dict[str, Any]
 _Blocks = list[tuple[float, float]]
@@ -80,10 +82,16 @@ class StatusReport:
         self._self_metrics, self._recent, self._clock = self_metrics, recent, clock
         self._history = history
 
-    def build(self) -> Json:
-        probes = list(probe_statuses(self._fleet, self._detector))
-        probes.sort(key=lambda status: STATES.index(status.state))
-        states = [status.state for status in probes]
+    async def build(self, with_points: bool = True) -> Json:
+        """The points of the plots are most of the answer's size."""
+        probes = []
+        for status in probe_statuses(self._fleet, self._detector):
+            probes.append(self._probe(status, with_points))
+            if len(probes) % PROBES_AT_A_TIME == 0:
+                await asyncio.sleep(0)
+        probes.sort(key=lambda probe: STATES.index(probe["worst_state"]))
+        counts = Counter(probe["state"] for probe in probes)
+        states = list(counts)
         empty_groups = self._self_metrics.empty_groups()
         if empty_groups:
             states.append("silent")
@@ -94,22 +102,24 @@ class StatusReport:
             "version": __version__,
             "time": self._clock.wall(),
             "state": min(states, key=STATES.index) if states else "idle",
+            "counts": {state: counts[state] for state in STATES},
+            "history": self._history.settings(),
             "empty_groups": empty_groups,
             "problems": [*self._self_metrics.problems(), *filter(None, [self._history.problem])],
             "signals": {
                 name: {"label": signal.label, "help": signal.help}
                 for name, signal in ALARM_SIGNALS.items()
             },
-            "probes": [self._probe(status) for status in probes],
+            "probes": probes,
             "past_alarms": [_past_alarm(event) for event in self._recent.past_alarms],
             "failures": list(self._recent.failures),
         }
 
-    def _probe(self, status: ProbeStatus) -> Json:
+    def _probe(self, status: ProbeStatus, with_points: bool) -> Json:
         target, probe = status.target, status.probe
         server = self._metrics.detected(target.name)
         blocks = {
-            name: recent_blocks(self._detector, target.name, probe.name, name)
+            name: recent_blocks(self._detector, target.name, probe.name, name, not with_points)
             for name in {TTFT.name, *status.signals}
         }
         plotted = next(iter(status.signals))
@@ -119,6 +129,18 @@ class StatusReport:
             "probe": probe.name,
             "labels": target.labels,
             "state": status.state,
+            "reason": status.reason,
+            "since": status.since,
+            "problems": [
+                {"kind": each.kind, "reason": each.reason, "severity": each.severity}
+                for each in status.problems
+            ],
+            # It differs from the state if an alarm is open on a probe that is paused or starting.
+            "worst_state": min(
+                (status.state, *(each.state for each in status.problems)), key=STATES.index
+            ),
+            # Otherwise its latencies are from before the trouble, and must not look current.
+            "is_answering": status.state not in ("down", "stalled", "starting", "paused"),
             "paused_until": status.pause.until if status.pause else None,
             "backing_off": status.backing_off,
             "notes": status.notes,
@@ -132,7 +154,7 @@ class StatusReport:
             "energy": self._energy(target.name) if target.energy else None,
         }
         # The points of the plot are under the signal's name. Clients rely on TTFT's being there.
-        for name in (TTFT.name, plotted):
+        for name in (TTFT.name, plotted) if with_points else ():
             report[name] = blocks[name]
         return report
 

@@ -22,8 +22,11 @@ from benchd.export import prometheus
 from benchd.export.outputs import Outputs
 from benchd.history.errors import HistoryError
 
-_ASSETS = {"/": "index.html", "/status.js": "status.js", "/status.css": "status.css"}
+_PAGE = resources.files("benchd.daemon") / "page"
 _CONTENT_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css"}
+_ASSETS = {"/": "index.html"} | {
+    f"/{file.name}": file.name for file in _PAGE.iterdir() if file.name.endswith((".js", ".css"))
+}
 _SECURITY_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:",
     "X-Content-Type-Options": "nosniff",
@@ -56,13 +59,16 @@ def application(
             return _json({"error": error}, 401)
         if request.path not in _HEALTH_PATHS and not auth.may_read(authorization):
             refusal = _json({"error": "this request needs the web password or admin token"}, 401)
-            refusal.headers["WWW-Authenticate"] = 'Basic realm="benchd", charset="UTF-8"'
+            # A challenge would make the browser hold back the answer to ask for a password, and
+            # the page could not tell that from a daemon that hangs.
+            if "X-Requested-With" not in request.headers:
+                refusal.headers["WWW-Authenticate"] = 'Basic realm="benchd", charset="UTF-8"'
             return refusal
         return await handler(request)
 
     async def asset(request: web.Request) -> web.Response:
         name = _ASSETS[request.path]
-        text = (resources.files("benchd.daemon") / "page" / name).read_text(encoding="utf-8")
+        text = (_PAGE / name).read_text(encoding="utf-8")
         content_type = _CONTENT_TYPES[name.rpartition(".")[2]]
         return web.Response(text=text, content_type=content_type, headers=_SECURITY_HEADERS)
 
@@ -70,7 +76,7 @@ def application(
         return web.Response(text="ok\n")
 
     async def report(request: web.Request) -> web.Response:
-        return _json(status.build())
+        return _json(await status.build(with_points=request.query.get("points") != "false"))
 
     async def history_view(request: web.Request) -> web.Response:
         query = request.query

@@ -1,181 +1,166 @@
-// Draws /api/status. Everything goes in as text nodes, so text from a server cannot become markup.
-"use strict";
+// Keeps the page's data fresh, and draws the view that the address names.
+//
+// The page decides nothing about health. Each state, reason and start time is the daemon's.
 
-const REFRESH_MS = 2000;
-const VERDICTS = {
-  down: "down",
-  silent: "not being measured",
-  regressed: "slower than usual",
-  failing: "failing some requests or missing the SLO",
-  starting: "waiting for a first reply",
-  paused: "paused",
-  learning: "up, and still learning the latency baseline",
-};
+import { getJson } from "./api.js";
+import { html, render } from "./dom.js";
+import { probeKey, probeName } from "./format.js";
+import { footer, header, verdict } from "./header.js";
+import { chartedProbes, overview } from "./overview.js";
+import { openAlarms } from "./parts.js";
+import { probeView } from "./probe_view.js";
+import { rangeCovering } from "./ranges.js";
+import { currentRoute } from "./route.js";
+import { TimeZone } from "./time.js";
 
-function build(namespace) {
-  return (tag, attributes, ...children) => {
-    const node = document.createElementNS(namespace, tag);
-    for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-    node.append(...children.flat(Infinity).filter((child) => child || child === 0));
-    return node;
-  };
-}
-const html = build("http://www.w3.org/1999/xhtml");
-const svg = build("http://www.w3.org/2000/svg");
+// All in seconds. A large fleet is refreshed less often, so that a page does not load the daemon.
+const [REFRESH, REFRESH_PER_PROBE] = [2, 0.005];
+const [STATUS_TIMEOUT, HISTORY_TIMEOUT] = [5, 30];
+const [RETRY_HISTORY, LONGEST_HISTORY_AGE] = [10, 300];
+const OVERVIEW_PERIOD = 12 * 3600; // the default range covers this, if the history does
 
-const round = (value) => Number(value.toPrecision(3)).toLocaleString();
-const duration = (seconds) => (seconds < 1 ? `${round(seconds * 1000)} ms` : `${round(seconds)} s`);
-const name = (item) => `${item.target} / ${item.probe}`;
+const root = document.getElementById("page");
+const page = { status: null, statusError: null, zone: new TimeZone(storedZone() === "utc"), defaultRange: null };
+const ui = { pointer: null, expanded: new Set() };
+const histories = new Map(); // by query: the last answer or error, and when to ask again
+let refreshTimer = null; // null during a refresh
+let isDrawDue = false;
 
-function clock(time) {
-  const date = new Date(time * 1000);
-  const today = date.toDateString() === new Date().toDateString();
-  return today ? date.toLocaleTimeString() : date.toLocaleString();
-}
-
-function plot(probe, signalTable) {
-  const key = probe.plotted_signal;
-  const [points, signal, signalLabel] = [probe[key], probe.signals[key], signalTable[key].label];
-  if (points.length < 2) return html("p", { class: "dim" }, `Not enough requests yet to plot ${signalLabel}.`);
-  const title = `Typical ${signalLabel}${signal.learning ? "" : ", its baseline (dashed) and the range that raises no alarm"}`;
-  const [left, right, top, bottom] = [56, 496, 18, 128];
-  const [first, last] = [points[0][0], points.at(-1)[0]];
-  const limit = signal.learning ? 0 : signal.baseline_seconds * (signal.threshold_ratio || 1);
-  const highest = 1.1 * Math.max(limit, ...points.map((point) => point[1]));
-  const x = (time) => left + ((right - left) * Math.max(0, time - first)) / (last - first || 1);
-  const y = (seconds) => bottom - ((bottom - top) * seconds) / highest;
-  const label = (at, height, anchor, text) => svg("text", { x: at, y: height, "text-anchor": anchor }, text);
-  const level = (kind, seconds, hasRoom = true) => [
-    svg("line", { class: kind, x1: left, x2: right, y1: y(seconds), y2: y(seconds) }),
-    hasRoom && label(left - 6, y(seconds) + 4, "end", seconds ? duration(seconds) : "0"),
-  ];
-  const box = (kind, from, upper, lower) =>
-    svg("rect", { class: kind, x: from, width: right - from, y: upper, height: lower - upper });
-  return svg(
-    "svg",
-    { viewBox: "0 0 500 146", role: "img", "aria-label": title },
-    label(left, 10, "start", title),
-    level("axis", 0, signal.learning || y(signal.baseline_seconds) < bottom - 12),
-    level("axis", highest),
-    !signal.learning && [box("normal", left, y(limit), y(signal.baseline_seconds)), level("baseline", signal.baseline_seconds)],
-    signal.alarm && box("slow", x(signal.alarm.onset), top, bottom),
-    svg("polyline", { points: points.map(([time, seconds]) => `${x(time)},${y(seconds)}`).join(" ") }),
-    label(left, 143, "start", clock(first)),
-    label(right, 143, "end", clock(last)),
-  );
+function storedZone(value) {
+  try {
+    return value ? localStorage.setItem("zone", value) : localStorage.getItem("zone");
+  } catch {
+    return null; // the browser may forbid storage
+  }
 }
 
-function describeSignal(signal) {
-  const baseline = signal.learning
-    ? `learning the baseline, ${Math.floor(signal.learned * 100)}% done`
-    : `baseline ${duration(signal.baseline_seconds)}`;
-  if (signal.blind) return `${baseline}; not measured now, because recent requests failed or gave no value`;
-  if (signal.learning) return `${signal.last_block_seconds ? `${duration(signal.last_block_seconds)}; ` : ""}${baseline}`;
-  const scaled = (ratio) => `${duration(signal.baseline_seconds * ratio)} (×${ratio.toFixed(2)})`;
-  // An alarm's ratio may be adjusted for the host's speed, so it does not give the latency itself.
-  const seconds = signal.alarm ? signal.last_block_seconds : signal.baseline_seconds * signal.ratio;
-  const current = signal.ratio && seconds ? `${duration(seconds)}, ` : "";
-  const usual = signal.usual_ratio ? `; up to ${scaled(signal.usual_ratio)} is usual at this time of day` : "";
-  return [current + baseline, html("span", { class: "dim" }, `${usual}; alarm above ${scaled(signal.threshold_ratio)}`)];
+function switchZone() {
+  update(() => (page.zone = new TimeZone(!page.zone.isUtc)));
+  storedZone(page.zone.isUtc ? "utc" : "local");
 }
 
-function describeEnergy(energy) {
-  if (energy.problem) return `cannot be read from ${energy.problem}`;
-  if (energy.shared) return "no joules per token, because a pod that benchd does not probe uses the same GPU";
-  if (energy.watts === null) return "not measured yet";
-  const basis = energy.basis === "server" ? "all clients' tokens" : "benchd's tokens only";
-  const cost = `${round(energy.watts)} W, ${round(energy.joules_per_output_token)} J per token`;
-  return [cost, html("span", { class: "dim" }, `; counting ${basis}`)];
+function update(change) {
+  change();
+  if (!isDrawDue) requestAnimationFrame(draw);
+  isDrawDue = true;
 }
 
-function alarmDetails(alarm) {
-  return html(
-    "div",
-    { class: `alarm ${alarm.severity}` },
-    html("strong", {}, alarm.summary),
-    html("span", { class: "badge" }, alarm.severity),
-    html("span", { class: "dim" }, ` began ${clock(alarm.onset)}`),
-    html("ul", {}, alarm.evidence.map((line) => html("li", {}, line))),
-    alarm.evidence_period && html("p", { class: "dim" }, `Measured from ${alarm.evidence_period.map(clock).join(" to ")}`),
-  );
+// The default is chosen once for each address, so that the charts do not jump when an alarm clears.
+function periodOf(route) {
+  const { status } = page;
+  if (!status?.history) return {};
+  if (!page.defaultRange) {
+    const probe = status.probes.find((each) => probeKey(each) === probeKey(route));
+    const starts = probe?.problems.length ? [probe.since, ...openAlarms(probe).map((alarm) => alarm.onset)] : [];
+    const wanted = route.probe ? Math.min(status.time, ...starts) : status.time - OVERVIEW_PERIOD;
+    page.defaultRange = rangeCovering(status.history, status.time - Math.max(wanted, status.history.began_at ?? status.time));
+  }
+  return { since: route.parameters.since || page.defaultRange, until: route.parameters.until };
 }
 
-function card(probe, signalTable) {
-  const signals = Object.entries(probe.signals);
-  const facts = signals.map(([key, signal]) => [signalTable[key].label, describeSignal(signal)]);
-  if (probe.energy) facts.push(["Energy", describeEnergy(probe.energy)]);
-  const pause = probe.paused_until ? `until ${clock(probe.paused_until)}` : "outside its active hours";
-  if (probe.state === "paused") facts.unshift(["Paused", pause]);
-  if (probe.state === "failing") facts.unshift(["Requests", "too many recently failed, were slower than the SLO, or were skipped"]);
-  if (probe.backing_off) facts.unshift(["Load", "backing off, because the server reports that it is overloaded"]);
-  facts.unshift(...probe.notes.map((note) => ["Note", note]));
-  const server = probe.backend ? `${probe.model} on ${probe.backend} ${probe.version || ""}` : "server not detected yet";
-  return html(
-    "article",
-    { class: probe.state },
-    html(
-      "div",
-      {},
-      html("h3", {}, name(probe), html("span", { class: "badge" }, probe.state)),
-      html("p", { class: "dim" }, server),
-      html("dl", {}, facts.map(([term, text]) => [html("dt", {}, term), html("dd", {}, text)])),
-    ),
-    plot(probe, signalTable),
-    signals.map(([, signal]) => signal.alarm && alarmDetails(signal.alarm)),
-  );
+const historyQuery = ({ target, probe }, period) => JSON.stringify({ target, probe, ...period });
+
+function wantedHistories(route) {
+  if (!page.status?.history || page.statusError) return [];
+  return (route.probe ? [route] : [{}, ...chartedProbes(page.status)]).map((each) => historyQuery(each, periodOf(route)));
 }
 
-function table(title, head, rows) {
-  const line = (tag) => (cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
-  return rows.length > 0 && [html("h2", {}, title), html("table", {}, line("th")(head), rows.map(line("td")))];
+function refreshHistories() {
+  const wanted = wantedHistories(currentRoute());
+  if (wanted.length) for (const query of histories.keys()) if (!wanted.includes(query)) histories.delete(query);
+  if (document.hidden) return;
+  for (const query of wanted) {
+    if (!histories.has(query)) histories.set(query, { dueAt: 0 });
+    if (histories.get(query).dueAt <= performance.now()) loadHistory(query, histories.get(query));
+  }
 }
 
-function showVerdict(state, text) {
-  const verdict = document.getElementById("verdict");
-  if (verdict.textContent !== text) verdict.textContent = text;
-  verdict.className = state;
-  document.title = `${text} · benchd`;
-}
-
-function verdictOn(status) {
-  const worst = status.probes.filter((probe) => probe.state === status.state);
-  if (status.state === "silent" && status.empty_groups.length) return `No targets in group ${status.empty_groups.join(", ")}`;
-  if (!worst.length) return status.state === "idle" ? "This shard has no targets" : "Discovering targets";
-  if (status.state === "ok") return status.problems.length ? "All probes are healthy, but benchd needs attention" : "All probes are healthy";
-  const subject = worst.length === 1 ? `${name(worst[0])} is` : `${worst.length} of ${status.probes.length} probes are`;
-  return `${subject} ${VERDICTS[status.state]}`;
-}
-
-function show(status) {
-  showVerdict(status.state === "ok" && status.problems.length ? "failing" : status.state, verdictOn(status));
-  const simulated = status.probes.some((probe) => probe.labels.simulated === "true");
-  document.getElementById("about").textContent =
-    `benchd ${status.version} · ${clock(status.time)}${simulated ? " · a demo: the server is simulated" : ""}`;
-  const definitions = Object.values(status.signals).map((signal) => html("div", {}, signal.help));
-  document.getElementById("glossary").replaceChildren(...definitions);
-  const past = status.past_alarms.map((a) => [name(a), clock(a.onset), clock(a.cleared_at), a.ending, a.severity, a.summary]);
-  const failures = status.failures.map((f) => [name(f), clock(f.time), f.count, f.outcome, f.error]);
-  const content = html(
-    "main",
-    { id: "content" },
-    status.empty_groups.map((group) => html("article", { class: "silent" }, `Group ${group} has no targets, so benchd is measuring nothing in it.`)),
-    status.problems.map((text) => html("article", { class: "failing" }, `benchd: ${text}`)),
-    status.probes.map((probe) => card(probe, status.signals)),
-    table("Past alarms", ["Probe", "Began", "Cleared", "Ending", "Severity", "At its peak"], past),
-    table("Recent failures", ["Probe", "Last seen", "Count", "Outcome", "Error"], failures),
-  );
-  document.getElementById("content").replaceWith(content);
+async function loadHistory(query, entry) {
+  let lifetime = RETRY_HISTORY;
+  entry.dueAt = Infinity;
+  try {
+    entry.content = await getJson("api/history", JSON.parse(query), HISTORY_TIMEOUT);
+    entry.error = null;
+    lifetime = Math.min(entry.content.step / (entry.content.probes ? 30 : 6), LONGEST_HISTORY_AGE);
+    if (entry.content.probes) lifetime = Math.max(lifetime, page.status.history?.step_seconds ?? 0);
+  } catch (error) {
+    Object.assign(entry, { content: null, error });
+  }
+  entry.dueAt = performance.now() + 1000 * lifetime;
+  draw();
 }
 
 async function refresh() {
+  clearTimeout(refreshTimer);
+  refreshTimer = null;
+  const delay = Math.max(REFRESH, REFRESH_PER_PROBE * (page.status?.probes.length ?? 0));
   try {
-    const response = await fetch("api/status", { signal: AbortSignal.timeout(5000) });
-    const status = await response.json();
-    if (getSelection().isCollapsed) show(status); // someone may be copying a message
-  } catch {
-    showVerdict("silent", "benchd is not responding");
-    document.getElementById("content").className = "stale";
+    const status = await getJson("api/status", { points: "false" }, Math.max(STATUS_TIMEOUT, 2 * delay));
+    if (changes(status) !== changes(page.status)) expireHistories();
+    Object.assign(page, { status, statusError: null });
+  } catch (error) {
+    page.statusError = error;
   }
-  setTimeout(refresh, REFRESH_MS);
+  refreshTimer = setTimeout(refresh, 1000 * delay);
+  draw();
+  refreshHistories();
 }
+
+// An alarm that clears should be among the past ones at once.
+const changes = (status) => status?.past_alarms[0]?.cleared_at;
+
+function expireHistories() {
+  for (const entry of histories.values()) if (entry.dueAt < Infinity) entry.dueAt = 0;
+}
+
+function draw() {
+  isDrawDue = false;
+  const route = currentRoute();
+  const period = periodOf(route);
+  const context = {
+    ...page,
+    route,
+    period,
+    ui,
+    update,
+    switchZone,
+    historyOf: (probe) => histories.get(historyQuery(probe, period))?.content,
+    historyError: [...histories.values()].find((entry) => entry.error)?.error,
+  };
+  let view = null;
+  try {
+    view = page.status && (route.probe ? probeView(context) : overview(context));
+  } catch (error) {
+    context.statusError = error; // or the page would go on showing its last, perhaps healthy, state
+    reportError(error);
+  }
+  render(root, [header(context), html("main", { class: `view${context.statusError ? " stale" : ""}` }, view), footer(context)]);
+  showInTab(verdict(context), route);
+}
+
+function showInTab(parts, route) {
+  const title = `${route.probe ? `${probeName(route)} · ` : ""}${parts.map((part) => part.text).join(", ")} · benchd`;
+  if (document.title === title) return;
+  document.title = title;
+  const shown = [...root.querySelectorAll("h1 > *")];
+  const colour = getComputedStyle(shown.find((part) => !part.matches(".ok")) ?? shown[0]).color;
+  const icon = `<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 2 2"><circle cx="1" cy="1" r=".8" fill="${colour}"/></svg>`;
+  document.querySelector("link[rel=icon]").href = `data:image/svg+xml,${encodeURIComponent(icon)}`;
+}
+
+addEventListener("hashchange", (event) => {
+  const [before, after] = [event.oldURL, event.newURL].map((url) => new URL(url).hash.split("?")[0] || "#/");
+  ui.pointer = null;
+  if (before !== after) {
+    page.defaultRange = null;
+    ui.expanded.clear();
+    scrollTo(0, 0);
+  }
+  refreshHistories();
+  draw();
+});
+addEventListener("resize", () => update(() => {}));
+// A browser slows the timers of a hidden tab, whose last state may be minutes old.
+document.addEventListener("visibilitychange", () => !document.hidden && refreshTimer && refresh());
+draw();
 refresh();

@@ -1,0 +1,43 @@
+// Small pieces that both views show.
+
+import { html } from "./dom.js";
+import { span, stateLabel } from "./format.js";
+import { address } from "./route.js";
+
+export const badge = (kind, text = stateLabel(kind)) => html("span", { class: `badge ${kind}` }, text);
+export const notice = (kind, ...content) => html("p", { class: `notice ${kind}` }, content);
+export const dim = (...content) => html("span", { class: "dim" }, content);
+
+export function sinceWhen({ zone, status }, time) {
+  return html("span", { class: "since" }, `since ${zone.moment(time, status.time)} (${span(status.time - time)})`);
+}
+
+export const openAlarms = (probe) =>
+  Object.entries(probe.signals).flatMap(([signal, { alarm }]) => (alarm ? [{ signal, ...alarm }] : []));
+
+// The group and the labels, as the terms that filter by them.
+export function labelTerms(probe) {
+  const labels = { ...(probe.group && { group: probe.group }), ...probe.labels };
+  return Object.entries(labels).map(([name, value]) => `${name}=${value}`);
+}
+
+export const quotedTerm = (term) => (/[\s"]/.test(term) ? JSON.stringify(term) : term);
+
+export function labelLinks(probe, parameters = {}) {
+  const link = (term) => html("a", { class: "label", href: address({}, { ...parameters, filter: quotedTerm(term) }) }, term);
+  return labelTerms(probe).map(link);
+}
+
+// The latency now. An alarm's ratio may be adjusted for the host's speed, so it does not give that.
+export function currentSeconds(signal) {
+  if (signal.blind) return null;
+  if (signal.learning || signal.alarm) return signal.last_block_seconds;
+  return signal.ratio && signal.baseline_seconds * signal.ratio;
+}
+
+// A list that shows its first `limit` items until the reader asks for the rest.
+export function expandable({ ui, update }, name, items, limit) {
+  if (ui.expanded.has(name) || items.length <= limit) return { shown: items, button: null };
+  const onclick = () => update(() => ui.expanded.add(name));
+  return { shown: items.slice(0, limit), button: html("button", { class: "more", onclick }, `Show ${items.length - limit} more`) };
+}

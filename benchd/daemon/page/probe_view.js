@@ -1,0 +1,113 @@
+// The view of one probe.
+
+import { stateChart, timeline } from "./chart.js";
+import { html } from "./dom.js";
+import { latency, number, percent, probeKey, probeName, serverName, span } from "./format.js";
+import { evidence, lists, listsOfStatus } from "./lists.js";
+import { badge, dim, labelLinks, notice, openAlarms, sinceWhen } from "./parts.js";
+import { chartedSignals, energyCharts, queueChart, requestsChart, signalChart, splitChart } from "./probe_charts.js";
+import { rangePicker } from "./ranges.js";
+
+export function probeView(context) {
+  const { status, route } = context;
+  const isThisProbe = (item) => probeKey(item) === probeKey(route);
+  const probe = status.probes.find(isThisProbe);
+  const history = context.historyOf(route);
+  return [
+    html(
+      "section",
+      { class: "probe-head" },
+      html("h2", {}, probeName(route), " ", probe && badge(probe.state)),
+      probe ? currentState(context, probe) : notice("silent", "This daemon does not run this probe now."),
+    ),
+    status.history
+      ? [periodBar(context, history), history && [totals(context, history), charts(context, probe, history), lists(context, history, Boolean)]]
+      : [notice("paused", "There are no charts, because this daemon keeps no history."), lists(context, listsOfStatus(status), isThisProbe)],
+  ];
+}
+
+function currentState(context, probe) {
+  const alarms = openAlarms(probe);
+  const isInAlarmCard = (reason) => alarms.some((alarm) => alarm.summary === reason);
+  const others = probe.problems.filter(({ reason }) => reason !== probe.reason && !isInAlarmCard(reason));
+  return [
+    html("p", { class: "identity" }, dim(serverName(probe) || "server not detected yet"), labelLinks(probe)),
+    !isInAlarmCard(probe.reason) && notice(probe.state, html("strong", {}, probe.reason), " ", sinceWhen(context, probe.since)),
+    others.map((problem) => notice(problem.severity ?? "warning", problem.reason)),
+    alarms.map((alarm) => alarmCard(context, probe, alarm)),
+    probe.notes.map((note) => notice("warning", note)),
+  ];
+}
+
+const shellWord = (word) => (/^[\w.:/@=+,-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
+
+function alarmCard(context, probe, alarm) {
+  const names = [probe.target, probe.probe];
+  const command = ["benchd baseline accept", names.some((name) => name.startsWith("-")) && "--", ...names.map(shellWord)];
+  return html(
+    "div",
+    { key: alarm.signal, class: `notice alarm ${alarm.severity}` },
+    html("strong", {}, alarm.summary),
+    " ",
+    badge(alarm.severity),
+    " ",
+    sinceWhen(context, alarm.onset),
+    evidence(context, alarm),
+    html("p", { class: "dim" }, "If this is intended: ", html("code", {}, command.filter(Boolean).join(" "))),
+  );
+}
+
+function periodBar(context, history) {
+  const about = history
+    ? `${context.zone.period(history.since, history.until)}, in steps of ${span(history.step)}`
+    : !context.historyError && "Loading…";
+  return html("div", { class: "toolbar" }, rangePicker(context), dim(about));
+}
+
+function totals({ status }, { total }) {
+  const tile = (name, value, detail) =>
+    html("div", { key: name }, html("dt", {}, name), html("dd", {}, value), html("dd", { class: "dim" }, detail));
+  const latencies = Object.entries(total.signals).filter(([name]) => name !== "prefill");
+  const skipped = total.skipped ? `, ${number(total.skipped)} skipped` : "";
+  return html(
+    "dl",
+    { class: "totals" },
+    tile("Good requests", percent(total.good_share), `${number(total.failed)} of ${number(total.requests)} failed${skipped}`),
+    latencies.map(([name, { p50, p95, p99 }]) =>
+      tile(`${status.signals[name].label}, median`, latency(p50), `p95 ${latency(p95)}, p99 ${latency(p99)}`),
+    ),
+    total.joules_per_output_token && tile("Energy", `${number(total.joules_per_output_token)} J`, "per output token"),
+  );
+}
+
+function charts(context, probe, history) {
+  const line = timeline(context, history, probeKey(history));
+  const [first, ...others] = chartedSignals(probe, history);
+  const [split, queue, energy] = [splitChart(line), queueChart(line), energyCharts(line, probe)];
+  const missing = [
+    !split && "the parts of TTFT, which come from diagnostic requests",
+    !queue && "the queue, which comes from the server's own metrics",
+    !energy.length && "energy, which needs the target's energy setting",
+  ].filter(Boolean);
+  const isJudged = (name) => !probe || name in probe.signals;
+  return [
+    html(
+      "div",
+      { class: "charts" },
+      stateChart(line),
+      first && signalChart(line, probe, first, { isWide: true }),
+      others.filter(isJudged).map((name) => signalChart(line, probe, name)),
+      split,
+      requestsChart(line),
+      queue,
+      others.filter((name) => !isJudged(name)).map((name) => signalChart(line, probe, name)),
+      energy,
+    ),
+    html(
+      "p",
+      { class: "footnote dim" },
+      "Red and amber areas are alarms. Grey areas were paused or not observed. Drag across a chart to zoom in.",
+      missing.length > 0 && ` Not measured in this period: ${missing.join("; ")}.`,
+    ),
+  ];
+}
