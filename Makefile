@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 RIG := llamacpp triton collector prometheus nginx chromium docker grafana_schema \
-	grafana_data kubernetes linters operator_schema systemd base_image
+	grafana_data kubernetes linters operator_schema gate_schemas systemd base_image
 
 .PHONY: demo test lint e2e benchmark dashboards keywords
 

@@ -1,43 +1,79 @@
-"""How often `compare` fails, by seeded trials: python -m benchmarks.gate."""
+"""How often `compare` is right about two result files: python -m benchmarks.gate [RECORDING...].
+
+Without recordings it takes those in tests/data/recordings. `benchmarks.record` makes new ones.
+"""
 
 import itertools
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
-from benchd.results.comparison import compare_runs
-from benchmarks.harness import table
-from tests.runs import run
+from benchd.results.comparison import compare_results
+from benchd.results.schema import Results, Run
+from benchmarks.harness import ROOT, table
+from benchmarks.recordings import Recording
+from tests.runs import run, run_of
 
 TRIALS = 300
-seeds = itertools.count(10_000)
+REQUESTS, STEP = 100, 50
+SETTLING = 10.0  # seconds after a change of the server, and before one, that are left out
+seeds = itertools.count(20_000)
 
 
-def failures(requests: int, noise: tuple[float, float], ttft: float = 1, tpot: float = 1) -> str:
-    def fails() -> bool:
-        base = run(requests, next(seeds), sigma=noise[0], correlation=noise[1])
-        new = run(requests, next(seeds), ttft, tpot, sigma=noise[0], correlation=noise[1])
-        return any(verdict.result == "FAIL" for verdict in compare_runs(base, new, 0.1))
+def results(pairs: Iterable[tuple[Run, Run]]) -> Counter[str]:
+    return Counter(
+        compare_results(Results(runs=[base]), Results(runs=[new]), 0.1, ("base", "new")).result
+        for base, new in pairs
+    )
 
-    return f"{sum(fails() for _ in range(TRIALS)) / TRIALS:.1%}"
+
+def shares(counts: Counter[str]) -> str:
+    return " / ".join(f"{counts[r] / counts.total():.1%}" for r in ("pass", "inconclusive", "FAIL"))
+
+
+def healthy_pairs(recording: Recording) -> Iterator[tuple[Run, Run]]:
+    """Every two runs that do not overlap, in both orders, from each stage without a fault."""
+    for (start, fault), (end, _) in itertools.pairwise(recording.stages):
+        records = [] if fault else recording.requests(start + SETTLING, end - SETTLING)
+        starts = range(0, len(records) - REQUESTS + 1, STEP)
+        runs = {first: run_of(records[first : first + REQUESTS]) for first in starts}
+        for one, other in itertools.permutations(runs, 2):
+            if abs(one - other) >= REQUESTS:
+                yield runs[one], runs[other]
+
+
+def synthetic_pairs(
+    requests: int, sigma: float, correlation: float, *slower: float
+) -> Iterator[tuple[Run, Run]]:
+    for _ in range(TRIALS):
+        yield (
+            run(requests, next(seeds), sigma=sigma, correlation=correlation),
+            run(requests, next(seeds), *slower, sigma=sigma, correlation=correlation),
+        )
+
+
+def main() -> None:
+    paths = sys.argv[1:] or sorted((ROOT / "tests/data/recordings").glob("*.jsonl.gz"))
+    found = {(each := Recording.read(Path(p))).name: results(healthy_pairs(each)) for p in paths}
+    found["all"] = sum(found.values(), Counter())
+    rows = [[name, str(counts.total()), shares(counts)] for name, counts in found.items()]
+    print(table(["Recording", "Pairs", "Pass / inconclusive / FAIL"], rows), flush=True)
+    cases = itertools.product(((0.05, 0.6), (0.1, 0.6), (0.3, 0.6), (0.6, 0.9)), (100, 300, 1000))
+    rows = [
+        [
+            f"{sigma}, {correlation}",
+            f"{requests:,}",
+            *(
+                shares(results(synthetic_pairs(requests, sigma, correlation, *slower)))
+                for slower in ((), (1.3, 1.3), (1.3,))
+            ),
+        ]
+        for (sigma, correlation), requests in cases
+    ]
+    head = "Noise, correlation", "Requests", "No change", "TTFT and TPOT ×1.3", "TTFT ×1.3"
+    print(table(head, rows))
 
 
 if __name__ == "__main__":
-    cases = itertools.product(((0.1, 0.6), (0.3, 0.0), (0.3, 0.6), (0.6, 0.9)), (100, 300, 1000))
-    rows = [
-        [
-            f"{s}, {c}",
-            f"{n:,}",
-            *(failures(n, (s, c), *slower) for slower in ((), (1.3, 1.3), (1.3,))),
-        ]
-        for (s, c), n in cases
-    ]
-    print(
-        table(
-            [
-                "Noise, correlation",
-                "Requests per run",
-                "False failure rate",
-                "Detection rate, TTFT and TPOT 30% slower",
-                "Detection rate, only TTFT 30% slower",
-            ],
-            rows,
-        )
-    )
+    main()

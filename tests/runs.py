@@ -16,7 +16,7 @@ def run(
     requests=300, seed=0, ttft=1.0, tpot=1.0, failing=0.0, sigma=0.3, correlation=0.6, **fields
 ):
     """`ttft` and `tpot` are factors on 200 ms and 10 ms."""
-    rng, summary, now = random.Random(seed), Summary(), 0.0
+    rng, records = random.Random(seed), []
     noises = [rng.gauss(0, 1), rng.gauss(0, 1)]
     for _ in range(requests):
         noises = [correlation * n + math.sqrt(1 - correlation**2) * rng.gauss(0, 1) for n in noises]
@@ -24,15 +24,24 @@ def run(
             0.2 * ttft * math.exp(sigma * noises[0]),
             0.01 * tpot * math.exp(sigma / 3 * noises[1]),
         )
-        now += (lasted := first + 15 * pace)
+        lasted = first + 15 * pace
         times = {"ttft_seconds": first, "tpot_seconds": pace, "duration_seconds": lasted}
         failed = rng.random() < failing
         ended = (
             {"outcome": Outcome.SERVER_ERROR}
             if failed
-            else {"input_tokens": 64, "output_tokens": 16, **times}
+            else {"input_tokens": 64, "output_tokens": 16}
         )
-        summary.add(record(**ended), now)
+        records.append(record(**ended, **times))
+    return run_of(records, **fields)
+
+
+def run_of(records, **fields):
+    """As if one user had sent them back to back."""
+    summary, now = Summary(), 0.0
+    for each in records:
+        now += each.duration_seconds or 0
+        summary.add(each, now)
     facts = {
         "benchd_version": "0",
         "time": 0,

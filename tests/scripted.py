@@ -108,7 +108,8 @@ class ScriptedServer:
         request = Received(start.split()[1], headers, json.loads(body) if body else None)
         self.received.append(request)
         diagnostic = {"diagnostic": self.calibration} if body else {}  # else it is a round trip
-        answer = {"probe": self.answer, "calibration": self.calibration, **diagnostic}.get(
+        own = {"probe": self.answer, "answers": self.answer, "calibration": self.calibration}
+        answer = (own | diagnostic).get(
             headers.get("x-benchd"), self.pages.get(request.path, page({}, 404))
         )
         answer = answer(request) if callable(answer) else answer

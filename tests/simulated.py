@@ -31,7 +31,14 @@ from tests.helpers import LoopClock, in_virtual_time
 from tests.scripted import chat, sse, usage
 
 
+def words_of(request):
+    content = request["messages"][0]["content"]
+    return (content if isinstance(content, str) else content[-1]["text"]).split()
+
+
 class SimulatedTarget(Target):
+    token = "a"
+
     def __init__(self, seed=0, config=None, **settings):
         super().__init__(config or TargetConfig(url="127.0.0.1:1", name="t"), LoopClock())
         self.engine = SimulatedEngine(Settings(**settings), random.Random(seed))
@@ -50,7 +57,7 @@ class SimulatedTarget(Target):
 
     async def transmit(self, path, body, headers, reply, timing):
         request = json.loads(body)
-        prompt, tokens = request["messages"][0]["content"].split(), request["max_tokens"]
+        prompt, tokens = words_of(request), request["max_tokens"]
         timing.connected = timing.sent = timing.send_returned = self.clock.monotonic()
         reply.head(200, {})
         if headers["X-Benchd"] != "calibration" and self.engine.next_fault() == "hang":
@@ -59,12 +66,14 @@ class SimulatedTarget(Target):
             async for cached in generated:  # noqa: B007
                 timing.received = self.clock.monotonic()
                 if request["stream"]:
-                    reply.feed(timing.received, sse(chat("a")))
+                    reply.feed(timing.received, sse(chat(self.token)))
         counts = usage(len(prompt), tokens, cached)
         if request["stream"]:
             reply.feed(timing.received, sse(chat("", "length"), counts))
         else:
-            reply.feed(timing.received, json.dumps(counts | chat("a" * tokens, "length")).encode())
+            reply.feed(
+                timing.received, json.dumps(counts | chat(self.token * tokens, "length")).encode()
+            )
 
 
 def no_stalls():

@@ -278,7 +278,7 @@ def test_compare_takes_runs():
     slower = benchd.compare(base, made_up_run(seed=1, ttft=2))
     assert (slower.result, slower.passed) == ("FAIL", False)
     assert slower.verdicts[0].ratio_low < 2 < slower.verdicts[0].ratio_high
-    assert benchd.compare(base, made_up_run(seed=1, ttft=2), tolerance="99%").passed
+    assert benchd.compare(base, made_up_run(seed=1, ttft=1.5), tolerance="99%").passed
     assert benchd.compare(base, made_up_run(20)).result == "inconclusive"
 
 

@@ -11,11 +11,22 @@ from benchd.core.errors import UserError
 from benchd.core.runs import Energy, PlanRow
 from benchd.core.signals import TTFT
 from benchd.results import confidence, thresholds
-from benchd.results.comparison import compare_runs
+from benchd.results.comparison import compare_results, compare_runs
 from benchd.results.result_files import read_reference, read_results
 from benchd.results.schema import FailedRow, Results
+from benchmarks.gate import healthy_pairs
+from benchmarks.recordings import Recording
 from tests.helpers import cli
 from tests.runs import run, saved
+from tests.scripted import DATA
+
+
+def quiet(**fields):
+    return run(sigma=0.1, **fields)
+
+
+def result(base, new):
+    return compare_results(Results(runs=[base]), Results(runs=[new]), 0.1, ("a", "b")).result
 
 
 def judged(base, new, result="FAIL"):
@@ -32,6 +43,33 @@ def test_a_slowdown_of_30_percent_is_caught_and_an_improvement_passes():
         assert "TPOT median" in judged(base, run(300, seed + 500, 1.3, 1.3))
         assert not judged(base, faster := run(300, seed + 500, 0.5, 0.5))
         assert {"TTFT median", "Output tokens/s"} <= set(judged(base, faster, "better"))
+
+
+def test_drift_on_a_real_host_is_no_failure():
+    recordings = (
+        Recording.read(DATA / f"recordings/{n}.jsonl.gz") for n in ("bad-deploy", "staged")
+    )
+    results = [result(*pair) for each in recordings for pair in healthy_pairs(each)]
+    assert len(results) > 150 and results.count("FAIL") <= len(results) / 50
+
+
+def test_a_quiet_host_passes_an_equal_build_and_fails_a_slower_one():
+    for seed in range(10):
+        assert result(quiet(seed=seed), quiet(seed=seed + 500)) == "pass"
+        assert result(quiet(seed=seed), quiet(seed=seed + 500, ttft=1.3)) == "FAIL"
+
+
+async def test_only_a_median_or_a_closed_loops_throughput_makes_the_gate_inconclusive(tmp_path):
+    assert result(quiet(), quiet(ttft=1.1)) == "inconclusive"
+    fewer = {"output_tokens_per_second": 0.9 * quiet().output_tokens_per_second}
+    assert result(quiet(), quiet(**fewer)) == "inconclusive"
+    at_a_rate = {"rate": 2, "concurrency": None}
+    base = saved(tmp_path / "base.json", quiet(**at_a_rate))
+    new = saved(tmp_path / "new.json", quiet(**at_a_rate, **fewer))
+    status, output = await cli("compare", base, new, "--junit", tmp_path / "out.xml")
+    assert status == 0 and "inconclusive" in output
+    suite = ElementTree.parse(tmp_path / "out.xml").find("testsuite")
+    assert (suite.get("failures"), suite.get("skipped")) == ("0", "1")
 
 
 def test_intervals_allow_for_correlation():
@@ -73,6 +111,7 @@ def test_a_run_that_counts_differently_is_still_judged():
 
 async def test_plans_are_paired_by_row_and_a_row_that_now_fails_fails(tmp_path):
     rows = [PlanRow("image", {}, None, "", label) for label in "ab"]
+    run = quiet
     base = saved(tmp_path / "base.json", run(row=rows[0]), run(ttft=3, row=rows[1]))
     swapped = saved(tmp_path / "new.json", run(ttft=3, row=rows[1]), run(row=rows[0]))
     assert (await cli("compare", base, swapped))[0] == 0
@@ -97,7 +136,9 @@ async def test_compare_as_a_gate(tmp_path):
         3,
     )
     assert "| TTFT median |" in (tmp_path / "out.md").read_text()
-    assert (await against(run(ttft=1.5), "--tolerance=60%"))[0] == 0
+    assert (await against(run(ttft=1.2), "--tolerance=60%"))[0] == 0
+    status, output = await against(run(ttft=1.5), "--tolerance=60%")
+    assert status == 3 and "TTFT median" in output and "compare the two servers live" in output
     assert (await against(run(99)))[0] == 3 and "<failure" in (tmp_path / "out.xml").read_text()
     status, output = await against(
         replace(other := run(), settings=other.settings | {"input_tokens": 128})

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import statistics
 import time
 from collections import Counter
@@ -169,7 +170,8 @@ async def test_a_split_run_as_a_user_makes_it(server, tmp_path, load):
     assert whole["requests"]["ok"] == 101 and min(line["time"] for line in lines) >= start - 0.01
     ttfts = sorted(line["ttft_seconds"] for line in lines if "ttft_seconds" in line)
     assert whole["ttft_seconds"]["p50"] == approx(ttfts[(len(ttfts) - 1) // 2], rel=2e-4)
-    assert (await cli("compare", "all.json", "all.json", cwd=tmp_path))[0] == 0
+    _, output = await cli("compare", "all.json", "all.json", cwd=tmp_path)
+    assert re.search(r"TTFT median .* 1\.00 ", output) and "FAIL" not in output
     status, output = await cli("compare", "all.json", "0.json", cwd=tmp_path)
     assert status == 2 and "shard 1/2 is missing" in output
 

@@ -1,6 +1,7 @@
 """Greedy decoding, and the log-probabilities of an answer: how to ask for them and read them."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,8 @@ from benchd.core.json_limits import DECODE_ERRORS
 from benchd.core.request import TokenChoice
 
 LIKELY_TOKENS = 5  # the most that OpenAI's completions API and a default TGI give
+# vLLM writes a special token by its name, and llama.cpp as no text.
+_SPECIAL_TOKEN = re.compile(r"<\|.+\|>|</s>|<eos>|<end_of_turn>")
 
 
 def greedy_fields(server: Server) -> dict[str, Any]:
@@ -87,5 +90,9 @@ def _choice(token: str, likely: Iterable[tuple[str, float | None]]) -> TokenChoi
     probabilities: dict[str, float] = {}
     for text, logprob in likely:  # special tokens and parts of characters may share one text
         probability = 0.0 if logprob is None else math.exp(min(logprob, 0.0))
-        probabilities[text] = probabilities.get(text, 0.0) + probability
-    return TokenChoice(token, probabilities)
+        probabilities[_plain(text)] = probabilities.get(_plain(text), 0.0) + probability
+    return TokenChoice(_plain(token), probabilities)
+
+
+def _plain(token: str) -> str:
+    return "" if _SPECIAL_TOKEN.fullmatch(token) else token

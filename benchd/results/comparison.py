@@ -1,7 +1,8 @@
 """The deploy gate: is a new run worse than its base, beyond the tolerance and beyond chance?
 
 Each figure is judged by the ratio of new to base, with a 95% confidence interval from
-confidence.py. It fails only if the whole interval is worse than the tolerance. No I/O.
+confidence.py, which drift.py widens. It fails if the whole interval is worse than the tolerance,
+passes if none of it is, and is otherwise inconclusive. No I/O.
 """
 
 import math
@@ -12,10 +13,10 @@ from msgspec.structs import replace
 
 from benchd.core.errors import UserError
 from benchd.core.runs import recorded_settings
-from benchd.core.signals import TPOT, judged_signals
+from benchd.core.signals import DURATION, Signal, judged_signals
 from benchd.core.text import plural, printable
 from benchd.core.units import Unit, format_percent
-from benchd.results import confidence, shortfall
+from benchd.results import confidence, drift, shortfall
 from benchd.results.builder import merge_shards
 from benchd.results.paired.answers import Answers
 from benchd.results.paired.parts import Part
@@ -27,9 +28,11 @@ from benchd.results.verdict import (
     Result,
     ThresholdVerdict,
     Verdict,
+    judge_ratio,
 )
 
 LEAST_REQUESTS = 100
+_TOKEN_RATE, _REQUEST_RATE = "Output tokens/s", "Requests/s"
 _PERCENTILES = {"median": 50, "p95": 95}
 # How long a run lasted, and what it was judged by, do not change what a request costs.
 # A dataset is identified by its rows, not by its name.
@@ -95,18 +98,37 @@ def compare_results(
         return Comparison(
             result="inconclusive", tolerance=tolerance, verdicts=[too_few], notes=[note]
         )
-    verdicts = [
-        replace(each, measure=f"{after.label}: {each.measure}") if len(pairs) > 1 else each
+    judged = [
+        (
+            replace(each, measure=f"{after.label}: {each.measure}") if len(pairs) > 1 else each,
+            is_decisive(each, after),
+        )
         for before, after in pairs
         if before.windows and after.windows
         for each in compare_runs(before, after, tolerance)
     ]
+    verdicts = [verdict for verdict, _ in judged]
     worse = [verdict.measure for verdict in verdicts if verdict.result == "FAIL"]
+    unsure = [(each.measure, decides) for each, decides in judged if each.result == "inconclusive"]
+    undecided = [measure for measure, decides in unsure if decides]
     notes = [f"The row {label} was measured in the base, but failed now." for label in lost_rows]
+    limit, result = format_percent(tolerance), _result(bool(worse or lost_rows), bool(undecided))
     if worse:
-        notes.append(f"Worse by more than {format_percent(tolerance)}: {', '.join(worse)}.")
-    elif not lost_rows:
-        notes.append(f"No figure is worse by more than {format_percent(tolerance)} for certain.")
+        notes.append(f"Worse by more than {limit}: {', '.join(worse)}.")
+    elif result == "inconclusive":
+        notes.append(
+            f"Inconclusive, since these may be worse by more than {limit}: {', '.join(undecided)}."
+        )
+        notes.append(
+            "Run both for longer. If the host's speed wanders, compare the two servers live, "
+            "which cancels that: benchd compare OLD_URL NEW_URL."
+        )
+    elif result == "pass":
+        notes.append(f"No figure is worse by more than {limit} for certain.")
+        if unsure:
+            notes.append(
+                "Only a median, or a closed loop's throughput, makes the gate inconclusive."
+            )
     notes += [
         f"{side} has no TPOT, because its streams were buffered."
         for side, runs in zip(("BASE", "NEW"), zip(*pairs, strict=True), strict=False)
@@ -117,11 +139,21 @@ def compare_results(
     if any(verdict.base is not None and verdict.new is None for verdict in verdicts):
         notes.append("A figure fails if the base run has it and the new run does not.")
     return Comparison(
-        result="FAIL" if worse or lost_rows else "pass",
+        result=result,
         tolerance=tolerance,
         verdicts=[*(RatioVerdict(measure=label, result="FAIL") for label in lost_rows), *verdicts],
         notes=notes,
     )
+
+
+def is_decisive(verdict: RatioVerdict, run: Run) -> bool:
+    """Whether the gate is inconclusive if this figure is. The others need far more requests."""
+    is_throughput = verdict.measure in (_TOKEN_RATE, _REQUEST_RATE)
+    return verdict.measure.endswith("median") or (is_throughput and run.concurrency is not None)
+
+
+def _result(is_worse: bool, is_undecided: bool) -> GateResult:
+    return "FAIL" if is_worse else "inconclusive" if is_undecided else "pass"
 
 
 def _paired(
@@ -178,27 +210,35 @@ def compare_runs(base: Run, new: Run, tolerance: float) -> Iterator[RatioVerdict
     """One verdict for each figure. The two runs have the same workload."""
     for signal in judged_signals(base.streamed):
         for name, rank in _PERCENTILES.items():
-            before, now = (
-                None
-                if signal is TPOT and run.is_buffered
-                else confidence.percentile(run, signal, rank)
-                for run in (base, new)
-            )
+            before, now = (_percentile(run, signal, rank) for run in (base, new))
             yield _judge(f"{signal.label} {name}", before, now, 1 + tolerance, "seconds")
     counts_tokens = base.output_tokens or not base.ok_requests
     # Chunks against tokens would compare the ways of counting, not the servers.
     if counts_tokens and len({base.token_source, new.token_source} - {None}) < 2:
-        before, now = confidence.token_rate(base), confidence.token_rate(new)
-        yield _judge("Output tokens/s", before, now, 1 - tolerance)
+        before, now = (_with_drift(confidence.token_rate(run), run) for run in (base, new))
+        yield _judge(_TOKEN_RATE, before, now, 1 - tolerance)
     else:
-        before, now = confidence.request_rate(base), confidence.request_rate(new)
-        yield _judge("Requests/s", before, now, 1 - tolerance)
+        before, now = (_with_drift(confidence.request_rate(run), run) for run in (base, new))
+        yield _judge(_REQUEST_RATE, before, now, 1 - tolerance)
     yield _judge_failures(base, new, tolerance)
     if base.energy or new.energy:
-        before, now = _joules_per_token(base), _joules_per_token(new)
+        before, now = (_with_drift(_joules_per_token(run), run) for run in (base, new))
         if base.energy and new.energy and before and base.energy.basis != new.energy.basis:
             now = None
         yield _judge("Joules per token", before, now, 1 + tolerance)
+
+
+def _percentile(run: Run, signal: Signal, rank: int) -> Interval | None:
+    interval = confidence.percentile(run, signal, rank) if run.measures(signal) else None
+    return interval and drift.widened(interval, drift.wander(run, signal))
+
+
+def _with_drift(interval: Interval | None, run: Run) -> Interval | None:
+    """For a figure of the throughput. That follows the latency only if users wait for replies."""
+    follows_latency = run.concurrency is not None and not run.settings.get("interval")
+    if interval and follows_latency:
+        return drift.widened(interval, drift.wander(run, DURATION))
+    return interval
 
 
 def _joules_per_token(run: Run) -> Interval | None:
@@ -215,12 +255,7 @@ def _judge(
     if not (base and new and base.low > 0 and new.low > 0):
         return _verdict(measure, "FAIL" if base and not new else "not judged", unit, base, new)
     ratio = confidence.quotient(new, base)
-    if worst >= 1:
-        is_worse, is_better = ratio.low > worst, ratio.high < 1 / worst
-    else:
-        is_worse, is_better = ratio.high < worst, ratio.low > 1 / worst
-    result: Result = "FAIL" if is_worse else "better" if is_better else "pass"
-    return _verdict(measure, result, unit, base, new, ratio)
+    return _verdict(measure, judge_ratio(ratio, worst), unit, base, new, ratio)
 
 
 def _judge_failures(base: Run, new: Run, tolerance: float) -> RatioVerdict:
@@ -236,7 +271,7 @@ def _judge_failures(base: Run, new: Run, tolerance: float) -> RatioVerdict:
         now.low / before.high,
         now.high / before.low if before.low > 1e-12 else math.inf,
     )
-    result: Result = "FAIL" if ratio.low > 1 + tolerance else "pass"
+    result = judge_ratio(ratio, 1 + tolerance) if now.value else "pass"
     return _verdict("Failures", result, "fraction", before, now, ratio)
 
 

@@ -9,26 +9,34 @@ to each side. A percentile of fewer than LEAST_VALUES values gets none.
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from benchd.core.signals import Signal
 from benchd.results.histogram import Histogram
 from benchd.results.schema import Run
 from benchd.results.verdict import Interval
 
+T = TypeVar("T")
+
 BATCHES = 10
 WIDTH = 2.1  # standard errors: Student's 95% for two runs of ten batches
 LEAST_VALUES = 20
 
 
+def batches(windows: Sequence[T]) -> list[list[T]]:
+    """Up to BATCHES runs of consecutive items, of nearly equal length."""
+    count = min(BATCHES, len(windows))
+    edges = [len(windows) * n // count for n in range(count + 1)] if count else []
+    return [list(windows[start:end]) for start, end in itertools.pairwise(edges)]
+
+
 def ratio_error(pairs: Sequence[tuple[float, float]]) -> float:
     """The standard error of the sum of the first numbers over the sum of the second."""
-    count = min(BATCHES, len(pairs))
-    edges = [len(pairs) * n // count for n in range(count + 1)] if count else []
-    batches = [_sums(pairs[a:b]) for a, b in itertools.pairwise(edges)]
-    top, bottom = _sums(batches)
+    sums = [_sums(batch) for batch in batches(pairs)]
+    (top, bottom), count = _sums(sums), len(sums)
     if count < 2 or not bottom:
         return 0.0
-    squares = sum((above - below * top / bottom) ** 2 for above, below in batches)
+    squares = sum((above - below * top / bottom) ** 2 for above, below in sums)
     return math.sqrt(squares * count / (count - 1)) / bottom
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from benchd.core.record import ClockSource, Outcome, SkipReason, TokenSource
 from benchd.core.runs import Energy, PlanRow, Split
-from benchd.core.signals import SIGNALS, Signal
+from benchd.core.signals import SIGNALS, TPOT, Signal
 from benchd.core.units import describe_load
 from benchd.results.histogram import StoredHistogram
 from benchd.results.verdict import ThresholdVerdict
@@ -145,6 +145,10 @@ class Run(Struct, frozen=True, kw_only=True):
     def is_buffered(self) -> bool:
         """Whether so many streams were buffered that the TPOT of the others is not the run's."""
         return self.buffered_requests > MOST_BUFFERED * self.ok_requests
+
+    def measures(self, signal: Signal) -> bool:
+        """Whether a gate may judge the run by that signal's figures, if it has any."""
+        return not (signal is TPOT and self.is_buffered)
 
     @property
     def label(self) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from benchd.core.signals import SIGNALS, TPOT, Signal
+from benchd.core.signals import SIGNALS, Signal
 from benchd.core.units import (
     Unit,
     format_value,
@@ -42,7 +42,10 @@ class Threshold(NamedTuple):
 
 
 def _latency(signal: Signal, statistic: str) -> Figure:
-    return Figure(lambda run: getattr(run.latency(signal), statistic, None), "seconds")
+    def read(run: Run) -> float | None:
+        return getattr(run.latency(signal), statistic, None) if run.measures(signal) else None
+
+    return Figure(read, "seconds")
 
 
 def _per_request(total: float | None, run: Run) -> float | None:
@@ -134,7 +137,7 @@ def judge(run: Run, thresholds: Sequence[Threshold]) -> Iterator[ThresholdVerdic
     if not names & {"good_fraction", "failed_fraction"}:
         thresholds = [*thresholds, Threshold("failed_fraction", high=MOST_FAILED)]
     for name, low, high in thresholds:
-        value = None if run.is_buffered and name.startswith(TPOT.name) else FIGURES[name].read(run)
+        value = FIGURES[name].read(run)
         result: Result = "pass" if value is not None and low <= value <= high else "FAIL"
         yield ThresholdVerdict(
             measure=name,

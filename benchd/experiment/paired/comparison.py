@@ -19,10 +19,10 @@ from benchd.experiment.paired.rounds import PairSender
 from benchd.experiment.paired.side import Side
 from benchd.experiment.progress import Observer, Progress
 from benchd.experiment.sweep import REAL_ENVIRONMENT, Environment, open_source
-from benchd.load.schedule import CATCH_UP_LIMIT, FIRST_FAILURE_WAIT
+from benchd.load.schedule import CATCH_UP_LIMIT, next_turn
 from benchd.results.comparison import ComparedServer, Comparison
+from benchd.results.live_comparison import Findings, conclude
 from benchd.results.paired.answers import Answers
-from benchd.results.paired.conclusion import Findings, conclude
 from benchd.results.paired.judgement import Judgement, judge
 from benchd.results.paired.pairs import SIDE_NAMES, Both, Pairs
 from benchd.results.paired.parts import Part, PartTimes, changed_parts, has_changed
@@ -161,7 +161,7 @@ class _LiveComparison:
         plans = round_plans(source, request_seconds, self._duration, self._rng)
         warm_at = self._elapsed + length.warmup
         reserved = min(PARTS_SHARE * self._duration, 4 * PART_SAMPLES * request_seconds + 2)
-        next_look = 1.0
+        next_look, failures = 1, 0
         while True:
             started = self._elapsed
             is_warm = started >= warm_at
@@ -179,10 +179,12 @@ class _LiveComparison:
                 if self._should_stop(reserved):
                     return
             # A server that fails quickly is not flooded.
-            failed = any(each.outcome.failed for half in rounds for each in half.records)
-            await asyncio.sleep(
-                max(started + plan.period - self._elapsed, FIRST_FAILURE_WAIT * failed)
+            is_down = any(all(each.outcome.failed for each in half.records) for half in rounds)
+            failures = failures + 1 if is_down else 0
+            due = max(
+                started + plan.period, next_turn(started, self._elapsed, 0, failures, self._rng)
             )
+            await asyncio.sleep(due - self._elapsed)
 
     def _should_stop(self, reserved: float) -> bool:
         """`reserved` is the time that the parts need, if there is a change to explain."""

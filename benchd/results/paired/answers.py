@@ -23,7 +23,7 @@ LEAST_PROMPTS = 8
 # The answers differ beyond NOISE_FACTOR times the floor plus a margin. The margin is for another
 # kernel or GPU, whose rounding one server's floor cannot show.
 NOISE_FACTOR = 2
-MARGINS = {"logprobs": 0.04, "text": 0.45}
+MARGINS = {"logprobs": 0.04, "text": 0.4}
 EXAMPLE_CHARS = 60
 
 Basis = Literal["logprobs", "text"]

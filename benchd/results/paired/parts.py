@@ -46,8 +46,8 @@ class Part(Struct, frozen=True, kw_only=True):
     def words(self) -> str:
         if self.result == "no change shown":
             return f"{self.part} shows no change"
-        if self.change_seconds is None:
-            return f"{self.part} could not be timed"
+        if self.result == "unknown" or self.change_seconds is None:
+            return f"{self.part} is unclear"
         return f"{self.part} is {format_duration(abs(self.change_seconds))} {self.result}"
 
 
@@ -64,7 +64,7 @@ def changed_parts(
 ) -> list[Part]:
     """`first` is for TTFT or, without streaming, the duration. Only its change needs samples."""
     names: tuple[PartName, ...] = "overhead", "prefill", "decode"
-    if not has_changed(first):
+    if not has_changed(first) and first.result != "inconclusive":
         parts = [Part(part=name, result="no change shown") for name in names]
     elif len(samples) < LEAST_SAMPLES:
         parts = [Part(part=name, result="unknown") for name in names]
@@ -77,6 +77,8 @@ def changed_parts(
 
 def _decode_from(tpot: RatioVerdict, output_tokens: int) -> Part:
     if not (tpot.base and tpot.ratio and tpot.ratio_low and tpot.ratio_high):
+        return Part(part="decode", result="unknown")
+    if tpot.result == "inconclusive" and not has_changed(tpot):
         return Part(part="decode", result="unknown")
     seconds = tpot.base * (output_tokens - 1)
     ratios = tpot.ratio, tpot.ratio_low, tpot.ratio_high

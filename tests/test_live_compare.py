@@ -1,0 +1,294 @@
+"""`compare` on two live servers: what it sends, and what it concludes."""
+
+import asyncio
+import itertools
+import json
+import random
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+import benchd
+from benchd.config.server_pair import targets_from
+from benchd.core.errors import UserError
+from benchd.core.record import Outcome
+from benchd.transport.failure import Failure
+from tests.helpers import cli, cli_streams, free_port
+from tests.paired import Host, compared
+
+ERROR = Failure(Outcome.SERVER_ERROR, "out of memory")
+HANG = 1e6
+
+
+def verdicts(comparison):
+    return {verdict.measure: verdict for verdict in comparison.verdicts}
+
+
+def parts(comparison):
+    return {part.part: part for part in comparison.parts if part.result != "no change shown"}
+
+
+def sometimes(share, fault, seed=0):
+    rng = random.Random(seed)
+    return {"fault": lambda purpose, _: fault if purpose == "probe" and rng.random() < share else 0}
+
+
+def from_time(start, fault):
+    return {"fault": lambda _, now: fault if now >= start else 0}
+
+
+def timed(log, port=None):
+    return [each for each in log if each["purpose"] == "probe" and port in (None, each["port"])]
+
+
+def prompt(request):
+    return request["messages"][0]["content"]
+
+
+def test_equal_servers_pass_on_a_noisy_host():
+    found = [compared(seed=seed, host=Host(seed)) for seed in range(10)]
+    assert [each.result for each in found] == ["pass"] * 10
+    assert sorted(each.pairs for each in found)[5] <= 60
+
+
+@pytest.mark.parametrize(
+    ("slower", "figure"), [({"prefill_ms": 3.8}, "TTFT"), ({"decode_ms": 18.75}, "TPOT")]
+)
+def test_a_quarter_slower_fails_soon_on_a_noisy_host(slower, figure):
+    found = [compared(new=slower, seed=seed, host=Host(seed)) for seed in range(7)]
+    assert all(verdicts(each)[figure].result == "FAIL" for each in found)
+    assert sorted(each.pairs for each in found)[3] <= 60
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(
+    ("slower", "part", "seconds"),
+    [
+        ({"network_ms": 100}, "overhead", 0.1),
+        ({"prefill_ms": 4.5}, "prefill", 64 * 0.0015),
+        ({"decode_ms": 25}, "decode", 15 * 0.01),
+    ],
+)
+def test_it_says_which_part_changed_and_by_how_much(slower, part, seconds, stream):
+    found = compared(new=slower, stream=stream)
+    assert (found.result, found.pairs, list(parts(found))) == ("FAIL", 15, [part])
+    assert parts(found)[part].change_seconds == pytest.approx(seconds, rel=0.02)
+    assert any(f"{part} is {seconds * 1000:.0f} ms slower" in note for note in found.notes)
+
+
+def test_a_lost_prefix_cache_is_more_prefill():
+    found = compared(new={"cache_tokens": 0}, input_tokens=200, prefix_tokens=160)
+    assert found.result == "FAIL" and list(parts(found)) == ["prefill"]
+
+
+def test_figures_are_exact_and_an_improvement_passes():
+    found = compared(new={"decode_ms": 7.5})
+    tpot = verdicts(found)["TPOT"]
+    assert (found.result, tpot.result, parts(found)["decode"].result) == (
+        "pass",
+        "better",
+        "faster",
+    )
+    assert (tpot.base, tpot.new, tpot.ratio) == pytest.approx((0.015, 0.0075, 0.5), rel=1e-4)
+    assert verdicts(found)["TTFT"].base == pytest.approx(0.01 + 64 * 0.003, rel=0.01)
+
+
+def test_pairs_are_matched_in_random_order_and_never_overlap():
+    compared(log=(log := []), input_tokens="uniform(20,90)", output_tokens="uniform(2,30)")
+    assert all(one["end"] <= other["start"] for one, other in itertools.pairwise(timed(log)))
+    old, new = timed(log, 1), timed(log, 2)
+    assert [(prompt(r)[1:], r["max_tokens"]) for r in old] == [
+        (prompt(r)[1:], r["max_tokens"]) for r in new
+    ]
+    assert {prompt(r)[0] for r in old} == {"1"} and {prompt(r)[0] for r in new} == {"2"}
+    order = "".join("on"[a["start"] > b["start"]] for a, b in zip(old, new, strict=True))
+    assert "oo" in order and "nn" in order and len({r["max_tokens"] for r in old}) > 10
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [{}, {"prefix_tokens": 40}, {"repeat": True}, {"expect": "contains=a"}, {"speed": 1}],
+    ids=str,
+)
+def test_neither_side_gains_from_the_others_cache_on_one_server(workload, tmp_path):
+    rows = [{"prompt": f"{n} " + "word " * 60} for n in range(200)]
+    if "speed" in workload:
+        shape = {"input_length": 600, "output_length": 4}
+        rows = [{"timestamp": 9000 * n, "hash_ids": [n, n], **shape} for n in range(200)]
+    if workload and "prefix_tokens" not in workload:
+        (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        workload = workload | {"dataset": path, "output_tokens": 4, "duration": 3000}
+    found = compared(one_server=True, **workload)
+    ttft = verdicts(found)["TTFT"]
+    assert found.result == "pass" and ttft.base == pytest.approx(ttft.new) and ttft.base > 0.07
+
+
+def test_generated_images_are_new_for_each_side():
+    compared(log=(log := []), images="16x16", requests=2)
+    assert len({prompt(each)[0]["image_url"]["url"] for each in timed(log)}) == len(timed(log)) == 6
+
+
+def turns(log):
+    return [list(turn) for _, turn in itertools.groupby(timed(log), lambda each: each["port"])]
+
+
+def most_at_once(requests):
+    return max(sum(r["start"] <= each["start"] < r["end"] for r in requests) for each in requests)
+
+
+def test_users_alternate_in_rounds_and_show_a_loss_of_capacity():
+    found = compared(new={"slots": 2}, log=(log := []), concurrency=4)
+    assert (
+        most_at_once(timed(log, 1)) == most_at_once(timed(log, 2)) == most_at_once(timed(log)) == 4
+    )
+    for one, other in itertools.pairwise(turns(log)):
+        assert max(each["end"] for each in one) < other[0]["start"]
+    assert verdicts(found)["Output tokens/s"].ratio == pytest.approx(0.5, rel=0.01)
+    assert found.result == "FAIL" and not parts(found) and "queueing" in " ".join(found.notes)
+    assert compared(new={"slots": 2}).result == compared(concurrency=4).result == "pass"
+
+
+def test_both_servers_get_the_same_arrivals_and_no_more_than_the_rate():
+    found = compared(log=(log := []), rate=5)
+    old, new = ([each["start"] for each in timed(log, port)[1:]] for port in (1, 2))
+    gaps = [[round(b - a, 6) for a, b in itertools.pairwise(starts)] for starts in (old, new)]
+    equal = sum(a == b for a, b in zip(*gaps, strict=True))
+    assert found.result == "pass" and equal >= found.requests - found.pairs > found.pairs
+    assert "Output tokens/s" not in verdicts(found)
+    for load in ({"rate": 0.2, "arrival": "steady"}, {"interval": 5}):
+        assert compared(duration=100, **load).requests <= 20
+
+
+def test_failures_count_against_the_side_that_had_them():
+    found = compared(new=sometimes(0.15, ERROR))
+    assert found.result == verdicts(found)["Failures"].result == "FAIL"
+    assert any("new server" in note and "out of memory" in note for note in found.notes)
+    assert compared(old=sometimes(0.15, ERROR)).result == "pass"
+    assert compared(sometimes(0.03, ERROR, 1), sometimes(0.03, ERROR, 2)).result == "pass"
+    # Nor may the old server's failures hide that the new one is slower.
+    assert compared(sometimes(0.5, ERROR), {"decode_ms": 20}).result == "FAIL"
+
+
+def test_one_failure_makes_it_look_for_longer_but_passes():
+    count = itertools.count()
+    found = compared(
+        new={"fault": lambda why, _: ERROR if why == "probe" and next(count) == 9 else 0}
+    )
+    assert found.result == "pass" and found.elapsed_seconds == pytest.approx(300)
+
+
+def test_stalls_in_a_fifth_of_the_requests_fail_though_the_rest_are_as_fast():
+    found = compared(new=sometimes(0.2, 3.0))
+    assert found.result == verdicts(found)["Stalls"].result == "FAIL"
+    assert compared(old=sometimes(0.2, 3.0)).result == "pass"
+
+
+@pytest.mark.parametrize("start", [0, 25])
+@pytest.mark.parametrize("fault", [ERROR, HANG], ids=["error", "hang"])
+def test_a_new_server_that_is_down_fails_and_an_old_one_never_passes(fault, start):
+    found = compared(new=from_time(start, fault))
+    assert found.result == "FAIL" and found.elapsed_seconds <= 300
+    assert compared(old=from_time(start, fault)).result == "inconclusive"
+    assert compared(from_time(start, fault), from_time(start, fault)).result == "inconclusive"
+
+
+def test_it_says_how_much_longer_it_would_need():
+    def within(seconds):
+        return compared(new={"decode_ms": 16.2}, duration=seconds)
+
+    short = within(70)
+    assert short.result == "inconclusive" and short.elapsed_seconds <= 70
+    assert any("would need about" in note for note in short.notes)
+    needed = within(1000)
+    assert needed.result == "pass"
+    assert 70 + short.more_seconds_needed == pytest.approx(needed.elapsed_seconds, rel=0.25)
+    at_the_edge = compared(new={"decode_ms": 16.5}, duration=100)
+    assert (at_the_edge.result, at_the_edge.more_seconds_needed) == ("inconclusive", None)
+
+
+def test_a_warm_up_is_not_judged_and_requests_end_the_run():
+    cold = {"fault": lambda _, now: 0.2 if now < 60 else 0}
+    assert compared(new=cold).result == "FAIL" and compared(new=cold, warmup=60).result == "pass"
+    found = compared(concurrency=4, requests=30)
+    assert (found.result, found.requests) == ("inconclusive", 30)
+
+
+def test_a_wrong_answer_is_a_failure(monkeypatch):
+    def text(target):
+        return "b" if target.endpoint.address.port == 2 else "a"
+
+    monkeypatch.setattr("tests.simulated.SimulatedTarget.token", property(text))
+    found = compared(prompt="Say a.", expect="contains=a", output_tokens=2, log=(log := []))
+    assert verdicts(found)["Failures"].new == 1 and found.result == "FAIL"
+    assert "Say a." in map(prompt, timed(log))
+    assert (compared().result, compared().answers.result) == ("pass", "different")
+    found = compared(same_answers=True)
+    assert (found.result, found.pairs, found.answers.basis) == ("FAIL", 0, "text")
+
+
+def test_answers_that_cannot_be_compared_never_pass_the_gate():
+    refusing = {"fault": lambda purpose, _: ERROR if purpose == "answers" else 0}
+    assert compared(new=refusing).result == "pass"
+    found = compared(new=refusing, same_answers=True)
+    assert found.result == "inconclusive" and "out of memory" in found.answers.reason
+
+
+def test_the_intervals_narrow_as_it_runs_and_stopping_keeps_them():
+    class Watcher:
+        def __init__(self):
+            self.widths, self.stop = [], asyncio.Event()
+
+        def announce(self, text):
+            assert "up to 5 min" in text
+
+        def show(self, progress):
+            if progress.pairs >= 8:
+                self.widths.append(progress.verdicts[0].ratio_high - progress.verdicts[0].ratio_low)
+            if progress.pairs == 30:
+                self.stop.set()
+
+    found = compared(observer=(watcher := Watcher()), stop=watcher.stop)
+    assert watcher.widths == sorted(watcher.widths, reverse=True)
+    assert watcher.widths[-1] < watcher.widths[0] / 3
+    assert (found.result, found.interrupted, found.pairs) == ("inconclusive", True, 30)
+
+
+def test_new_flags_apply_to_the_second_server_alone():
+    shared = {"model": "a", "token_env": "OLD", "header": ["X-A: 1", "X-B: 1"], "ca_file": "ca"}
+    own = {"new_model": "b", "new_token_file": "t", "new_header": ["x-b: 2"], "new_extra": "k=2"}
+    old, new = targets_from("https://old", "http://new", shared | own | {"extra": ["j=1", "k=1"]})
+    assert (old.model, old.auth.token_env, old.auth.token_file) == ("a", "OLD", None)
+    assert (new.model, new.auth.token_env, new.auth.token_file.name) == ("b", None, "t")
+    assert (old.headers, new.headers) == ({"X-A": "1", "X-B": "1"}, {"X-A": "1", "x-b": "2"})
+    assert (old.probes[0].extra, new.probes[0].extra) == ({"j": 1, "k": 1}, {"j": 1, "k": 2})
+    assert old.tls.ca_file and not new.tls.ca_file
+
+
+@pytest.mark.parametrize(
+    ("new", "flags", "message"),
+    [
+        ("new.json", {}, "two servers"),
+        ("127.0.0.1:2", {"new_backend": "none"}, "for the new server"),
+        ("127.0.0.1:2", {"models": "a=1", "new_model": "b"}, "--new-model"),
+    ],
+)
+def test_mistakes(new, flags, message):
+    with pytest.raises(UserError, match=message):
+        benchd.compare("127.0.0.1:1", new, **flags)
+    with pytest.raises(UserError, match="--same-answers works only with two servers"):
+        benchd.compare("old.json", "new.json", same_answers=True)
+
+
+async def test_the_command(server, tmp_path):
+    files = "--junit", tmp_path / "out.xml", "--markdown", tmp_path / "out.md", "--json=-"
+    status, out, err = await cli_streams("compare", server.url, server.url, "--requests=3", *files)
+    result = json.loads(out)
+    assert (status, result["result"], result["pairs"]) == (3, "inconclusive", 3)
+    assert result["answers"]["result"] == "same" and re.search(r"TTFT .* inconclusive", err)
+    assert ElementTree.parse(tmp_path / "out.xml").findall("*/*/failure")
+    assert "Answers: same" in (tmp_path / "out.md").read_text()
+    nothing = f"127.0.0.1:{free_port()}"
+    status, output = await cli("compare", server.url, nothing)
+    assert status == 1 and "The new server" in output and "refused" in output
+    assert (await cli("compare", nothing, server.url))[0] == 3
