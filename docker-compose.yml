@@ -23,9 +23,12 @@ services:
     command: >-
       run --listen=0.0.0.0:9788
       --target='${BENCHD_TARGET:-http://simulator:8000' --energy='http://simulator:8000/dcgm/metrics}'
-      ${BENCHD_TOKEN:+--token-env=BENCHD_TOKEN} ${BENCHD_FLAGS:-}
+      ${BENCHD_TOKEN:+--token-env=BENCHD_TOKEN}
+      ${BENCHD_NOTIFY:+--notify-env=BENCHD_NOTIFY --web-external-url=http://127.0.0.1:9788}
+      ${BENCHD_FLAGS:-}
     environment:
       BENCHD_TOKEN: ${BENCHD_TOKEN:-}
+      BENCHD_NOTIFY: ${BENCHD_NOTIFY:-}
       OTEL_EXPORTER_OTLP_ENDPOINT: http://collector:4318
       OTEL_METRICS_EXPORTER: none # Prometheus scrapes the metrics, so OTLP carries only traces
     extra_hosts: ["host.docker.internal:host-gateway"]
@@ -70,6 +73,7 @@ services:
     ports: ["127.0.0.1:9093:9093"]
     volumes:
       - ./deploy/alertmanager.yaml:/etc/alertmanager/alertmanager.yaml:ro
+      - ./deploy/alertmanager-slack.tmpl:/etc/alertmanager/alertmanager-slack.tmpl:ro
       - alertmanager:/alertmanager
 
   collector:

@@ -1,6 +1,8 @@
-# An example Alertmanager configuration for benchd's alert rules. benchd itself sends no
-# notifications: Prometheus evaluates the rules, and Alertmanager delivers the alerts.
+# An example Alertmanager configuration for benchd's alert rules: Prometheus evaluates the rules,
+# and Alertmanager delivers the alerts.
 # Replace the two placeholder webhooks under `receivers` with your own receivers.
+templates: [alertmanager-slack.tmpl] # beside this file
+
 route:
   receiver: warnings
   # alertname is left out, so that all alerts about one target arrive as one notification.
@@ -42,3 +44,12 @@ receivers:
     webhook_configs: [{url: "http://127.0.0.1:5001/pages", send_resolved: true}]
   - name: warnings
     webhook_configs: [{url: "http://127.0.0.1:5001/warnings", send_resolved: true}]
+  # For Slack, give a receiver these slack_configs, or route to this one.
+  - name: slack
+    slack_configs:
+      - api_url_file: /etc/alertmanager/slack-url # it holds the URL of an incoming webhook
+        send_resolved: true
+        title: '{{ template "benchd.slack.title" . }}'
+        fallback: '{{ template "benchd.slack.title" . }}'
+        color: '{{ template "benchd.slack.color" . }}'
+        text: '{{ template "benchd.slack.text" . }}'

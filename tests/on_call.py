@@ -54,6 +54,7 @@ class OnCall(Clock):
         self.config = ReceiverConfig(url="http://127.0.0.1/", **receiver)
         self.now, self.state, self.told = 0, State(), []
         self.paused, self.groups, self.is_reachable = False, {}, True
+        self.own_problems = []
         self.restart()
 
     def restart(self):
@@ -119,9 +120,9 @@ class OnCall(Clock):
         return list(probe_statuses(self, self.state.detector))
 
     async def _check(self):
-        subjects = dict(subjects_of(self.statuses(), self.groups, [], self.wall()))
+        subjects = dict(subjects_of(self.statuses(), self.groups, self.own_problems, self.wall()))
         receiver, errors = self.receiver, []
-        receiver.update(subjects, self.wall(), self.now, TUNING.check_states_every)
+        receiver.update(subjects, self.now, TUNING.check_states_every)
         if receiver.is_due(self.now):
             for batch, keys in receiver.batches().items():
                 errors.append(await receiver.deliver(batch, keys, "http://benchd:9788"))

@@ -225,6 +225,17 @@ async def test_a_pause_starts_nothing_and_ends_nothing():
     assert call.headlines == [DOWN, RECOVERED]
 
 
+async def test_the_end_is_told_even_after_a_pause_of_days():
+    call = OnCall()
+    await call.run(5, REFUSED)
+    call.paused = True
+    call.now += 3 * 86_400
+    await call.run(1)
+    call.resume()
+    await call.run(5)
+    assert call.headlines == [DOWN, RECOVERED]
+
+
 async def test_a_removed_target_starts_nothing_and_is_not_said_to_have_recovered():
     call = OnCall(target("llm"), target("well"), target("leaving"))
     await call.run(5, only("llm", REFUSED))

@@ -1,7 +1,5 @@
 """Receivers, their payloads, and the daemon and `benchd check` sending to them."""
 
-import asyncio
-import contextlib
 import json
 import os
 import re
@@ -20,51 +18,16 @@ from benchd.notify.webhook import DeliveryError, read_webhooks
 from benchd.transport.listener import serving
 from tests.daemons import QUICK, probed
 from tests.helpers import cli, cli_streams, eventually, free_port
+from tests.on_call import OnCall
 from tests.scripted import fine, page
+from tests.webhooks import SECRET, webhook
 
-SECRET = "T0123/B0456/s3cretXYZ"
 PROMPT = QUICK._replace(
     check_states_every=0.02,
     recover_after=0.01,
     drain_timeout=1,
     notify=NotifyTuning(0.1, 2, least_calm=0.2, first_retry=0.02, longest_retry=0.05),
 )
-
-
-class Hook:
-    """A webhook that keeps what it accepts."""
-
-    def __init__(self):
-        self.messages, self.requests, self.status = [], [], 200
-        self.may_answer = asyncio.Event()
-        self.may_answer.set()
-
-    async def receive(self, request):
-        self.requests.append(request)
-        message = await request.json()
-        await self.may_answer.wait()
-        if self.status != 200:
-            headers = {"Retry-After": "7", "Location": "/elsewhere"}
-            return web.Response(
-                status=self.status, text=f"no_service {request.url}", headers=headers
-            )
-        self.messages.append(message)
-        return web.Response(text="ok")
-
-    def has(self, count):
-        return eventually(lambda: len(self.messages) >= count)
-
-
-@contextlib.asynccontextmanager
-async def webhook():
-    hook, app = Hook(), web.Application()
-    app.router.add_post("/{path:.*}", hook.receive)
-    async with serving(app, "127.0.0.1", 0) as address:
-        hook.base, hook.url = str(address), f"{address}/{SECRET}"
-        try:
-            yield hook
-        finally:
-            hook.may_answer.set()
 
 
 @pytest.fixture
@@ -147,6 +110,17 @@ async def test_the_proxy_of_the_environment_is_used(hook, monkeypatch):
     monkeypatch.setenv("http_proxy", hook.base)
     await opened(f"http://127.0.0.1:{free_port()}/x").send(trial_message(1e9))
     assert len(hook.messages) == 1
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with pytest.raises(DeliveryError, match="cannot connect: "):
+        await opened(f"http://127.0.0.1:{free_port()}/x").send(trial_message(1e9))
+
+
+async def test_a_login_comes_from_the_url_and_never_from_netrc(hook, monkeypatch, tmp_path):
+    (tmp_path / "netrc").write_text("default login me password mine")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    for url in (hook.url, hook.url.replace("://", "://u:p%40@")):
+        await opened(url).send(trial_message(1e9))
+    assert [each.headers.get("Authorization") for each in hook.requests] == [None, "Basic dTpwQA=="]
 
 
 async def test_a_failure_says_why_and_never_shows_the_url(hook, pki):
@@ -271,6 +245,14 @@ async def test_a_kill_right_after_a_message_does_not_repeat_it(daemon, server, h
             "incidents"
         ].values()
         assert len(hook.messages) == 1 and incidents["target t"]["news"] is None
+
+
+async def test_a_problem_of_benchd_itself_is_a_warning():
+    call = OnCall(min_severity="warning")
+    call.own_problems = ["cannot read \udcff"]
+    await call.run(16)
+    call.restart()
+    assert call.headlines == ["benchd needs attention"]
 
 
 async def test_check_sends_a_test_message_only_when_asked(server, hook, tmp_path):

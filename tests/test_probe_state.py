@@ -302,16 +302,18 @@ async def test_one_token_where_sixteen_were_forced_is_not_ok(daemon, server):
 
 
 @pytest.mark.parametrize("before_the_hang", [b"", sse(chat("a"))])
-async def test_only_the_probe_that_hangs_is_stalled(daemon, server, before_the_hang):
+async def test_only_the_probe_that_hangs_is_stalled(daemon, server, before_the_hang, caplog):
     hang = Answer(before_the_hang, then="hang")
     probes = [{"name": f"{n}", "interval": "20ms", "output_tokens": n} for n in (8, 9)]
     targets = [{"name": "t", "url": server.url, "probes": probes}]
-    async with daemon({"tuning": QUICK._replace(stalled_after=0.5)}, targets=targets) as live:
+    tuning = QUICK._replace(stalled_after=0.5, check_states_every=0.02)
+    async with daemon({"tuning": tuning}, targets=targets) as live:
         await live.sees("ok", probe="9")
         server.answer = lambda request: hang if request.body["max_tokens"] == 9 else fine(request)
         await live.reaches(1, "probe_state", probe="9", state="stalled")
         assert await live.value("probe_state", probe="8", state="learning") == 1
         assert await live.value("requests_total", outcome="timeout") == 0
+        await eventually(lambda: "t/9 is stalled: no reply for" in caplog.text)
 
 
 def test_the_recording_rule_maps_every_state():

@@ -172,6 +172,7 @@ class _Daemon:
             self._fleet,
             self._detector,
             self._self_metrics,
+            self._transitions,
             self._notifier,
             options.external_url or str(address),
             options.clock,

@@ -1,26 +1,31 @@
 """Checks every probe's state periodically, whether or not anyone looks, and notifies."""
 
 import asyncio
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from benchd.alarm.detector import RegressionDetector
 from benchd.core.clock import Clock
 from benchd.daemon.fleet import Fleet
-from benchd.daemon.probe_status import probe_statuses
+from benchd.daemon.probe_status import ProbeStatus, probe_statuses
 from benchd.daemon.self_metrics import SelfMetrics
 from benchd.daemon.subjects import subjects_of
+from benchd.daemon.transitions import TransitionLogger
 from benchd.notify.notifier import Notifier
 
 T = TypeVar("T")
 
 ITEMS_PER_TURN = 10  # of the event loop; more would delay reading replies
 
+log = logging.getLogger(__name__)
+
 
 async def keep_checking(
     fleet: Fleet,
     detector: RegressionDetector,
     self_metrics: SelfMetrics,
+    transitions: TransitionLogger,
     notifier: Notifier,
     base_url: str,
     clock: Clock,
@@ -30,7 +35,7 @@ async def keep_checking(
     checked_at = clock.monotonic()
     while True:
         await asyncio.sleep(every)
-        statuses = await _collected(probe_statuses(fleet, detector))
+        statuses = await _collected(_logged(probe_statuses(fleet, detector), transitions, clock))
         # Time in which benchd was frozen shows nothing about the servers.
         elapsed = min(clock.monotonic() - checked_at, 2 * every)
         checked_at = clock.monotonic()
@@ -38,6 +43,15 @@ async def keep_checking(
             groups, problems = self_metrics.group_health(), list(self_metrics.problems())
             subjects = await _collected(subjects_of(statuses, groups, problems, clock.wall()))
             notifier.update(dict(subjects), elapsed, base_url)
+
+
+def _logged(
+    statuses: Iterable[ProbeStatus], transitions: TransitionLogger, clock: Clock
+) -> Iterator[ProbeStatus]:
+    for status in statuses:
+        if warning := transitions.warning_about(status, clock.monotonic()):
+            log.warning("%s", warning)
+        yield status
 
 
 async def _collected(items: Iterable[T]) -> list[T]:

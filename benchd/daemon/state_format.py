@@ -306,6 +306,7 @@ class Incident(Struct):
     recurrences: int
     was_accepted: bool
     ending: Literal["recovered", "eased", "accepted", "removed"] | None
+    seconds_since_ending: float
 
 
 class StoredState(Struct):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from benchd.core.text import printable
 from benchd.daemon.probe_state import Problem
 from benchd.daemon.probe_status import ProbeStatus
 from benchd.notify.alertmanager import common_pairs
@@ -38,7 +39,7 @@ def subjects_of(
             yield key, _empty_group(name, health, now)
     findings = [
         Finding(kind="daemon", severity="warning", reason=reason, began=now, seen_at=now)
-        for reason in (problem[:MAX_REASON_CHARS] for problem in own_problems)
+        for reason in (printable(problem[:MAX_REASON_CHARS]) for problem in own_problems)
     ]
     yield "daemon", Subject("benchd", {}, findings)
 
@@ -46,7 +47,7 @@ def subjects_of(
 def _empty_group(name: str, health: GroupHealth, now: float) -> Subject:
     reason = "the group has no targets"
     if health.problem:
-        reason += f", and its discovery is failing: {health.problem[:MAX_REASON_CHARS]}"
+        reason += f", and its discovery is failing: {printable(health.problem[:MAX_REASON_CHARS])}"
     empty = Finding(kind="unserved", severity="critical", reason=reason, began=now, seen_at=now)
     findings = [] if health.is_unknown else [empty]
     return Subject(name, {"group": name}, findings, is_unknown=health.is_unknown)

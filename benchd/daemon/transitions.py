@@ -29,9 +29,11 @@ from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample
 from benchd.core.signals import ALARM_SIGNALS
 from benchd.daemon.pauses import describe_pause
+from benchd.daemon.probe_status import ProbeStatus
 
 IN_A_ROW = 3
 QUIET_SECONDS = 60.0
+_UNRECORDED_PROBLEMS = ("stalled", "silent", "not_learning", "slow_burn")
 
 
 class Health:
@@ -68,6 +70,7 @@ class TransitionLogger:
 
     def __init__(self) -> None:
         self._probes: dict[tuple[str, str], Health] = defaultdict(Health)
+        self._states: dict[tuple[str, str], Health] = defaultdict(Health)
         self._sources: dict[tuple[str, str], Health] = defaultdict(Health)
 
     def lines(self, entry: Entry, now: float) -> Iterator[tuple[int, str]]:
@@ -83,9 +86,19 @@ class TransitionLogger:
                 self._forget(entry)
             yield from _of_event(entry)
 
+    def warning_about(self, status: ProbeStatus, now: float) -> str | None:
+        """For the problems that no entry of the record stream shows. Call it periodically."""
+        problem = next((p for p in status.problems if p.kind in _UNRECORDED_PROBLEMS), None)
+        target, probe = status.target.name, status.probe.name
+        has_changed = self._states[target, probe].changes_to(problem.kind if problem else "ok", now)
+        if not (has_changed and problem):
+            return None
+        return f"{target}/{probe} is {problem.state}: {problem.reason}"
+
     def _forget(self, removed: Removed) -> None:
         if removed.probe:
             self._probes.pop((removed.target, removed.probe), None)
+            self._states.pop((removed.target, removed.probe), None)
         else:
             for source in ("server", "energy", "diagnostic"):
                 self._sources.pop((removed.target, source), None)

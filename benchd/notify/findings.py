@@ -44,7 +44,7 @@ KINDS: dict[Kind, KindOfTrouble] = {
     "errors": KindOfTrouble("BenchdErrors", "fails some requests", 1, 240.0, True),
     "regression": KindOfTrouble("BenchdLatencyRegression", "has become slower", 1, None),
     "slo": KindOfTrouble("BenchdSloBurn", "misses its SLO", 1, 240.0, True),
-    "slow_burn": KindOfTrouble("BenchdSloBurn", "steadily misses its objective", 1, None),
+    "slow_burn": KindOfTrouble("BenchdSloMissed", "steadily misses its objective", 1, None),
     "silent": KindOfTrouble("BenchdProbeSilent", "is not being measured", 1, 720.0),
     "blind": KindOfTrouble("BenchdProbeBlind", "is only partly measured", 0, 1620.0),
     "not_learning": KindOfTrouble("BenchdProbeNotLearning", "has no baseline", 0, None),

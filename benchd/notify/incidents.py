@@ -81,6 +81,7 @@ class Incident(Struct, kw_only=True):
     recurrences: int = 0
     was_accepted: bool = False
     ending: Ending | None = None
+    seconds_since_ending: float = 0.0
 
     @property
     def severity(self) -> Severity:
@@ -115,7 +116,7 @@ class IncidentTracker:
             ):
                 incident.was_accepted = True
 
-    def update(self, subjects: Mapping[str, Subject], now: float, elapsed: float) -> bool:
+    def update(self, subjects: Mapping[str, Subject], elapsed: float) -> bool:
         """Returns whether there is fresh news. A subject that is missing has been removed."""
         self._seconds_to_next_news = float("inf")
         due = self._run_timers(subjects, elapsed)
@@ -123,9 +124,10 @@ class IncidentTracker:
         for key, incident in list(self.incidents.items()):
             if incident.ending is None:
                 has_news |= self._follow(incident, subjects.get(key), elapsed)
-            elif now - incident.seen_at > CALM_PERIODS_OF_A_SHARE * self._calm(incident) + (
-                KEEP_UNDELIVERED_FOR if incident.news else RECURS_WITHIN
-            ):
+                continue
+            incident.seconds_since_ending += elapsed
+            kept_for = KEEP_UNDELIVERED_FOR if incident.news else RECURS_WITHIN
+            if incident.seconds_since_ending > kept_for:
                 del self.incidents[key]
         for key, findings in due.items():
             has_news |= self._add(key, subjects[key], findings)

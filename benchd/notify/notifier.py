@@ -53,10 +53,10 @@ class Notifier:
 
     def update(self, subjects: Mapping[str, Subject], elapsed: float, base_url: str) -> None:
         """Takes the findings of one check, `elapsed` seconds after the last. It never waits."""
-        wall, now = self._clock.wall(), self._clock.monotonic()
+        now = self._clock.monotonic()
         self._sending = {each: task for each, task in self._sending.items() if not task.done()}
         for receiver in self._receivers.values():
-            receiver.update(subjects, wall, now, elapsed)
+            receiver.update(subjects, now, elapsed)
             if receiver not in self._sending and receiver.is_due(now):
                 self._sending[receiver] = self._tasks.create_task(self._send(receiver, base_url))
 

@@ -31,14 +31,14 @@ class NotifyTuning(NamedTuple):
 
 
 class Receiver:
-    """One webhook, and what it has been told. `now` is monotonic unless it is called `wall`."""
+    """One webhook, and what it has been told. `now` is a monotonic time."""
 
     def __init__(
-        self, webhook: Webhook, incidents: dict[str, Incident], tuning: NotifyTuning, wall: float
+        self, webhook: Webhook, incidents: dict[str, Incident], tuning: NotifyTuning, added_at: float
     ) -> None:
         self.tracker = IncidentTracker(incidents, tuning.least_calm)
         self.sent = self.failures = 0
-        self.added_at = wall  # when those counts began
+        self.added_at = added_at  # the Unix time at which those counts began
         self.problem: str | None = None  # why the last message did not arrive
         self._tuning = tuning
         self._first_news_at: float | None = None
@@ -51,9 +51,9 @@ class Receiver:
         self.tracker.configure(webhook.config.min_severity, webhook.config.after)
 
     def update(
-        self, subjects: Mapping[str, Subject], wall: float, now: float, elapsed: float
+        self, subjects: Mapping[str, Subject], now: float, elapsed: float
     ) -> None:
-        if self.tracker.update(subjects, wall, elapsed):
+        if self.tracker.update(subjects, elapsed):
             self._last_news_at = now
         if not any(each.news for each in self.tracker.incidents.values()):
             self._first_news_at = self.problem = None

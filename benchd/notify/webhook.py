@@ -72,13 +72,14 @@ class Webhook(NamedTuple):
         try:
             async with (
                 aiohttp.ClientSession(
-                    timeout=aiohttp.ClientTimeout(timeout), trust_env=True, headers=own
+                    timeout=aiohttp.ClientTimeout(timeout), headers=own
                 ) as session,
                 session.post(
                     URL(self.url, encoded=True),  # a signature covers the URL as it is written
                     data=msgspec.json.encode(body),
                     headers=self.headers,
                     allow_redirects=False,
+                    proxy=_proxy_for(self.url),
                 ) as response,
             ):
                 if 200 <= response.status < 300:
@@ -129,6 +130,17 @@ def webhook_files(receivers: tuple[ReceiverConfig, ...]) -> set[Path]:
     """The files of secrets, which the daemon reads again when they change."""
     values = [value for each in receivers for value in (each.url, *each.headers.values())]
     return {value.file for value in values if isinstance(value, Secret) and value.file}
+
+
+def _proxy_for(url: str) -> str | None:
+    """aiohttp's own reading of the environment would also send the passwords in ~/.netrc."""
+    from urllib.request import getproxies, proxy_bypass
+
+    parts = urlsplit(url)
+    proxy = getproxies().get(parts.scheme)
+    if not proxy or proxy_bypass(parts.netloc.rpartition("@")[2]):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _describe(error: Exception) -> str:

@@ -13,10 +13,13 @@ flags: []
 # of its name if it has no group.
 shards: 1
 
-# Protection for the web port, which serves the status page and /metrics.
+# The web port, which serves the status page and /metrics.
 web:
   tlsSecret: "" # to serve TLS: the name of a Secret with the keys tls.crt and tls.key
   passwordSecret: "" # to require a password: the name of a Secret with the key `password`
+  # The URL at which people reach the status page, for the links in notifications. $(SHARD) becomes
+  # the pod's index, as in https://benchd-$(SHARD).example.org. Default: the pod's own DNS name.
+  externalUrl: ""
 
 # A persistent volume for the latency baselines. Without the volume, the daemon has to learn its
 # baselines again whenever its pod is replaced.

@@ -755,3 +755,137 @@ tests:
         eval_time: 2h
         exp_samples:
           - {labels: '{alertname="BenchdProbeBlind",severity="warning"}', value: 30}
+
+  - name: a steady 4.5% of requests fail for eight hours
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",probe="p",outcome="ok"}', values: 0+200x120 24191+191x479}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",probe="p",outcome="server_error"}', values: 0x120 9+9x479}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",probe="p"}', values: 0+200x120 24191+191x479}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",probe="p",reason="in_flight_cap"}', values: 0x600}
+      - {series: 'benchd_objective_ratio{job="b",instance="i",target="t",probe="p"}', values: 0.99x600}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 10h
+        exp_samples:
+          - {labels: '{alertname="BenchdSloMissed",severity="warning"}', value: 356}
+    alert_rule_test:
+      - eval_time: 10h
+        alertname: BenchdSloMissed
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, severity: warning}
+            exp_annotations:
+              summary: "t met its SLO on only 95.5% of one probe's requests in the last 6 hours; the objective is 99%."
+              runbook_url: docs/runbook.md#benchdslomissed
+
+  - name: the same is within an objective of 95%
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",probe="p",outcome="ok"}', values: 0+200x120 24191+191x479}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",probe="p",outcome="server_error"}', values: 0x120 9+9x479}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",probe="p"}', values: 0+200x120 24191+191x479}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",probe="p",reason="in_flight_cap"}', values: 0x600}
+      - {series: 'benchd_objective_ratio{job="b",instance="i",target="t",probe="p"}', values: 0.95x600}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 10h
+        exp_samples: []
+
+  - name: the same is a fast burn for an objective of 99.9%
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",probe="p",outcome="ok"}', values: 0+200x120 24191+191x479}
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",probe="p",outcome="server_error"}', values: 0x120 9+9x479}
+      - {series: 'benchd_good_requests_total{job="b",instance="i",target="t",probe="p"}', values: 0+200x120 24191+191x479}
+      - {series: 'benchd_skipped_requests_total{job="b",instance="i",target="t",probe="p",reason="in_flight_cap"}', values: 0x600}
+      - {series: 'benchd_objective_ratio{job="b",instance="i",target="t",probe="p"}', values: 0.999x600}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 4h
+        exp_samples:
+          - {labels: '{alertname="BenchdSloBurn",severity="critical"}', value: 91}
+    alert_rule_test:
+      - eval_time: 4h
+        alertname: BenchdSloBurn
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, severity: critical}
+            exp_annotations:
+              summary: "t met its SLO on only 95.5% of one probe's requests in the last hour; the objective is 99.9%."
+              runbook_url: docs/runbook.md#benchdsloburn
+
+  - name: a server hangs for half an hour, and the probe's timeout is an hour
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_requests_total{job="b",instance="i",target="t",probe="p",outcome="ok"}', values: 0+30x30 900x29 930+30x59}
+      - {series: 'benchd_in_flight_requests{job="b",instance="i",target="t",probe="p"}', values: 0x30 1x29 0x59}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",probe="p",state="stalled"}', values: 0x30 1x29 0x59}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdProbeStalled",severity="critical"}', value: 25}
+
+  - name: one timeout of a probe that sends rarely
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_in_flight_requests{job="b",instance="i",target="t",probe="p"}', values: 0x30 1 0x88}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",probe="p",state="stalled"}', values: 0x30 1x9 0x79}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples: []
+
+  - name: one probe never finishes learning, and another soon does
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_baseline_learning{job="b",instance="i",target="t",probe="p",signal="ttft"}', values: 1x120}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",probe="p",state="silent"}', values: 0x59 1x60}
+      - {series: 'benchd_baseline_learning{job="b",instance="i",target="t",probe="q",signal="ttft"}', values: 1x10 0x109}
+      - {series: 'benchd_baseline_learning{job="b",instance="i",target="t",probe="q",signal="tpot"}', values: 1x120}
+      - {series: 'benchd_probe_state{job="b",instance="i",target="t",probe="q",state="silent"}', values: 0x120}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdProbeNotLearning",severity="warning"}', value: 41}
+    alert_rule_test:
+      - eval_time: 2h
+        alertname: BenchdProbeNotLearning
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, target: t, severity: warning}
+            exp_annotations:
+              summary: "1 of the probes of t should long have learned a latency baseline and have not, so a regression would go unnoticed."
+              runbook_url: docs/runbook.md#benchdprobenotlearning
+
+  - name: one receiver fails for a minute, and another for good
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_notification_failures_total{job="b",instance="i",receiver="1"}', values: 0x10 3 4x109}
+      - {series: 'benchd_notification_failures_total{job="b",instance="i",receiver="2"}', values: 0x30 4+0.2x89}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdNotificationsFailing",severity="warning"}', value: 75}
+    alert_rule_test:
+      - eval_time: 2h
+        alertname: BenchdNotificationsFailing
+        exp_alerts:
+          - exp_labels: {job: b, instance: i, receiver: "2", severity: warning}
+            exp_annotations:
+              summary: "benchd at i has been unable to tell receiver 2 about an incident for over 5 minutes."
+              runbook_url: docs/runbook.md#benchdnotificationsfailing

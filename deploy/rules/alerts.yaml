@@ -58,6 +58,23 @@ groups:
             mostly with outcome {{ .Labels.outcome }}{{ end }}.
           runbook_url: docs/runbook.md#benchdtargetdown
 
+      # A hang that BenchdTargetDown cannot see yet, because the probe's timeout is long or other
+      # probes get replies. A probe that sends rarely stays `stalled` after a single timeout, which
+      # must not page, so a request has to be open.
+      - alert: BenchdProbeStalled
+        expr: |
+          count without (probe) (
+            benchd_in_flight_requests > 0
+            and on (job, instance, target, probe) benchd_probe_state{state="stalled"} == 1
+          )
+          unless on (job, instance, target)
+          last_over_time(ALERTS{alertname="BenchdTargetDown", alertstate="firing"}[10m])
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} of the probes of {{ $labels.target }} have been waiting for an overdue reply for at least 5 minutes."
+          runbook_url: docs/runbook.md#benchdprobestalled
+
       - alert: BenchdWrongOutput
         expr: |
           round(sum without (probe, outcome) (increase(benchd_requests_total{outcome="wrong_output"}[15m]))) >= 3
@@ -80,7 +97,7 @@ groups:
           )
           unless on (job, instance, target) target:benchd_removed:bool
           unless on (job, instance, target)
-          last_over_time(ALERTS{alertname=~"Benchd(TargetDown|WrongOutput)", alertstate="firing"}[10m])
+          last_over_time(ALERTS{alertname=~"Benchd(TargetDown|ProbeStalled|WrongOutput)", alertstate="firing"}[10m])
         for: 7m
         labels: {severity: critical}
         annotations:
@@ -125,32 +142,37 @@ groups:
             or ALERTS{alertname="BenchdLatencyRegression", alertstate="firing", severity="critical"}
           )
           unless on (job, instance, target)
-          last_over_time(ALERTS{alertname=~"Benchd(TargetDown|WrongOutput|Errors|SloBurn)", alertstate="firing", severity="critical"}[10m])
+          last_over_time(ALERTS{alertname=~"Benchd(TargetDown|ProbeStalled|WrongOutput|Errors|SloBurn)", alertstate="firing", severity="critical"}[10m])
         labels: {severity: critical}
         annotations: *regression
 
-      # Multi-window burn rate alerts for an objective of 99% good requests, which is an error
-      # budget of 1%. At 14.4 times that rate, one hour uses 2% of a month's budget; at 6 times, six
-      # hours use 5%. The short windows check that the problem is still going on.
+      # Multi-window burn rate alerts for each probe's objective. At 14.4 times its error budget,
+      # one hour uses 2% of a month's budget; at 6 times, six hours use 5%. The short windows check
+      # that the problem is still going on. However lax the objective, half the requests is a burn.
       - alert: BenchdSloBurn
         expr: |
           min without (probe) (
-            probe:benchd_good_ratio:rate1h < 1 - 14.4 * 0.01 and probe:benchd_good_ratio:rate5m < 1 - 14.4 * 0.01
+            probe:benchd_good_ratio:rate1h < 1 - clamp_max(14.4 * probe:benchd_error_budget:ratio, 0.5)
+            and probe:benchd_good_ratio:rate5m < 1 - clamp_max(14.4 * probe:benchd_error_budget:ratio, 0.5)
             unless benchd_paused == 1
           )
           unless on (job, instance, target) target:benchd_removed:bool
           unless on (job, instance, target)
-          last_over_time(ALERTS{alertname=~"Benchd(TargetDown|WrongOutput|Errors|LatencyRegression)", alertstate="firing", severity="critical"}[10m])
+          last_over_time(ALERTS{alertname=~"Benchd(TargetDown|ProbeStalled|WrongOutput|Errors|LatencyRegression)", alertstate="firing", severity="critical"}[10m])
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.target }} met its SLO on only {{ $value | humanizePercentage }} of one probe's requests in the last hour; the objective is 99%."
+          summary: >-
+            {{ $labels.target }} met its SLO on only {{ $value | humanizePercentage }} of one probe's requests in the last hour
+            {{- range printf "(1 - probe:benchd_error_budget:ratio) and bottomk(1, probe:benchd_good_ratio:rate1h{job=%q,instance=%q,target=%q} < 1 - probe:benchd_error_budget:ratio)" $labels.job $labels.instance $labels.target | query }};
+            the objective is {{ .Value | humanizePercentage }}{{ end }}.
           runbook_url: docs/runbook.md#benchdsloburn
 
       - alert: BenchdSloBurn
         expr: |
           min without (probe) (
-            probe:benchd_good_ratio:rate6h < 1 - 6 * 0.01 and probe:benchd_good_ratio:rate30m < 1 - 6 * 0.01
+            probe:benchd_good_ratio:rate6h < 1 - clamp_max(6 * probe:benchd_error_budget:ratio, 0.5)
+            and probe:benchd_good_ratio:rate30m < 1 - clamp_max(6 * probe:benchd_error_budget:ratio, 0.5)
             unless max_over_time(benchd_paused[1h]) == 1
           )
           unless on (job, instance, target) target:benchd_removed:bool
@@ -159,8 +181,37 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.target }} met its SLO on only {{ $value | humanizePercentage }} of one probe's requests in the last 6 hours; the objective is 99%."
+          summary: >-
+            {{ $labels.target }} met its SLO on only {{ $value | humanizePercentage }} of one probe's requests in the last 6 hours
+            {{- range printf "(1 - probe:benchd_error_budget:ratio) and bottomk(1, probe:benchd_good_ratio:rate6h{job=%q,instance=%q,target=%q} < 1 - probe:benchd_error_budget:ratio)" $labels.job $labels.instance $labels.target | query }};
+            the objective is {{ .Value | humanizePercentage }}{{ end }}.
           runbook_url: docs/runbook.md#benchdsloburn
+
+      # A share that is steadily over the error budget, by too little for BenchdSloBurn. `for` is
+      # far longer than the short window, so one outage does not fire it. Once it fires, the hour
+      # counts as a short window too, so that a share near the objective does not flap.
+      - alert: BenchdSloMissed
+        expr: |
+          min without (probe) (
+            probe:benchd_good_ratio:rate6h < 1 - probe:benchd_error_budget:ratio
+            and (
+              probe:benchd_good_ratio:rate30m < 1 - probe:benchd_error_budget:ratio
+              or probe:benchd_good_ratio:rate1h < 1 - probe:benchd_error_budget:ratio
+              and on (job, instance, target) ALERTS{alertname="BenchdSloMissed", alertstate="firing"}
+            )
+            unless benchd_paused == 1
+          )
+          unless on (job, instance, target) target:benchd_removed:bool
+          unless on (job, instance, target)
+          last_over_time(ALERTS{alertname=~"Benchd(TargetDown|ProbeStalled|WrongOutput|Errors|SloBurn)", alertstate="firing"}[30m])
+        for: 90m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.target }} met its SLO on only {{ $value | humanizePercentage }} of one probe's requests in the last 6 hours
+            {{- range printf "(1 - probe:benchd_error_budget:ratio) and bottomk(1, probe:benchd_good_ratio:rate6h{job=%q,instance=%q,target=%q} < 1 - probe:benchd_error_budget:ratio)" $labels.job $labels.instance $labels.target | query }};
+            the objective is {{ .Value | humanizePercentage }}{{ end }}.
+          runbook_url: docs/runbook.md#benchdslomissed
 
       # The second condition excludes a server that is less busy than yesterday. Such a server
       # spreads its idle power over fewer tokens, which is not a regression.
@@ -202,6 +253,7 @@ groups:
             unless ignoring (reason) increase(benchd_skipped_requests_total{reason=~"paused|backoff"}[15m]) > 0
             unless max_over_time(benchd_paused[15m]) == 1
           )
+          unless on (job, instance, target) ALERTS{alertname="BenchdProbeStalled", alertstate="firing"}
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -301,6 +353,31 @@ groups:
         annotations:
           summary: "{{ $value }} of the probes of {{ $labels.target }} are getting responses, but for 30 minutes the regression detector has been unable to measure one of their signals."
           runbook_url: docs/runbook.md#benchdprobeblind
+
+      # benchd decides when a baseline is overdue, by the probe's pace and the alarm's settings, and
+      # then calls the probe `silent`. That state's other two causes have alerts of their own.
+      - alert: BenchdProbeNotLearning
+        expr: |
+          count without (probe) (
+            max without (signal) (benchd_baseline_learning{signal=~"ttft|duration"}) == 1
+            and on (job, instance, target, probe) benchd_probe_state{state="silent"} == 1
+            unless on (job, instance, target, probe) benchd_regression_unmeasured{signal!="prefill"}
+          )
+          unless on (job, instance, target) ALERTS{alertname="BenchdProbeSilent"}
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} of the probes of {{ $labels.target }} should long have learned a latency baseline and have not, so a regression would go unnoticed."
+          runbook_url: docs/runbook.md#benchdprobenotlearning
+
+      # benchd retries a message at least every 5 minutes, so a failure that lasts keeps this true.
+      - alert: BenchdNotificationsFailing
+        expr: increase(benchd_notification_failures_total[8m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "benchd at {{ $labels.instance }} has been unable to tell receiver {{ $labels.receiver }} about an incident for over 5 minutes."
+          runbook_url: docs/runbook.md#benchdnotificationsfailing
 
       - alert: BenchdReloadFailed
         expr: benchd_config_last_reload_successful == 0

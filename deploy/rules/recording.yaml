@@ -86,6 +86,12 @@ groups:
             + sum without (reason) (rate(benchd_skipped_requests_total{reason!~"late|resources|paused"}[6h]))
             > 0
           )
+      # The share of requests that may be other than good: one minus the probe's `objective`. It
+      # outlasts a restart of benchd. A daemon that exports no objective has the default of 99%.
+      - record: probe:benchd_error_budget:ratio
+        expr: |
+          1 - last_over_time(benchd_objective_ratio[10m])
+          or 0.01 + 0 * last_over_time(benchd_good_requests_total[10m])
       - record: probe:benchd_error_ratio:rate10m
         expr: |
           sum without (outcome) (rate(benchd_requests_total{outcome!~"ok|cancelled|wrong_output"}[10m]))

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import re
+import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 
 import yaml
 from aiohttp import web
 
+from benchd.notify import alertmanager as own_format
+from benchd.notify.message import trial_message
 from benchd.transport.listener import serving
 from tests.e2e import parts
 from tests.helpers import eventually, free_port, get, started
@@ -18,21 +21,28 @@ RULES = [str(DEPLOY / "rules" / name) for name in ("recording.yaml", "alerts.yam
 
 
 @contextlib.asynccontextmanager
-async def alertmanager(folder):
+async def alertmanager(folder, to_slack=False):
     """The shipped configuration with shorter waits. Yields its address and what it has sent."""
-    sent = {"pages": [], "warnings": []}
+    sent = {"pages": [], "warnings": [], "slack": []}
 
     async def receive(request):
         sent[request.match_info["receiver"]].append(await request.json())
-        return web.Response()
+        return web.Response(text="ok")
 
     app = web.Application()
     app.router.add_post("/{receiver}", receive)
     async with serving(app, "127.0.0.1", 0) as webhook:
         config = yaml.safe_load((DEPLOY / "alertmanager.yaml").read_text())
         config["route"] |= {"group_wait": "3s", "group_interval": "1s"}
-        for receiver in config["receivers"]:
+        *receivers, slack = config["receivers"]
+        (folder / "slack-url").write_text(f"{webhook}/slack")
+        slack["slack_configs"][0]["api_url_file"] = str(folder / "slack-url")
+        for receiver in receivers:
             receiver["webhook_configs"][0]["url"] = f"{webhook}/{receiver['name']}"
+            if to_slack:
+                receiver["slack_configs"] = slack["slack_configs"]
+        for name in config["templates"]:
+            shutil.copy(DEPLOY / name, folder)
         (folder / "alertmanager.yaml").write_text(yaml.dump(config))
         address = f"127.0.0.1:{free_port()}"
         command = [
@@ -137,3 +147,55 @@ async def test_alertmanager_groups_and_inhibits(tmp_path):
         "BenchdProbeSilent down",
         "BenchdSloBurn three",
     ]
+
+
+def posted(target, summary, severity="critical", **more):
+    labels = {"alertname": "BenchdTargetDown", "severity": severity, "job": "benchd"}
+    return {
+        "labels": labels | {"instance": "i", "group": "llm", "target": target},
+        "annotations": {"summary": summary, "runbook_url": "https://git.example/runbook.md#x"},
+        "startsAt": "2020-01-01T00:00:00Z",
+        **more,
+    }
+
+
+async def test_the_slack_template_gives_a_text_in_which_a_servers_words_stay_words(tmp_path):
+    nasty = "since model <!channel> @here ``` & <http://evil.invalid|x>"
+    async with alertmanager(tmp_path, to_slack=True) as (address, sent):
+
+        async def message_about(*alerts):
+            url, count = f"http://{address}/api/v2/alerts", len(sent["slack"])
+            assert (await get(url, method="POST", json=alerts))[0] == 200
+            await eventually(lambda: len(sent["slack"]) > count)
+            return sent["slack"][-1]["attachments"][0]
+
+        firing = await message_about(posted("<@U1>", nasty))
+        ended = await message_about(posted("<@U1>", nasty, endsAt=datetime.now(UTC).isoformat()))
+        many = await message_about(*(posted(f"t{n}", "slow", "warning") for n in range(25)))
+    assert firing["text"] == (
+        "*BenchdTargetDown* (critical), since 2020-01-01 00:00:00Z "
+        "<https://git.example/runbook.md#x|Runbook>\n```since model &lt;!channel&gt; @\u200bhere "
+        "''' &amp; &lt;http://evil.invalid|x&gt;```\n"
+    )
+    assert firing["title"] == firing["fallback"] == "&lt;@\u200bU1&gt;: 1 firing"
+    assert [each["color"] for each in (firing, ended, many)] == ["danger", "good", "warning"]
+    assert "(resolved)" in ended["text"] and ended["title"].endswith(": 1 resolved")
+    assert many["title"] == "llm: 25 firing" and many["text"].count("```slow```") == 10
+    assert many["text"].endswith("These are the first 10 of 25.\n")
+
+
+async def test_benchds_own_payload_has_the_shape_of_alertmanagers(tmp_path):
+    def shape(mapping):
+        return {key: type(value) for key, value in mapping.items()}
+
+    own = own_format.payload(trial_message(datetime.now(UTC).timestamp()), "pages")
+    [alert] = own["alerts"]
+    async with alertmanager(tmp_path) as (address, sent):
+        url = f"http://{address}/api/v2/alerts"
+        assert (await get(url, method="POST", json=[alert]))[0] == 200
+        [real] = await eventually(lambda: sent["warnings"])
+    assert shape(own) == shape(real) and own["version"] == real["version"]
+    [echoed] = real["alerts"]
+    assert len(alert.pop("fingerprint")) == len(echoed.pop("fingerprint"))
+    starts = [datetime.fromisoformat(each.pop("startsAt")) for each in (alert, echoed)]
+    assert alert == echoed and starts[0] == starts[1]

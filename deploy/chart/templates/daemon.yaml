@@ -51,6 +51,8 @@ spec:
             - /etc/benchd/benchd.yaml
             - --listen=:9788 # IPv4 and IPv6, whichever the cluster has
             - --shard=$(SHARD)/{{ .Values.shards }}
+            {{- $podUrl := printf "%s://%s-$(SHARD).%s.%s.svc:9788" (lower $scheme) $name $name .Release.Namespace }}
+            - {{ print "--web-external-url=" ($web.externalUrl | default $podUrl) | quote }}
             {{- if $web.tlsSecret }}
             - --web-cert-file=/web/tls/tls.crt
             - --web-key-file=/web/tls/tls.key

@@ -98,6 +98,20 @@ def test_the_exporters_namespace_gets_a_role_if_it_is_searched(energy, exporter,
     assert found == {"watch"} | namespaces
 
 
+@pytest.mark.parametrize(
+    ("web", "url"),
+    [
+        ({}, "http://benchd-canary-$(SHARD).benchd-canary.watch.svc:9788"),
+        ({"externalUrl": "https://ops.example/$(SHARD)"}, "https://ops.example/$(SHARD)"),
+    ],
+)
+def test_notifications_link_to_the_pod_or_to_the_given_url(web, url):
+    [daemon] = of_kind(render(LEAST | {"web": web}), "StatefulSet")
+    assert (
+        f"--web-external-url={url}" in daemon["spec"]["template"]["spec"]["containers"][0]["args"]
+    )
+
+
 def test_the_daemon_listens_on_whichever_ip_version_the_cluster_has():
     [daemon] = of_kind(render(LEAST), "StatefulSet")
     assert "--listen=:9788" in daemon["spec"]["template"]["spec"]["containers"][0]["args"]

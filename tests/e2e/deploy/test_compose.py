@@ -56,6 +56,10 @@ def test_a_real_server_is_not_charged_with_the_simulators_energy():
         "--prompt",
         "Say hi",
     ]
+    assert flags(BENCHD_TARGET=url, BENCHD_NOTIFY="https://hooks.example/s3cret")[1:] == [
+        "--notify-env=BENCHD_NOTIFY",
+        "--web-external-url=http://127.0.0.1:9788",
+    ]
 
 
 def test_the_parts_that_cannot_run_here_name_each_other():
