@@ -122,7 +122,7 @@ class OnCall(Clock):
     async def _check(self):
         subjects = dict(subjects_of(self.statuses(), self.groups, self.own_problems, self.wall()))
         receiver, errors = self.receiver, []
-        receiver.update(subjects, self.now, TUNING.check_states_every)
+        await receiver.update(subjects, self.now, TUNING.check_states_every)
         if receiver.is_due(self.now):
             for batch, keys in receiver.batches().items():
                 errors.append(await receiver.deliver(batch, keys, "http://benchd:9788"))

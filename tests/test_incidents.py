@@ -133,7 +133,7 @@ async def test_a_regression_has_its_cause_and_evidence():
     [report] = call.told[0].message.reports
     alarms = [each.alarm for each in call.statuses()[0].signals.values()]
     assert report.facts["cause"] == "contention" and all(each.evidence for each in alarms)
-    assert all(f"- {line}" in report.details for each in alarms for line in each.evidence)
+    assert all(report.details.count(f"- {line}") == 1 for each in alarms for line in each.evidence)
 
 
 async def test_an_accepted_slowdown_is_not_called_a_recovery():

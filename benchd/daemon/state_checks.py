@@ -3,20 +3,16 @@
 import asyncio
 import logging
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from benchd.alarm.detector import RegressionDetector
 from benchd.core.clock import Clock
+from benchd.core.gently import collect_gently
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.probe_status import ProbeStatus, probe_statuses
 from benchd.daemon.self_metrics import SelfMetrics
 from benchd.daemon.subjects import subjects_of
 from benchd.daemon.transitions import TransitionLogger
 from benchd.notify.notifier import Notifier
-
-T = TypeVar("T")
-
-ITEMS_PER_TURN = 10  # of the event loop; more would delay reading replies
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +31,16 @@ async def keep_checking(
     checked_at = clock.monotonic()
     while True:
         await asyncio.sleep(every)
-        statuses = await _collected(_logged(probe_statuses(fleet, detector), transitions, clock))
+        statuses = await collect_gently(
+            _logged(probe_statuses(fleet, detector), transitions, clock)
+        )
         # Time in which benchd was frozen shows nothing about the servers.
         elapsed = min(clock.monotonic() - checked_at, 2 * every)
         checked_at = clock.monotonic()
         if notifier.receivers:
             groups, problems = self_metrics.group_health(), list(self_metrics.problems())
-            subjects = await _collected(subjects_of(statuses, groups, problems, clock.wall()))
-            notifier.update(dict(subjects), elapsed, base_url)
+            subjects = await collect_gently(subjects_of(statuses, groups, problems, clock.wall()))
+            await notifier.update(dict(subjects), elapsed, base_url)
 
 
 def _logged(
@@ -52,12 +50,3 @@ def _logged(
         if warning := transitions.warning_about(status, clock.monotonic()):
             log.warning("%s", warning)
         yield status
-
-
-async def _collected(items: Iterable[T]) -> list[T]:
-    collected = []
-    for item in items:
-        collected.append(item)
-        if len(collected) % ITEMS_PER_TURN == 0:
-            await asyncio.sleep(0)
-    return collected

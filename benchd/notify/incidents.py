@@ -16,7 +16,7 @@ An incident holds its own undelivered `news`. So nothing queues up while a recei
 the message that it gets at last is current.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -35,7 +35,8 @@ RECURS_WITHIN = 3600.0  # seconds
 KEEP_UNDELIVERED_FOR = 86_400.0  # seconds after an incident has ended
 KEPT_FINDINGS = 5
 
-_TimerKey = tuple[str, ProbeName | None, Kind, Severity]
+# For each finding of a subject, the seconds on its timer and the Unix time at which it began.
+_Timers = dict[tuple[ProbeName | None, Kind, Severity], tuple[float, float]]
 
 
 class Condition(Struct):
@@ -99,7 +100,7 @@ class IncidentTracker:
         self._least_calm = least_calm
         self._after = 0.0
         self._wants_warnings = False
-        self._timers: dict[_TimerKey, tuple[float, float]] = {}  # seconds, and when it began
+        self._timers: dict[str, _Timers] = {}  # by subject
         self._seconds_to_next_news = float("inf")
 
     def configure(self, min_severity: Severity, after: float) -> None:
@@ -116,47 +117,52 @@ class IncidentTracker:
             ):
                 incident.was_accepted = True
 
-    def update(self, subjects: Mapping[str, Subject], elapsed: float) -> bool:
-        """Returns whether there is fresh news. A subject that is missing has been removed."""
-        self._seconds_to_next_news = float("inf")
-        due = self._run_timers(subjects, elapsed)
-        has_news = False
-        for key, incident in list(self.incidents.items()):
-            if incident.ending is None:
-                has_news |= self._follow(incident, subjects.get(key), elapsed)
-                continue
-            incident.seconds_since_ending += elapsed
-            kept_for = KEEP_UNDELIVERED_FOR if incident.news else RECURS_WITHIN
-            if incident.seconds_since_ending > kept_for:
-                del self.incidents[key]
-        for key, findings in due.items():
-            has_news |= self._add(key, subjects[key], findings)
-        return has_news
+    def update(self, subjects: Mapping[str, Subject], elapsed: float) -> Iterator[bool]:
+        """Yields whether there is fresh news, subject by subject, so that the caller can pause.
 
-    def _run_timers(
-        self, subjects: Mapping[str, Subject], elapsed: float
-    ) -> dict[str, list[Finding]]:
-        """Returns each subject's findings that are due, the worst first."""
-        before, self._timers = self._timers, {}
-        due: dict[str, list[Finding]] = {}
-        for key, subject in subjects.items():
-            for finding in subject.findings:
-                if finding.severity and (self._wants_warnings or finding.severity == "critical"):
-                    timer = key, finding.probe, finding.kind, finding.severity
-                    longer_by = KINDS[finding.kind].longer_by
-                    wait = 0.0 if longer_by is None else self._after + longer_by
-                    # Two findings may share a timer, as the alarms of TTFT and TPOT do.
-                    seconds, began = before.get(timer, (-elapsed, finding.began))
-                    self._timers[timer] = min(seconds + elapsed, wait), began
-                    if seconds + elapsed >= wait:
-                        dated = replace(finding, began=min(began, finding.began))
-                        due.setdefault(key, []).append(dated)
-                    elif not self._is_reported(key, finding):
-                        self._expect_news_in(wait - seconds - elapsed)
+        A subject that is missing has been removed.
+        """
+        self._seconds_to_next_news = float("inf")
+        troubled = [key for key, subject in subjects.items() if subject.findings]
+        for key in dict.fromkeys([*troubled, *self.incidents, *self._timers]):
+            subject = subjects.get(key)
+            due = self._run_timers(key, subject.findings if subject else [], elapsed)
+            has_ended = self._age(key, subject, elapsed)
+            yield (self._add(key, subject, due) if subject and due else False) or has_ended
+
+    def _run_timers(self, key: str, findings: list[Finding], elapsed: float) -> list[Finding]:
+        """Returns those of a subject's findings that are due, the worst first."""
+        before, timers, due = self._timers.pop(key, {}), _Timers(), []
+        for finding in findings:
+            if finding.severity and (self._wants_warnings or finding.severity == "critical"):
+                longer_by = KINDS[finding.kind].longer_by
+                wait = 0.0 if longer_by is None else self._after + longer_by
+                # Two findings may share a timer, as the alarms of TTFT and TPOT do.
+                timer = finding.probe, finding.kind, finding.severity
+                seconds, began = before.get(timer, (-elapsed, finding.began))
+                timers[timer] = min(seconds + elapsed, wait), began
+                if seconds + elapsed >= wait:
+                    due.append(replace(finding, began=min(began, finding.began)))
+                elif not self._is_reported(key, finding):
+                    self._expect_news_in(wait - seconds - elapsed)
         for timer, (seconds, began) in before.items():
-            if timer not in self._timers and seconds > elapsed / 2:
-                self._timers[timer] = seconds - elapsed / 2, began
-        return {key: _worst_first(findings) for key, findings in due.items()}
+            if timer not in timers and seconds > elapsed / 2:
+                timers[timer] = seconds - elapsed / 2, began
+        if timers:
+            self._timers[key] = timers
+        return _worst_first(due)
+
+    def _age(self, key: str, subject: Subject | None, elapsed: float) -> bool:
+        """Returns whether the subject's incident ends now."""
+        if (incident := self.incidents.get(key)) is None:
+            return False
+        if incident.ending is None:
+            return self._follow(incident, subject, elapsed)
+        incident.seconds_since_ending += elapsed
+        kept_for = KEEP_UNDELIVERED_FOR if incident.news else RECURS_WITHIN
+        if incident.seconds_since_ending > kept_for:
+            del self.incidents[key]
+        return False
 
     def _is_reported(self, key: str, finding: Finding) -> bool:
         conditions = self.incidents[key].conditions if key in self.incidents else ()

@@ -97,10 +97,12 @@ def trial_message(now: float, ended: float | None = None) -> Message:
 def _details(incident: Incident) -> Iterator[str]:
     if incident.probes > 1:
         yield f"{incident.affected:,} of {plural(incident.probes, 'probe')} affected"
+    shown: set[tuple[object, str]] = set()  # two signals of a probe often have the same evidence
     for finding in incident.findings:
         if finding.reason:
             yield f"{_place(finding)}{finding.reason}"
-            yield from (f"- {line}" for line in finding.evidence)
+        yield from (f"- {each}" for each in finding.evidence if (finding.probe, each) not in shown)
+        shown.update((finding.probe, each) for each in finding.evidence)
 
 
 def _place(finding: Finding) -> str:

@@ -51,12 +51,13 @@ class Notifier:
             for receiver in self._receivers.values():
                 receiver.tracker.note_accepted((entry.target, entry.probe))
 
-    def update(self, subjects: Mapping[str, Subject], elapsed: float, base_url: str) -> None:
-        """Takes the findings of one check, `elapsed` seconds after the last. It never waits."""
+    async def update(self, subjects: Mapping[str, Subject], elapsed: float, base_url: str) -> None:
+        """Takes the findings of one check, `elapsed` seconds after the last."""
         now = self._clock.monotonic()
+        for receiver in self.receivers:
+            await receiver.update(subjects, now, elapsed)
         self._sending = {each: task for each, task in self._sending.items() if not task.done()}
-        for receiver in self._receivers.values():
-            receiver.update(subjects, now, elapsed)
+        for receiver in self.receivers:  # a reload may have changed them meanwhile
             if receiver not in self._sending and receiver.is_due(now):
                 self._sending[receiver] = self._tasks.create_task(self._send(receiver, base_url))
 

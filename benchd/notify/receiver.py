@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from benchd.core.gently import collect_gently
 from benchd.core.text import plural
 from benchd.notify.findings import Subject
 from benchd.notify.incidents import LEAST_CALM, Incident, IncidentTracker
@@ -34,7 +35,11 @@ class Receiver:
     """One webhook, and what it has been told. `now` is a monotonic time."""
 
     def __init__(
-        self, webhook: Webhook, incidents: dict[str, Incident], tuning: NotifyTuning, added_at: float
+        self,
+        webhook: Webhook,
+        incidents: dict[str, Incident],
+        tuning: NotifyTuning,
+        added_at: float,
     ) -> None:
         self.tracker = IncidentTracker(incidents, tuning.least_calm)
         self.sent = self.failures = 0
@@ -50,10 +55,8 @@ class Receiver:
         self.webhook, self._retry_at = webhook, 0.0
         self.tracker.configure(webhook.config.min_severity, webhook.config.after)
 
-    def update(
-        self, subjects: Mapping[str, Subject], now: float, elapsed: float
-    ) -> None:
-        if self.tracker.update(subjects, elapsed):
+    async def update(self, subjects: Mapping[str, Subject], now: float, elapsed: float) -> None:
+        if any(await collect_gently(self.tracker.update(subjects, elapsed))):
             self._last_news_at = now
         if not any(each.news for each in self.tracker.incidents.values()):
             self._first_news_at = self.problem = None
