@@ -360,6 +360,17 @@ def health() -> Json:
             ),
         ],
         [
+            table(
+                "Daemons",
+                "Each daemon's versions, and the time since it started, or that it is down.",
+                uptime,
+                ["instance", "job", "version", "python"],
+                "uptime",
+                unit="s",
+                mappings=[{"type": "value", "options": {"-1": {"text": "down", "color": "red"}}}],
+            ),
+        ],
+        [
             graph(
                 "Schedule lag, 99th percentile",
                 "How long after their scheduled time benchd started requests.",
@@ -405,14 +416,12 @@ def health() -> Json:
                 "ops",
                 errors,
             ),
-            table(
-                "Daemons",
-                "Each daemon's versions, and the time since it started, or that it is down.",
-                uptime,
-                ["instance", "job", "version", "python"],
-                "uptime",
-                unit="s",
-                mappings=[{"type": "value", "options": {"-1": {"text": "down", "color": "red"}}}],
+            graph(
+                "Failed notifications",
+                "Failed attempts per second to send a message, by receiver. benchd tries again. "
+                "There is no data unless `notify` is set.",
+                "ops",
+                split("benchd_notification_failures_total", "receiver"),
             ),
         ],
     ]

@@ -15,7 +15,7 @@ from tests.e2e.grafana import shown
 from tests.e2e.test_alerting import RULES
 from tests.e2e.test_dashboards import BOARDS, checks
 from tests.helpers import cli, eventually, free_port, started
-from tests.scripted import Answer, ScriptedServer
+from tests.scripted import Answer, ScriptedServer, page
 
 FLEET, TARGET, ENERGY, HEALTH = (
     next(board for board in BOARDS if board["uid"] == f"benchd-{name}")
@@ -55,8 +55,8 @@ class Site:
     async def start_prometheus(self):
         other = await self._start(ScriptedServer())
         process = "cpu_seconds_total resident_memory_bytes open_fds max_fds start_time_seconds"
-        page = "".join(f"process_{name} 1\n" for name in process.split())
-        other.pages["/metrics"] = Answer(page.encode())
+        metrics = "".join(f"process_{name} 1\n" for name in process.split())
+        other.pages["/metrics"] = Answer(metrics.encode())
         others = [f"127.0.0.1:{port}" for port in (other.port, free_port())]
         jobs = {"pods": [self.east, self.lost, *others], "canary": [self.west], "node": others}
         scrapes = [{"job_name": job, "static_configs": [{"targets": jobs[job]}]} for job in jobs]
@@ -101,6 +101,8 @@ async def test_the_panels_of_several_daemons_beside_other_programs(tmp_path):
         (slowing, url), (hanging, hanging_url) = await site.simulator(), await site.simulator()
         _, healthy_url = await site.simulator()
         _, broken_url = await site.simulator(fault="error")
+        receiver = await stack.enter_async_context(ScriptedServer())
+        receiver.answer = page({}, 500)
 
         def target(name, url, **probe):
             return {"name": name, "url": url, "probes": [{"interval": "500ms", **probe}]}
@@ -116,6 +118,7 @@ async def test_the_panels_of_several_daemons_beside_other_programs(tmp_path):
                 target("hung", hanging_url),
                 target("strict", healthy_url, slo={"ttft": "1ms"}),
             ],
+            notify=[{"name": "pager", "url": receiver.url, "after": "1s"}],
         )
         doomed = await site.daemon(lost, [target("forgotten", healthy_url)])
         await site.start_prometheus()
@@ -136,6 +139,8 @@ async def test_the_panels_of_several_daemons_beside_other_programs(tmp_path):
         one_job = await shown(FLEET, site.query, target=".+", job="canary")
         one_target = await shown(TARGET, site.query, target=SHARED)
         energy = await shown(ENERGY, site.query, target=".+")
+        has_failed = "increase(benchd_notification_failures_total[5s]) > 0"
+        await eventually(lambda: site.query(has_failed), patience=120)
         health = await shown(HEALTH, site.query)
         instances = set()
         for expr, api in {check for board in BOARDS for check in checks(board)}:
@@ -187,6 +192,8 @@ async def test_the_panels_of_several_daemons_beside_other_programs(tmp_path):
     }
     assert texts(health["Memory"]) == dict.fromkeys((east, west), Matching(r"[\d.]+ MiB"))
     assert texts(health["Targets"]) == {"no group": "5"}
+    failures = {f"{west} pager": Matching(r"0\.0*[1-9]\d* ops/s")}
+    assert texts(health["Failed notifications"]) == failures
     assert instances == {east, west, lost, None}
 
     assert {each["name"] for each in one_target["TTFT"] if each["dashed"]} == {

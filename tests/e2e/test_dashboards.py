@@ -10,6 +10,7 @@ from tests.e2e import parts
 from tests.e2e.grafana import NODE_ENVIRONMENT, filled
 from tests.e2e.test_alerting import RULES
 from tests.helpers import eventually, free_port, started
+from tests.scripted import ScriptedServer
 from tests.test_dashboards import PATHS, queries
 
 BOARDS = [json.loads(path.read_text()) for path in PATHS]
@@ -89,6 +90,7 @@ async def test_every_query_returns_data_from_the_demo(tmp_path, monkeypatch):
         probe = {"stream": False, "interval": "500ms"}
         config = {"targets": [{"name": "simulator", "url": server, "probes": [probe]}]}
         config["alarm"] = {"block": "1s", "learning": "16s"}
+        config["notify"] = [{"url": (await start(ScriptedServer())).url}]
         (tmp_path / "whole.yaml").write_text(json.dumps(config))
         await start(started("simulate", "--listen", server))
         await start(started("run", tmp_path / "whole.yaml", f"--listen=127.0.0.1:{other}"))
