@@ -23,9 +23,15 @@ from benchd.load.schedule import CATCH_UP_LIMIT, next_turn
 from benchd.results.comparison import ComparedServer, Comparison
 from benchd.results.live_comparison import Findings, conclude
 from benchd.results.paired.answers import Answers
-from benchd.results.paired.judgement import Judgement, judge
+from benchd.results.paired.judgement import DOWN_AFTER, Judgement, judge
 from benchd.results.paired.pairs import SIDE_NAMES, Both, Pairs
-from benchd.results.paired.parts import Part, PartTimes, changed_parts, has_changed
+from benchd.results.paired.parts import (
+    LEAST_SAMPLES,
+    Part,
+    PartTimes,
+    changed_parts,
+    may_have_changed,
+)
 from benchd.transport.failure import OutOfResources
 from benchd.workload.source import RequestSource
 
@@ -79,6 +85,7 @@ class _LiveComparison:
         self._sides, self._source, self._gate, self._observer = sides, source, gate, observer
         self._rng, self._clock = environment.new_rng(), sides.old.target.clock
         self._began, self._duration = self._clock.monotonic(), gate.length.duration
+        self._signals = judged_signals(source.probe.stream, source.probe.output_tokens)
         self._stage = "connecting"
         self._problems: dict[str, str] = {}
         self._answers = Answers(result="not judged", reason="the comparison ended before them")
@@ -191,27 +198,30 @@ class _LiveComparison:
         assert self._judgement is not None
         if self._judgement.is_final or self._pairs.items == self._gate.length.requests:
             return True
-        return self._has_a_change_to_explain() and self._elapsed > self._duration - reserved
+        return self._elapsed > self._duration - reserved and self._has_a_change_to_explain()
 
     def _has_a_change_to_explain(self) -> bool:
-        judgement, new = self._judgement, self._pairs.sides.new
-        is_answering = self._pairs.ok_items > 0 and not new.failed_pairs_in_a_row
-        return judgement is not None and is_answering and has_changed(judgement.verdicts[0])
+        pairs = self._pairs
+        are_answering = not any(side.failed_pairs_in_a_row >= DOWN_AFTER for side in pairs.sides)
+        return (
+            pairs.ok_items >= LEAST_SAMPLES
+            and are_answering
+            and may_have_changed(pairs.latencies[self._signals[0].name])
+        )
 
     def _parts(self) -> list[Part]:
-        if not (self._judgement and self._pairs.ok_items):
+        if self._pairs.ok_items < LEAST_SAMPLES:
             return []
-        first, *others = self._judgement.verdicts
-        tpot = next((each for each in others if each.measure == TPOT.label), None)
-        return changed_parts(first, tpot, self._part_samples, self._typical_size().output_tokens)
+        latencies, tokens = self._pairs.latencies, self._typical_size().output_tokens
+        tpot = latencies[TPOT.name] if TPOT in self._signals else None
+        return changed_parts(latencies[self._signals[0].name], tpot, self._part_samples, tokens)
 
     async def _judge(self) -> Judgement:
         probe = self._source.probe
 
         def judged() -> Judgement:
-            signals = judged_signals(probe.stream, probe.output_tokens)
             is_back_to_back = not (probe.open_loop or probe.pace)
-            return judge(self._pairs, signals, is_back_to_back, self._gate.tolerance)
+            return judge(self._pairs, self._signals, is_back_to_back, self._gate.tolerance)
 
         return judged() if self._pairs.count <= MOST_PAIRS_ON_LOOP else await in_thread(judged)
 

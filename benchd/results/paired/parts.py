@@ -14,15 +14,17 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from benchd.core.units import format_duration
-from benchd.results.paired.pairs import Both
-from benchd.results.verdict import Interval, RatioVerdict
+from benchd.results.paired.pairs import Both, PairedLogs
+from benchd.results.verdict import Interval
 
 PartName = Literal["overhead", "prefill", "decode"]
+PartResult = Literal["slower", "faster", "no change shown", "unknown"]
 
 LEAST_SAMPLES = 6  # fewer have no 95% interval
 # The line is only nearly straight, so a large change in one part leaks a little into the other.
 LEAST_SHARE_OF_CHANGE = 0.2
-LEAST_SHARE_OF_TIME = 0.01
+LEAST_SHARE_OF_TIME = 0.02
+UNCLEAR_SHARE_OF_TIME = 0.1  # an interval that reaches further could hide a change that matters
 
 
 class PartTimes(NamedTuple):
@@ -37,7 +39,7 @@ class Part(Struct, frozen=True, kw_only=True):
     """The seconds that one part takes more on the new server, with their 95% interval."""
 
     part: PartName
-    result: Literal["slower", "faster", "no change shown", "unknown"]
+    result: PartResult
     change_seconds: float | None = None
     low_seconds: float | None = None
     high_seconds: float | None = None
@@ -51,38 +53,37 @@ class Part(Struct, frozen=True, kw_only=True):
         return f"{self.part} is {format_duration(abs(self.change_seconds))} {self.result}"
 
 
-def has_changed(verdict: RatioVerdict) -> bool:
-    """Whether a figure surely differs, by however little."""
-    return (verdict.ratio_low or 0) > 1 or (verdict.ratio_high or 1) < 1
+def may_have_changed(logs: PairedLogs) -> bool:
+    """Whether a latency's change is worth the requests that would explain it."""
+    return _change_in("prefill", logs).result != "no change shown"
 
 
 def changed_parts(
-    first: RatioVerdict,
-    tpot: RatioVerdict | None,
+    first: PairedLogs,
+    tpot: PairedLogs | None,
     samples: Sequence[Both[PartTimes]],
     output_tokens: int,
 ) -> list[Part]:
     """`first` is for TTFT or, without streaming, the duration. Only its change needs samples."""
     names: tuple[PartName, ...] = "overhead", "prefill", "decode"
-    if not has_changed(first) and first.result != "inconclusive":
+    if not may_have_changed(first):
         parts = [Part(part=name, result="no change shown") for name in names]
     elif len(samples) < LEAST_SAMPLES:
         parts = [Part(part=name, result="unknown") for name in names]
     else:
         parts = _from_samples(samples)
     if tpot:
-        parts[-1] = _decode_from(tpot, output_tokens)
+        parts[-1] = _change_in("decode", tpot, output_tokens - 1)
     return parts if output_tokens > 1 else parts[:-1]
 
 
-def _decode_from(tpot: RatioVerdict, output_tokens: int) -> Part:
-    if not (tpot.base and tpot.ratio and tpot.ratio_low and tpot.ratio_high):
-        return Part(part="decode", result="unknown")
-    if tpot.result == "inconclusive" and not has_changed(tpot):
-        return Part(part="decode", result="unknown")
-    seconds = tpot.base * (output_tokens - 1)
-    ratios = tpot.ratio, tpot.ratio_low, tpot.ratio_high
-    return _part("decode", Interval(*(seconds * (each - 1) for each in ratios)), 0.0)
+def _change_in(name: PartName, logs: PairedLogs, times: int = 1) -> Part:
+    """Of a latency that a request spends so many times."""
+    if len(logs.differences) < LEAST_SAMPLES:
+        return Part(part=name, result="unknown")
+    seconds = logs.geometric_means.old * times
+    change = Interval(*(seconds * math.expm1(each) for each in _median(logs.differences)))
+    return _part(name, change, seconds)
 
 
 def _from_samples(samples: Sequence[Both[PartTimes]]) -> list[Part]:
@@ -95,20 +96,30 @@ def _from_samples(samples: Sequence[Both[PartTimes]]) -> list[Part]:
     ]
     overheads = [whole - prefill for whole, prefill in zip(wholes, prefills, strict=True)]
     decodes = [new.decode - old.decode for old, new in samples]
-    least = LEAST_SHARE_OF_TIME * statistics.median(old.first_token for old, _ in samples)
-    leak = max(least, LEAST_SHARE_OF_CHANGE * abs(statistics.median(wholes)))
+    first_token = statistics.median(old.first_token for old, _ in samples)
+    leak = LEAST_SHARE_OF_CHANGE * abs(statistics.median(wholes))
     return [
-        _part("overhead", _median(overheads), leak),
-        _part("prefill", _median(prefills), leak),
-        _part("decode", _median(decodes), least),
+        _part("overhead", _median(overheads), first_token, leak),
+        _part("prefill", _median(prefills), first_token, leak),
+        _part(
+            "decode",
+            _median(decodes),
+            statistics.median(sum(old) - old.prefill for old, _ in samples),
+        ),
     ]
 
 
-def _part(name: PartName, change: Interval, least_seconds: float) -> Part:
-    is_changed = (change.low > 0 or change.high < 0) and abs(change.value) >= least_seconds
+def _part(name: PartName, change: Interval, old_seconds: float, leak: float = 0.0) -> Part:
+    """`old_seconds` is the time that the change is held against."""
+    is_sure = change.low > 0 or change.high < 0
+    result: PartResult = "no change shown"
+    if is_sure and abs(change.value) >= max(leak, LEAST_SHARE_OF_TIME * old_seconds):
+        result = "slower" if change.low > 0 else "faster"
+    elif max(-change.low, change.high) > max(2 * leak, UNCLEAR_SHARE_OF_TIME * old_seconds):
+        result = "unknown"
     return Part(
         part=name,
-        result=("slower" if change.low > 0 else "faster") if is_changed else "no change shown",
+        result=result,
         change_seconds=change.value,
         low_seconds=change.low,
         high_seconds=change.high,
@@ -116,9 +127,7 @@ def _part(name: PartName, change: Interval, least_seconds: float) -> Part:
 
 
 def _median(values: Sequence[float]) -> Interval:
-    """With the sign test's 95% interval."""
+    """With the sign test's 95% interval. The gate's own is too cautious to explain with."""
     count, ordered = len(values), sorted(values)
-    outside, tail = 0, 1
-    while (tail := tail + math.comb(count, outside + 1)) <= 0.025 * 2**count:
-        outside += 1
+    outside = math.floor((count - 1 - 1.96 * math.sqrt(count)) / 2)
     return Interval(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
