@@ -1,11 +1,14 @@
 """The history of a running daemon: what it records, and what it survives."""
 
+import contextlib
 import json
 import os
 import sqlite3
+import threading
 
 import pytest
 
+from benchd.history.writer import HistoryWriter
 from tests.daemons import QUICK, ShiftedClock, probed
 from tests.helpers import cli, eventually, get
 
@@ -104,6 +107,32 @@ async def test_what_cannot_be_written_waits_and_is_not_lost(daemon, server):
         await live.reaches(1, "history_last_write_successful")
     async with daemon(targets=[probed("other", server.url)]) as live:
         assert (await view(live))["total"]["requests"] == live.outcomes("t")["ok"]
+
+
+async def test_a_disk_that_hangs_stops_neither_the_load_nor_the_exit(daemon, server, monkeypatch):
+    released, calls = threading.Event(), []
+    monkeypatch.setattr(HistoryWriter, "write", lambda *_: calls.append(1) or released.wait())
+    tuning = QUICK._replace(history_step=1, save_timeout=0.2, final_save_timeout=0.1)
+    try:
+        async with daemon({"tuning": tuning}, targets=[probed("t", server.url)]) as live:
+            await live.reaches(0, "history_last_write_successful")
+            await live.sees("ok", 10)
+            error = {"error": "cannot read the history: the disk does not answer"}
+            assert await history(live) == (503, error)
+        assert len(calls) == 1  # threads do not pile up
+    finally:
+        released.set()
+
+
+async def test_damage_that_only_a_view_meets_is_repaired_too(daemon, server):
+    async with daemon(targets=[probed("t", server.url)]) as live:
+        await view(live)
+        with contextlib.closing(sqlite3.connect(live.state / "history.db")) as database, database:
+            database.execute("UPDATE events SET kind = x'ff'")
+        assert (await history(live))[0] == 503
+        await live.reaches(1, "state_damaged_files")
+        await live.sees("ok")
+        assert (await view(live))["total"]["requests"] >= 3
 
 
 async def test_the_history_can_be_turned_off_and_on_by_a_reload(daemon, server):

@@ -1,7 +1,8 @@
-"""Authentication and TLS on the daemon's web port."""
+"""The daemon's web port: authentication, TLS and the status as JSON."""
 
 import base64
 import contextlib
+import json
 import socket
 import ssl
 
@@ -73,6 +74,23 @@ async def test_the_password_reads_and_only_the_token_changes(daemon, server, tmp
 
         await eventually(takes_the_new_one)
         assert await status("/metrics", right[0]) == 401
+
+
+async def test_the_status_keeps_the_fields_of_version_0_1_0_and_says_why(daemon, server):
+    targets = [probed("up", server.url), probed("gone", "127.0.0.1:1")]
+    async with daemon(targets=targets) as live:
+        await live.sees("ok")
+        await live.sees("unreachable")
+        status = await live.status()
+        brief = json.loads((await get(f"{live.url}/api/status?points=false"))[1])
+    released = "v version time state empty_groups problems probes past_alarms failures"
+    of_probe = "target group probe labels state paused_until backing_off backend model version"
+    assert status.keys() >= set(released.split())
+    gone, up = status["probes"]
+    assert up.keys() >= {*of_probe.split(), "signals", "ttft", "energy"}
+    assert up.keys() - brief["probes"][1].keys() == {"ttft"}
+    assert {state: n for state, n in status["counts"].items() if n} == {"down": 1, "learning": 1}
+    assert "refused" in gone["reason"] and 0 <= status["time"] - gone["since"] < 60
 
 
 async def test_tls_and_its_renewal(daemon, server, tmp_path):

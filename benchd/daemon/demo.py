@@ -1,9 +1,11 @@
 """The daemon against the simulator, which slows down now and then."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +52,22 @@ async def run_demo(listen: tuple[str, int], stop: asyncio.Event) -> None:
         slowdowns = asyncio.create_task(_slow_down_and_recover(engine))
         try:
             source = ConfigSource(Config(targets=(target,), alarm=ALARM))
-            with tempfile.TemporaryDirectory(prefix="benchd-demo-") as folder:
-                options = Options(listen, tuning=TUNING, history=Path(folder, HISTORY_FILE))
-                await run_daemon(source, options, stop)
+            with _temporary_history() as history:
+                await run_daemon(source, Options(listen, tuning=TUNING, history=history), stop)
         finally:
             slowdowns.cancel()
+
+
+@contextlib.contextmanager
+def _temporary_history() -> Iterator[Path | None]:
+    try:
+        folder = tempfile.TemporaryDirectory(prefix="benchd-demo-")
+    except OSError:
+        log.warning("there is no writable folder for temporary files, so the demo has no charts")
+        yield None
+        return
+    with folder as name:
+        yield Path(name, HISTORY_FILE)
 
 
 async def _slow_down_and_recover(engine: SimulatedEngine) -> None:

@@ -6,6 +6,7 @@ MAX_WAITING rows of each kind wait in memory, and the status page and a metric s
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -31,6 +32,7 @@ from benchd.scrape.cost import Estimate
 SAMPLES_PER_STEP = 12
 SAMPLE_SLACK = 2.0  # seconds by which a sample may be late, and still leave no gap
 MAX_WAITING = 6000  # more than one interval of the most probes that a daemon may have
+PROBES_AT_A_TIME = 20  # between which the event loop attends to replies
 NO_ANSWER = "the disk does not answer"
 
 T = TypeVar("T")
@@ -54,9 +56,8 @@ class HistoryKeeper:
         self._path, self._retention, self._statuses = path, retention, statuses
         self._clock, self._tuning = clock, tuning
         self._offset_at_start = clock.wall() - clock.monotonic()
-        self._sample_every = tuning.history_step / SAMPLES_PER_STEP
-        longest_sample = self._sample_every + SAMPLE_SLACK
-        self._collector = Collector(clock.wall(), tuning.history_step, longest_sample, cost)
+        self._sample_every, self._cost = tuning.history_step / SAMPLES_PER_STEP, cost
+        self._collector, self._is_collecting = self._new_collector(), True
         self._collector.note(clock.wall(), "daemon_started", f"benchd {__version__} started")
         self._writer = HistoryWriter(path) if path else None
         self._waiting = Batch()
@@ -82,14 +83,19 @@ class HistoryKeeper:
         }
 
     def add(self, entry: Entry) -> None:
-        self._collector.add(entry)
+        if self._is_collecting:
+            self._collector.add(entry)
 
     async def run(self) -> None:
         while True:
-            self._collector.observe(self._observations(), self._clock.wall())
-            if self._collector.has_news or self.problem:
-                self._start_writing()
-            self._check_progress()
+            self._is_collecting = self.is_kept
+            if self._is_collecting:
+                await self._sample()
+                if self._collector.has_news or self.problem:
+                    self._start_writing()
+                self._check_progress()
+            else:
+                self._collector, self._waiting, self.problem = self._new_collector(), Batch(), None
             await asyncio.sleep(self._sample_every - self._clock.wall() % self._sample_every)
 
     async def close(self) -> None:
@@ -157,10 +163,21 @@ class HistoryKeeper:
                 [Point({}, self._writer.size)],
             )
 
-    def _observations(self) -> Iterator[Observation]:
-        for status in self._statuses():
-            key = status.target.name, status.probe.name
-            yield Observation(key, status.state, status.reason, status.signals)
+    def _new_collector(self) -> Collector:
+        step, longest_sample = self._tuning.history_step, self._sample_every + SAMPLE_SLACK
+        return Collector(self._clock.wall(), step, longest_sample, self._cost)
+
+    async def _sample(self) -> None:
+        observations = (
+            Observation((each.target.name, each.probe.name), each.state, each.reason, each.signals)
+            for each in self._statuses()
+        )
+        while True:
+            some = list(itertools.islice(observations, PROBES_AT_A_TIME))
+            self._collector.observe(some, self._clock.wall())
+            if len(some) < PROBES_AT_A_TIME:
+                return
+            await asyncio.sleep(0)
 
     async def _write_now(self, only: ProbeKey | None) -> None:
         while self._writing:
@@ -179,8 +196,6 @@ class HistoryKeeper:
         self._waiting, self._written_at = Batch(), self._clock.monotonic()
         if self._writer and self.is_kept:
             self._writing = asyncio.ensure_future(self._write(self._writer, batch))
-        else:
-            self.problem = None
 
     async def _write(self, writer: HistoryWriter, batch: Batch) -> None:
         # A clock that is set forward by mistake must not make the history look old.

@@ -16,14 +16,13 @@ from benchd.core.record import Record
 from benchd.core.samples import Sample
 from benchd.core.signals import ALARM_SIGNALS, TTFT, AlarmSignalName
 from benchd.daemon.fleet import Fleet
-from benchd.daemon.history import HistoryKeeper
+from benchd.daemon.history import PROBES_AT_A_TIME, HistoryKeeper
 from benchd.daemon.probe_state import STATES
 from benchd.daemon.probe_status import ProbeStatus, probe_statuses
 from benchd.daemon.self_metrics import SelfMetrics
 from benchd.export.metrics import Metrics
 
 KEPT_ROWS = 20  # of failures, and of past alarms
-PROBES_AT_A_TIME = 20  # between which the event loop attends to replies
 
 Json = dict[str, Any]
 _Blocks = list[tuple[float, float]]

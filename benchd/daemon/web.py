@@ -33,6 +33,7 @@ _SECURITY_HEADERS = {
     "Cache-Control": "no-cache",
 }
 _HEALTH_PATHS = ("/-/healthy", "/-/ready")  # a kubelet has no password
+_COMPRESSED_FROM = 32 << 10  # bytes of JSON; it is done in a thread
 _HISTORY_PARAMETERS = {"since", "until", "target", "probe"}
 
 S = TypeVar("S", bound=Scope)
@@ -137,6 +138,13 @@ def application(
 
 def _json(content: object, status: int = 200) -> web.Response:
     body = msgspec.json.encode(content)
-    return web.Response(
-        body=body, status=status, content_type="application/json", headers=_SECURITY_HEADERS
+    response = web.Response(
+        body=body,
+        status=status,
+        content_type="application/json",
+        headers=_SECURITY_HEADERS,
+        zlib_executor_size=_COMPRESSED_FROM,
     )
+    if len(body) > _COMPRESSED_FROM:
+        response.enable_compression()  # if the client accepts it
+    return response

@@ -191,7 +191,8 @@ class Collector:
                     readings["watts"] = sum(filter(None, watts))
                 # Joules per token over a long time are a ratio of sums, not a mean of ratios.
                 if (cost := self._cost(target)) and cost.joules_per_token:
-                    readings["costed_watts"] = cost.watts
+                    # This is from the energy counter, which misses nothing between readings.
+                    readings["watts"] = readings["costed_watts"] = cost.watts
                     readings["costed_tokens"] = cost.watts / cost.joules_per_token
             for summary in self._summaries(target):
                 for name, value in readings.items():

@@ -23,6 +23,7 @@ from benchd.history.schema import (
     Level,
     decode_states,
     decode_summary,
+    limit_memory,
     oldest_start,
     stored_version,
 )
@@ -65,7 +66,7 @@ def open_history(path: Path) -> Iterator["HistoryReader"]:
         uri = f"{path.resolve(strict=True).as_uri()}?mode=ro&immutable={is_frozen:d}"
         connection = sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, uri=True)
         with contextlib.closing(connection):
-            connection.execute("PRAGMA cache_size = -512")  # KiB
+            limit_memory(connection)
             connection.execute("BEGIN")
             if not stored_version(connection):
                 raise HistoryError("nothing has been written to it yet")

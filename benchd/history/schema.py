@@ -107,6 +107,12 @@ def stored_version(connection: sqlite3.Connection) -> int:
     return version
 
 
+def limit_memory(connection: sqlite3.Connection) -> None:
+    connection.execute("PRAGMA cache_size = -512")  # KiB
+    # What is sorted is small, and a container may have no folder for temporary files.
+    connection.execute("PRAGMA temp_store = MEMORY")
+
+
 def oldest_start(connection: sqlite3.Connection, level: Level) -> int | None:
     found = connection.execute(f"SELECT min(start) FROM {level.table}").fetchone()[0]
     return None if found is None else msgspec.convert(found, int)

@@ -28,6 +28,7 @@ from benchd.history.schema import (
     Level,
     decode_summary,
     encode_summary,
+    limit_memory,
     oldest_start,
     stored_version,
 )
@@ -96,7 +97,9 @@ class HistoryWriter:
                 _delete_expired(connection, now, retention)
                 _add_intervals(connection, batch.intervals)
                 _add_lists(connection, batch)
-                _delete_to_fit(connection, now, self._max_bytes)
+                # `now` lags if the clock was set forward, and the size limit must hold even then.
+                latest = max([now, *(interval.start for interval in batch.intervals)])
+                _delete_to_fit(connection, latest, self._max_bytes)
                 self.size, self.began_at = _used_bytes(connection), _beginning(connection)
             on_error.pop_all()
         self._shrink(connection)
@@ -144,9 +147,10 @@ def _prepare(connection: sqlite3.Connection) -> None:
     # With a write-ahead log, a reader never holds up the daemon, and a power cut does no damage.
     connection.execute("PRAGMA journal_mode = WAL")
     connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA secure_delete = OFF")  # or every deleted page is written again
     connection.execute("PRAGMA wal_autocheckpoint = 64")  # pages
     connection.execute(f"PRAGMA journal_size_limit = {MAX_LOG_BYTES}")
-    connection.execute("PRAGMA cache_size = -512")  # KiB
+    limit_memory(connection)
     if is_new:
         with connection:
             connection.execute("BEGIN IMMEDIATE")

@@ -81,7 +81,7 @@ async def test_the_demo_tells_its_whole_story_without_a_reload(tab):
         await expect(tab.locator(".reason").first).to_contain_text("simulator-2: prefill is slower")
         await tab.locator(".probe-link").click()
         await expect(tab.locator(".alarm .evidence").first).to_contain_text("usually")
-        await expect(tab.locator(".alarm code").first).to_have_text(
+        await expect(tab.locator(".alarms code")).to_have_text(
             "benchd baseline accept simulator default"
         )
         for name in ("ttft", "tpot", "split", "requests", "queue", "energy", "power"):
@@ -209,12 +209,13 @@ async def test_a_wide_outage_can_be_filtered_and_grouped(tab, daemon):
     async with daemon({"tuning": QUICK._replace(scrape_every=5)}, targets=targets) as live:
         await tab.goto(live.url)
         await expect(tab.locator("h1")).to_have_text("200 down")
+        await tab.get_by_role("button", name="Show 100 more that are down").click()
         await expect(tab.locator(".reason", has_text="refused")).to_have_count(200)
         await tab.get_by_label("Group by").select_option("team")
         groups = ["search ads50 down", "search150 down"]
         await expect(tab.locator("tr.group")).to_have_text(groups)
         await row(tab, "t000 / default").get_by_text("team=search ads").click()
-        await expect(tab.locator("tr.probe")).to_have_count(50)
+        await expect(tab.locator(".toolbar")).to_contain_text("50 of 200 probes")
         await tab.get_by_label("Filter").fill("")
         await tab.get_by_label("Filter").press_sequentially("team=search T00 zone=z0", delay=1)
         for _ in range(2):  # the address holds the filter

@@ -46,7 +46,8 @@ export function chart(line, { id, title, subtitle, help, series, format = latenc
       .map((each) => ({ ...each, value: format(each.values[index]) }));
   const drawing = [
     stretched(line, gapShapes(line)),
-    alarms.map((alarm) => alarmShape(line, alarm)),
+    // One group, so that alarms that overlap are no darker. The critical ones come last, on top.
+    svg("g", { class: "alarm-areas" }, alarms.toSorted((a, b) => b.severity.localeCompare(a.severity)).map((alarm) => alarmShape(line, alarm))),
     ticks.map((tick) => svg("line", { class: "grid", x2: "100%", y1: percent(y(tick)), y2: percent(y(tick)) })),
     ticks.map((tick) => svg("text", { class: "value-tick", x: -7, y: percent(y(tick)), dy: 4 }, format(tick))),
     stretched(line, barShapes(series, line.count, y), lineShapes(series, y)),
@@ -176,7 +177,9 @@ function eventMarks(line, isWide) {
   let freeFrom = 0;
   return marked.map((event) => {
     const position = line.position(event.time);
-    const hasRoom = position - room / 2 >= freeFrom;
+    // The restart that brought a new version leaves the room to it.
+    const isExplained = (other) => other.kind.startsWith("new_") && Math.abs(line.position(other.time) - position) < room;
+    const hasRoom = position - room / 2 >= freeFrom && !(event.kind === "restart" && marked.some(isExplained));
     if (hasRoom) freeFrom = position + room / 2;
     const x = percent(position);
     const anchor = position > 1 - room / 2 ? "end" : "middle";

@@ -29,7 +29,7 @@ export function listsOfStatus(status) {
 export function lists(context, source, isWanted) {
   const identity = (item, alarm) => `${probeKey(item)} ${alarm.signal} ${alarm.onset}`;
   const open = new Set(context.status.probes.flatMap((probe) => openAlarms(probe).map((alarm) => identity(probe, alarm))));
-  const past = source.alarms.filter((alarm) => !open.has(identity(alarm, alarm)));
+  const past = source.alarms.filter((alarm) => !open.has(identity(alarm, alarm))).sort((a, b) => b.onset - a.onset);
   const table = (title, all, items, head, row) =>
     listTable(context, title, items.filter(isWanted), head, row, all.length >= source.list_limit);
   return [

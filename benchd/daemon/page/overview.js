@@ -5,7 +5,7 @@ import { html, svg } from "./dom.js";
 import { grouped, groupings, matcher } from "./filter.js";
 import { NO_VALUE, latency, number, plural, probeKey, probeName, ratio, serverName, stateLabel } from "./format.js";
 import { lists, listsOfStatus } from "./lists.js";
-import { badge, currentSeconds, dim, labelLinks, notice, openAlarms, quotedTerm, sinceWhen } from "./parts.js";
+import { badge, currentSeconds, dim, expandable, labelLinks, notice, openAlarms, quotedTerm, sinceWhen } from "./parts.js";
 import { chartedSignals, signalChart } from "./probe_charts.js";
 import { rangePicker } from "./ranges.js";
 import { address, addressWith } from "./route.js";
@@ -13,8 +13,9 @@ import { describeStates, stateSeconds, stripShapes } from "./strip.js";
 import { pointedIndex, tooltip } from "./tooltip.js";
 
 const MOST_CHARTED_PROBES = 4;
-// Probes that are ok are listed up to these numbers, until the reader asks for all.
-const [FIRST_OK_ROWS, FIRST_OK_ROWS_OF_GROUP] = [30, 3];
+// The rows of each state are listed up to these numbers, until the reader asks for the rest.
+const FIRST_ROWS = { ok: 30, other: 100 };
+const FIRST_ROWS_OF_GROUP = { ok: 3, other: 20 };
 
 export const chartedProbes = (status) => (status.probes.length <= MOST_CHARTED_PROBES ? status.probes : []);
 
@@ -47,7 +48,7 @@ function toolbar(context, filter, matching) {
         type: "search",
         value: filter,
         oninput: change("filter"),
-        placeholder: "Filter by name, state or label=value",
+        placeholder: "Filter: words or label=value",
         "aria-label": "Filter",
         autocapitalize: "off",
         spellcheck: "false",
@@ -65,31 +66,34 @@ function toolbar(context, filter, matching) {
 }
 
 function probeTable(context, probes, history) {
-  const { status, route, ui, update } = context;
+  const { status, route } = context;
   const { by } = route.parameters;
+  const { since, until } = context.period;
   const signals = Object.keys(status.signals).filter((name) => name !== "prefill" && probes.some((probe) => probe.signals[name]));
   const states = new Map(history?.probes.map((each) => [probeKey(each), each.states]));
-  const showsAll = ui.expanded.has("probes") || probes.length <= FIRST_OK_ROWS;
-  const groups = (by ? grouped(probes, by) : [["", probes]]).map(([value, members]) => {
-    let room = showsAll ? Infinity : by ? FIRST_OK_ROWS_OF_GROUP : FIRST_OK_ROWS;
-    return { value, members, shown: members.filter((probe) => probe.worst_state !== "ok" || probe.notes.length || room-- > 0) };
-  });
-  const hidden = probes.length - groups.reduce((sum, group) => sum + group.shown.length, 0);
+  const limits = by && probes.length > FIRST_ROWS.ok ? FIRST_ROWS_OF_GROUP : FIRST_ROWS;
   const head = [
     html("th", {}, "State"),
     html("th", {}, "Probe"),
     signals.map((name) => html("th", { class: "latency", title: status.signals[name].help }, status.signals[name].label)),
-    status.history && html("th", { class: "past" }, context.period.until ? "States" : `Last ${context.period.since}`),
+    status.history && html("th", { class: "past" }, /^\d+[mhd]$/.test(since) && !until ? `Last ${since}` : "States"),
   ].flat().filter(Boolean);
-  const body = ({ value, members, shown }) => [
-    by && groupRow(context, by, value, members, head.length),
-    shown.map((probe) => probeRow(context, probe, signals, history && strip(context, history, probe, states.get(probeKey(probe)) ?? []))),
+  const row = (probe) => probeRow(context, probe, signals, history && strip(context, history, probe, states.get(probeKey(probe)) ?? []));
+  const rowsOfState = (group, state, members) => {
+    const key = `${state} in ${group}`;
+    // A note, such as that of a buffered stream, must be seen though its probe is ok.
+    const noted = members.toSorted((a, b) => Boolean(b.notes.length) - Boolean(a.notes.length));
+    const { shown, button } = expandable(context, key, noted, limits[state] ?? limits.other, `more that are ${stateLabel(state)}`);
+    return [shown.map(row), button && html("tr", { key, class: "rest" }, html("td", { colspan: head.length }, button))];
+  };
+  const body = ([group, members]) => [
+    by && groupRow(context, by, group, members, head.length),
+    Object.keys(status.counts).map((state) => rowsOfState(group, state, members.filter((probe) => probe.worst_state === state))),
   ];
   return html(
     "section",
     { key: "probes", "aria-label": "Probes" },
-    html("table", { class: "probes" }, html("thead", {}, html("tr", {}, head)), html("tbody", {}, groups.map(body))),
-    hidden > 0 && html("button", { class: "more", onclick: () => update(() => ui.expanded.add("probes")) }, `Show ${number(hidden)} more, all ok`),
+    html("table", { class: "probes" }, html("thead", {}, html("tr", {}, head)), html("tbody", {}, (by ? grouped(probes, by) : [["", probes]]).map(body))),
   );
 }
 
@@ -117,7 +121,7 @@ function probeRow(context, probe, signals, past) {
     html(
       "td",
       { class: "name" },
-      html("div", { class: "identity" }, html("a", { class: "probe-link", href: address(probe, { since, until }) }, probeName(probe)), dim(serverName(probe)), labelLinks(probe, route.parameters)),
+      html("div", { class: "identity" }, html("a", { class: "probe-link", href: address(probe, { since, until }) }, probeName(probe)), probe.backend && dim(serverName(probe)), labelLinks(probe, route.parameters)),
       reasons(context, probe),
     ),
     signals.map((name) => latencyCell(status.signals[name].label, probe, probe.signals[name])),
@@ -143,7 +147,8 @@ function latencyCell(label, probe, signal) {
     "td",
     { key: label, class: `latency ${signal?.alarm?.severity ?? ""}`, "data-label": label, title },
     seconds ? latency(seconds) : dim(NO_VALUE),
-    html("small", {}, seconds && signal.baseline_seconds ? ratio(seconds / signal.baseline_seconds) : ""),
+    // An alarm's sentence has its own ratio, which is over a longer time.
+    html("small", {}, seconds && signal.baseline_seconds && !signal.alarm ? ratio(seconds / signal.baseline_seconds) : ""),
   );
 }
 

@@ -1,7 +1,7 @@
 // Small pieces that both views show.
 
 import { html } from "./dom.js";
-import { span, stateLabel } from "./format.js";
+import { number, span, stateLabel } from "./format.js";
 import { address } from "./route.js";
 
 export const badge = (kind, text = stateLabel(kind)) => html("span", { class: `badge ${kind}` }, text);
@@ -36,8 +36,8 @@ export function currentSeconds(signal) {
 }
 
 // A list that shows its first `limit` items until the reader asks for the rest.
-export function expandable({ ui, update }, name, items, limit) {
+export function expandable({ ui, update }, name, items, limit, rest = "more") {
   if (ui.expanded.has(name) || items.length <= limit) return { shown: items, button: null };
   const onclick = () => update(() => ui.expanded.add(name));
-  return { shown: items.slice(0, limit), button: html("button", { class: "more", onclick }, `Show ${items.length - limit} more`) };
+  return { shown: items.slice(0, limit), button: html("button", { class: "more", onclick }, `Show ${number(items.length - limit)} ${rest}`) };
 }

@@ -34,25 +34,29 @@ function currentState(context, probe) {
     html("p", { class: "identity" }, dim(serverName(probe) || "server not detected yet"), labelLinks(probe)),
     !isInAlarmCard(probe.reason) && notice(probe.state, html("strong", {}, probe.reason), " ", sinceWhen(context, probe.since)),
     others.map((problem) => notice(problem.severity ?? "warning", problem.reason)),
-    alarms.map((alarm) => alarmCard(context, probe, alarm)),
+    alarms.length > 0 && alarmCard(context, probe, alarms),
     probe.notes.map((note) => notice("warning", note)),
   ];
 }
 
 const shellWord = (word) => (/^[\w.:/@=+,-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`);
 
-function alarmCard(context, probe, alarm) {
+// Alarms that come together mostly share their evidence, so only the first one's is unfolded.
+function alarmCard(context, probe, alarms) {
   const names = [probe.target, probe.probe];
   const command = ["benchd baseline accept", names.some((name) => name.startsWith("-")) && "--", ...names.map(shellWord)];
+  const details = (alarm, index) =>
+    html(
+      "details",
+      { key: alarm.signal, class: `alarm ${alarm.severity}`, open: index === 0 && "open" },
+      html("summary", {}, html("strong", {}, alarm.summary), " ", badge(alarm.severity), " ", sinceWhen(context, alarm.onset)),
+      evidence(context, alarm),
+    );
+  const severity = alarms.some((alarm) => alarm.severity === "critical") ? "critical" : "warning";
   return html(
     "div",
-    { key: alarm.signal, class: `notice alarm ${alarm.severity}` },
-    html("strong", {}, alarm.summary),
-    " ",
-    badge(alarm.severity),
-    " ",
-    sinceWhen(context, alarm.onset),
-    evidence(context, alarm),
+    { key: "alarms", class: `notice alarms ${severity}` },
+    alarms.map(details),
     html("p", { class: "dim" }, "If this is intended: ", html("code", {}, command.filter(Boolean).join(" "))),
   );
 }
@@ -74,7 +78,7 @@ function totals({ status }, { total }) {
     { class: "totals" },
     tile("Good requests", percent(total.good_share), `${number(total.failed)} of ${number(total.requests)} failed${skipped}`),
     latencies.map(([name, { p50, p95, p99 }]) =>
-      tile(`${status.signals[name].label}, median`, latency(p50), `p95 ${latency(p95)}, p99 ${latency(p99)}`),
+      tile(`${status.signals[name].label}, median`, latency(p50), [html("span", {}, `p95 ${latency(p95)},`), " ", html("span", {}, `p99 ${latency(p99)}`)]),
     ),
     total.joules_per_output_token && tile("Energy", `${number(total.joules_per_output_token)} J`, "per output token"),
   );

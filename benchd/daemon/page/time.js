@@ -31,7 +31,7 @@ export class TimeZone {
 
   // Such as "Mar 1, 14:00 to 14:10 UTC".
   period(start, end) {
-    const clock = end - start < MINUTE ? this.seconds : this.minutes;
+    const clock = end - start < 10 * MINUTE && (start % MINUTE || end % MINUTE) ? this.seconds : this.minutes;
     const dated = (time) => `${this.days.format(time * 1000)}, ${clock.format(time * 1000)}`;
     const last = this.#day(start) === this.#day(end) ? clock.format(end * 1000) : dated(end);
     const firstZone = this.name(start) === this.name(end) ? "" : ` ${this.name(start)}`;
