@@ -288,8 +288,16 @@ def test_learning_is_overdue_after_six_periods_with_replies(interval, overdue_af
 def test_which_short_outputs_are_wrong(backend, probe, fields, wrong):
     check, server = ShortOutputCheck(ProbeConfig(**probe)), Server(backend, "m")
     short = record(**{"output_tokens": 1, "token_source": "server"} | fields)
-    assert [bool(check.fault(server, Request("", 16), short)) for _ in wrong] == wrong
-    assert not check.fault(server, Request("", 16, force_length=False), short)
+    assert [bool(check.fault(server, Request("", 16), short, [64])) for _ in wrong] == wrong
+    assert not check.fault(server, Request("", 16, force_length=False), short, [64])
+
+
+def test_without_token_counts_only_a_run_of_tiny_answers_is_wrong():
+    check, uncounted = ShortOutputCheck(ProbeConfig()), record()
+    answers = [[3], [3], [1, 1], [3], [3], [3], [16]]
+    faults = [check.fault(Server("vllm", "m"), Request("", 16), uncounted, a) for a in answers]
+    wrong = "the server returned 3 characters where 16 tokens were forced"
+    assert faults == [*[None] * 5, wrong, None]
 
 
 async def test_one_token_where_sixteen_were_forced_is_not_ok(daemon, server):

@@ -237,8 +237,8 @@ class Probe:
             self.in_flight -= 1
 
     def _with_length_checked(self, request: Request, response: Response) -> Response:
-        record = response.record
-        fault = self._short_output.fault(self._server, request, record) if self._server else None
+        record, chars, server = response.record, response.reply.output_chars, self._server
+        fault = self._short_output.fault(server, request, record, chars) if server else None
         if fault is None:
             return response
         wrong = Outcome.WRONG_OUTPUT

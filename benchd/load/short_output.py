@@ -6,8 +6,11 @@ servers accept `ignore_eos` and then ignore it, and their answers may rightly be
 - On a server that is known to force the length, an output of under half of it is wrong.
 - On any other OpenAI-compatible server, only a run of one-token answers to synthetic prompts is.
 
-Only a count from the server or a tokenizer is judged, since a chunk may hold several tokens.
+A chunk may hold several tokens. So without a count from the server or a tokenizer, all that is
+wrong is a run of answers that are one chunk of fewer characters than tokens were forced.
 """
+
+from collections.abc import Sequence
 
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
@@ -17,6 +20,7 @@ from benchd.core.text import plural
 
 LEAST_FORCED_TOKENS = 4
 SINGLE_TOKENS_IN_A_ROW = 3
+LONGEST_TOKEN_CHARS = 16  # of nearly all tokens
 # Any other extra field may end an output early, as stop words, grammars and tools do.
 _SAMPLING_FIELDS = frozenset(
     {
@@ -35,19 +39,31 @@ class ShortOutputCheck:
         self._is_synthetic = not (probe.dataset or probe.prompt)
         self._single_tokens = 0  # in a row
 
-    def fault(self, server: Server, request: Request, record: Record) -> str | None:
+    def fault(
+        self, server: Server, request: Request, record: Record, chunk_chars: Sequence[int]
+    ) -> str | None:
         """What is wrong with the length of the output, if anything is."""
-        tokens, forced = record.output_tokens, request.output_tokens
-        if tokens is None or record.token_source == "chunks" or not self._is_forced(request):
+        if not self._is_forced(request):
             return None
-        self._single_tokens = self._single_tokens + 1 if tokens == 1 else 0
-        if _forces_length(server):
+        tokens = None if record.token_source == "chunks" else record.output_tokens
+        forced, is_known_to_force = request.output_tokens, _forces_length(server)
+        if tokens is None:
+            is_single = len(chunk_chars) == 1 and 0 < chunk_chars[0] < min(
+                forced, LONGEST_TOKEN_CHARS
+            )
+        else:
+            is_single = tokens == 1
+        self._single_tokens = self._single_tokens + 1 if is_single else 0
+        if is_known_to_force and tokens is not None:
             is_short = 2 * tokens < forced
         else:
-            is_run = self._single_tokens >= SINGLE_TOKENS_IN_A_ROW
-            is_short = is_run and self._is_synthetic and server.backend == "openai"
+            is_judged = is_known_to_force or (self._is_synthetic and server.backend == "openai")
+            is_short = is_judged and self._single_tokens >= SINGLE_TOKENS_IN_A_ROW
         if not is_short:
             return None
+        if tokens is None:
+            chars = plural(chunk_chars[0], "character")
+            return f"the server returned {chars} where {forced:,} tokens were forced"
         return f"the server returned {plural(tokens, 'token')} where {forced:,} were forced"
 
     def _is_forced(self, request: Request) -> bool:
