@@ -128,7 +128,7 @@ async def test_compare_as_a_gate(tmp_path):
         return await cli("compare", base, saved(tmp_path / "new.json", new), *files, *more)
 
     status, output = await against(run(ttft=2))
-    assert status == 1 and "Worse by more than 10.0%: TTFT median, TTFT p95" in output
+    assert status == 1 and "Worse by more than 10%: TTFT median, TTFT p95" in output
     suite = ElementTree.parse(tmp_path / "out.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/failure"))) == (
         "6",

@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -16,6 +17,7 @@ from benchd.core.record import Outcome
 from benchd.transport.failure import Failure
 from tests.helpers import cli, cli_streams, free_port
 from tests.paired import Host, compared
+from tests.scripted import fine, page
 
 ERROR = Failure(Outcome.SERVER_ERROR, "out of memory")
 HANG = 1e6
@@ -184,6 +186,57 @@ def test_stalls_in_a_fifth_of_the_requests_fail_though_the_rest_are_as_fast():
     assert compared(old=sometimes(0.2, 3.0)).result == "pass"
 
 
+@pytest.mark.parametrize(
+    ("share", "seconds", "flags"),
+    [
+        (0.15, 0.6, {"output_tokens": 64, "duration": 600}),
+        (0.02, 2, {"rate": 20, "input_tokens": 9}),
+    ],
+    ids=["of the first token alone", "under load"],
+)
+def test_stalls_that_a_duration_or_a_round_would_hide(share, seconds, flags):
+    roomy = {"slots": 64}
+    found = compared(roomy, roomy | sometimes(share, seconds), **flags)
+    assert verdicts(found)["Stalls"].result == "FAIL"
+    assert verdicts(found)["Stalls"].new == pytest.approx(share, rel=0.6)
+
+
+def test_a_server_that_no_longer_queues_has_no_stalls():
+    assert compared({"slots": 1}, {"slots": 8}, concurrency=8, duration=900).result == "pass"
+
+
+def test_the_old_servers_timeouts_do_not_hide_a_slower_new_one():
+    found = compared(
+        sometimes(0.2, HANG) | {"slots": 64}, {"prefill_ms": 4.5, "slots": 64}, rate=10, timeout=2
+    )
+    assert verdicts(found)["TTFT"].result == "FAIL"
+
+
+@pytest.mark.parametrize("hangs_at", [14, 30, 80])
+def test_a_hang_that_outlasts_the_duration_is_named_and_never_passes(hangs_at):
+    count = itertools.count()
+
+    def fault(purpose, now):
+        if purpose == "probe":
+            return HANG if now >= hangs_at else ERROR if next(count) == 3 else 0
+        return 0
+
+    found = compared(new={"fault": fault}, duration=hangs_at + 30)
+    assert (found.result, found.more_seconds_needed) == ("inconclusive", None)
+    assert "The new server may hang" in found.notes[1]
+
+
+async def test_output_that_is_cut_short_is_a_failure(server):
+    server.pages["/v1/models"] = page({"data": [{"id": "m", "owned_by": "vllm"}]})
+    server.answer = lambda request: (
+        fine(replace(request, body=request.body | {"max_tokens": 2}))
+        if request.prompt[0] == "2"
+        else fine(request)
+    )
+    found = await benchd.aio.compare(server.url, server.url, requests=9)
+    assert found.result == "FAIL" and "2 tokens where 16 were forced" in " ".join(found.notes)
+
+
 @pytest.mark.parametrize("start", [0, 25])
 @pytest.mark.parametrize("fault", [ERROR, HANG], ids=["error", "hang"])
 def test_a_new_server_that_is_down_fails_and_an_old_one_never_passes(fault, start):
@@ -203,6 +256,9 @@ def test_it_says_how_much_longer_it_would_need():
     needed = within(1000)
     assert needed.result == "pass"
     assert 70 + short.more_seconds_needed == pytest.approx(needed.elapsed_seconds, rel=0.25)
+    rare = compared(rate=0.01, arrival="steady", duration=60)
+    assert rare.pairs == 1 and rare.more_seconds_needed > 40 * 100
+    assert "raise that to about 4" in " ".join(compared(requests=20).notes)
     at_the_edge = compared(new={"decode_ms": 16.5}, duration=100)
     assert (at_the_edge.result, at_the_edge.more_seconds_needed) == ("inconclusive", None)
 
@@ -266,8 +322,24 @@ def test_new_flags_apply_to_the_second_server_alone():
 
 
 @pytest.mark.parametrize(
+    "shared", [{"token_env": "OLD"}, {"header": ["Authorization: Bearer old", "X-Api-Key: old"]}]
+)
+def test_a_new_server_with_credentials_gets_none_of_the_old_ones(shared):
+    old, new = targets_from("http://old", "http://new", shared)
+    assert (new.auth, new.headers) == (old.auth, old.headers)
+    for url, own in (
+        ("http://new", {"new_token_env": "NEW"}),
+        ("http://new", {"new_header": "Api-Key: new"}),
+        ("http://me:new@new", {}),
+    ):
+        _, new = targets_from("http://old", url, shared | own)
+        assert new.auth.token_env != "OLD" and "old" not in str(new.headers)
+
+
+@pytest.mark.parametrize(
     ("new", "flags", "message"),
     [
+        ("127.0.0.1:2", {"warmup": "5m"}, "--warmup must be shorter"),
         ("new.json", {}, "two servers"),
         ("127.0.0.1:2", {"new_backend": "none"}, "for the new server"),
         ("127.0.0.1:2", {"models": "a=1", "new_model": "b"}, "--new-model"),

@@ -90,12 +90,13 @@ def _text(progress: Progress) -> str:
 
 def _comparison_text(progress: Progress) -> str:
     text = f"{progress.elapsed:.0f} s  {plural(progress.pairs, 'pair')}"
+    failed = ""
     for verdict in progress.verdicts:
         if verdict.unit == "seconds" and verdict.ratio is not None:
             interval = f" ({verdict.interval})" if verdict.ratio_low else ""
             text += f"  {verdict.measure} ×{verdict.ratio:.2f}{interval}"
         elif verdict.measure == "Failures" and (verdict.base or verdict.new):
-            text += (
-                f"  failed: {format_percent(verdict.base)} old, {format_percent(verdict.new)} new"
+            failed = (
+                f"failed {format_percent(verdict.base)} old, {format_percent(verdict.new)} new  "
             )
-    return text
+    return failed + text  # first, since a narrow terminal cuts the end

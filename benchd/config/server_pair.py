@@ -10,6 +10,7 @@ from benchd.config.options import RUN_SECTIONS, Option, flag_of, options_of, tar
 from benchd.config.target import Auth, TargetConfig, TlsConfig
 from benchd.config.url import parse_url
 from benchd.core.errors import UserError
+from benchd.core.secret_names import SUSPICIOUS_NAME
 
 NEW = "new_"
 _AUTH, _TLS = options_of(Auth).keys(), options_of(TlsConfig).keys()
@@ -17,8 +18,7 @@ _AUTH, _TLS = options_of(Auth).keys(), options_of(TlsConfig).keys()
 _PER_SERVER = {*("backend", "model", "header", "reuse_connections"), *_AUTH, *_TLS}
 _PER_SERVER |= {"api", "extra", "tokenizer"}
 _OTHER_SHARED = {"duration", "requests", "warmup", "timeout", "expect", "image_folder"}
-# The new server takes none of the old one's options in a group if it has any of its own.
-_GROUPS = (_AUTH, {"cert_file", "key_file"})
+_CLIENT_CERTIFICATE = {"cert_file", "key_file"}
 
 
 @functools.cache
@@ -45,8 +45,8 @@ def targets_from(
     own = {key.removeprefix(NEW): value for key, value in options.items() if key.startswith(NEW)}
     if "models" in shared and "model" in own:
         raise UserError("--new-model cannot be set together with --models")
-    replaced = {key for group in _GROUPS if own.keys() & group for key in group}
-    inherited = {key: value for key, value in shared.items() if key not in replaced}
+    replaced = {"header"} | (_CLIENT_CERTIFICATE if own.keys() & _CLIENT_CERTIFICATE else set())
+    inherited = {key: value for key, value in shared.items() if key not in {*replaced, *_AUTH}}
     # Certificates are for the server that has TLS, if only one does.
     if _is_secure(old_url) and not _is_secure(new_url):
         inherited = {key: value for key, value in inherited.items() if key not in _TLS}
@@ -68,8 +68,13 @@ def _is_secure(url: str) -> bool:
 
 
 def _with_fields_of(old: TargetConfig, new: TargetConfig) -> TargetConfig:
-    """The new server's own headers and request fields are added to the shared ones."""
+    """Adds the shared headers and request fields, and the shared credentials if it has none."""
     own_names = {name.lower() for name in new.headers}
     headers = {name: value for name, value in old.headers.items() if name.lower() not in own_names}
+    has_login = parse_url(new.url)[1] is not None
+    if has_login or new.auth != Auth() or any(map(SUSPICIOUS_NAME.search, own_names)):
+        headers = {k: value for k, value in headers.items() if not SUSPICIOUS_NAME.search(k)}
+    else:
+        new = replace(new, auth=old.auth)
     probe = replace(new.probes[0], extra=old.probes[0].extra | new.probes[0].extra)
     return replace(new, headers=headers | new.headers, probes=(probe,))

@@ -9,13 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from benchd.core.samples import TokenBasis
+from benchd.core.secret_names import CREDENTIAL_NAME
 
 LONGEST_RECORDED_SETTING = 64 << 10  # bytes; a line of a records file is limited to 1 MiB
 _FREE_TEXT_SETTINGS = ("prompt", "extra")
-CREDENTIAL_NAME = re.compile(
-    r"((api|access|secret)[-_]?key|(access|auth|api|session|hf|hub)[-_]?token|secret|password)$",
-    re.I,
-)
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 

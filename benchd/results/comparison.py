@@ -15,7 +15,7 @@ from benchd.core.errors import UserError
 from benchd.core.runs import recorded_settings
 from benchd.core.signals import DURATION, Signal, judged_signals
 from benchd.core.text import plural, printable
-from benchd.core.units import Unit, format_percent
+from benchd.core.units import Unit
 from benchd.results import confidence, drift, shortfall
 from benchd.results.builder import merge_shards
 from benchd.results.paired.answers import Answers
@@ -74,6 +74,10 @@ class Comparison(Struct, frozen=True, kw_only=True):
         return self.result == "pass"
 
 
+def format_tolerance(tolerance: float) -> str:
+    return f"{100 * tolerance:.6g}%"
+
+
 def compare_results(
     base: Results, new: Results, tolerance: float, names: tuple[str, str]
 ) -> Comparison:
@@ -112,7 +116,7 @@ def compare_results(
     unsure = [(each.measure, decides) for each, decides in judged if each.result == "inconclusive"]
     undecided = [measure for measure, decides in unsure if decides]
     notes = [f"The row {label} was measured in the base, but failed now." for label in lost_rows]
-    limit, result = format_percent(tolerance), _result(bool(worse or lost_rows), bool(undecided))
+    limit, result = format_tolerance(tolerance), _result(bool(worse or lost_rows), bool(undecided))
     if worse:
         notes.append(f"Worse by more than {limit}: {', '.join(worse)}.")
     elif result == "inconclusive":

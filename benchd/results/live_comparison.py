@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 from benchd.core.signals import TTFT
 from benchd.core.text import plural
-from benchd.core.units import format_number, format_percent, format_span
+from benchd.core.units import format_number, format_span
 from benchd.results import shortfall
-from benchd.results.comparison import ComparedServer, Comparison
+from benchd.results.comparison import ComparedServer, Comparison, format_tolerance
 from benchd.results.paired.answers import Answers
 from benchd.results.paired.judgement import STALL_FACTOR, Judgement
 from benchd.results.paired.pairs import SIDE_NAMES, Both, Pairs
 from benchd.results.paired.parts import Part
 from benchd.results.verdict import GateResult, RatioVerdict, Result
 
-LONGEST_ADVICE = 20  # times the run's length; beyond that, the projection means little
-LEAST_ADVICE = 0.2
+MOST_FORESEEN_PAIRS = 10_000  # beyond that, a projection means little
+LEAST_ADVICE = 0.2  # of the time so far
 LENGTH_TOLERANCE = 0.05
 _ANSWER_RESULTS: dict[str, Result] = {
     "same": "pass",
@@ -37,6 +37,8 @@ class Findings(NamedTuple):
     pair_seconds: float  # spent on the judged pairs
     elapsed_seconds: float
     interrupted: bool
+    reached_requests: bool
+    unanswered: tuple[str, float] | None  # a server that seemed to hang at the end, and how long
     notes: list[str]
 
 
@@ -55,6 +57,8 @@ def conclude(found: Findings, tolerance: float, same_answers: bool) -> Compariso
         verdicts.append(
             RatioVerdict(measure="Latency", result="not judged" if is_moot else "inconclusive")
         )
+    if found.unanswered:
+        verdicts.append(RatioVerdict(measure="Last reply", result="inconclusive"))
     if is_short := pairs.delayed_requests > max(
         shortfall.HICCUP_REQUESTS, shortfall.MOST_UNSENT * 2 * pairs.items
     ):
@@ -89,12 +93,22 @@ def conclude(found: Findings, tolerance: float, same_answers: bool) -> Compariso
 
 
 def _more_seconds(found: Findings) -> float | None:
-    if not found.judgement or found.judgement.result != "inconclusive":
+    if not found.judgement or found.judgement.result != "inconclusive" or _outage(found):
         return None
-    share = max(found.judgement.pairs_needed / found.pairs.count - 1, LEAST_ADVICE)
-    seconds = share * found.pair_seconds
-    is_foreseeable = share <= LONGEST_ADVICE or seconds < 3600
-    return float(math.ceil(seconds)) if is_foreseeable and math.isfinite(share) else None
+    if (needed := found.judgement.pairs_needed) > max(MOST_FORESEEN_PAIRS, 2 * found.pairs.count):
+        return None
+    return float(math.ceil(max(needed / found.pairs.count - 1, LEAST_ADVICE) * found.pair_seconds))
+
+
+def _outage(found: Findings) -> str | None:
+    """Says which server had stopped answering by the end, if one had."""
+    if found.unanswered:
+        name, seconds = found.unanswered
+        return f"The {name} server may hang: it had not answered for {format_span(seconds)}."
+    for name, side in zip(SIDE_NAMES, found.pairs.sides, strict=True):
+        if (count := side.failed_pairs_in_a_row) > 1:
+            return f"The {name} server may be down: it failed the last {count:,} pairs."
+    return None
 
 
 def _headline(
@@ -112,26 +126,40 @@ def _headline(
             yield f"The {name} server, {server.url}, cannot be used: {problem}"
     if any(found.problems):
         return
-    pairs, limit = found.pairs, format_percent(tolerance)
+    pairs, limit = found.pairs, format_tolerance(tolerance)
     sent = plural(pairs.count, "pair")
     if pairs.items > pairs.count:
         sent += f" of rounds, {plural(pairs.items, 'request')} to each server"
     after = f"after {sent}, in {format_span(found.elapsed_seconds)}"
     if result == "FAIL":
-        yield f"FAIL {after}. The new server is surely worse in: {having('FAIL')}."
+        worse = having("FAIL")
+        why = f"The new server is surely worse in: {worse}."
+        yield f"FAIL {after}. {'The answers differ.' if worse == 'Answers' else why}"
     elif result == "pass":
-        yield f"Pass {after}. The new server is surely not worse by more than {limit}."
+        yield f"Pass {after}. The new server is surely not slower by more than {limit}."
+        if pairs.sides.new.failed > pairs.sides.old.failed:
+            yield "It had more failures, but too few to be sure that it is the worse server."
     elif found.interrupted:
         yield f"Interrupted {after}."
     else:
         yield f"Inconclusive {after}. Still open: {having('inconclusive')}."
-        if more_seconds:
-            total = format_span(found.elapsed_seconds + more_seconds)
-            yield f"It would need about {format_span(more_seconds)} more, or {total} in all."
-        elif not found.judgement:
-            yield "No pair of requests ended in time. Raise --duration."
-        elif found.judgement.result == "inconclusive" and pairs.ok_items:
-            yield f"A longer run may not settle it: the change may be very near {limit}."
+        yield from _advice(found, more_seconds, limit)
+
+
+def _advice(found: Findings, more_seconds: float | None, limit: str) -> Iterator[str]:
+    judgement, pairs = found.judgement, found.pairs
+    if outage := _outage(found):
+        yield outage
+    elif not judgement:
+        yield "No pair of requests ended in time. Raise --duration."
+    elif more_seconds:
+        total = format_span(found.elapsed_seconds + more_seconds)
+        yield f"It would need about {format_span(more_seconds)} more, or {total} in all."
+        if found.reached_requests:
+            needed = math.ceil(pairs.items * (1 + more_seconds / found.pair_seconds))
+            yield f"It was --requests that ended it: raise that to about {needed:,}."
+    elif any(each.ratio and each.result == "inconclusive" for each in judgement.verdicts):
+        yield f"A longer run may not settle it: the change may be very near {limit}."
 
 
 def _part_notes(found: Findings, judgement: Judgement) -> Iterator[str]:
@@ -160,8 +188,8 @@ def _request_notes(pairs: Pairs, verdicts: Sequence[RatioVerdict]) -> Iterator[s
     for verdict in verdicts:
         if verdict.measure == "Stalls" and (verdict.base or verdict.new):
             yield (
-                f"A stall is a pair in which one server took over {STALL_FACTOR:g} times as long "
-                "as it usually does beside the other."
+                f"A stall is a request with over {STALL_FACTOR:g} times the latency that the other "
+                "server had for it."
             )
         elif verdict.result == "FAIL" and verdict.new is None and verdict.measure != "Answers":
             yield f"{verdict.measure} fails because only the old server's responses have one."

@@ -4,13 +4,11 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from benchd.core.secret_names import CREDENTIAL_NAME, SUSPICIOUS_NAME
+
 # A shorter value may be an ordinary word, such as the token `ollama` that many clients send.
 MIN_DISTINCT_CHARS = 8
 
-_CREDENTIAL_NAME = re.compile(r"authorization$|api[-_]?key$|(access|auth)[-_]?token$", re.I)
-_SUSPICIOUS_NAME = re.compile(
-    r"auth|key|token|secret|pass|pwd|credential|cookie|session|sig|jwt|bearer|^code$", re.I
-)
 _SCHEME = re.compile(r"(bearer|basic|token|key|api-?key) +", re.I)
 _SEPARATOR = re.compile(r"[\s,;\"]+|=(?=[^=\s,;])")  # but not the padding of Base64
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{12,}")
@@ -38,8 +36,8 @@ def secrets_in(name: str, value: str, is_declared: bool = False) -> Secrets:
     bare = value[scheme.end() :] if (scheme := _SCHEME.match(value)) else value
     parts = {part for part in _SEPARATOR.split(bare) if len(part) >= MIN_DISTINCT_CHARS}
     random_parts = set(filter(_looks_random, parts))
-    is_suspicious = bool(scheme or _SUSPICIOUS_NAME.search(name))
-    if _CREDENTIAL_NAME.search(name) or (is_declared and (is_suspicious or random_parts)):
+    is_suspicious = bool(scheme or SUSPICIOUS_NAME.search(name))
+    if CREDENTIAL_NAME.search(name) or (is_declared and (is_suspicious or random_parts)):
         return credentials(bare, *random_parts) | Secrets(frozenset(parts))
     if is_declared:
         return Secrets(frozenset({bare}))

@@ -58,6 +58,8 @@ async def compare_live(
     stop: asyncio.Event | None = None,
     environment: Environment = REAL_ENVIRONMENT,
 ) -> Comparison:
+    if gate.length.duration and gate.length.warmup >= gate.length.duration:
+        raise UserError("--warmup must be shorter than --duration, which includes it")
     source, stalls = await open_source(targets[0].probes[0]), environment.new_stall_monitor()
     async with contextlib.AsyncExitStack() as stack:
         sides = []
@@ -91,6 +93,7 @@ class _LiveComparison:
         self._answers = Answers(result="not judged", reason="the comparison ended before them")
         self._pairs = Pairs(CATCH_UP_LIMIT)
         self._pair_seconds = 0.0
+        self._sender: PairSender | None = None
         self._judgement: Judgement | None = None
         self._part_samples: list[Both[PartTimes]] = []
 
@@ -116,6 +119,8 @@ class _LiveComparison:
             pair_seconds=self._pair_seconds,
             elapsed_seconds=self._elapsed,
             interrupted=not finished,
+            reached_requests=self._pairs.items == self._gate.length.requests,
+            unanswered=self._sender.unanswered() if self._sender else None,
             notes=[*self._caveats(), *self._source.notes],
         )
         return conclude(findings, self._gate.tolerance, self._gate.same_answers)
@@ -128,10 +133,8 @@ class _LiveComparison:
     async def _run_stages(self) -> None:
         if not await self._prepare():
             return
-        sender, same_answers = (
-            PairSender(self._sides, self._source, self._rng),
-            self._gate.same_answers,
-        )
+        self._sender = sender = PairSender(self._sides, self._source, self._rng)
+        same_answers = self._gate.same_answers
         if self._observer:
             self._observer.announce(
                 f"Comparing for up to {format_span(self._duration)}, or until the answer is known."
@@ -182,7 +185,7 @@ class _LiveComparison:
                 if self._pairs.count >= next_look:
                     next_look = math.floor(self._pairs.count * LOOK_GROWTH) + 1
                     self._judgement = await self._judge()
-                self._pair_seconds = self._elapsed - warm_at
+                self._pair_seconds += max(self._elapsed - started, plan.period)
                 if self._should_stop(reserved):
                     return
             # A server that fails quickly is not flooded.

@@ -13,6 +13,7 @@ from benchd.experiment.paired.round_plan import RoundPlan
 from benchd.experiment.paired.side import Side
 from benchd.load.client import NO_EXPECTATION, Call, Client, Response
 from benchd.load.runner import USERS_STARTED_AT_ONCE
+from benchd.load.short_output import ShortOutputCheck
 from benchd.load.supply import MOST_BYTES
 from benchd.results.paired.pairs import Both, Round
 from benchd.results.summary import seconds_open
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 # Seconds between the two servers' turns. A server's threads spin for a moment after a request.
 PAUSE = 0.02
+OVERDUE_SECONDS, OVERDUE_TURNS = 3.0, 5
 _ABANDONED = (Outcome.TIMEOUT, Outcome.CANCELLED)
 
 
@@ -52,6 +54,10 @@ class PairSender:
         self._sides, self._source, self._rng = sides, source, rng
         self._clients = [side.client() for side in sides]
         force_length = all(side.calibration.force_length for side in sides)
+        self._length_checks = [ShortOutputCheck(side.probe) for side in sides]
+        self._clock = sides.old.target.clock
+        self._turn: tuple[int, float] | None = None  # the side that is working, and since when
+        self._longest_turn = 0.0
         self._items = MatchedItems(source, sides.old.calibration.fit, force_length)
 
     async def send(self, plan: RoundPlan) -> Both[Round]:
@@ -63,6 +69,15 @@ class PairSender:
         return Both(
             *[await self._checked(n, rounds[n], calls[n].checks, plan) for n in range(len(rounds))]
         )
+
+    def unanswered(self) -> tuple[str, float] | None:
+        """The name of a server whose round is far overdue, and for how long it has had it."""
+        if self._turn is None:
+            return None
+        number, began = self._turn
+        waited = self._clock.monotonic() - began
+        is_overdue = waited > max(OVERDUE_SECONDS, OVERDUE_TURNS * self._longest_turn)
+        return (self._sides[number].name, waited) if is_overdue else None
 
     def _build(self, plan: RoundPlan) -> Both[_Calls]:
         built, size, pacer = Both(_Calls([], {}), _Calls([], {})), 0, Pacer()
@@ -86,12 +101,25 @@ class PairSender:
         return built
 
     async def _timed(self, number: int, calls: Sequence[Call], plan: RoundPlan) -> Round:
+        side, check = self._sides[number], self._length_checks[number]
+        self._turn = number, self._clock.monotonic()
         responses = await _send_round(self._clients[number], calls, plan)
         if any(response.record.outcome in _ABANDONED for response in responses):
-            await self._sides[number].drain()
+            await side.drain()
+        self._turn = None
         started = min(response.started for response in responses)
-        ended = max(each.started + seconds_open(each.record) for each in responses)
-        return Round([response.record for response in responses], ended - started)
+        seconds = max(each.started + seconds_open(each.record) for each in responses) - started
+        if not any(response.record.outcome.failed for response in responses):
+            self._longest_turn = max(self._longest_turn, seconds)
+        records = []
+        for call, (record, reply, failure, *_) in zip(calls, responses, strict=False):
+            fault = not failure and check.fault(
+                side.server, call.request, record, reply.output_chars
+            )
+            records.append(
+                replace(record, outcome=Outcome.WRONG_OUTPUT, error=fault) if fault else record
+            )
+        return Round(records, seconds)
 
     async def _checked(
         self, number: int, timed: Round, checks: dict[int, Call], plan: RoundPlan

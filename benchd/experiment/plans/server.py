@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from benchd.config.plan import ServerConfig
 from benchd.config.section import Secret
 from benchd.config.url import Address
-from benchd.core.runs import CREDENTIAL_NAME
+from benchd.core.secret_names import CREDENTIAL_NAME
 from benchd.core.tasks import in_thread
 from benchd.experiment.plans.docker_engine import DockerEngine, ServerFailed
 from benchd.experiment.plans.presets import PRESETS, container_for

@@ -62,7 +62,7 @@ def judge(
     # Without the first signal, a pass would rest on nothing.
     if findings[0].verdict.result == "not judged":
         findings[0] = Finding(_unknown(signals[0].label, "inconclusive"), math.inf)
-    findings += _failures(pairs, tolerance), _stalls(pairs.latencies["duration"], tolerance)
+    findings += _failures(pairs, tolerance), _stalls(pairs, signals, tolerance)
 
     verdicts = [finding.verdict for finding in findings]
     results = {verdict.result for verdict in verdicts}
@@ -94,7 +94,7 @@ def _figure(measure: str, unit: Unit, logs: PairedLogs, worst: float, pairs: Pai
     reach = REACH_IN_TOLERANCES * abs(limit)
     ratio = Interval(*map(math.exp, sequential.location(logs.differences, reach)))
     result = judge_ratio(ratio, worst)
-    verdict = _verdict(measure, result, unit, logs.geometric_means, ratio)
+    verdict = RatioVerdict.of(measure, result, unit, *logs.geometric_means, ratio=ratio)
     if result != "inconclusive":
         return Finding(verdict)
     needed = sequential.values_needed(logs.differences, reach, limit)
@@ -118,36 +118,36 @@ def _failures(pairs: Pairs, tolerance: float) -> Finding:
     result: Result = "pass" if is_ruled_out(1) else "inconclusive"
     if ratio.low > 1 + tolerance or _new_is_down(pairs):
         result = "FAIL"
-    elif old.failed_pairs_in_a_row >= DOWN_AFTER:  # nothing is being compared any more
+    elif new.failed_pairs_in_a_row or old.failed_pairs_in_a_row >= DOWN_AFTER:  # it may be down
         result = "inconclusive"
     needed = 0.0
     if result == "inconclusive":
         scales = (1.25**step for step in range(1, 25))
         needed = pairs.count * next(filter(is_ruled_out, scales), math.inf)
     shares = Both(old.failed / pairs.items, new.failed / pairs.items)
-    verdict = _verdict("Failures", result, "fraction", shares, _if_seen(ratio))
+    verdict = RatioVerdict.of("Failures", result, "fraction", shares.old, shares.new)
     return Finding(verdict, needed, is_suspicious=new.worse_pairs > 2 * old.worse_pairs)
 
 
-def _stalls(durations: PairedLogs, tolerance: float) -> Finding:
-    """The pairs in which one server took STALL_FACTOR times its usual time beside the other."""
-    if not durations.differences:
+def _stalls(pairs: Pairs, signals: Sequence[Signal], tolerance: float) -> Finding:
+    """A request has stalled if one of its latencies is STALL_FACTOR times its twin's.
+
+    That is beyond the servers' usual ratio, except that a new server which is usually faster has
+    not stalled where it is merely no faster.
+    """
+    counts = np.zeros((2, pairs.count + 1))  # for each server and pair
+    shares, edge = [0.0, 0.0], math.log(STALL_FACTOR)
+    for signal in signals:
+        logs = pairs.latencies[signal.name]
+        if differences := logs.item_differences:
+            values, numbers = np.array(differences), np.array(logs.item_pairs)
+            usual = float(np.median(values))
+            for side, stalled in enumerate((values < usual - edge, values > max(usual, 0) + edge)):
+                counts[side] += np.bincount(numbers[stalled], minlength=counts.shape[1])
+                shares[side] = max(shares[side], float(stalled.mean()))
+    if not pairs.ok_items:
         return Finding(_unknown("Stalls", "not judged"))
-    differences = np.asarray(durations.differences)
-    unusual = differences - np.median(differences)
-    old, new = (int((sign * unusual > math.log(STALL_FACTOR)).sum()) for sign in (-1, 1))
-    ratio = sequential.odds(new, old)
-    result: Result = "FAIL" if ratio.low > 1 + tolerance else "pass"
-    shares = Both(old / len(differences), new / len(differences))
-    verdict = _verdict("Stalls", result, "fraction", shares, _if_seen(ratio))
+    old, new = int((counts[0] > counts[1]).sum()), int((counts[1] > counts[0]).sum())
+    result: Result = "FAIL" if sequential.odds(new, old).low > 1 + tolerance else "pass"
+    verdict = RatioVerdict.of("Stalls", result, "fraction", shares[0], shares[1])
     return Finding(verdict, is_suspicious=new >= SUSPICIOUS_STALLS and new > 2 * old)
-
-
-def _if_seen(ratio: Interval) -> Interval | None:
-    return None if (ratio.low, ratio.high) == (0, math.inf) else ratio
-
-
-def _verdict(
-    measure: str, result: Result, unit: Unit, values: Both[float], ratio: Interval | None
-) -> RatioVerdict:
-    return RatioVerdict.of(measure, result, unit, *values, ratio)

@@ -43,13 +43,18 @@ class PairedLogs:
     def __init__(self) -> None:
         self.old = array("d")
         self.differences = array("d")  # new minus old
+        # The difference for each item, and the number of its pair.
+        self.item_differences, self.item_pairs = array("d"), array("q")
         self.missing_on_new = 0  # requests that succeeded on both, where only old had the figure
 
-    def add(self, values: Sequence[tuple[float, float]]) -> None:
+    def add(self, values: Sequence[tuple[float, float]], pair: int) -> None:
         """Takes the old and the new value for each item of one pair."""
         if values:
+            differences = [math.log(new / old) for old, new in values]
             self.old.append(statistics.fmean(math.log(old) for old, _ in values))
-            self.differences.append(statistics.fmean(math.log(new / old) for old, new in values))
+            self.differences.append(statistics.fmean(differences))
+            self.item_differences.extend(differences)
+            self.item_pairs.extend([pair] * len(values))
 
     @property
     def geometric_means(self) -> Both[float]:
@@ -112,9 +117,10 @@ class Pairs:
         self.delayed_requests += sum((r.lag_seconds or 0) > self._longest_lag for r in (*old, *new))
         self.sides.old.add(old, new)
         self.sides.new.add(new, old)
+        # Timeouts count as failures only, or a sick old server would make any new one look fast.
         for signal in SIGNALS.values():
             logs, read = self.latencies[signal.name], signal.read
-            logs.add([(x, y) for a, b in twins if (x := read(a)) and (y := read(b))])
+            logs.add([(x, y) for a, b in ok if (x := read(a)) and (y := read(b))], self.count)
             logs.missing_on_new += sum(bool(read(a) and not (read(b) or b.late)) for a, b in ok)
         self.counts_tokens_alike &= all(
             a.output_tokens and a.token_source == b.token_source for a, b in ok
@@ -124,14 +130,11 @@ class Pairs:
             self._add_rates(rounds)
 
     def _add_rates(self, rounds: Both[Round]) -> None:
-        old, new = rounds
-        if old.seconds > 0 and new.seconds > 0:
-            self.request_rate.add(
-                [(len(old.records) / old.seconds, len(new.records) / new.seconds)]
-            )
-            if _tokens(old) and _tokens(new):
-                self.token_rate.add([(_tokens(old) / old.seconds, _tokens(new) / new.seconds)])
+        for logs, count in ((self.request_rate, len), (self.token_rate, _tokens)):
+            old, new = (each.seconds and count(each.records) / each.seconds for each in rounds)
+            if old and new:
+                logs.add([(old, new)], self.count)
 
 
-def _tokens(round: Round) -> int:
-    return sum(record.output_tokens or 0 for record in round.records)
+def _tokens(records: Sequence[Record]) -> int:
+    return sum(record.output_tokens or 0 for record in records)

@@ -96,7 +96,7 @@ def as_junit(suite: str, verdicts: Sequence[Verdict], passed: bool = False) -> b
         )
         words = printable(", ".join(f"{name}: {cell}" for name, cell in verdict.cells.items()))
         if tag := tags.get(verdict.result):
-            ElementTree.SubElement(case, tag, message=words)
+            ElementTree.SubElement(case, tag, message=f"{verdict.result}: {words}")
         ElementTree.SubElement(case, "system-out").text = words
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
 
