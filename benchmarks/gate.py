@@ -1,6 +1,6 @@
 """How often `compare` is right about two result files: python -m benchmarks.gate [RECORDING...].
 
-Without recordings it takes those in tests/data/recordings. `benchmarks.record` makes new ones.
+Without recordings it takes those in tests/data. `benchmarks.record` makes new ones.
 """
 
 import itertools
@@ -54,7 +54,10 @@ def synthetic_pairs(
 
 
 def main() -> None:
-    paths = sys.argv[1:] or sorted((ROOT / "tests/data/recordings").glob("*.jsonl.gz"))
+    paths = sys.argv[1:] or sorted(
+        each.with_name(each.name.replace(".stages.json", ".jsonl.gz"))
+        for each in (ROOT / "tests/data").glob("*/*.stages.json")
+    )
     found = {(each := Recording.read(Path(p))).name: results(healthy_pairs(each)) for p in paths}
     found["all"] = sum(found.values(), Counter())
     rows = [[name, str(counts.total()), shares(counts)] for name, counts in found.items()]

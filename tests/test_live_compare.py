@@ -258,7 +258,8 @@ def test_it_says_how_much_longer_it_would_need():
     assert 70 + short.more_seconds_needed == pytest.approx(needed.elapsed_seconds, rel=0.25)
     rare = compared(rate=0.01, arrival="steady", duration=60)
     assert rare.pairs == 1 and rare.more_seconds_needed > 40 * 100
-    assert "raise that to about 4" in " ".join(compared(requests=20).notes)
+    advice = re.search(r"raise that to about (\d+)", " ".join(compared(requests=20).notes))
+    assert int(advice[1]) < 60 and compared(requests=int(advice[1])).result == "pass"
     at_the_edge = compared(new={"decode_ms": 16.5}, duration=100)
     assert (at_the_edge.result, at_the_edge.more_seconds_needed) == ("inconclusive", None)
 
