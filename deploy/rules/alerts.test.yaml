@@ -889,3 +889,15 @@ tests:
             exp_annotations:
               summary: "benchd at i has been unable to tell receiver 2 about an incident for over 5 minutes."
               runbook_url: docs/runbook.md#benchdnotificationsfailing
+
+  - name: the history cannot be written for an hour
+    interval: 1m
+    input_series:
+      - *up
+      - *build
+      - {series: 'benchd_history_last_write_successful{job="b",instance="i"}', values: 1x29 0x59 1x30}
+    promql_expr_test:
+      - expr: *minutes
+        eval_time: 2h
+        exp_samples:
+          - {labels: '{alertname="BenchdStorageTrouble",severity="warning"}', value: 45}

@@ -323,13 +323,14 @@ groups:
         expr: |
           group without (output) (
             benchd_state_last_save_successful == 0
+            or benchd_history_last_write_successful == 0
             or benchd_state_damaged_files > 0
             or increase(benchd_export_dropped_total{output="records"}[10m]) > 0
           )
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "benchd at {{ $labels.instance }} cannot write its state file or request records, or has a damaged file in its state directory."
+          summary: "benchd at {{ $labels.instance }} cannot write its state file, history or request records, or has a damaged file in its state directory."
           runbook_url: docs/runbook.md#benchdstoragetrouble
 
       - alert: BenchdLate
