@@ -181,12 +181,16 @@ def size(folder: Path) -> bool:
     is_met = megabytes <= GOAL_MB
     with (
         harness.metronome(folder) as server,
-        daemon(folder, targets=[{"url": server}]) as (url, _),
+        daemon(folder, targets=[{"url": server}]) as (url, process),
     ):
         for since in RANGES:
             query = f"{url}/api/history?since={since}"
+            before = harness.cpu_seconds(process)
             times = [milliseconds(f"{query}&target={t}&probe={p}") for t, p in keys[::10]]
+            # On a busy machine, this tells a slow view from one that waited for its core.
+            cpu = 1000 * (harness.cpu_seconds(process) - before) / len(times)
             measured = f"{statistics.median(times):.0f} ms, at most {max(times):.0f} ms"
+            measured += f"; {cpu:.0f} ms of CPU"
             rows.append([f"One probe over {since}", f"{GOAL_MS} ms", measured])
             rows.append([f"All probes over {since}", "", f"{milliseconds(query):.0f} ms"])
             is_met &= max(times) <= GOAL_MS

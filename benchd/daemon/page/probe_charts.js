@@ -29,7 +29,7 @@ export function signalChart(line, probe, name, { title, isWide } = {}) {
       { name: "p95", values: values.p95, shape: "none", style: "band" },
       { name: "p99", values: values.p99, shape: "none" },
       { name: "baseline", values: values.baseline, shape: "line", style: "baseline" },
-      { name: "alarm threshold", values: values.threshold, shape: "line", style: "threshold" },
+      { name: "threshold", values: values.threshold, shape: "line", style: "threshold" },
     ],
   });
 }

@@ -4,7 +4,7 @@ import { html } from "./dom.js";
 
 // `position` is from 0 to 1 across the parent. `rows` have a name, a value and a style.
 export function tooltip(position, title, rows, notes = []) {
-  const style = position < 0.5 ? { left: `${100 * position}%` } : { right: `${100 * (1 - position)}%` };
+  const style = position < 0.4 ? { left: `${100 * position}%` } : { right: `${100 * (1 - position)}%` };
   const row = ({ style: kind, name, value }) =>
     html("div", { class: "row" }, html("span", { class: `key ${kind ?? "unmarked"}` }, name), html("b", {}, value));
   return html(
