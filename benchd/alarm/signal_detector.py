@@ -240,9 +240,10 @@ class SignalDetector(Struct):
 
     def is_slow_after_hang(self, baseline: Baseline) -> bool:
         """Whether the timeouts have stopped, and left a slowdown that has another cause."""
-        was_hung = self.alarm is not None and self.alarm.cause == HUNG
+        if self.alarm is None or self.alarm.cause != HUNG:
+            return False
         has_stopped = not any(block.timeouts for block in self.recent[-SHORTEST_SPAN:])
-        return was_hung and has_stopped and not self.is_at_level(baseline)
+        return has_stopped and not self.is_at_level(baseline)
 
     def _regressions(self) -> dict[Statistic, Shift]:
         return {

@@ -71,9 +71,7 @@ class RequestSupply:
 
     def discard(self, count: int) -> None:
         """Drops the next requests, whose arrivals in a trace were skipped."""
-        if self._build is None:
-            for _ in range(count):
-                next(self._rows)
+        assert self._build is not None  # a trace is a file
         self._unwanted += count
 
     @contextlib.contextmanager

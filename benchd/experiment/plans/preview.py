@@ -10,7 +10,7 @@ from benchd.config.section import Secret
 from benchd.core.errors import UserError
 from benchd.experiment.plans import power
 from benchd.experiment.plans.presets import Container, container_for
-from benchd.experiment.plans.runner import SHOWN_PORT, check_workload, describe_time, label
+from benchd.experiment.plans.runner import SHOWN_PORT, describe_time, label, open_workload
 from benchd.experiment.plans.server import is_secret, variables_of
 from benchd.experiment.plans.state import row_key
 from benchd.results.schema import Run
@@ -21,7 +21,7 @@ _RESTORE = "# restore the original power limits"
 def preview(plan: Plan, finished: Mapping[str, Run]) -> Iterator[str]:
     """Starts and changes nothing. Raises UserError."""
     server, rows = plan.server, plan.expanded()
-    notes, gpus = check_workload(plan), _checked_gpus(plan)
+    notes, gpus = open_workload(plan).notes, _checked_gpus(plan)
     left, settings, watts = [], None, None
     for row in rows:
         if row.power_limit != watts:

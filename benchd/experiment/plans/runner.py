@@ -34,9 +34,9 @@ def label(plan: Plan, row: RowConfig) -> str:
     )
 
 
-def check_workload(plan: Plan) -> list[str]:
-    """Opens the probe's dataset and other files, and returns notes on them. Raises UserError."""
-    return RequestSource(plan.probe_for(plan.expanded()[0])).notes
+def open_workload(plan: Plan) -> RequestSource:
+    """Opens the probe's dataset and other files. Raises UserError."""
+    return RequestSource(plan.probe_for(plan.expanded()[0]))
 
 
 def describe_time(plan: Plan, rows: Sequence[RowConfig]) -> str | None:
@@ -54,7 +54,6 @@ def _check(plan: Plan) -> list[str]:
     gpus = power.gpu_uuids(plan.server.gpus) if plan.server.gpus else []
     if plan.power_limits:
         power.check_range(gpus, plan.power_limits)
-    check_workload(plan)
     for row in plan.expanded():
         for mount in container_for(plan.server, row.settings, gpus, SHOWN_PORT).mounts:
             if not (mount.writable or mount.source.exists()):
@@ -72,14 +71,14 @@ class PlanRun:
 
     def __init__(self, plan: Plan, path: Path, state: PlanState) -> None:
         self._plan, self._path, self._state = plan, path, state
-        self._gpus = _check(plan)
+        self._gpus, source = _check(plan), open_workload(plan)
         self._engine = DockerEngine(state.owner)
         self._server = ManagedServer(plan.server, self._gpus, self._engine)
         self._limits = power.PowerLimits(state.saved_power_limits)
         # A tag such as :latest may have been built again.
         image, earlier = self._engine.image_id(plan.server.image), state.finished(path)
         same_image = {k: r for k, r in earlier.items() if r.row and r.row.image_id == image}
-        self._finished = with_same_dataset(same_image, plan)
+        self._finished = with_same_dataset(same_image, source)
         self.resumes = bool(self._finished)
         self._failed: list[FailedRow] = []
 

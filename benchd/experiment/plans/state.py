@@ -61,11 +61,10 @@ def row_key(plan: Plan, row: RowConfig) -> str:
     return digest(_digested(parts))
 
 
-def with_same_dataset(runs: dict[str, Run], plan: Plan) -> dict[str, Run]:
+def with_same_dataset(runs: dict[str, Run], source: RequestSource) -> dict[str, Run]:
     """A row's key has only the name of its dataset, which may have been edited since."""
-    if not (runs and plan.probe.dataset):
+    if not (runs and source.dataset):
         return runs
-    source = RequestSource(plan.probe_for(plan.expanded()[0]))
     return {
         key: run
         for key, run in runs.items()
