@@ -30,7 +30,8 @@ from benchd.config.options import (
     target_from,
 )
 from benchd.config.plan import Plan
-from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Slo
 from benchd.config.run_length import RunLength
 from benchd.config.server_pair import pair_options, targets_from
 from benchd.config.shard import WHOLE, Shard, parse_shard, parse_start_time

@@ -101,7 +101,7 @@ async def test_an_escaped_token_reaches_no_output_of_the_daemon_or_of_check(
     [
         ["run", "me:hunter2@localhost"],
         ["run", "me:hunter2@localhost:1", "--rate=0"],
-        ["compare", "me:hunter2@localhost:1", "http://me:hunter2@localhost:1"],
+        ["compare", "me:hunter2@localhost:1", "http://me:hunter2@localhost:port"],
         ["bench", "http://me:hunter2@localhost:port"],
         ["bench", "http://me:1/hunter2@localhost"],
         ["bench", "localhost:1", "http://localhost:1/?key=hunter2"],

@@ -14,7 +14,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchd.config.probe import Expect, ProbeConfig
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Expect
 from benchd.core.errors import UserError
 from benchd.core.request import Message
 from benchd.workload.calibration import fit
@@ -45,7 +46,7 @@ def rows(path, **options):
 def requests(count, **probe):
     source = RequestSource(with_trace_timing(ProbeConfig(**probe)))
     planned = (each for each in source.planned if each.row.prompt or each.row.at is not None)
-    return [source.request(next(planned), fit(64, {}), True)[0] for _ in range(count)]
+    return [source.request(next(planned), fit(64, {}))[0] for _ in range(count)]
 
 
 PERF = {"text_input": ["a café"], "sampling_parameters": ['{"max_tokens": 9, "top_k": 2}']}

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from benchd.backends.reply import Reply
-from benchd.config.probe import Slo
+from benchd.config.probe_sections import Slo
 from benchd.core.record import Outcome
 from benchd.load.figures import RecentFigures, figures_of
 from benchd.load.stalls import LoopStalls, StallMonitor, Stalls

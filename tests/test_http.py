@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from benchd.config.probe import Slo
+from benchd.config.probe_sections import Slo
 from benchd.config.url import Address
 from benchd.transport import dial, poller
 from benchd.transport.tuning import TransportTuning

@@ -6,7 +6,8 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Slo
 from benchd.core.events import BaselineAccepted
 from benchd.core.record import Outcome
 from benchd.daemon.subjects import GroupHealth

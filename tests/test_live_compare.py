@@ -361,7 +361,8 @@ async def test_the_command(server, tmp_path):
     assert result["answers"]["result"] == "same" and re.search(r"TTFT .* inconclusive", err)
     assert ElementTree.parse(tmp_path / "out.xml").findall("*/*/failure")
     assert "Answers: same" in (tmp_path / "out.md").read_text()
-    nothing = f"127.0.0.1:{free_port()}"
-    status, output = await cli("compare", server.url, nothing)
+    nothing = f"me:hunter2@127.0.0.1:{free_port()}"
+    status, output = await cli("compare", server.url, nothing, *files)
     assert status == 1 and "The new server" in output and "refused" in output
+    assert "hunter2" not in output
     assert (await cli("compare", nothing, server.url))[0] == 3

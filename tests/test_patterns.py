@@ -11,7 +11,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from benchd.config.pattern import compile_pattern
-from benchd.config.probe import Expect
+from benchd.config.probe_sections import Expect
 from benchd.config.section import Invalid
 from benchd.core.clock import Clock
 from benchd.workload.pattern_search import PatternSearch, SearchTuning

@@ -241,10 +241,10 @@ def test_rows_are_measured_again_once_their_dataset_is_edited(plan, tmp_path):
     source = RequestSource(config.probe)
     settings = {"dataset_rows": source.digest}
     saved = {"key": run(settings=settings, dataset_digest=source.whole_digest())}
-    assert with_same_dataset(saved, config) == saved
+    assert with_same_dataset(saved, RequestSource(config.probe)) == saved
     for edited in ("b\n" + "a\n" * 1499, "a\n" * 1501):
         rows.write_text(edited)
-        assert with_same_dataset(saved, config) == {}
+        assert with_same_dataset(saved, RequestSource(config.probe)) == {}
 
 
 async def test_a_dry_run_hides_keys_that_are_written_into_the_plan(plan, tmp_path):

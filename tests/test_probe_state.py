@@ -10,7 +10,8 @@ import pytest
 from benchd.alarm.active_alarm import Alarm
 from benchd.alarm.status import SignalStatus
 from benchd.backends.dialect import Server
-from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Slo
 from benchd.core.events import AlarmSettings, Skipped
 from benchd.core.record import Outcome, SkipReason
 from benchd.core.request import Request

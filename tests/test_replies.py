@@ -14,7 +14,8 @@ from benchd.backends.openai import OpenAiReply
 from benchd.backends.triton import HttpReply
 from benchd.backends.triton_grpc import GrpcReply
 from benchd.backends.triton_model import ModelConfig
-from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Slo
 from benchd.core.record import Outcome
 from benchd.core.request import Request
 from benchd.load.figures import RecentFigures, figures_of

@@ -6,7 +6,8 @@ import msgspec
 import pytest
 from pytest import approx
 
-from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Slo
 from benchd.config.run_length import RunLength
 from benchd.core.events import RunEnded, Started
 from benchd.core.runs import PlanRow

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import replay
-from benchd.config.probe import Media, ProbeConfig
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Media
 from benchd.config.run_length import RunLength
 from benchd.core.errors import UserError
 from benchd.experiment.sweep import sweep_levels

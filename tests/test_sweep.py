@@ -6,7 +6,8 @@ import json
 import pytest
 from pytest import approx
 
-from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Slo
 from benchd.config.run_length import RunLength
 from benchd.experiment import sweep
 from benchd.results.scaling import with_scaling

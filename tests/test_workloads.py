@@ -15,7 +15,7 @@ from pytest import approx
 
 from benchd.config.distributions import parse_lengths
 from benchd.config.plan import Plan
-from benchd.config.probe import Cancel, Expect, Media
+from benchd.config.probe_sections import Cancel, Expect, Media
 from benchd.config.yaml_reader import load
 from tests.helpers import bench, cli, one, read_lines
 from tests.scripted import Answer, chat, page, sse, usage

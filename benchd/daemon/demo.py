@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from benchd.config.keys import Seconds
-from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Slo
 from benchd.config.root import AlarmConfig, Config
 from benchd.config.target import EnergyConfig, TargetConfig
 from benchd.daemon.daemon import Options, run_daemon

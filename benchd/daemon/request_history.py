@@ -18,7 +18,8 @@ import math
 from collections import Counter, deque
 from typing import NamedTuple
 
-from benchd.config.probe import ProbeConfig, Slo
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Slo
 from benchd.core.events import Entry, Skipped
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.signals import SIGNALS, TPOT, TTFT, SignalName

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from benchd.backends.dialect import Server
 from benchd.backends.logprobs import greedy_fields
-from benchd.config.probe import Cancel, ProbeConfig
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Cancel
 from benchd.core.errors import UserError
 from benchd.core.events import Entry
 from benchd.core.record import Outcome

@@ -17,7 +17,8 @@ from benchd.backends.dialect import Server
 from benchd.backends.reply import Reply, ReplyOptions
 from benchd.backends.table import dialect_for
 from benchd.config.keys import Seconds
-from benchd.config.probe import Cancel, Expect, ProbeConfig
+from benchd.config.probe import ProbeConfig
+from benchd.config.probe_sections import Cancel, Expect
 from benchd.core.record import Detail, Outcome, Record
 from benchd.core.request import Request, Trace
 from benchd.core.tasks import in_thread

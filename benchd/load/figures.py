@@ -33,7 +33,7 @@ from operator import sub
 from msgspec import Struct
 
 from benchd.backends.reply import Reply
-from benchd.config.probe import Slo
+from benchd.config.probe_sections import Slo
 from benchd.core.record import Outcome
 from benchd.load.pace import Pace, pace_of
 from benchd.load.stalls import LATE_AFTER, LoopStalls, Stalls

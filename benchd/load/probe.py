@@ -12,8 +12,6 @@ import random
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
@@ -153,7 +151,7 @@ class Probe:
             try:
                 client = Client(self.target, server, self.config, self._stalls, self.workload)
                 # A request that the API can never carry is refused now, not by a run of failures.
-                example, _ = self.source.request(self.source.first, self.calibration.fit, True)
+                example, _ = self.source.request(self.source.first, self.calibration.fit)
                 client.dialect.encode(example)
             except UserError as error:
                 self._unusable = Failure(Outcome.REJECTED, str(error))
@@ -185,8 +183,8 @@ class Probe:
             except OutOfResources:
                 emit(self.skipped(SkipReason.RESOURCES))
             else:
-                if self._checks_length and response.failure is None:
-                    response = self._with_length_checked(call.request, response)
+                if self._checks_length and self._server:
+                    response = self._short_output.checked(self._server, call.request, response)
                 emit(response.record)
                 self._react_to(response)
                 return AttemptEnd(not response.record.outcome.failed, response.ended)
@@ -207,7 +205,7 @@ class Probe:
         return prepared.built_for == (self._client, self.calibration)
 
     def _content(self, row: PlannedRow, calibration: Calibration) -> Call:
-        request, expect = self.source.request(row, calibration.fit, calibration.force_length)
+        request, expect = self.source.request(row, calibration.fit)
         return Call(calibration.adapted(request), expect=expect)
 
     def _call(self, planned: float, prepared: PreparedRequest) -> Call:
@@ -235,15 +233,6 @@ class Probe:
             return await client.send(call, on_cancel=emit)
         finally:
             self.in_flight -= 1
-
-    def _with_length_checked(self, request: Request, response: Response) -> Response:
-        record, chars, server = response.record, response.reply.output_chars, self._server
-        fault = self._short_output.fault(server, request, record, chars) if server else None
-        if fault is None:
-            return response
-        wrong = Outcome.WRONG_OUTPUT
-        record = replace(record, outcome=wrong, error=fault, good=False, tpot_seconds=None)
-        return response._replace(record=record, failure=Failure(wrong, fault))
 
     def _react_to(self, response: Response) -> None:
         failure = response.failure

@@ -12,11 +12,15 @@ wrong is a run of answers that are one chunk of fewer characters than tokens wer
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
-from benchd.core.record import Record
+from benchd.core.record import Outcome, Record
 from benchd.core.request import Request
 from benchd.core.text import plural
+from benchd.load.client import Response
+from benchd.transport.failure import Failure
 
 LEAST_FORCED_TOKENS = 4
 SINGLE_TOKENS_IN_A_ROW = 3
@@ -38,6 +42,15 @@ class ShortOutputCheck:
         self._may_end_early = not probe.extra.keys() <= _SAMPLING_FIELDS
         self._is_synthetic = not (probe.dataset or probe.prompt)
         self._single_tokens = 0  # in a row
+
+    def checked(self, server: Server, request: Request, response: Response) -> Response:
+        """The response, as a wrong output if it was cut short."""
+        record, chunk_chars = response.record, response.reply.output_chars
+        if response.failure or not (fault := self.fault(server, request, record, chunk_chars)):
+            return response
+        wrong = Outcome.WRONG_OUTPUT
+        record = replace(record, outcome=wrong, error=fault, good=False, tpot_seconds=None)
+        return response._replace(record=record, failure=Failure(wrong, fault))
 
     def fault(
         self, server: Server, request: Request, record: Record, chunk_chars: Sequence[int]

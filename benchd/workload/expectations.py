@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from benchd.config.probe import Expect
+from benchd.config.probe_sections import Expect
 from benchd.workload.pattern_search import search_for
 
 EXCERPT_CHARS, EXCERPT_TOKEN_IDS = 60, 12

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from benchd.config.probe import Expect
+from benchd.config.probe_sections import Expect
 from benchd.core.request import Message, Request
 from benchd.workload import synthetic
 from benchd.workload.calibration import PromptFit
@@ -44,8 +44,8 @@ def for_side(request: Request, side: int) -> Request:
 class MatchedItems:
     """Builds the items of one comparison."""
 
-    def __init__(self, source: RequestSource, fit: PromptFit, force_length: bool) -> None:
-        self._source, self._force_length = source, force_length
+    def __init__(self, source: RequestSource, fit: PromptFit) -> None:
+        self._source = source
         self._fit = replace(fit, words=fit.words - 1)  # to leave room for the digit
         # An earlier comparison may have left repeated prompts in the old server's cache alone.
         self._words = synthetic.fresh_text(synthetic.UNIQUE_WORDS)
@@ -54,7 +54,7 @@ class MatchedItems:
         )
 
     def build(self, row: PlannedRow) -> Item:
-        unchanged, expect = self._source.request(row, self._fit, self._force_length)
+        unchanged, expect = self._source.request(row, self._fit)
         first = unchanged
         if self._source.probe.repeat or expect.of_content:
             first = with_opening(unchanged, self._words, self._token_ids)

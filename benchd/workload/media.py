@@ -8,7 +8,7 @@ import random
 import wave
 from pathlib import Path
 
-from benchd.config.probe import Media
+from benchd.config.probe_sections import Media
 from benchd.core.errors import UserError
 from benchd.core.files import read_file
 from benchd.core.request import Attachment

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from benchd.config.distributions import MAX_TOKENS
-from benchd.config.probe import Expect
+from benchd.config.probe_sections import Expect
 from benchd.core.errors import UserError
 from benchd.core.json_limits import check_json
 from benchd.core.request import Message

@@ -22,7 +22,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from benchd.config.probe import NATURAL_OUTPUT_TOKENS, Expect, ProbeConfig
+from benchd.config.probe import NATURAL_OUTPUT_TOKENS, ProbeConfig
+from benchd.config.probe_sections import Expect
 from benchd.core.errors import UserError
 from benchd.core.files import file_stamp
 from benchd.core.request import Attachment, Message, Request
@@ -153,9 +154,7 @@ class RequestSource:
             else:
                 return
 
-    def request(
-        self, planned: PlannedRow, fit: PromptFit, force_length: bool
-    ) -> tuple[Request, Expect]:
+    def request(self, planned: PlannedRow, fit: PromptFit) -> tuple[Request, Expect]:
         row, probe = planned.row, self.probe
         expect = probe.expect
         if row.expect:
@@ -172,7 +171,7 @@ class RequestSource:
         return Request(
             prompt,
             self._output_tokens(row, expect),
-            force_length and row.force_length and not expect.ends_by_itself,
+            row.force_length and not expect.ends_by_itself,
             history=history,
             token_ids=token_ids,
             more_prompts=tuple(other for _, other, _ in prompts[1:]),

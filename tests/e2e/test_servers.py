@@ -5,7 +5,7 @@ import json
 import pytest
 import trustme
 
-from benchd.config.probe import Slo
+from benchd.config.probe_sections import Slo
 from benchd.config.target import Auth, TargetConfig, TlsConfig
 from benchd.load.target import Target
 from benchd.scrape.scraper import Scraper

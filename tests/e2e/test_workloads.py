@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy
 
-from benchd.config.probe import Cancel, Expect
+from benchd.config.probe_sections import Cancel, Expect
 from tests.e2e import parts
 from tests.helpers import cli, eventually, free_port, one, scraped
 from tests.test_datasets import saved, talk

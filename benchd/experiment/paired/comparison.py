@@ -161,6 +161,10 @@ class _LiveComparison:
                 self._problems[side.name] = side.target.endpoint.printable(failure.message)
             else:
                 del self._problems[side.name]
+        # Both must be asked for the same, so what one refuses is not asked of either.
+        if not all(side.calibration.force_length for side in self._sides):
+            for side in self._sides:
+                side.stop_forcing_length()
         return not self._problems
 
     async def _send_pairs(self, sender: PairSender) -> None:
@@ -237,11 +241,7 @@ class _LiveComparison:
         )
 
     def _caveats(self) -> list[str]:
-        return [
-            f"On the {side.name} server, {side.calibration.caveat}."
-            for side in self._sides
-            if side.calibration.caveat
-        ]
+        return [f"On the {side.name} server, {side.caveat}." for side in self._sides if side.caveat]
 
     async def _report_progress(self) -> None:
         while self._observer:

@@ -53,12 +53,11 @@ class PairSender:
     def __init__(self, sides: Both[Side], source: RequestSource, rng: random.Random) -> None:
         self._sides, self._source, self._rng = sides, source, rng
         self._clients = [side.client() for side in sides]
-        force_length = all(side.calibration.force_length for side in sides)
         self._length_checks = [ShortOutputCheck(side.probe) for side in sides]
         self._clock = sides.old.target.clock
         self._turn: tuple[int, float] | None = None  # the side that is working, and since when
         self._longest_turn = 0.0
-        self._items = MatchedItems(source, sides.old.calibration.fit, force_length)
+        self._items = MatchedItems(source, sides.old.calibration.fit)
 
     async def send(self, plan: RoundPlan) -> Both[Round]:
         is_quick = len(plan.rows) == 1 and not self._source.is_costly
@@ -111,14 +110,10 @@ class PairSender:
         seconds = max(each.started + seconds_open(each.record) for each in responses) - started
         if not any(response.record.outcome.failed for response in responses):
             self._longest_turn = max(self._longest_turn, seconds)
-        records = []
-        for call, (record, reply, failure, *_) in zip(calls, responses, strict=False):
-            fault = not failure and check.fault(
-                side.server, call.request, record, reply.output_chars
-            )
-            records.append(
-                replace(record, outcome=Outcome.WRONG_OUTPUT, error=fault) if fault else record
-            )
+        records = [
+            check.checked(side.server, call.request, response).record
+            for call, response in zip(calls, responses, strict=False)
+        ]
         return Round(records, seconds)
 
     async def _checked(

@@ -33,6 +33,7 @@ class Side:
         self.name, self.target, self._stalls = name, target, stalls
         self.probe = target.config.probes[0]
         self.calibration = Calibration(fit(round(self.probe.input_lengths.mean), {}))
+        self.caveat: str | None = None  # of its own calibration
         self._headers = header_values(self.probe.headers)
         self._tokenizer = tokenizer_of(self.probe.tokenizer)
 
@@ -54,8 +55,12 @@ class Side:
                 self.calibration = await calibrate(
                     self.target, self.server, self.probe, self._headers, self._stalls
                 )
+                self.caveat = self.calibration.caveat
                 break
         return failure
+
+    def stop_forcing_length(self) -> None:
+        self.calibration = replace(self.calibration, force_length=False)
 
     def client(self, probe: ProbeConfig | None = None) -> Client:
         """Raises UserError if the server does not have what the probe asks for."""
