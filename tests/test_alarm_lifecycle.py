@@ -1,11 +1,14 @@
 """An alarm's severity, how it ends, and what it says when its signal cannot be measured."""
 
+import math
 import random
 
 import pytest
 from msgspec.structs import replace
 from pytest import approx
 
+from benchd.alarm.active_alarm import Alarm
+from benchd.alarm.description import describe
 from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import replay
 from benchd.alarm.status import signal_statuses
@@ -224,3 +227,14 @@ def test_a_fix_just_after_an_edit_ends_the_alarm():
     records = changed(slow(3 * HOUR, 2, 1.5 * HOUR + 50), 1.5 * HOUR, workload="b")
     found = statuses(records)["ttft"]
     assert not found.alarm and found.baseline_seconds == approx(0.1, rel=0.07)
+
+
+def test_a_short_alarms_peak_does_not_fade_while_it_waits_to_clear():
+    alarm, ratios = Alarm(raised_at=0, onset=0), [math.log(2.5)] * 7 + [0.0] * 50
+    for blocks in range(7, len(ratios)):
+        alarm.measure(ratios[:blocks], in_tail=False, is_recovering=False, notes=[])
+        alarm.add_block()
+    assert (alarm.peak_ratio, alarm.ratio) == approx((2.5, 1), abs=0.01)
+    assert describe("tpot", alarm.ratio, "queueing", None) == (
+        "TPOT is ×1.00 its baseline again, but its alarm has yet to clear: requests were queueing"
+    )

@@ -262,3 +262,11 @@ async def test_targets_of_one_server_take_turns(daemon, server):
         for name in "ab":
             await live.rises("diagnostic_server_seconds_total", 0.001, target=name)
     assert overlaps and not any(overlaps)
+
+
+def test_a_wait_far_shorter_than_the_slowdown_is_not_its_cause():
+    healthy = {"duration": 0.23, "minimal": 0.015, "repeated": 0.011}
+    for wait, is_queueing in ((0.008, False), (0.1, True)):
+        current = {"duration": 0.345, "minimal": 0.015 + wait, "repeated": 0.011 + wait}
+        cause, _ = diagnose("duration", healthy, current, 1.5, after_change=False)
+        assert (cause == "queueing") is is_queueing

@@ -1,5 +1,6 @@
 """The history's summaries, its file and its reports, without a daemon."""
 
+import contextlib
 import csv
 import json
 import math
@@ -23,6 +24,8 @@ from benchd.history.collector import Collector, Observation
 from benchd.history.errors import HistoryError
 from benchd.history.period import Period, parse_period
 from benchd.history.reader import open_history
+from benchd.history.review import review
+from benchd.history.review_tables import failures_table
 from benchd.history.schema import DAY, HOUR, MINUTE
 from benchd.history.views import fleet_view, probe_view
 from benchd.history.writer import HistoryWriter
@@ -209,6 +212,29 @@ def test_a_damaged_summary_is_a_gap_and_never_a_figure(path):
     assert seen["states"] == [{}]
 
 
+def test_damaged_states_are_a_gap_and_a_damaged_list_row_costs_only_itself(path):
+    an_eventful_day(path, probes=3, hours=3)
+    with contextlib.closing(sqlite3.connect(path)) as database, database:
+        database.execute("UPDATE minutes SET states = CAST(replace(states, '60', '20') AS BLOB)")
+        database.execute("UPDATE alarms SET alarm = x'7b'")
+        database.execute("UPDATE events SET kind = x'ff' WHERE kind = 'restart'")
+    seen = view(path, HOUR, 2 * HOUR, ("t01", "p"))
+    assert not any(seen["states"]) and not seen["alarms"]
+    assert seen["total"]["requests"] == 6 and [each.kind for each in seen["events"]] == ["state"]
+
+
+def test_a_failure_is_dated_by_its_end_and_a_count_from_outside_the_period_says_so(path):
+    recording = Recording(path)
+    for minute in range(3):
+        timeout = {"outcome": Outcome.TIMEOUT, "error": "late", "duration_seconds": 40}
+        recording.run(MINUTE, [reply(time=START + minute * MINUTE, **timeout)])
+    recording.stop_for(0)
+    with open_history(path) as reader:
+        whole, part = (review(reader, Period(START, START + n, START + HOUR)) for n in (180, 60))
+    assert (whole.failures[0].first - START, whole.failures[0].last - START) == (40, 160)
+    assert not failures_table(whole, 9).notes and "outside" in failures_table(part, 9).notes[0]
+
+
 def test_damage_anywhere_in_the_file_is_an_error_that_writing_recovers_from(path):
     an_eventful_day(path, probes=2, hours=1)
     whole, draw, refused = path.read_bytes(), random.Random(3), 0
@@ -291,6 +317,8 @@ def test_a_file_of_format_1_opens_whole(path):
         ("24h", None, (-DAY, 0)),
         ("1h", "2d", (-2 * DAY - HOUR, -2 * DAY)),
         ("2027-01-14T06:00Z", "2027-01-14 09:00+02:00", (-18 * HOUR, -17 * HOUR)),
+        ("1w", "now", (-7 * DAY, 0)),
+        ("2027-01-14 06:00:00 UTC", "2027-01-14T09:00 02:00", (-18 * HOUR, -17 * HOUR)),
         (str(START - 90), str(START + 90), (-90, 0)),
     ],
 )
@@ -299,7 +327,9 @@ def test_the_ways_to_write_a_period(since, until, expected):
     assert (period.since - START, period.until - START) == expected
 
 
-@pytest.mark.parametrize("since", ["", "0", "-1h", "nan", "1e9", "0001-01-01T99", "9" * 400])
+@pytest.mark.parametrize(
+    "since", ["", "0", "-1h", "nan", "1e9", "0001-01-01T99", "24", "20270102", "1M", "9" * 400]
+)
 def test_what_is_not_a_period(since):
     with pytest.raises(UserError, match="since must be"):
         parse_period(since, None, START)
@@ -346,7 +376,7 @@ async def test_a_report_with_nothing_to_read_says_so(past_day, tmp_path):
     (tmp_path / "history.db").write_bytes(b"not a database" * 100)
     for arguments, error in (
         (["--since=1h", "--state-dir", tmp_path / "none"], "with its --state-dir"),
-        (["--since=1h", "--state-dir", tmp_path], "file is not a database"),
+        (["--since=1h", "--state-dir", tmp_path], "file is not a database)\n"),
         (["--since=soon"], "--since must be a duration"),
         (["--until=1h"], "give a FILE, or --since"),
         (["--since=1h", __file__], "take no FILE"),

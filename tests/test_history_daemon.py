@@ -128,7 +128,7 @@ async def test_damage_that_only_a_view_meets_is_repaired_too(daemon, server):
     async with daemon(targets=[probed("t", server.url)]) as live:
         await view(live)
         with contextlib.closing(sqlite3.connect(live.state / "history.db")) as database, database:
-            database.execute("UPDATE events SET kind = x'ff'")
+            database.execute("UPDATE probes SET target = x'ff'")
         assert (await history(live))[0] == 503
         await live.reaches(1, "state_damaged_files")
         await live.sees("ok")
@@ -148,7 +148,7 @@ async def test_the_history_can_be_turned_off_and_on_by_a_reload(daemon, server):
 async def test_a_mistaken_query_says_what_is_wrong(daemon, server):
     async with daemon(targets=[probed("t", server.url)]) as live:
         for query, error in (
-            ({"since": "yesterday"}, "since must be a duration such as 24h"),
+            ({"since": "yesterday"}, "since must be a duration such as 90m"),
             ({"until": "2026-13-01"}, "until must be a duration"),
             ({"since": "9999-01-01"}, "since must be in the past"),
             ({"target": "t"}, "give both target and probe"),

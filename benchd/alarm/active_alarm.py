@@ -21,7 +21,7 @@ from benchd.core.events import Severity
 CRITICAL_RATIO = 1.5
 CRITICAL_BLOCKS, LASTING_BLOCKS = 20, 240  # 5 minutes and an hour, at 15 seconds
 CRITICAL_PARTS = 4  # the median of each part of that time must be that large
-PEAK_SIGMAS = 2.5
+PEAK_SIGMAS, LEAST_PEAK_BLOCKS = 2.5, 6
 SETTLING_BLOCKS = 8  # after these, a definite cause no longer changes
 CONTENTION_GROWTH = 1.2
 
@@ -76,8 +76,9 @@ class Alarm(Struct, kw_only=True):
         window = log_ratios[-SUSTAINED_SPAN:]
         current = _typical(window, in_tail)
         self.ratio, self.notes = math.exp(current), notes
-        if len(window) >= CRITICAL_BLOCKS:
+        if len(window) >= LEAST_PEAK_BLOCKS:
             error = math.sqrt(allan_variance(window).value / len(window))
+            error *= max(1.0, CRITICAL_BLOCKS / len(window))  # few blocks may understate the noise
             self.surely_reached = max(self.surely_reached, math.exp(current - PEAK_SIGMAS * error))
         if not is_recovering or not self.blocks_since_raised:
             self.peak_ratio = math.exp(_typical(log_ratios, in_tail))

@@ -26,6 +26,7 @@ ENDINGS = {
     "removed": "the probe was removed",
 }
 
+RECOVERED_RATIO = 1.03
 FAILING_NOTE = "more requests fail than before, so the alarm cannot clear"
 INHERITED_NOTE = (
     "the probe's workload was changed during this alarm, which stays until latency falls by as "
@@ -64,6 +65,9 @@ def describe(
     present_cause, past_cause = CAUSES[cause]
     verb, explanation = ("was", past_cause) if past else ("is", present_cause)
     text = f"{ALARM_SIGNALS[signal].label} {verb} ×{ratio:.2f} its baseline"
+    if not past and ratio < RECOVERED_RATIO:
+        text, explanation = f"{text} again, but its alarm has yet to clear", past_cause
+        since = None
     if since:
         text += f" since {since}"
     text += f": {explanation}"

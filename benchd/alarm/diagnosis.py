@@ -38,6 +38,7 @@ QUEUE_RISE, QUEUE_RATIO = 0.3, 1.5
 SLOWER_DECODE_RATIO = 1.2
 # A wait adds the same time to every prompt, so it slows a minimal one by a larger ratio.
 WAITING_RATIO = 1.35
+MIN_WAIT_SHARE = 0.15  # of the rise in latency; a shorter wait cannot explain it
 # Two figures have slowed together if each ratio's logarithm is at least this share of the other's.
 TOGETHER_SHARE = 0.5
 LEAST_LOG_RATIO = 0.1  # a smaller slowdown is no evidence
@@ -190,7 +191,8 @@ def _ttft_cause(change: _Comparison, contention: _Match | None) -> _Match:
         return _Match("queueing", ["waiting", "running", "throughput", "tpot"])
     if _delay_is_outside_server(change, latency) and not decode_is_slower:
         return _Match("network", ["server_ttft", "prefill", "connect", "waiting"])
-    if _requests_wait(change):
+    longest_wait = max(change.rise("minimal"), change.rise("repeated"))
+    if _requests_wait(change) and not longest_wait < MIN_WAIT_SHARE * change.rise(latency):
         return _Match("queueing", ["minimal", "repeated", "long_prefill", "running", "tpot"])
     if contention:
         return contention

@@ -10,7 +10,7 @@ from benchd.core.clock import SYSTEM_CLOCK
 from benchd.core.errors import UserError
 from benchd.core.files import check_writable, write_output
 from benchd.history import review_tables as tables
-from benchd.history.errors import HistoryError
+from benchd.history.errors import HistoryError, InaccessibleHistory
 from benchd.history.period import parse_period
 from benchd.history.reader import open_history
 from benchd.history.review import Review, review
@@ -38,10 +38,9 @@ def report_history(
             found = review(reader, period)
             page = review_page(reader, found) if html and found.probes else ""
     except HistoryError as error:
-        raise UserError(
-            f"cannot read the history in {state_dir} ({error}); "
-            "run this as the daemon's user, with its --state-dir"
-        ) from None
+        is_elsewhere = isinstance(error, InaccessibleHistory)
+        hint = "; run this as the daemon's user, with its --state-dir" if is_elsewhere else ""
+        raise UserError(f"cannot read the history in {state_dir} ({error}){hint}") from None
     if json:
         write_output(json, msgspec.json.encode(tables.as_json(found)) + b"\n")
     heading = tables.describe_period(found)

@@ -31,6 +31,7 @@ from benchd.core.signals import SIGNALS, AlarmSignalName
 from benchd.core.text import printable
 from benchd.history.rows import AlarmRow, Batch, EventKind, EventRow, FailureRow, Interval, ProbeKey
 from benchd.history.summary import Summary
+from benchd.results.summary import seconds_open
 from benchd.scrape.cost import Estimate
 
 MAX_TEXT_CHARS = 500
@@ -256,8 +257,9 @@ def _add_failure(failures: dict[tuple[str, str], FailureRow], record: Record) ->
     outcome, error = record.outcome.value, (record.error or "")[:MAX_TEXT_CHARS]
     if (outcome, error) not in failures and len(failures) >= MAX_MESSAGES:
         error = OTHER_MESSAGES
+    ended = record.time + seconds_open(record)
     if row := failures.get((outcome, error)):
-        row.first, row.last = min(row.first, record.time), max(row.last, record.time)
+        row.first, row.last = min(row.first, ended), max(row.last, ended)
         row.count += 1
     else:
         failures[outcome, error] = FailureRow(
@@ -265,8 +267,8 @@ def _add_failure(failures: dict[tuple[str, str], FailureRow], record: Record) ->
             probe=record.probe,
             outcome=outcome,
             error=_line(error),
-            first=record.time,
-            last=record.time,
+            first=ended,
+            last=ended,
             count=1,
         )
 

@@ -1,15 +1,17 @@
 """Reads the history file, whether or not a daemon is writing to it. Every call blocks."""
 
 import contextlib
+import functools
 import math
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from benchd.core.json_limits import DECODE_ERRORS
 from benchd.core.tasks import Pacer
 from benchd.history.errors import DamagedHistory, HistoryError, as_history_errors
 from benchd.history.period import Period
@@ -37,6 +39,7 @@ _STEPS = (
 )
 
 
+T = TypeVar("T")
 Row = TypeVar("Row", EventRow, FailureRow)
 
 
@@ -145,7 +148,7 @@ class HistoryReader:
             WHERE time >= ? AND onset < ? {_of_probe(key)} ORDER BY time DESC LIMIT {limit:d}""",
             (since, until, *(key or ())),
         )
-        return [msgspec.json.decode(alarm or b"", type=AlarmRow) for (alarm,) in rows]
+        return _readable(lambda row: msgspec.json.decode(row[0] or b"", type=AlarmRow), rows)
 
     def events(
         self, since: float, until: float, limit: int, key: ProbeKey | None = None
@@ -156,17 +159,16 @@ class HistoryReader:
         are left out of the events of all probes, which they would swamp.
         """
         scope = "AND target IN ('', ?) AND probe IN ('', ?)" if key else ""
-        events = [
-            _checked(EventRow, row)
-            for membership in (("NOT IN", "IN") if key else ("NOT IN",))
-            for row in self._connection.execute(
+        events: list[EventRow] = []
+        for membership in ("NOT IN", "IN") if key else ("NOT IN",):
+            rows = self._connection.execute(
                 f"""SELECT time, target, probe, kind, state, text
                 FROM events WHERE time >= ? AND time < ? {scope}
                 AND kind {membership} ('state', 'detected')
                 ORDER BY time DESC LIMIT {limit:d}""",
                 (since, until, *(key or ())),
             )
-        ]
+            events += _readable(functools.partial(_checked, EventRow), rows)
         return sorted(events, key=lambda event: -event.time)
 
     def failures(
@@ -179,7 +181,7 @@ class HistoryReader:
             GROUP BY target, probe, outcome, error ORDER BY max(time) DESC LIMIT {limit:d}""",
             (since, until, *(key or ())),
         )
-        return [_checked(FailureRow, row) for row in rows]
+        return _readable(functools.partial(_checked, FailureRow), rows)
 
     def _covers(self, level: Level, since: float) -> bool:
         """Whether no hour from `since` on has been deleted from the level."""
@@ -189,6 +191,15 @@ class HistoryReader:
             (since - HOUR, math.inf if oldest is None else oldest // HOUR * HOUR),
         )
         return deleted.fetchone() is None
+
+
+def _readable(read: Callable[[Any], T], rows: Iterable[Any]) -> list[T]:
+    """One damaged row of a list is left out, since it must not cost the whole history."""
+    found = []
+    for row in rows:
+        with contextlib.suppress(*DECODE_ERRORS):
+            found.append(read(row))
+    return found
 
 
 def _checked(kind: type[Row], values: tuple[object, ...]) -> Row:

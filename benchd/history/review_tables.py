@@ -86,12 +86,23 @@ def alarms_table(review: Review, limit: int, with_evidence: bool = False) -> Tab
 
 
 def failures_table(review: Review, limit: int) -> Table:
+    shown, (since, until, _) = review.failures[:limit], review.period
     rows = [
-        [f"{f.target}/{f.probe}", format_clock(f.last), f"{f.count:,}", f"{f.outcome}: {f.error}"]
-        for f in review.failures[:limit]
+        [
+            f"{each.target}/{each.probe}",
+            format_clock(each.first),
+            format_clock(each.last),
+            f"{each.count:,}",
+            f"{each.outcome}: {each.error}",
+        ]
+        for each in shown
     ]
-    head = ["Failures of", "Last seen", "Requests", "Notes"]
-    return Table(head, rows, _left_out(len(review.failures) - limit, "older error"))
+    notes = [*_left_out(len(review.failures) - limit, "older error")]
+    if any(each.first < since or each.last > until for each in shown):
+        notes.append(
+            "Error messages are counted by the hour, so some here are from outside the period."
+        )
+    return Table(["Failures of", "First seen", "Last seen", "Requests", "Notes"], rows, notes)
 
 
 def events_table(review: Review, limit: int) -> Table:

@@ -77,6 +77,7 @@ _DICTIONARY = (
     b'[{"ok":30,"good":30},{"ttft":[]],"tpot":[]],"duration":[]],"prefill":[0.00'
     b"1,1,2,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,1,2,2,1,3,1,"
 )
+_CHECKSUM_BYTES = 4
 _SUM_DIGITS, _EXTREME_DIGITS = 6, 4  # a sum is rounded again at each addition
 
 
@@ -131,13 +132,15 @@ def encode_summary(summary: Summary) -> tuple[bytes, bytes]:
     )
     compressor = zlib.compressobj(wbits=12, memLevel=4, zdict=_DICTIONARY)
     compressed = compressor.compress(msgspec.json.encode(figures)) + compressor.flush()
-    return msgspec.json.encode(states), compressed
+    encoded = msgspec.json.encode(states)
+    return encoded + _checksum(encoded), compressed
 
 
 def decode_states(states: bytes) -> dict[str, float]:
     """Empty if the value is damaged."""
     try:
-        return _STATES.decode(states)
+        encoded, checksum = states[:-_CHECKSUM_BYTES], states[-_CHECKSUM_BYTES:]
+        return _STATES.decode(encoded) if checksum == _checksum(encoded) else {}
     except _DECODE_ERRORS:
         return {}
 
@@ -159,6 +162,10 @@ def decode_summary(states: bytes, compressed: bytes) -> Summary:
         stored = StoredHistogram(BUCKET_RATIO, each.sum, each.min, each.max, buckets, each.counts)
         summary.latencies[name] = Histogram.restored(stored)
     return summary
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES)
 
 
 def _latency(stored: StoredHistogram) -> _Latency:

@@ -11,7 +11,11 @@ import { pointedIndex, tooltip } from "./tooltip.js";
 
 const PIXELS_PER_TIME_TICK = 80;
 const MOST_VALUE_TICKS = 5;
-const OUTLIER_FACTOR = 4; // a peak that is this far above nearly all values is cut off
+// A peak is cut off if it is this many times the highest of that share of the values.
+const OUTLIERS = [
+  { factor: 30, share: 0.7 },
+  { factor: 4, share: 0.97 },
+];
 const LEAST_ZOOM_INTERVALS = 3;
 const MARKED_EVENTS = { restart: "restart", new_version: "new version", new_model: "new model", baseline_accepted: "accepted" };
 
@@ -104,8 +108,9 @@ function valueAxis(series, count, isCount) {
   const drawn = series.filter((each) => each.shape === "line").flatMap((each) => [each.values, each.band ?? []]);
   const sorted = [...drawn, stackedTotals(series, count)].map((values) => values.filter(Boolean).sort((a, b) => a - b));
   const highestAt = (share) => Math.max(0, ...sorted.map((values) => values[Math.ceil(share * values.length) - 1] ?? 0));
-  const isCut = !isCount && highestAt(1) > OUTLIER_FACTOR * highestAt(0.97);
-  const highest = (isCut ? 1.5 * highestAt(0.97) : highestAt(1)) || 1;
+  const cut = isCount ? undefined : OUTLIERS.find(({ factor, share }) => highestAt(1) > factor * highestAt(share));
+  const isCut = cut !== undefined;
+  const highest = (isCut ? 1.5 * highestAt(cut.share) : highestAt(1)) || 1;
   const least = Math.max(highest / (MOST_VALUE_TICKS - 1), isCount ? 1 : 0);
   const step = [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(least))).find((each) => each >= least);
   const ticks = Array.from({ length: Math.ceil(highest / step - 1e-9) + 1 }, (_, n) => n * step);

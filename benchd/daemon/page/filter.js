@@ -1,7 +1,7 @@
 // Filters and groups the probes of the overview.
 
 import { probeName, serverName, stateLabel } from "./format.js";
-import { labelTerms } from "./parts.js";
+import { labelTerms, openAlarms } from "./parts.js";
 
 // What a probe can be grouped by, or matched exactly with NAME=VALUE.
 function properties(probe) {
@@ -9,14 +9,18 @@ function properties(probe) {
   return { ...probe.labels, group, model, backend, version, target, probe: probe.probe, state: probe.state };
 }
 
+// Quotes may be around a whole term, or around the value of NAME=VALUE.
 function terms(filter) {
-  return (filter.match(/"(?:[^"\\]|\\.)*"|\S+/g) ?? []).map((term) => {
+  const quoted = /"(?:[^"\\]|\\.)*"/g;
+  const unquote = (text) => {
     try {
-      return term.startsWith('"') ? JSON.parse(term) : term;
+      return JSON.parse(text);
     } catch {
-      return term.replaceAll('"', "");
+      return text.slice(1, -1);
     }
-  });
+  };
+  const found = filter.match(new RegExp(`(?:${quoted.source}|[^\\s"])+`, "g")) ?? [];
+  return found.map((term) => term.replace(quoted, unquote));
 }
 
 // Every term must match. A word may be anywhere in the row, and NAME=VALUE must match exactly.
@@ -30,7 +34,8 @@ export function matcher(filter) {
         return value === actual || (name === "state" && value === stateLabel(actual));
       }
       const reason = probe.state === "ok" ? "" : probe.reason;
-      const row = [probeName(probe), probe.state, stateLabel(probe.state), reason, serverName(probe), ...labelTerms(probe)];
+      const alarms = openAlarms(probe).flatMap((alarm) => [alarm.summary, alarm.severity]);
+      const row = [probeName(probe), probe.state, stateLabel(probe.state), reason, serverName(probe), ...labelTerms(probe), ...alarms];
       return row.join("\n").toLowerCase().includes(term.toLowerCase());
     });
 }

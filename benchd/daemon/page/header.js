@@ -2,7 +2,7 @@
 
 import { html } from "./dom.js";
 import { number, plural, stateLabel } from "./format.js";
-import { notice } from "./parts.js";
+import { dim, notice } from "./parts.js";
 import { address } from "./route.js";
 
 // The parts of the top line, each with its text, its style and the filter that shows its probes.
@@ -29,12 +29,13 @@ function describeFailure(error) {
 
 export function header(context) {
   const { status, route, zone } = context;
-  const part = ({ style, text, filter }, index) => [
-    index > 0 && ", ",
-    filter
-      ? html("a", { key: filter, class: style, href: address({}, { ...(!route.probe && route.parameters), filter }) }, text)
-      : html("span", { class: style }, text),
-  ];
+  const parts = verdict(context);
+  // A comma stays with the part before it, so that no line starts with one.
+  const part = ({ style, text, filter }, index) => {
+    const shown = index < parts.length - 1 ? [text, dim(",")] : text;
+    const href = filter && address({}, { ...(!route.probe && route.parameters), filter });
+    return [index > 0 && " ", filter ? html("a", { key: filter, class: style, href }, shown) : html("span", { class: style }, shown)];
+  };
   const isDemo = status?.probes.some((probe) => probe.labels.simulated === "true");
   return html(
     "header",
@@ -51,7 +52,7 @@ export function header(context) {
           zone.moment(status.time, status.time),
         ),
     ),
-    html("h1", { class: `verdict${route.probe && !context.statusError ? " small" : ""}`, "aria-live": "polite" }, verdict(context).map(part)),
+    html("h1", { class: `verdict${route.probe && !context.statusError ? " small" : ""}`, "aria-live": "polite" }, parts.map(part)),
     notices(context),
   );
 }

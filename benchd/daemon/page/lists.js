@@ -34,7 +34,9 @@ export function lists(context, source, isWanted) {
     listTable(context, title, items.filter(isWanted), head, row, all.length >= source.list_limit);
   return [
     table("Past alarms", source.alarms, past, ["Began", "Lasted", "At its peak"], (alarm) => alarmRow(context, alarm)),
-    table("Failures", source.failures, source.failures, ["Last seen", "Requests", "Error"], failureRow),
+    table("Failures", source.failures, source.failures, ["Last seen", "Requests", "Error"], (failure) =>
+      failureRow(context, failure, source),
+    ),
     table("Events", source.events, source.events, ["Time", "Event"], eventRow),
   ];
 }
@@ -53,12 +55,15 @@ function alarmRow(context, alarm) {
   };
 }
 
-function failureRow(failure) {
+// Messages are counted by the hour, so a count may reach outside the period that is shown.
+function failureRow({ zone }, failure, { since, until }) {
+  const isWider = failure.first < since || failure.last > until;
+  const scope = isWider && dim(` (counted over ${zone.period(failure.first, failure.last)})`);
   return {
     key: `${failure.outcome} ${failure.error}`,
     time: failure.last,
     period: [failure.first ?? failure.last, failure.last],
-    cells: [`${number(failure.count)}×`, [badge("down", words(failure.outcome)), " ", failure.error]],
+    cells: [`${number(failure.count)}×`, [badge("down", words(failure.outcome)), " ", failure.error, scope]],
   };
 }
 

@@ -5,7 +5,7 @@ import { html, svg } from "./dom.js";
 import { grouped, groupings, matcher } from "./filter.js";
 import { NO_VALUE, latency, number, plural, probeKey, probeName, ratio, serverName, stateLabel } from "./format.js";
 import { lists, listsOfStatus } from "./lists.js";
-import { badge, currentSeconds, dim, expandable, labelLinks, notice, openAlarms, quotedTerm, sinceWhen } from "./parts.js";
+import { badge, currentSeconds, dim, expandable, labelLinks, notice, openAlarms, quotedTerm, reasonOf, sinceWhen } from "./parts.js";
 import { chartedSignals, signalChart } from "./probe_charts.js";
 import { rangePicker } from "./ranges.js";
 import { address, addressWith } from "./route.js";
@@ -134,7 +134,7 @@ function reasons(context, probe) {
   const line = (key, ...content) => html("div", { key, class: "reason" }, content);
   const hasOwnLine = probe.state !== "ok" && !alarms.some((alarm) => alarm.summary === probe.reason);
   return [
-    hasOwnLine && line("state", html("span", {}, probe.reason), " ", sinceWhen(context, probe.since)),
+    hasOwnLine && line("state", html("span", {}, reasonOf(context, probe)), " ", sinceWhen(context, probe.since)),
     alarms.map((alarm) => line(alarm.signal, html("span", {}, alarm.summary), " ", badge(alarm.severity), " ", sinceWhen(context, alarm.onset))),
     probe.notes.map((note) => line(note, note)),
   ];

@@ -9,8 +9,12 @@ export const notice = (kind, ...content) => html("p", { class: `notice ${kind}` 
 export const dim = (...content) => html("span", { class: "dim" }, content);
 
 export function sinceWhen({ zone, status }, time) {
-  return html("span", { class: "since" }, `since ${zone.moment(time, status.time)} (${span(status.time - time)})`);
+  return html("span", { class: "since" }, `· since ${zone.moment(time, status.time)} (${span(status.time - time)})`);
 }
+
+// The daemon writes the end of a pause in UTC, and the page shows the reader's own zone.
+export const reasonOf = ({ zone, status }, probe) =>
+  probe.paused_until ? `paused until ${zone.moment(probe.paused_until, status.time)}` : probe.reason;
 
 export const openAlarms = (probe) =>
   Object.entries(probe.signals).flatMap(([signal, { alarm }]) => (alarm ? [{ signal, ...alarm }] : []));

@@ -4,7 +4,7 @@ import { stateChart, timeline } from "./chart.js";
 import { html } from "./dom.js";
 import { latency, number, percent, probeKey, probeName, serverName, span } from "./format.js";
 import { evidence, lists, listsOfStatus } from "./lists.js";
-import { badge, dim, labelLinks, notice, openAlarms, sinceWhen } from "./parts.js";
+import { badge, dim, labelLinks, notice, openAlarms, reasonOf, sinceWhen } from "./parts.js";
 import { chartedSignals, energyCharts, queueChart, requestsChart, signalChart, splitChart } from "./probe_charts.js";
 import { rangePicker } from "./ranges.js";
 
@@ -29,10 +29,12 @@ export function probeView(context) {
 function currentState(context, probe) {
   const alarms = openAlarms(probe);
   const isInAlarmCard = (reason) => alarms.some((alarm) => alarm.summary === reason);
-  const others = probe.problems.filter(({ reason }) => reason !== probe.reason && !isInAlarmCard(reason));
+  // The errors and misses of a probe that is down only repeat why it is.
+  const problems = probe.state === "down" ? [] : probe.problems;
+  const others = problems.filter(({ reason }) => reason !== probe.reason && !isInAlarmCard(reason));
   return [
     html("p", { class: "identity" }, dim(serverName(probe) || "server not detected yet"), labelLinks(probe)),
-    !isInAlarmCard(probe.reason) && notice(probe.state, html("strong", {}, probe.reason), " ", sinceWhen(context, probe.since)),
+    !isInAlarmCard(probe.reason) && notice(probe.state, html("strong", {}, reasonOf(context, probe)), " ", sinceWhen(context, probe.since)),
     others.map((problem) => notice(problem.severity ?? "warning", problem.reason)),
     alarms.length > 0 && alarmCard(context, probe, alarms),
     probe.notes.map((note) => notice("warning", note)),

@@ -23,7 +23,10 @@ def run_headlines(run: Run) -> Iterator[Tile]:
     speed = format_number(run.output_tokens_per_second)
     yield Tile("Output tokens/s", speed, f"{format_number(run.requests_per_second)} requests/s")
     if slo_of(run) or run.good_fraction not in (None, 1):
-        good, detail = format_percent(run.good_fraction), "within the SLO" if slo_of(run) else ""
+        good, detail = format_percent(run.good_fraction), ""
+        if slo_of(run):
+            has_ttft = (run.settings.get("slo") or {}).get("ttft")
+            detail = "within the SLO, with connecting" if has_ttft else "within the SLO"
         yield Tile("Good requests", good, detail, is_bad=not run.good_fraction)
     yield failures([run])
     if run.energy and run.energy.joules_per_output_token is not None:

@@ -49,7 +49,7 @@ def _own_lateness(run: Run, brief: bool) -> list[str]:
         lag = f" (lag up to {format_duration(run.lag_seconds.max)})" if run.lag_seconds else ""
         notes.append(
             f"benchd itself was late for {run.late_requests:,} of {sum(run.requests.values()):,} "
-            f"requests{lag}. Their latencies are left out unless they were surely unusual."
+            f"requests{lag}. A latency is left out if that made it too uncertain."
         )
     if skipped := run.skipped[SkipReason.LATE]:
         notes.append(
