@@ -60,7 +60,9 @@ class OnCall(Clock):
     def restart(self):
         self.state, self._health = decode_state(encode_state(self.state)), {}
         incidents = self.state.incidents.setdefault("key", {})
-        self.receiver = Receiver(self, incidents, TUNING.notify, self.wall())
+        self.receiver = Receiver(
+            self, incidents, self.state.timers.setdefault("key", {}), TUNING.notify, self.wall()
+        )
 
     def resume(self):
         self.paused = False

@@ -190,6 +190,21 @@ async def test_a_restart_of_benchd_repeats_no_outage_and_keeps_its_start(probe):
     assert call.headlines == [DOWN] and call.statuses()[0].since == since
 
 
+async def test_restarts_of_benchd_neither_put_off_the_message_nor_shorten_the_outage():
+    call = OnCall()
+    for _ in range(3):
+        await call.run(2.5, REFUSED)
+        call.restart()
+    assert call.headlines == [DOWN] and call.told[0].seconds < 240
+    await call.run(1 / 30, REFUSED)  # a single failure, which would start nothing
+    call.paused = True
+    await call.run(0.1)
+    call.resume()
+    await call.run(10)
+    [report] = call.told[1].message.reports
+    assert report.ended - report.began == pytest.approx(450, abs=6)
+
+
 async def test_news_that_was_not_delivered_before_a_restart_is_delivered_after_it():
     call = OnCall()
     call.is_reachable = False

@@ -19,7 +19,7 @@ from benchd.transport.listener import serving
 from tests.daemons import QUICK, probed
 from tests.helpers import cli, cli_streams, eventually, free_port
 from tests.on_call import OnCall
-from tests.scripted import fine, page
+from tests.scripted import ScriptedServer, fine, page
 from tests.webhooks import SECRET, webhook
 
 PROMPT = QUICK._replace(
@@ -284,3 +284,19 @@ async def test_check_sends_a_test_message_only_when_asked(server, hook, tmp_path
 async def test_bad_flags(flags, problem):
     status, output = await cli("run", *flags)
     assert status == 2 and problem in output and "s3cret" not in output
+
+
+async def test_each_notify_flag_adds_a_receiver(server):
+    async with ScriptedServer() as one, ScriptedServer() as other:
+        for each in (one, other):
+            each.pages["/hook"] = page({})
+        hooks = (f"--notify={each.url}/hook" for each in (one, other))
+        assert (await cli("check", server.url, *hooks, "--notify-format=slack"))[0] == 0
+        assert len(one.received) == len(other.received) == 1
+
+
+async def test_a_url_in_place_of_its_file_is_not_shown(tmp_path):
+    text = "targets: [{url: '127.0.0.1:1'}]\nnotify: [{url: {file: 'http://127.0.0.1:1/S3CRET'}}]"
+    (tmp_path / "c.yaml").write_text(text)
+    status, output = await cli("check", tmp_path / "c.yaml", "--offline")
+    assert status == 2 and "not a URL" in output and "S3CRET" not in output

@@ -20,6 +20,7 @@ from benchd.daemon.probe_memory import ProbeMemory
 from benchd.daemon.probe_state import STATES, Observed, probe_state
 from benchd.daemon.request_history import FailedRequest, RecentRequests, RequestHistory, Share
 from benchd.daemon.slow_burn import SlowBurn
+from benchd.daemon.usual_wait import UsualWait
 from benchd.load.short_output import ShortOutputCheck
 from benchd.load.target import NO_ACTIVITY, Activity
 from tests.daemons import QUICK, probed
@@ -85,7 +86,7 @@ FAILED = RecentRequests(last_failure=FailedRequest(Outcome.TIMEOUT, None))
         ("down", FAILED._replace(failed=(True,), errors_in_a_row=1), [LEARNING]),
         ("down", FAILED._replace(failed=(False, True, True, True), errors_in_a_row=3), [IN_ALARM]),
         ("regressed", OK._replace(misses=Share(9, 9, True)), [LEARNED, IN_ALARM]),
-        ("stalled", OK._replace(longest_wait=1, seconds_unanswered=11), [IN_ALARM]),
+        ("stalled", OK._replace(expected_wait=1, seconds_unanswered=11), [IN_ALARM]),
         ("starting", RecentRequests(), [IN_ALARM]),
         ("silent", OK, [BLIND]),
         ("silent", OK, [LEARNED, BLIND]),
@@ -163,7 +164,7 @@ def test_a_hang_is_stalled_long_before_its_timeout_and_until_it_is_down():
     assert timeline.state(9, waiting) == "ok"
     assert timeline.assess(20, waiting)[:2] == (
         "stalled",
-        "no reply for 20 s; recent replies began within 100 ms",
+        "no reply for 20 s; one was expected within 100 ms",
     )
     timeline.interval = 60
     assert timeline.play([TIMEOUT]) == ["stalled"]
@@ -180,6 +181,36 @@ def test_what_is_overdue_depends_on_the_probe():
     assert [slow.state(s, Activity(slow.now)) for s in (499, 501)] == ["ok", "stalled"]
     new = Timeline(timeout=3600.0)
     assert [new.state(s, Activity(0.0)) for s in (179, 181)] == ["starting", "stalled"]
+
+
+@pytest.mark.parametrize("open_requests", [1, 20])
+def test_one_freeze_does_not_hide_the_next_but_a_slow_server_is_learned(open_requests):
+    def late(seconds):
+        return record(good=True, ttft_seconds=seconds, duration_seconds=seconds)
+
+    timeline = Timeline(0.1)
+    timeline.play([*[GOOD] * 20, *[late(40)] * open_requests, *[GOOD] * 3])
+    assert timeline.state(11, Activity(timeline.now)) == "stalled"
+    timeline.interval = 41
+    timeline.play([late(40)] * 2)
+    assert timeline.state(45, Activity(timeline.now)) == "ok"
+    timeline.play([TIMEOUT])  # which is sooner than five times the wait
+    assert timeline.state(1, Activity(timeline.now)) == "stalled"
+
+
+def test_a_long_request_of_a_mixed_workload_gets_its_time_and_a_short_one_does_not():
+    wait, short, long = UsualWait(), Request("Hi", 10), Request("Hi", 5000)
+    wait.add(0.5, short.size(False), 0, 1)
+    assert wait.expected(long.size(False)) > 200 > 1 > wait.expected(long.size(True))
+    wait.add(240, long.size(False), 1, 241)
+    assert wait.expected(short.size(False)) == pytest.approx(0.5)
+    first = Timeline(timeout=900.0, stream=False)
+    assert first.state(420, Activity(0.0)) == "starting"
+
+
+def test_errors_are_not_hidden_behind_the_signals_that_they_blind():
+    recent = FAILED._replace(failed=(False, True, True), errors_in_a_row=2)
+    assert probe_state(ProbeConfig(), Observed(recent, {"ttft": BLIND})).state == "failing"
 
 
 def test_a_long_reply_is_stalled_only_once_its_output_stops():

@@ -5,6 +5,9 @@ from typing import Any
 
 from msgspec import Struct
 
+# What each of these costs a server, in characters of a prompt. Decoding is far slower than prefill.
+_TEMPLATE_CHARS, _CHARS_PER_TOKEN, _ATTACHMENT_CHARS, _OUTPUT_CHARS = 100, 4, 4000, 400
+
 
 class Message(Struct, frozen=True):
     """One turn of a chat."""
@@ -39,6 +42,13 @@ class Request(Struct, frozen=True):
     def text(self) -> str:
         """The history and the prompt as one string, for an API that has no messages."""
         return "\n".join([*(message.content for message in self.history), self.prompt])
+
+    def size(self, streamed: bool) -> float:
+        """Roughly the work before its first output arrives, in characters of a prompt."""
+        chars = sum(map(len, (self.prompt, *self.more_prompts)))
+        chars += sum(len(message.content) for message in self.history)
+        chars += _CHARS_PER_TOKEN * len(self.token_ids) + _ATTACHMENT_CHARS * len(self.attachments)
+        return _TEMPLATE_CHARS + chars + (0 if streamed else _OUTPUT_CHARS * self.output_tokens)
 
 
 class TokenChoice(Struct, frozen=True):

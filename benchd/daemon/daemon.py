@@ -102,7 +102,7 @@ class _Daemon:
             self._tasks, fleet, options.shard, options.service_account, tuning
         )
         self._notifier = notifier = Notifier(
-            self._tasks, saver.state.incidents, saver.save, clock, tuning.notify
+            self._tasks, saver.state.incidents, saver.state.timers, saver.save, clock, tuning.notify
         )
         self._reloader = Reloader(
             source, reconciler, notifier, self._auth.files, self._reread_web_files, clock, tuning

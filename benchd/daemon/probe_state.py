@@ -28,6 +28,7 @@ from benchd.daemon.request_history import (
     SlowRequest,
 )
 from benchd.daemon.slow_burn import SlowBurn
+from benchd.daemon.usual_wait import OVERDUE_SECONDS, OVERDUE_WAITS
 
 ProbeState = Literal[
     "down", "stalled", "silent", "regressed", "failing", "starting", "paused", "learning", "ok"
@@ -55,9 +56,6 @@ FAILING_AFTER_FIRST_MISSES = 3  # of a probe that has had no good request at all
 CRITICAL_SIGMAS = 3  # a steady share just under the limit is often a little over it
 LONGEST_WAIT = 180.0  # seconds
 SCHEDULE_SLACK = 10.0  # seconds
-# A reply is far overdue after this many times the probe's longest recent wait for output.
-STALLED_AFTER_WAITS = 5
-STALLED_AFTER_SECONDS = 10.0  # and never sooner than this
 
 Signals = Mapping[AlarmSignalName, SignalStatus]
 
@@ -93,7 +91,7 @@ class Observed(NamedTuple):
 
 
 def probe_state(
-    probe: ProbeConfig, observed: Observed, stalled_after: float = STALLED_AFTER_SECONDS
+    probe: ProbeConfig, observed: Observed, stalled_after: float = OVERDUE_SECONDS
 ) -> Assessment:
     recent, signals = observed.recent, observed.signals
     if observed.pause:
@@ -138,18 +136,21 @@ def _outage(probe: ProbeConfig, recent: RecentRequests, stalled_after: float) ->
             "critical" if is_confirmed else None,
             recent.seconds_failing,
         )
-    elif unanswered > _longest_tolerable_wait(recent, stalled_after):
+    elif unanswered > _longest_tolerable_wait(probe, recent, stalled_after):
         reason = f"no reply for {_span(unanswered)}"
-        if recent.longest_wait:
-            reason += f"; recent replies began within {format_duration(recent.longest_wait)}"
+        if recent.expected_wait:
+            reason += f"; one was expected within {format_duration(recent.expected_wait)}"
         severity: Severity | None = "critical" if is_confirmed or recent.is_open else None
         yield Problem("stalled", "stalled", reason, severity, unanswered)
 
 
-def _longest_tolerable_wait(recent: RecentRequests, least: float) -> float:
-    if recent.longest_wait is None:
-        return LONGEST_WAIT
-    return max(least, STALLED_AFTER_WAITS * recent.longest_wait)
+def _longest_tolerable_wait(probe: ProbeConfig, recent: RecentRequests, least: float) -> float:
+    if recent.has_timed_out:
+        return least
+    if recent.expected_wait is not None:
+        return max(least, OVERDUE_WAITS * recent.expected_wait)
+    # Without streaming, only the timeout says how long a whole reply may take.
+    return LONGEST_WAIT if probe.stream else max(LONGEST_WAIT, probe.timeout)
 
 
 def _is_overdue(probe: ProbeConfig, recent: RecentRequests) -> bool:
@@ -188,7 +189,7 @@ def _unjudged(observed: Observed) -> Iterator[Problem]:
     """The reasons why a regression would go unnoticed."""
     # Prefill does not count: without diagnostic requests, the probe itself is still measured.
     blind = [name for name, each in observed.signals.items() if each.blind and name in SIGNALS]
-    if blind:
+    if blind and observed.recent.errors_in_a_row < FAILING_AFTER_ERRORS:  # which say more
         labels = " or ".join(ALARM_SIGNALS[name].label for name in blind)
         reason = f"recent requests gave no value for {labels}, so a regression would go unnoticed"
         yield Problem("blind", "silent", reason, "warning")

@@ -24,6 +24,7 @@ from benchd.core.events import Entry, Skipped
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.signals import SIGNALS, TPOT, TTFT, SignalName
 from benchd.daemon.slow_burn import SlowBurn
+from benchd.daemon.usual_wait import UsualWait
 from benchd.load.target import NO_ACTIVITY, Activity
 
 
@@ -47,7 +48,6 @@ NOTED_SHARE = 0.25  # a server that stalls once also releases its output in a bu
 WRONG_ANSWERS, WRONG_ANSWERS_SECONDS = 3, 900.0  # as in the alert BenchdWrongOutput
 # Pairs of a time, in periods of recovery, and a number of requests: 15 minutes, and an hour.
 SETTLED_AFTER = ((7.5, KEPT_OUTCOMES), (30.0, 5))
-USUAL_WAIT_REQUESTS = 100  # the longest wait is that of the last one to two times this many
 
 
 def miss_rule(objective: float) -> ShareRule:
@@ -153,7 +153,8 @@ class RecentRequests(NamedTuple):
     is_settled: bool = True  # whether a share that is over its limit would have shown by now
     backing_off: bool = False
     is_open: bool = False  # whether a request is waiting for the server now
-    longest_wait: float | None = None  # seconds until the first output, of recent successes
+    expected_wait: float | None = None  # the most seconds until the open requests' first output
+    has_timed_out: bool = False  # whether the last request that ended did
     seconds_unanswered: float = 0.0  # for which open or timed-out requests have had no output
     seconds_failing: float = 0.0  # since the first of the errors in a row began
     seconds_since_result: float = 0.0  # since a request ended or was skipped for back-off
@@ -177,8 +178,7 @@ class RequestHistory:
     ) -> None:
         self._probe, self._slow_burn, self._recovery_seconds = probe, slow_burn, recovery_seconds
         self._miss_rule = miss_rule(probe.objective)
-        self._longest_waits = [0.0, 0.0]  # of the previous requests, and of the latest ones
-        self._successes = 0
+        self._usual_wait = UsualWait()
         self.clear(now)
 
     def continue_as(self, probe: ProbeConfig, now: float) -> None:
@@ -255,12 +255,9 @@ class RequestHistory:
 
     def _add_success(self, record: Record, now: float) -> None:
         self._errors_in_a_row, self._success_at = 0, now
-        self._successes += 1
-        waits = self._longest_waits
-        if self._successes % USUAL_WAIT_REQUESTS == 0:
-            waits[:] = waits[1], 0.0
-        wait = record.ttft_seconds or record.duration_seconds or 0.0
-        waits[1] = max(waits[1], wait + (record.connect_seconds or 0.0))
+        connect, duration = record.connect_seconds or 0.0, record.duration_seconds or 0.0
+        size = record.detail.request.size(record.stream) if record.detail else 1.0
+        self._usual_wait.add(connect + (record.ttft_seconds or duration), size, now - duration, now)
         if record.good:
             self._count(False, 1, now)
             self._misses_in_a_row, self._good_at, self._has_been_good = 0, now, True
@@ -295,7 +292,8 @@ class RequestHistory:
             is_settled=self._is_settled(now),
             backing_off=self._backing_off,
             is_open=activity.open_since is not None,
-            longest_wait=max(self._longest_waits) if self._successes else None,
+            expected_wait=self._usual_wait.expected(activity.size),
+            has_timed_out=self._timeouts_since is not None,
             seconds_unanswered=self._seconds_unanswered(now, activity),
             seconds_failing=now - self._failing_since if self._errors_in_a_row else 0.0,
             seconds_since_result=now - self._result_at,

@@ -19,7 +19,7 @@ from benchd.daemon.pauses import Pause
 from benchd.daemon.probe_memory import ProbeMemories
 from benchd.daemon.state_format import FORMAT_VERSION, from_json, to_json
 from benchd.daemon.state_migration import from_format_1
-from benchd.notify.incidents import IncidentsByReceiver
+from benchd.notify.incidents import IncidentsByReceiver, TimersByReceiver
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,7 @@ class State(Struct):
     pauses: list[Pause] = []
     probes: ProbeMemories = {}
     incidents: IncidentsByReceiver = {}
+    timers: TimersByReceiver = {}
 
 
 class ListenAddress(Struct, frozen=True):
@@ -51,7 +52,7 @@ class _Envelope(Struct):
 
 def encode_state(state: State) -> bytes:
     """A snapshot of the state as JSON, for `StateDirectory.save`."""
-    return to_json(state.detector, state.pauses, state.probes, state.incidents)
+    return to_json(state.detector, state.pauses, state.probes, state.incidents, state.timers)
 
 
 def decode_state(encoded: bytes | msgspec.Raw, version: int = FORMAT_VERSION) -> State:

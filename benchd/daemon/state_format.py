@@ -21,7 +21,7 @@ from benchd.alarm.detector import RegressionDetector
 from benchd.daemon.pauses import Pause
 from benchd.daemon.probe_memory import ProbeMemories
 from benchd.daemon.state_format_1 import StoredPause, StoredServerMetrics, StoredSettings
-from benchd.notify.incidents import IncidentsByReceiver
+from benchd.notify.incidents import IncidentsByReceiver, TimersByReceiver
 
 FORMAT_VERSION = 2
 
@@ -317,6 +317,7 @@ class StoredState(Struct):
     probes: dict[str, dict[str, ProbeMemory]] = {}  # by target and probe
     # By a digest of the receiver's `url` setting, and by "target NAME", "group NAME" or "daemon".
     incidents: dict[str, dict[str, Incident]] = {}
+    timers: dict[str, dict[str, dict[str, Pair]]] = {}
 
 
 _convert = partial(msgspec.convert, from_attributes=True)
@@ -327,6 +328,7 @@ def to_json(
     pauses: list[Pause],
     probes: ProbeMemories,
     incidents: IncidentsByReceiver,
+    timers: TimersByReceiver,
 ) -> bytes:
     """The JSON of a `StoredState`.
 
@@ -342,17 +344,19 @@ def to_json(
             name: partial(_convert, each, dict[str, ProbeMemory]) for name, each in probes.items()
         },
         "incidents": _convert(incidents, dict[str, dict[str, Incident]]),
+        "timers": timers,
     }
     return msgspec.json.encode(state, enc_hook=lambda convert: convert())
 
 
 def from_json(
     encoded: bytes | msgspec.Raw,
-) -> tuple[RegressionDetector, list[Pause], ProbeMemories, IncidentsByReceiver]:
+) -> tuple[RegressionDetector, list[Pause], ProbeMemories, IncidentsByReceiver, TimersByReceiver]:
     stored = msgspec.json.decode(encoded, type=StoredState)
     return (
         _convert(stored.detector, RegressionDetector),
         _convert(stored.pauses, list[Pause]),
         _convert(stored.probes, ProbeMemories),
         _convert(stored.incidents, IncidentsByReceiver),
+        stored.timers,
     )

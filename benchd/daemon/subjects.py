@@ -68,7 +68,11 @@ def _subject(probes: list[ProbeStatus], now: float) -> Subject:
             findings.append(Finding(kind="unserved", severity="critical", began=began, seen_at=now))
     names = frozenset(map(_name, probes))
     # One failure starts no incident, but must not end one either.
-    known = {_name(each) for each in measured if not _is_out(each) or each.problems[0].severity}
+    known = {
+        _name(each)
+        for each in measured
+        if (each.problems[0].severity if _is_out(each) else not each.last_failed)
+    }
     return Subject(
         name=target.group or target.name,
         labels=common_pairs(each.target.series_labels for each in probes),

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from benchd.config.probe import DEFAULT_INTERVAL
-from benchd.daemon.probe_state import STALLED_AFTER_SECONDS
 from benchd.daemon.request_history import RECOVERY_SECONDS
+from benchd.daemon.usual_wait import OVERDUE_SECONDS
 from benchd.export.jsonl import FLUSH_EVERY
 from benchd.load.target import DEFAULT_TARGET_TUNING, TargetTuning
 from benchd.notify.receiver import NotifyTuning
@@ -24,7 +24,7 @@ class DaemonTuning(NamedTuple):
     catch_up_timeout: float = 10.0  # how long a refused request waits for changed files to be read
     prepare_timeout: float = 300.0  # a tokenizer may have to be downloaded
     recover_after: float = RECOVERY_SECONDS  # of good requests, for a `failing` probe
-    stalled_after: float = STALLED_AFTER_SECONDS  # the least wait for a reply that is a stall
+    stalled_after: float = OVERDUE_SECONDS  # the least wait for a reply that is a stall
     check_states_every: float = 5.0
     flush_records_every: float = FLUSH_EVERY
     save_every: float = 60.0

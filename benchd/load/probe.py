@@ -79,7 +79,6 @@ class Probe:
         self.config = config = self.source.probe
         self.workload = config.fingerprint(self.source.digest)
         self.unattended, self._checks_length = unattended, unattended or checks_length
-        self.in_flight = 0
         self.paused = False
         self.last_duration = 0.0  # seconds, of the last request that succeeded
         self.last_request: Request | None = None  # kept only if the server may have cached it
@@ -91,9 +90,14 @@ class Probe:
         self._server: Server | None = None
         self._client: Client | None = None
         self._unusable: Failure | None = None
+        self._open: dict[int, Request] = {}  # by the identity of the call
         self._short_output = ShortOutputCheck(config)
         self._last_output_at = -math.inf  # of the requests that have ended
         self._whole_digest: asyncio.Future[str | None] | None = None
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._open)
 
     @property
     def calibration(self) -> Calibration:
@@ -119,7 +123,8 @@ class Probe:
 
     def activity(self) -> Activity:
         own = self.target.activity(self._client.dialect) if self._client else NO_ACTIVITY
-        return Activity(own.open_since, max(own.last_output_at, self._last_output_at))
+        size = max((each.size(self.config.stream) for each in self._open.values()), default=0.0)
+        return Activity(own.open_since, max(own.last_output_at, self._last_output_at), size)
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
@@ -228,11 +233,11 @@ class Probe:
         )
 
     async def _send(self, client: Client, call: Call, emit: Emit) -> Response:
-        self.in_flight += 1
+        self._open[id(call)] = call.request
         try:
             return await client.send(call, on_cancel=emit)
         finally:
-            self.in_flight -= 1
+            del self._open[id(call)]
 
     def _react_to(self, response: Response) -> None:
         failure = response.failure

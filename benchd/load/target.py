@@ -50,6 +50,7 @@ class Activity(NamedTuple):
 
     open_since: float | None = None  # when the oldest open request began
     last_output_at: float = -math.inf
+    size: float = 0.0  # of the largest open request, as `Request.size` gives it
 
 
 NO_ACTIVITY = Activity()

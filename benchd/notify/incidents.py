@@ -36,7 +36,8 @@ KEEP_UNDELIVERED_FOR = 86_400.0  # seconds after an incident has ended
 KEPT_FINDINGS = 5
 
 # For each finding of a subject, the seconds on its timer and the Unix time at which it began.
-_Timers = dict[tuple[ProbeName | None, Kind, Severity], tuple[float, float]]
+Timers = dict[str, tuple[float, float]]
+TimersByReceiver = dict[str, dict[str, Timers]]  # and then by subject
 
 
 class Condition(Struct):
@@ -93,14 +94,19 @@ IncidentsByReceiver = dict[str, dict[str, Incident]]  # and then by subject
 
 
 class IncidentTracker:
-    """Keeps `incidents`, which are by subject and are part of the saved state, up to date."""
+    """Keeps `incidents` and `timers` up to date. Both are by subject, and in the saved state."""
 
-    def __init__(self, incidents: dict[str, Incident], least_calm: float = LEAST_CALM) -> None:
+    def __init__(
+        self,
+        incidents: dict[str, Incident],
+        timers: dict[str, Timers],
+        least_calm: float = LEAST_CALM,
+    ) -> None:
         self.incidents = incidents
         self._least_calm = least_calm
         self._after = 0.0
         self._wants_warnings = False
-        self._timers: dict[str, _Timers] = {}  # by subject
+        self._timers = timers
         self._seconds_to_next_news = float("inf")
 
     def configure(self, min_severity: Severity, after: float) -> None:
@@ -132,13 +138,13 @@ class IncidentTracker:
 
     def _run_timers(self, key: str, findings: list[Finding], elapsed: float) -> list[Finding]:
         """Returns those of a subject's findings that are due, the worst first."""
-        before, timers, due = self._timers.pop(key, {}), _Timers(), []
+        before, timers, due = self._timers.pop(key, {}), Timers(), []
         for finding in findings:
             if finding.severity and (self._wants_warnings or finding.severity == "critical"):
                 longer_by = KINDS[finding.kind].longer_by
                 wait = 0.0 if longer_by is None else self._after + longer_by
                 # Two findings may share a timer, as the alarms of TTFT and TPOT do.
-                timer = finding.probe, finding.kind, finding.severity
+                timer = "\n".join([finding.kind, finding.severity, *(finding.probe or ())])
                 seconds, began = before.get(timer, (-elapsed, finding.began))
                 timers[timer] = min(seconds + elapsed, wait), began
                 if seconds + elapsed >= wait:
@@ -186,6 +192,9 @@ class IncidentTracker:
                 incident.seen_at = max(incident.seen_at, *(each.seen_at for each in findings))
             elif subject and condition.lacks_evidence(subject):
                 seconds_left = float("inf")
+                if not condition.absent_seconds:  # the first failure after a restart continues it
+                    seen = (each.seen_at for each in subject.findings if each.kind == "down")
+                    incident.seen_at = max([incident.seen_at, *seen])
             else:
                 condition.absent_seconds += elapsed
                 seconds_left = max(seconds_left, condition.seconds_left(calm))

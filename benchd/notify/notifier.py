@@ -6,23 +6,25 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from benchd.core.clock import Clock
 from benchd.core.events import AlarmCleared, Entry
 from benchd.notify.findings import Subject
-from benchd.notify.incidents import IncidentsByReceiver
+from benchd.notify.incidents import IncidentsByReceiver, TimersByReceiver
 from benchd.notify.receiver import NotifyTuning, Receiver
 from benchd.notify.webhook import Webhook
 
 
 class Notifier:
-    """`incidents` are edited in place, and `save` stores them."""
+    """`incidents` and `timers` are edited in place, and `save` stores them."""
 
     def __init__(
         self,
         tasks: asyncio.TaskGroup,
         incidents: IncidentsByReceiver,
+        timers: TimersByReceiver,
         save: Callable[[], Awaitable[None]],
         clock: Clock,
         tuning: NotifyTuning,
     ) -> None:
         self._tasks, self._incidents, self._save = tasks, incidents, save
+        self._timers = timers
         self._clock, self._tuning = clock, tuning
         self._receivers: dict[str, Receiver] = {}
         self._sending: dict[Receiver, asyncio.Task[None]] = {}
@@ -36,15 +38,17 @@ class Notifier:
         known, self._receivers = self._receivers, {}
         for webhook in webhooks:
             incidents = self._incidents.setdefault(webhook.key, {})
+            timers = self._timers.setdefault(webhook.key, {})
             receiver = known.pop(webhook.key, None) or Receiver(
-                webhook, incidents, self._tuning, self._clock.wall()
+                webhook, incidents, timers, self._tuning, self._clock.wall()
             )
             receiver.use(webhook)
             self._receivers[webhook.key] = receiver
         for removed in self._sending.keys() & known.values():
             self._sending[removed].cancel()
-        for key in self._incidents.keys() - self._receivers.keys():
-            del self._incidents[key]
+        for saved in (self._incidents, self._timers):
+            for key in saved.keys() - self._receivers.keys():
+                del saved[key]
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, AlarmCleared) and entry.ending == "accepted":

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from benchd.core.gently import collect_gently
 from benchd.core.text import plural
 from benchd.notify.findings import Subject
-from benchd.notify.incidents import LEAST_CALM, Incident, IncidentTracker
+from benchd.notify.incidents import LEAST_CALM, Incident, IncidentTracker, Timers
 from benchd.notify.message import Message, report_of
 from benchd.notify.webhook import TIMEOUT, DeliveryError, Webhook
 
@@ -38,10 +38,11 @@ class Receiver:
         self,
         webhook: Webhook,
         incidents: dict[str, Incident],
+        timers: dict[str, Timers],
         tuning: NotifyTuning,
         added_at: float,
     ) -> None:
-        self.tracker = IncidentTracker(incidents, tuning.least_calm)
+        self.tracker = IncidentTracker(incidents, timers, tuning.least_calm)
         self.sent = self.failures = 0
         self.added_at = added_at  # the Unix time at which those counts began
         self.problem: str | None = None  # why the last message did not arrive

@@ -23,6 +23,8 @@ SecretReader = Callable[[str | None, Path | None], str]  # takes a variable's na
 
 
 def read_secret(env: str | None, file: Path | None) -> str:
+    if file and {"http:", "https:"} & {*file.parts}:  # which may be a secret, and is not quoted
+        raise UserError("`file` takes the path of a file that holds the secret, and not a URL")
     if file:
         source = str(file)
         try:
