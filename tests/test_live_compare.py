@@ -246,6 +246,11 @@ def test_a_new_server_that_is_down_fails_and_an_old_one_never_passes(fault, star
     assert compared(from_time(start, fault), from_time(start, fault)).result == "inconclusive"
 
 
+def test_a_duration_that_ends_before_the_new_server_is_ready_is_no_failure():
+    found = compared(new=from_time(0, 5.0), duration=3)
+    assert found.result == "inconclusive" and "waiting for the new server" in " ".join(found.notes)
+
+
 def test_it_says_how_much_longer_it_would_need():
     def within(seconds):
         return compared(new={"decode_ms": 16.2}, duration=seconds)

@@ -90,6 +90,7 @@ class _LiveComparison:
         self._signals = judged_signals(source.probe.stream, source.probe.output_tokens)
         self._stage = "connecting"
         self._problems: dict[str, str] = {}
+        self._awaited: str | None = None  # the server that is being prepared
         self._answers = Answers(result="not judged", reason="the comparison ended before them")
         self._pairs = Pairs(CATCH_UP_LIMIT)
         self._pair_seconds = 0.0
@@ -155,12 +156,10 @@ class _LiveComparison:
 
     async def _prepare(self) -> bool:
         for side in self._sides:
-            # This stands if the duration ends first.
-            self._problems[side.name] = "it did not answer within --duration"
+            self._awaited = side.name
             if failure := await side.prepare():
                 self._problems[side.name] = side.target.endpoint.printable(failure.message)
-            else:
-                del self._problems[side.name]
+        self._awaited = None
         # Both must be asked for the same, so what one refuses is not asked of either.
         if not all(side.calibration.force_length for side in self._sides):
             for side in self._sides:
@@ -241,7 +240,12 @@ class _LiveComparison:
         )
 
     def _caveats(self) -> list[str]:
-        return [f"On the {side.name} server, {side.caveat}." for side in self._sides if side.caveat]
+        notes = [
+            f"On the {side.name} server, {side.caveat}." for side in self._sides if side.caveat
+        ]
+        if self._awaited:
+            notes.append(f"It ended while waiting for the {self._awaited} server's first replies.")
+        return notes
 
     async def _report_progress(self) -> None:
         while self._observer:
