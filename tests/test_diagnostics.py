@@ -270,3 +270,11 @@ def test_a_wait_far_shorter_than_the_slowdown_is_not_its_cause():
         current = {"duration": 0.345, "minimal": 0.015 + wait, "repeated": 0.011 + wait}
         cause, _ = diagnose("duration", healthy, current, 1.5, after_change=False)
         assert (cause == "queueing") is is_queueing
+
+
+def test_slower_prefill_is_no_queue_while_the_long_prompt_has_no_usual_time():
+    shared = {"waiting": 0.0, "tpot": 0.01}
+    healthy = {"ttft": 0.074, "server_ttft": 0.074, "minimal": 0.021, "running": 1.1}
+    current = {"ttft": 0.268, "server_ttft": 0.268, "minimal": 0.068, "running": 2.0}
+    cause, _ = diagnose("ttft", healthy | shared, current | shared, 3.6, after_change=True)
+    assert cause == "slower_prefill"

@@ -192,7 +192,9 @@ def _ttft_cause(change: _Comparison, contention: _Match | None) -> _Match:
     if _delay_is_outside_server(change, latency) and not decode_is_slower:
         return _Match("network", ["server_ttft", "prefill", "connect", "waiting"])
     longest_wait = max(change.rise("minimal"), change.rise("repeated"))
-    if _requests_wait(change) and not longest_wait < MIN_WAIT_SHARE * change.rise(latency):
+    # Without the long prompt to compare, a slower minimal one may be slower prefill just as well.
+    least_share = MIN_WAIT_SHARE if change.is_known("long_prefill") else TOGETHER_SHARE
+    if _requests_wait(change) and not longest_wait < least_share * change.rise(latency):
         return _Match("queueing", ["minimal", "repeated", "long_prefill", "running", "tpot"])
     if contention:
         return contention
