@@ -255,7 +255,11 @@ async def compare(
         )
     outputs = [_path(json), _path(markdown), _path(junit)]
     files = [None if isinstance(each, Run | Results) else config_path(each) for each in (base, new)]
-    urls = [each for each in (base, new) if isinstance(each, str) and not config_path(each)]
+    urls = [
+        each
+        for each, file in zip((base, new), files, strict=True)
+        if isinstance(each, str) and not file
+    ]
     if len(urls) == 1:
         raise UserError(
             "compare takes two servers, as in http://old:8000 http://new:8000, or two result files"

@@ -37,12 +37,12 @@ def test_equal_counts_rarely_seem_to_differ():
     def ever_differs(rng):
         ones = 0
         return any(
-            sequential.odds(ones := ones + (rng.random() < 0.5), count - ones).low > 1.1
+            sequential.least_odds(ones := ones + (rng.random() < 0.5), count - ones) > 1.1
             for count in range(1, 41)
         )
 
     assert sum(ever_differs(random.Random(seed)) for seed in range(300)) <= 3
-    assert sequential.odds(9, 0).low > 1.1 > sequential.odds(7, 0).low
+    assert sequential.least_odds(9, 0) > 1.1 > sequential.least_odds(7, 0)
 
 
 def test_a_pass_rules_out_that_a_tenth_of_the_requests_fail():

@@ -1,6 +1,5 @@
 """The data behind the status page, as `/api/status` returns it."""
 
-import asyncio
 from collections import Counter, deque
 from typing import Any
 
@@ -12,11 +11,12 @@ from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.status import SignalStatus, recent_blocks
 from benchd.core.clock import Clock
 from benchd.core.events import AlarmCleared, Entry, Removed
+from benchd.core.gently import collect_gently
 from benchd.core.record import Record
 from benchd.core.samples import Sample
 from benchd.core.signals import ALARM_SIGNALS, TTFT, AlarmSignalName
 from benchd.daemon.fleet import Fleet
-from benchd.daemon.history import PROBES_AT_A_TIME, HistoryKeeper
+from benchd.daemon.history import HistoryKeeper
 from benchd.daemon.probe_state import STATES
 from benchd.daemon.probe_status import ProbeStatus, probe_statuses
 from benchd.daemon.self_metrics import SelfMetrics
@@ -83,11 +83,8 @@ class StatusReport:
 
     async def build(self, with_points: bool = True) -> Json:
         """The points of the plots are most of the answer's size."""
-        probes = []
-        for status in probe_statuses(self._fleet, self._detector):
-            probes.append(self._probe(status, with_points))
-            if len(probes) % PROBES_AT_A_TIME == 0:
-                await asyncio.sleep(0)
+        statuses = probe_statuses(self._fleet, self._detector)
+        probes = await collect_gently(self._probe(status, with_points) for status in statuses)
         probes.sort(key=lambda probe: STATES.index(probe["worst_state"]))
         counts = Counter(probe["state"] for probe in probes)
         states = list(counts)

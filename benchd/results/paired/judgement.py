@@ -109,14 +109,14 @@ def _new_is_down(pairs: Pairs) -> bool:
 
 def _failures(pairs: Pairs, tolerance: float) -> Finding:
     old, new = pairs.sides
-    ratio = sequential.odds(new.worse_pairs, old.worse_pairs)
+    least_ratio = sequential.least_odds(new.worse_pairs, old.worse_pairs)
 
     def is_ruled_out(scale: float) -> bool:
         more, fewer = scale * new.failed_alone, scale * old.failed_alone
         return sequential.excess_is_below(MOST_EXCESS_FAILURES, more, fewer, scale * pairs.items)
 
     result: Result = "pass" if is_ruled_out(1) else "inconclusive"
-    if ratio.low > 1 + tolerance or _new_is_down(pairs):
+    if least_ratio > 1 + tolerance or _new_is_down(pairs):
         result = "FAIL"
     elif new.failed_pairs_in_a_row or old.failed_pairs_in_a_row >= DOWN_AFTER:  # it may be down
         result = "inconclusive"
@@ -148,6 +148,6 @@ def _stalls(pairs: Pairs, signals: Sequence[Signal], tolerance: float) -> Findin
     if not pairs.ok_items:
         return Finding(_unknown("Stalls", "not judged"))
     old, new = int((counts[0] > counts[1]).sum()), int((counts[1] > counts[0]).sum())
-    result: Result = "FAIL" if sequential.odds(new, old).low > 1 + tolerance else "pass"
+    result: Result = "FAIL" if sequential.least_odds(new, old) > 1 + tolerance else "pass"
     verdict = RatioVerdict.of("Stalls", result, "fraction", shares[0], shares[1])
     return Finding(verdict, is_suspicious=new >= SUSPICIOUS_STALLS and new > 2 * old)

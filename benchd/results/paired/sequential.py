@@ -61,23 +61,18 @@ def values_needed(values: Sequence[float], reach: float, limit: float) -> float:
     return (SURE + math.log(len(STAKES) / 2)) / growth if growth > 0 else math.inf
 
 
-def odds(ones: int, others: int) -> Interval:
-    """The ratio of two counts of events, by Robbins's mixture with Jeffreys's prior."""
+def least_odds(ones: int, others: int) -> float:
+    """What the ratio of two counts is surely above, by Robbins's mixture with Jeffreys's prior."""
+    if not ones:
+        return 0.0
     mixture = math.lgamma(ones + 0.5) + math.lgamma(others + 0.5)
     mixture -= math.lgamma(ones + others + 1) + math.log(math.pi)
 
     def is_excluded(share: float) -> bool:
         return mixture - ones * math.log(share) - others * math.log1p(-share) >= SURE_OF_COUNTS
 
-    def as_odds(share: float) -> float:
-        return share / (1 - share) if share < 1 else math.inf
-
-    seen = ones / (ones + others) if ones or others else 0.5
-    return Interval(
-        as_odds(seen),
-        as_odds(_boundary(is_excluded, 0, seen)) if ones else 0.0,
-        as_odds(_boundary(lambda x: not is_excluded(x), seen, 1)) if others else math.inf,
-    )
+    share = _boundary(is_excluded, 0, ones / (ones + others))
+    return share / (1 - share)
 
 
 def excess_is_below(share: float, ones: float, others: float, trials: float) -> bool:

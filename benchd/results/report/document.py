@@ -42,10 +42,6 @@ def section(title: str, *parts: str, about: str = "") -> str:
     return f"<section><h2>{escape(title)}</h2>{paragraph(about)}{''.join(parts)}</section>"
 
 
-def subsection(title: str, *parts: str, about: str = "") -> str:
-    return f"<h3>{escape(title)}</h3>{paragraph(about)}{''.join(parts)}" if any(parts) else ""
-
-
 def collapsible(title: str, *parts: str, about: str = "", is_open: bool = False) -> str:
     """Parts that a click on the title shows or hides. `about` stands beside the title."""
     if not any(parts):
