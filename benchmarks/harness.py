@@ -92,6 +92,7 @@ class Served:
     ttft: float
     duration: float
     tokens: int
+    tpot: float
 
     def tokens_by(self, moment: float) -> float:
         share = (moment - self.arrived - self.ttft) / (self.duration - self.ttft)
@@ -99,8 +100,9 @@ class Served:
 
 
 @contextlib.contextmanager
-def metronome(folder: Path, pem: Path | None = None) -> Iterator[str]:
-    """50 ms to the first token, then one every 10 ms. Yields its URL."""
+def metronome(folder: Path, pem: Path | None = None, settings: str = "") -> Iterator[str]:
+    """Yields its URL. Unless `settings` (see metronome.c) say otherwise, the first token takes
+    50 ms, and each later one 10 ms."""
     program, port = folder.parent / "metronome", free_port()
     if not program.exists():
         source = ROOT / "benchmarks/metronome.c"
@@ -108,15 +110,19 @@ def metronome(folder: Path, pem: Path | None = None) -> Iterator[str]:
             ["gcc", "-O2", "-o", program, source, "-lm", "-lssl", "-lcrypto"], check=True
         )
     with server([program, port, 50, 10, 0, *([pem] if pem else [])], port, folder / "truth.csv"):
-        yield f"{'https' if pem else 'http'}://127.0.0.1:{port}"
+        url = f"{'https' if pem else 'http'}://127.0.0.1:{port}"
+        if settings:
+            fetch(f"{url}/set?{settings}")
+        yield url
 
 
-def truth(folder: Path, tokens: int) -> list[Served]:
+def truth(folder: Path, tokens: int, or_more: bool = False) -> list[Served]:
     """The requests of that length: tools also send short ones to get ready."""
     with (folder / "truth.csv").open() as file:
         rows = list(csv.reader(file))[1:]
-    served = [Served(float(a), float(b), float(c), int(n)) for a, b, c, n in rows]
-    return sorted((s for s in served if s.tokens == tokens), key=lambda s: s.arrived)
+    served = [Served(float(a), float(b), float(c), int(n), float(d)) for a, b, c, n, d in rows]
+    wanted = (s for s in served if s.tokens == tokens or (or_more and s.tokens > tokens))
+    return sorted(wanted, key=lambda s: s.arrived)
 
 
 @dataclass

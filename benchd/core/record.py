@@ -69,6 +69,9 @@ class Detail(Struct, frozen=True, kw_only=True):
     operation: str
     request: Request
     chunk_gaps: list[float]
+    # Under heavy load only a random sample of streams has its chunks timed. This is how many
+    # streams this one's gaps stand for: 1 if all were being timed, and 0 outside the sample.
+    gap_weight: int = 1
     first_chunk_seconds: float | None
     response_id: str | None
     span_id: str | None
