@@ -59,7 +59,8 @@ def report(
         raise UserError("--since and --until read the daemon's history, and so take no FILE")
     outputs = [csv, markdown, html, json]
     check_writable(outputs, read=paths)
-    results = _read_all(paths, events := RecordedEvents())
+    events = RecordedEvents() if html else None
+    results = _read_all(paths, events)
     write_json(json, results)
     if not (results.runs or results.failed_rows):
         click.echo("The files hold no request to report on.", err=True)
@@ -76,7 +77,7 @@ def report(
     return exit_status.OK
 
 
-def _read_all(paths: tuple[Path, ...], events: RecordedEvents) -> Results:
+def _read_all(paths: tuple[Path, ...], events: RecordedEvents | None) -> Results:
     stems_differ = len({path.stem for path in paths}) == len(paths)
     result_paths = set(filter(holds_results, paths))
     files = {
@@ -95,9 +96,9 @@ def _read_all(paths: tuple[Path, ...], events: RecordedEvents) -> Results:
     return replace(results, runs=merge_shards(results.runs, allow_partial=not result_paths))
 
 
-def _read_records(path: Path, events: RecordedEvents) -> Results:
+def _read_records(path: Path, events: RecordedEvents | None) -> Results:
     reader = RecordsReader(path)
-    runs = runs_from_records(events.noting(reader))
+    runs = runs_from_records(events.noting(reader) if events else reader)
     if reader.warning:
         click.echo(f"Warning: {printable(reader.warning)}", err=True)
     return Results(runs=runs)

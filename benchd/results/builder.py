@@ -21,6 +21,7 @@ from benchd.core.errors import UserError
 from benchd.core.events import (
     ConversationEnded,
     Entry,
+    Event,
     RunEnded,
     RunStarted,
     ServerEvent,
@@ -39,6 +40,7 @@ _LEVEL_NAME = re.compile(r"(?P<users>[1-9]\d{0,5}) users?|(?P<rate>\d{1,6}(\.\d{
 
 
 RunEntry = Record | Skipped | ConversationEnded | WindowStarted
+_COUNTED = Record, Skipped, ConversationEnded
 
 
 class RunBuilder:
@@ -47,27 +49,30 @@ class RunBuilder:
     def __init__(self, target: str, began: float) -> None:
         """`began` is Unix time. All other times are seconds since then."""
         self._target, self._began = target, began
-        # The first summary covers the whole run. With --stable, each later one covers the
-        # requests that started from its window on.
-        self._summaries = [(0.0, Summary())]
+        self._whole = Summary()
+        # With --stable, each of these covers the requests that started from its window on.
+        self._later: list[tuple[float, Summary]] = []
 
     def add(self, entry: RunEntry, ended: float | None = None) -> float:
         """Returns when the entry started. `ended` overrides its timestamp, after a clock step."""
         lasted = seconds_open(entry) if isinstance(entry, Record) else 0.0
         started = entry.time - self._began if ended is None else ended - lasted
-        if isinstance(entry, WindowStarted):
-            self._summaries.append((started, Summary()))
-            del self._summaries[1:-AGREEING_WINDOWS]
+        if isinstance(entry, Record):
+            self._whole.add_record(entry, started + lasted, lasted)
+        elif isinstance(entry, WindowStarted):
+            self._later = [*self._later, (started, Summary())][-AGREEING_WINDOWS:]
             return started
-        for place, (opened, summary) in enumerate(self._summaries):
-            if place == 0 or started >= opened:
+        else:
+            self._whole.add(entry, started)
+        for opened, summary in self._later:
+            if started >= opened:
                 summary.add(entry, started + lasted - opened)
         return started
 
     def extend_back_to(self, time: float) -> None:
         """For records without a RunStarted event, where the earliest start may come on any line."""
         if time < self._began:
-            self._summaries[0][1].shift_times(self._began - time)
+            self._whole.shift_times(self._began - time)
             self._began = time
 
     def summary(self, stable: bool | None = None) -> Summary:
@@ -84,7 +89,11 @@ class RunBuilder:
         return self.build(setup, RunEnding(elapsed_seconds=elapsed, interrupted=interrupted))
 
     def _reported(self, stable: bool | None) -> tuple[float, Summary]:
-        return self._summaries[-AGREEING_WINDOWS:][0] if stable else self._summaries[0]
+        return (
+            self._later[0]
+            if stable and len(self._later) == AGREEING_WINDOWS
+            else (0.0, self._whole)
+        )
 
 
 def _assemble(
@@ -112,28 +121,31 @@ def runs_from_records(entries: Iterable[Entry]) -> list[Run]:
     servers: dict[str, ServerEvent] = {}
     from_daemon = False
     for entry in entries:
-        if isinstance(entry, ServerEvent):
-            servers[entry.target] = entry
-        from_daemon |= isinstance(entry, Started)
-        if not isinstance(entry, RunEntry | RunStarted | RunEnded):
+        if isinstance(entry, _COUNTED):
+            key = entry.target, entry.probe
+            if key in announced:
+                announced[key][0].add(entry)
+                continue
+            if (builder := unannounced.get(key)) is None:
+                builder = unannounced[key] = RunBuilder("/".join(key), entry.time)
+            builder.extend_back_to(entry.time)
+            builder.add(entry)
+        elif not isinstance(entry, Event):
             continue
-        key = entry.target, entry.probe
-        if isinstance(entry, RunStarted):
-            if key in announced:  # it was killed, and a plan ran the row again
-                builder, setup = announced[key]
+        elif isinstance(entry, ServerEvent):
+            servers[entry.target] = entry
+        elif isinstance(entry, Started):
+            from_daemon = True
+        elif isinstance(entry, RunStarted):
+            if (key := (entry.target, entry.probe)) in announced:
+                builder, setup = announced[key]  # it was killed, and a plan ran the row again
                 runs.append(builder.build_without_ending(setup, interrupted=True))
             announced[key] = RunBuilder(entry.target, entry.time), entry.setup
-        elif isinstance(entry, RunEnded):
-            if key in announced:
-                builder, setup = announced.pop(key)
-                runs.append(builder.build(setup, entry.ending))
-        elif key in announced:
-            announced[key][0].add(entry)
-        elif not isinstance(entry, WindowStarted):
-            if key not in unannounced:
-                unannounced[key] = RunBuilder("/".join(key), entry.time)
-            unannounced[key].extend_back_to(entry.time)
-            unannounced[key].add(entry)
+        elif isinstance(entry, WindowStarted) and (entry.target, entry.probe) in announced:
+            announced[entry.target, entry.probe][0].add(entry)
+        elif isinstance(entry, RunEnded) and (entry.target, entry.probe) in announced:
+            builder, setup = announced.pop((entry.target, entry.probe))
+            runs.append(builder.build(setup, entry.ending))
     runs += [each.build_without_ending(setup, True) for each, setup in announced.values()]
     for (target, probe), builder in unannounced.items():
         setup = _inferred_setup(target, probe, servers.get(target), from_daemon)

@@ -14,6 +14,11 @@ from benchd.results.verdict import ThresholdVerdict
 LEAST, MOST, MOST_SECONDS = 1e-30, 1e18, 1e11
 
 
+def greatest(name: str) -> float:
+    """The greatest plausible value of the field with that name."""
+    return MOST_SECONDS if name.endswith(("time", "seconds")) else MOST
+
+
 def check_plausible(value: Any, name: str = "") -> None:
     """Raises msgspec's ValidationError, as a wrong type does."""
     parts: Iterable[tuple[str, Any]]
@@ -32,7 +37,7 @@ def check_plausible(value: Any, name: str = "") -> None:
             continue
         if isinstance(part, (float, int)):
             if part and not LEAST <= part <= MOST_SECONDS:
-                _require(LEAST <= part <= MOST and not key.endswith(("time", "seconds")), key)
+                _require(LEAST <= part <= greatest(key), key)
         elif isinstance(part, StoredHistogram):
             _require(part.consistent and part.max <= MOST_SECONDS and part.sum <= MOST, key)
         else:

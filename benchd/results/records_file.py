@@ -1,5 +1,6 @@
 """Reads a file of records."""
 
+import codecs
 import io
 import zlib
 from collections.abc import Iterator
@@ -22,10 +23,14 @@ from benchd.core.json_limits import ALWAYS_SAFE_BYTES, DECODE_ERRORS, OverLimit,
 from benchd.core.record import Record
 from benchd.core.samples import Sample
 from benchd.results.plausibility import check_plausible
+from benchd.results.record_decoders import DECODERS, PREFIX_BYTES, decode_request
 
 MAX_LINE_CHARS = 1 << 20
+BLOCK_BYTES = 128 << 10
 MAX_USELESS_LINES = 100_000  # in a row, of which a small gzip file can hold billions
 MAX_NAMES, MAX_NAME_CHARS = 50_000, 2048  # what reads the entries keeps a state for each name
+
+_DAMAGE = (*DECODE_ERRORS, OverLimit)
 
 
 class _Kind(Struct):
@@ -60,27 +65,45 @@ class RecordsReader:
         return f"skipped {lines}, the first at {self._first_problem}" if self.skipped else None
 
     def __iter__(self) -> Iterator[Entry]:
-        last_entry = 0
-        for number, line in enumerate(self._lines(), 1):
-            try:
-                entry = self._entry(line, number) if line.strip() else None
-            except (*DECODE_ERRORS, OverLimit) as error:
-                entry = None
-                self.skipped += 1
-                self._first_problem = self._first_problem or f"{self._path}:{number}: {error}"
-            if entry:
-                last_entry = number
-                self.requests += isinstance(entry, Record)
-                yield entry
-            elif number - last_entry > MAX_USELESS_LINES:
-                raise UserError(
-                    f"{self._path}:{last_entry + 1} starts over {MAX_USELESS_LINES:,} lines "
-                    "in a row that are not records"
-                )
+        number = last_entry = 0
+        names, decoder_for = self._names, DECODERS.get
+        for lines in self._blocks():
+            for number, line in enumerate(lines, number + 1):  # noqa: B020
+                entry: Entry | None
+                try:
+                    entry = decoder_for(line[:PREFIX_BYTES], decode_request)(line)
+                    if not isinstance(entry, Record):
+                        self._note_names(entry)
+                    else:
+                        if (entry.target, entry.probe, entry.group, entry.workload) not in names:
+                            self._note_names(entry)
+                        self.requests += 1
+                except _DAMAGE:
+                    entry = self._unusual_entry(line, number)
+                if entry is not None:
+                    last_entry = number
+                    yield entry
+                elif number - last_entry > MAX_USELESS_LINES:
+                    raise UserError(
+                        f"{self._path}:{last_entry + 1} starts over {MAX_USELESS_LINES:,} lines "
+                        "in a row that are not records"
+                    )
         if not self.requests and self.skipped:
             raise UserError(
                 f"found no records, which are one JSON object per line: {self._first_problem}"
             )
+
+    def _unusual_entry(self, line: bytes, number: int) -> Entry | None:
+        """Reads any line, at a tenth of the speed. One that is damaged is counted."""
+        text = line.decode(errors="replace")
+        try:
+            entry = self._entry(text, number) if text.strip() else None
+        except _DAMAGE as error:
+            self.skipped += 1
+            self._first_problem = self._first_problem or f"{self._path}:{number}: {error}"
+            return None
+        self.requests += isinstance(entry, Record)
+        return entry
 
     def _entry(self, line: str, number: int) -> Entry | None:
         if len(line) > ALWAYS_SAFE_BYTES:
@@ -92,10 +115,13 @@ class RecordsReader:
             return None
         entry: Entry = _READERS[head.kind](line)
         check_plausible(entry)
+        self._note_names(entry)
+        return entry
+
+    def _note_names(self, entry: Entry) -> None:
         for name in _names_in(entry):
             if name not in self._names:
                 self._note(name)
-        return entry
 
     def _note(self, name: tuple[str | None, ...]) -> None:
         if any(len(part or "") > MAX_NAME_CHARS for part in name):
@@ -107,17 +133,30 @@ class RecordsReader:
             )
         self._names.add(name)
 
-    def _lines(self) -> Iterator[str]:
+    def _blocks(self) -> Iterator[list[bytes]]:
+        """The file's lines, many at a time. Each but the last ends in a line feed."""
         try:
             with open_file(self._path) as raw:
-                data = decompressed(raw)
-                file = io.TextIOWrapper(data, encoding="utf-8-sig", errors="replace")
-                while line := file.readline(MAX_LINE_CHARS):
-                    if len(line) == MAX_LINE_CHARS:
-                        raise UserError(f"{self._path} has a line over the limit of 1 MiB")
-                    yield line
+                file = decompressed(raw)
+                rest = file.read(len(codecs.BOM_UTF8)).removeprefix(codecs.BOM_UTF8)
+                while block := file.read(BLOCK_BYTES):
+                    if block.endswith(b"\r"):  # it may be the first half of a line's end
+                        block += file.read(1) if file.peek(1).startswith(b"\n") else b""
+                    lines = self._split(rest + block)
+                    rest = b"" if lines[-1].endswith(b"\n") else lines.pop()
+                    yield lines
+                yield self._split(rest)
         except (OSError, EOFError, zlib.error) as error:
             raise unreadable(self._path, error) from None
+
+    def _split(self, data: bytes) -> list[bytes]:
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        lines = io.BytesIO(data).readlines()
+        # Only the first line can be longer than a block.
+        if len(data) >= MAX_LINE_CHARS and len(lines[0].decode(errors="replace")) >= MAX_LINE_CHARS:
+            raise UserError(f"{self._path} has a line over the limit of 1 MiB")
+        return lines
 
 
 def _names_in(entry: Entry) -> list[tuple[str | None, ...]]:
@@ -127,5 +166,7 @@ def _names_in(entry: Entry) -> list[tuple[str | None, ...]]:
         return [(entry.target, entry.probe)]
     if isinstance(entry, Event):
         return [(entry.target, entry.probe if isinstance(entry, ProbeEvent) else None)]
+    if not entry.gpus:
+        return [(target, None) for target in entry.targets]
     targets = (*entry.targets, *(target for gpu in entry.gpus for target in gpu.targets))
     return [(target, None) for target in targets]

@@ -1,9 +1,8 @@
 """Folds a run's records into its result, in memory that does not grow with the run."""
 
-import functools
-import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from benchd.core.events import (
@@ -13,22 +12,38 @@ from benchd.core.events import (
 )
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.runs import ChunkGaps
-from benchd.core.signals import DURATION, SIGNALS, TURN_SIGNALS, judged_signals
-from benchd.results.histogram import Histogram
+from benchd.core.signals import (
+    DURATION,
+    SIGNALS,
+    TURN_KINDS,
+    TURN_SIGNALS,
+    TurnKind,
+    judged_signals,
+)
+from benchd.results.histogram import Histogram, latency
 from benchd.results.saturation import saturation
-from benchd.results.schema import Latency, Run, Saturation, Window
+from benchd.results.schema import Run, Saturation
 from benchd.results.turns import ConversationCounts, InputTokens
+from benchd.results.windows import WINDOW_RATIO, OpenWindow, Windows
 
 MAX_ERROR_KINDS = 10
-# Windows double in size whenever there are this many, so 100 requests or more make 20 to 40.
-MAX_WINDOWS, FIRST_WINDOW_REQUESTS = 40, 5
-WINDOW_RATIO = 1.005
-_OVERHEADS = ("connect_seconds", "lag_seconds")  # counted for failed requests too
-_FIELDS = (*(signal.field for signal in SIGNALS.values()), *_OVERHEADS)
-_KEYED = [(signal.key, signal) for signal in SIGNALS.values()]
-_KEYED_FOR_TURNS = [*_KEYED, *((signal.key, signal) for signal in TURN_SIGNALS)]
-_SIGNAL_KEYS = [key for key, _ in _KEYED_FOR_TURNS]
+# Latencies wait until there are this many requests, because histograms take them faster together.
+# More would hold the event loop of a live run for too long at once.
+BATCH_REQUESTS = 128
 CHUNK_GAP = "chunk_gap_seconds"
+
+_SIGNAL_FIELDS = tuple(signal.field for signal in SIGNALS.values())
+_OVERHEADS = ("connect_seconds", "lag_seconds")  # counted for failed requests too
+_FIELDS = (*_SIGNAL_FIELDS, *_OVERHEADS)
+_HISTOGRAMS = (*_SIGNAL_FIELDS, *(signal.key for signal in TURN_SIGNALS), *_OVERHEADS)
+_TURN_KEYS = {
+    kind: [signal.key for signal in TURN_SIGNALS if signal.turns == kind] for kind in TURN_KINDS
+}
+_read_signals, _read_overheads = attrgetter(*_SIGNAL_FIELDS), attrgetter(*_OVERHEADS)
+# Looking up a member of an enum is slow, and every request would do it several times.
+_OK, _TIMEOUT, _CANCELLED = Outcome.OK, Outcome.TIMEOUT, Outcome.CANCELLED
+
+_Rows = list[tuple[float | None, ...]]  # the latencies of one request in each
 
 
 def seconds_open(record: Record) -> float:
@@ -38,89 +53,36 @@ def seconds_open(record: Record) -> float:
     return (record.connect_seconds or 0) + (record.duration_seconds or record.ttft_seconds or 0)
 
 
-class _Window:
-    """A `Window` that is still being filled."""
-
-    def __init__(self) -> None:
-        self.end = 0.0
-        self.requests = self.good = self.failed = self.output_tokens = 0
-        self.histograms = defaultdict[str, Histogram](lambda: Histogram(WINDOW_RATIO))
-
-    @classmethod
-    def restored(cls, stored: Window, offset: float) -> "_Window":
-        window = cls()
-        window.end, window.output_tokens = stored.end_seconds + offset, stored.output_tokens
-        window.requests, window.good, window.failed = stored.requests, stored.good, stored.failed
-        for name in _SIGNAL_KEYS & stored.histograms.keys():
-            window.histograms[name].merge(Histogram.restored(stored.histograms[name]))
-        return window
-
-    def add(self, record: Record, latencies: list[tuple[str, float]], at: float) -> None:
-        self.end = at
-        self.requests += 1
-        self.good += _is_good(record)
-        self.failed += record.outcome.failed
-        self.output_tokens += record.output_tokens or 0
-        for name, seconds in latencies:
-            self.histograms[name].add(seconds)
-
-    def shift_times(self, seconds: float) -> None:
-        self.end += seconds
-
-    def extended(self, later: "_Window") -> "_Window":
-        self.end = later.end
-        self.requests += later.requests
-        self.good += later.good
-        self.failed += later.failed
-        self.output_tokens += later.output_tokens
-        for name, histogram in later.histograms.items():
-            self.histograms[name].merge(histogram)
-        return self
-
-    def summary(self) -> Window:
-        filled = {key: self.histograms[key] for key in _SIGNAL_KEYS if key in self.histograms}
-        return Window(
-            end_seconds=round(self.end, 6),
-            requests=self.requests,
-            good=self.good,
-            failed=self.failed,
-            output_tokens=self.output_tokens,
-            histograms={name: histogram.stored() for name, histogram in filled.items()},
-            **{name: latency(each) for name, each in filled.items() if name in _FIELDS},
-        )
-
-
 class Summary:
     """The counts and histograms of one run. Times are seconds since the run began."""
 
     def __init__(self) -> None:
         self.requests = dict.fromkeys(Outcome, 0)
         self.skipped = dict.fromkeys(SkipReason, 0)
-        self.histograms = {name: Histogram() for name in (*_SIGNAL_KEYS, *_OVERHEADS)}
+        self._histograms = {name: Histogram() for name in _HISTOGRAMS}
+        # The batch that is in no histogram yet. All of its requests are in the open window.
+        self._signals: _Rows = []
+        self._overheads: _Rows = []
+        self._turn_signals: dict[TurnKind, _Rows] = {kind: [] for kind in TURN_KINDS}
         self._good = self._late = self.output_tokens = self._inputs = 0
         self._buffered = self._truncated = self._incomplete = 0
         self.input_tokens, self._conversations = InputTokens(), ConversationCounts()
         self._chunk_gaps, self._chunk_gap_streams = Histogram(WINDOW_RATIO), 0
         self._errors: Counter[str] = Counter()
         self._seen: set[str | None] = set()  # the clocks and token sources of ok requests
-        self._last_start = self._last_answer = self._last_end = 0.0
+        self._last_answer = self._last_end = 0.0
+        # Rounding is slow, so the last start of a record is kept apart until it is read.
+        self._record_start = self._other_start = 0.0
         self._streamed = True
-        self._windows: list[_Window] = []
-        self._window_requests = FIRST_WINDOW_REQUESTS
+        self._windows, self._window = Windows(), OpenWindow(size=0)
 
     @classmethod
     def of_shards(cls, runs: Sequence[Run]) -> "Summary":
         """As if one process had seen all their requests."""
-        whole, began, windows = cls(), min(run.time for run in runs), []
+        whole, began = cls(), min(run.time for run in runs)
         for run in runs:
             whole._add_run(run, run.time - began)
-            windows += [_Window.restored(window, run.time - began) for window in run.windows]
-        windows.sort(key=lambda window: window.end)
-        size = math.ceil(len(windows) / MAX_WINDOWS) or 1
-        whole._windows = [
-            functools.reduce(_Window.extended, windows[start : start + size])
-            for start in range(0, len(windows), size)
-        ]
+        whole._windows = Windows.of_shards((run.windows, run.time - began) for run in runs)
         return whole
 
     def _add_run(self, run: Run, offset: float) -> None:
@@ -128,8 +90,8 @@ class Summary:
             self.requests[outcome] += run.requests[outcome]
         for reason in SkipReason:
             self.skipped[reason] += run.skipped[reason]
-        for name in self.histograms.keys() & run.histograms.keys():
-            self.histograms[name].merge(Histogram.restored(run.histograms[name]))
+        for name in self._histograms.keys() & run.histograms.keys():
+            self._histograms[name].merge(Histogram.restored(run.histograms[name]))
         self._good += sum(window.good for window in run.windows)
         self._late += run.late_requests
         self._buffered += run.buffered_requests
@@ -147,73 +109,105 @@ class Summary:
         self._seen |= {run.clock, run.token_source}
         if run.offered_per_second:
             gaps = sum(run.requests.values()) + run.skipped[SkipReason.IN_FLIGHT_CAP] - 1
-            self._last_start = max(self._last_start, offset + gaps / run.offered_per_second)
+            self._other_start = max(self._other_start, offset + gaps / run.offered_per_second)
 
     def add(self, entry: Entry, at: float) -> None:
         """`at` is when the request ended, or was skipped."""
-        if isinstance(entry, ConversationEnded):
-            self._conversations.add_ending(entry)
-            return
-        self._last_end = max(self._last_end, at)
         if isinstance(entry, Record):
-            self._add_record(entry, at)
+            self.add_record(entry, at, seconds_open(entry))
+        elif isinstance(entry, ConversationEnded):
+            self._conversations.add_ending(entry)
         elif isinstance(entry, Skipped):
             self.skipped[entry.reason] += entry.count
-            self._last_start = max(self._last_start, at)
+            self._other_start = max(self._other_start, at)
+            self._last_end = max(self._last_end, at)
 
-    def _add_record(self, record: Record, at: float) -> None:
-        self.requests[record.outcome] += 1
-        if record.outcome is not Outcome.TIMEOUT:
-            self._last_answer = max(self._last_answer, at)
-        started = round(at - seconds_open(record), 6)
-        self._last_start = max(self._last_start, started)
-        self._streamed &= record.stream
-        self._good += _is_good(record)
-        self._late += bool(record.late)
-        self._buffered += record.buffered
-        self._truncated += record.truncated
-        self.output_tokens += record.output_tokens or 0
-        self._incomplete += record.incomplete
+    def add_record(self, record: Record, ended: float, lasted: float) -> None:
+        """`lasted` is its `seconds_open`. Every request passes here, so rare cases cost a test."""
+        outcome, started = record.outcome, ended - lasted
+        self.requests[outcome] += 1
+        if started > self._record_start:
+            self._record_start = started
+        if ended > self._last_end:
+            self._last_end = ended
+        if ended > self._last_answer and outcome is not _TIMEOUT:
+            self._last_answer = ended
+        # A record that another program wrote may not say whether it is good.
+        good = outcome is _OK if record.good is None else record.good
+        output_tokens = record.output_tokens or 0
+        self._good += good
+        self.output_tokens += output_tokens
         self.input_tokens.add(record)
-        if record.turn:
-            self._conversations.add_turn(record, started)
+        if record.late or record.buffered or record.truncated or record.incomplete or record.error:
+            self._add_problems(record)
+        if not record.stream:
+            self._streamed = False
+        turns = self._conversations.add_turn(record, started) if record.turn else None
         if record.detail and record.detail.chunk_gaps:
             self._chunk_gaps.add_all(record.detail.chunk_gaps)
             self._chunk_gap_streams += 1
-        if record.outcome is Outcome.OK:
+        if outcome is _OK:
             self._inputs += record.inputs or 0
-            self._seen |= {record.clock, record.token_source}
+            self._seen.add(record.clock)
+            self._seen.add(record.token_source)
+        if outcome is not _CANCELLED:
+            window = self._window
+            if window.requests == window.size:
+                self._count_batch()
+                window = self._window = self._windows.open()
+            window.end = self._last_end
+            window.requests += 1
+            window.good += good
+            window.output_tokens += output_tokens
+            if outcome is not _OK:
+                window.failed += 1
+            if outcome is _OK or outcome.timed:
+                self._signals.append(latencies := _read_signals(record))
+                if turns:
+                    self._turn_signals[turns].append(latencies)
+        self._overheads.append(_read_overheads(record))
+        if len(self._overheads) == BATCH_REQUESTS:
+            self._count_batch()
+
+    def _add_problems(self, record: Record) -> None:
+        self._late += bool(record.late)
+        self._buffered += record.buffered
+        self._truncated += record.truncated
+        self._incomplete += record.incomplete
         if record.error and (record.error in self._errors or len(self._errors) < MAX_ERROR_KINDS):
             self._errors[record.error] += 1
-        latencies = [
-            (key, seconds)
-            for key, signal in (_KEYED_FOR_TURNS if record.turn else _KEYED)
-            if (seconds := signal.read(record)) is not None
-        ]
-        for name, seconds in latencies:
-            self.histograms[name].add(seconds)
-        for name in _OVERHEADS:
-            if (seconds := getattr(record, name)) is not None:
-                self.histograms[name].add(seconds)
-        if record.outcome is not Outcome.CANCELLED:
-            self._open_window().add(record, latencies, self._last_end)
+
+    def _count_batch(self) -> None:
+        self._count_signals(_SIGNAL_FIELDS, self._signals)
+        if self._conversations.has_turns:
+            for kind, rows in self._turn_signals.items():
+                self._count_signals(_TURN_KEYS[kind], rows)
+        for name, values in zip(_OVERHEADS, zip(*self._overheads, strict=True), strict=False):
+            self._histograms[name].add_all(values)
+        self._overheads.clear()
+
+    def _count_signals(self, keys: Sequence[str], rows: _Rows) -> None:
+        for key, values in zip(keys, zip(*rows, strict=True), strict=False):
+            self._histograms[key].add_all(values)
+            self._window.histograms[key].add_all(values)
+        rows.clear()
+
+    @property
+    def histograms(self) -> dict[str, Histogram]:
+        self._count_batch()
+        return self._histograms
 
     def shift_times(self, seconds: float) -> None:
         """The run began `seconds` earlier than was assumed."""
-        self._last_start += seconds
+        self._other_start, self._record_start = self._last_start + seconds, 0.0
         self._last_answer += seconds
         self._last_end += seconds
-        for window in self._windows:
-            window.shift_times(seconds)
+        self._windows.shift_times(seconds)
 
-    def _open_window(self) -> _Window:
-        if not self._windows or self._windows[-1].requests >= self._window_requests:
-            if len(self._windows) == MAX_WINDOWS:
-                pairs = zip(self._windows[::2], self._windows[1::2], strict=True)
-                self._windows = [first.extended(second) for first, second in pairs]
-                self._window_requests *= 2
-            self._windows.append(_Window())
-        return self._windows[-1]
+    @property
+    def _last_start(self) -> float:
+        """Of a request, whether it was sent or skipped."""
+        return max(self._other_start, round(self._record_start, 6))
 
     @property
     def commonest_error(self) -> str | None:
@@ -254,7 +248,7 @@ class Summary:
             served_at_most=(attempts - full - self.requests[Outcome.TIMEOUT])
             / (elapsed - duration.min),
             turned_away=self.requests[Outcome.OVERLOADED] / attempts,  # the cap is benchd's own
-            windows=[window.summary() for window in self._windows],
+            windows=self._windows.stored(),
             signals={s: self.histograms[s.key] for s in signals if s.turns != "later"},
         )
 
@@ -268,8 +262,8 @@ class Summary:
         attempts = sum(self.requests.values()) - self.requests[Outcome.CANCELLED]
         attempts += sum(n for reason, n in self.skipped.items() if reason.counts_against_server)
         per_second = 1 / elapsed if elapsed > 0 else 0.0
-        latencies = {name: latency(histogram) for name, histogram in self.histograms.items()}
         histograms = {name: h.stored() for name, h in self.histograms.items() if h.count}
+        latencies = {name: latency(histograms[name]) for name in histograms}
         input_tokens = self.input_tokens.total
         return {
             "requests": {str(outcome): count for outcome, count in self.requests.items()},
@@ -293,22 +287,10 @@ class Summary:
             "input_tokens_per_second": input_tokens and input_tokens * per_second,
             "output_tokens_per_second": self.output_tokens * per_second,
             "good_fraction": self._good / attempts if attempts else None,
-            **{name: latencies[name] for name in _FIELDS},
+            **{name: latencies.get(name) for name in _FIELDS},
             **self._conversations.measured(latencies),
-            CHUNK_GAP: gaps and latency(Histogram.restored(gaps.histogram)),
+            CHUNK_GAP: gaps and latency(gaps.histogram),
             "chunk_gap_streams": gaps.streams if gaps else 0,
             "histograms": histograms | ({CHUNK_GAP: gaps.histogram} if gaps else {}),
-            "windows": [window.summary() for window in self._windows],
+            "windows": self._windows.stored(),
         }
-
-
-def latency(histogram: Histogram) -> Latency | None:
-    if not histogram.count:
-        return None
-    percentiles = (histogram.percentile(percent) for percent in (50, 90, 95, 99, 100))
-    return Latency(*(round(x, 9) for x in (histogram.sum / histogram.count, *percentiles)))
-
-
-def _is_good(record: Record) -> bool:
-    """A record that another program wrote may lack the field."""
-    return record.outcome is Outcome.OK if record.good is None else record.good

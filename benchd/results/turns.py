@@ -45,15 +45,17 @@ class ConversationCounts:
         self._ok: dict[TurnKind, int] = {}
         self._tokens = {kind: InputTokens() for kind in TURN_KINDS}
 
-    def add_turn(self, record: Record, started: float) -> None:
+    def add_turn(self, record: Record, started: float) -> TurnKind:
         self._turns += 1
-        if not record.is_later_turn:
+        kind: TurnKind = "later" if record.is_later_turn else "first"
+        if kind == "first":
+            started = round(started, 6)
             self._first_turns += 1
             self._first_start = min(self._first_start, started)
             self._last_start = max(self._last_start, started)
-        kind: TurnKind = "later" if record.is_later_turn else "first"
         self._ok[kind] = self._ok.get(kind, 0) + (record.outcome is Outcome.OK)
         self._tokens[kind].add(record)
+        return kind
 
     def add_ending(self, event: ConversationEnded) -> None:
         self._endings[event.ending] += 1
@@ -79,7 +81,7 @@ class ConversationCounts:
                 self._ok[kind] = self._ok.get(kind, 0) + figures.ok_requests
                 self._tokens[kind].add(figures)
 
-    def measured(self, latencies: dict[str, Latency | None]) -> dict[str, Any]:
+    def measured(self, latencies: dict[str, Latency]) -> dict[str, Any]:
         """The fields of a Run. `latencies` are by the key of each signal."""
         if not self._ok:
             return {}
@@ -87,8 +89,8 @@ class ConversationCounts:
         turns = {f"{kind}_turns": self._figures(kind, latencies) for kind in TURN_KINDS}
         return {"conversations": endings, **turns}
 
-    def _figures(self, kind: TurnKind, latencies: dict[str, Latency | None]) -> TurnFigures:
+    def _figures(self, kind: TurnKind, latencies: dict[str, Latency]) -> TurnFigures:
         own: dict[str, Any] = {
-            signal.field: latencies[signal.of_turns(kind).key] for signal in SIGNALS.values()
+            signal.field: latencies.get(signal.of_turns(kind).key) for signal in SIGNALS.values()
         }
         return TurnFigures(ok_requests=self._ok.get(kind, 0), **self._tokens[kind].measured() | own)

@@ -1,0 +1,109 @@
+"""Cuts a run into windows of requests that ended one after another, in bounded memory. No I/O."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from benchd.core.signals import SIGNALS, TURN_SIGNALS
+from benchd.results.histogram import Histogram, latency
+from benchd.results.schema import Window
+
+# Windows double in size whenever there are this many, so 100 requests or more make 20 to 40.
+MAX_WINDOWS, FIRST_WINDOW_REQUESTS = 40, 5
+WINDOW_RATIO = 1.005
+
+_FIELDS = [signal.field for signal in SIGNALS.values()]
+_KEYS = [*_FIELDS, *(signal.key for signal in TURN_SIGNALS)]
+_new_histogram = functools.partial(Histogram, WINDOW_RATIO)
+
+
+class OpenWindow:
+    """A `Window` that can still be filled, until it has `size` requests, or be merged."""
+
+    __slots__ = ("end", "failed", "good", "histograms", "output_tokens", "requests", "size")
+
+    def __init__(self, size: int) -> None:
+        self.size, self.end = size, 0.0
+        self.requests = self.good = self.failed = self.output_tokens = 0
+        self.histograms = defaultdict[str, Histogram](_new_histogram)
+
+    @classmethod
+    def restored(cls, stored: Window, offset: float) -> "OpenWindow":
+        window = cls(stored.requests)
+        window.end, window.output_tokens = stored.end_seconds + offset, stored.output_tokens
+        window.requests, window.good, window.failed = stored.requests, stored.good, stored.failed
+        for name in _KEYS & stored.histograms.keys():
+            window.histograms[name].merge(Histogram.restored(stored.histograms[name]))
+        return window
+
+    def extended(self, later: "OpenWindow") -> "OpenWindow":
+        self.end = later.end
+        self.requests += later.requests
+        self.good += later.good
+        self.failed += later.failed
+        self.output_tokens += later.output_tokens
+        for name, histogram in later.histograms.items():
+            self.histograms[name].merge(histogram)
+        return self
+
+    def stored(self) -> Window:
+        own = self.histograms
+        filled = {key: own[key].stored() for key in _KEYS if key in own and own[key].count}
+        return Window(
+            end_seconds=round(self.end, 6),
+            requests=self.requests,
+            good=self.good,
+            failed=self.failed,
+            output_tokens=self.output_tokens,
+            histograms=filled,
+            **{name: latency(filled[name]) for name in _FIELDS if name in filled},
+        )
+
+
+class Windows:
+    """The windows of one run.
+
+    When their size doubles, the existing ones are merged in pairs. Merging all at once would hold
+    the event loop of a live run, so one pair is merged for each window that opens.
+    """
+
+    def __init__(self) -> None:
+        self._windows: list[OpenWindow] = []
+        self._size = FIRST_WINDOW_REQUESTS
+        self._unmerged = 0  # pairs of half the size, which end the first half once they are merged
+
+    @classmethod
+    def of_shards(cls, shards: Iterable[tuple[Sequence[Window], float]]) -> "Windows":
+        """Each shard has its windows, and the seconds by which it began after the first shard."""
+        parts = [OpenWindow.restored(each, offset) for own, offset in shards for each in own]
+        parts.sort(key=lambda window: window.end)
+        whole, step = cls(), math.ceil(len(parts) / MAX_WINDOWS) or 1
+        whole._windows = [
+            functools.reduce(OpenWindow.extended, parts[start : start + step])
+            for start in range(0, len(parts), step)
+        ]
+        return whole
+
+    def open(self) -> OpenWindow:
+        """Call it when the last window is full."""
+        if len(self._windows) == MAX_WINDOWS and not self._unmerged:
+            self._size, self._unmerged = 2 * self._size, MAX_WINDOWS // 2
+        if self._unmerged:
+            self._merge_pair()
+        self._windows.append(OpenWindow(self._size))
+        return self._windows[-1]
+
+    def _merge_pair(self) -> None:
+        first = MAX_WINDOWS // 2 - self._unmerged
+        self._windows[first].extended(self._windows.pop(first + 1))
+        self._unmerged -= 1
+
+    def shift_times(self, seconds: float) -> None:
+        for window in self._windows:
+            window.end += seconds
+
+    def stored(self) -> list[Window]:
+        while self._unmerged:
+            self._merge_pair()
+        return [window.stored() for window in self._windows]
