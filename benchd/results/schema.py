@@ -101,6 +101,7 @@ class Run(Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     interrupted: bool
     split: Split | None = None
+    workers: int = 1  # the processes that sent its load
     row: PlanRow | None = None
     source: str | None = None  # the file that it is from, in a report of several
     # What was measured

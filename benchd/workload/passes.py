@@ -7,7 +7,6 @@ only on the probe's seed and the number of the pass. A trace is never shuffled.
 """
 
 import itertools
-import os
 import random
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,8 +31,8 @@ class PlannedRow(NamedTuple):
 class Passes:
     """If the file goes bad, the pass ends there and `read_error` is set."""
 
-    def __init__(self, dataset: Dataset, probe: ProbeConfig) -> None:
-        self._dataset, self._probe = dataset, probe
+    def __init__(self, dataset: Dataset, probe: ProbeConfig, salt: str) -> None:
+        self._dataset, self._probe, self._salt = dataset, probe, salt
         self.read_error: str | None = None  # the error that last cut a pass through the file short
         self.has_no_rows = False  # the file yields no rows now, so its last good row is repeated
 
@@ -47,7 +46,7 @@ class Passes:
     def _rows(self) -> Iterator[PlannedRow]:
         last: PlannedRow | None = None
         for number in itertools.count():
-            salt = "" if self._probe.repeat else os.urandom(8).hex()
+            salt = "" if self._probe.repeat else f"{self._salt} {number}"
             rng, has_rows = random.Random(f"{self._probe.seed} {number}"), False
             try:
                 for row in _shuffled(self._dataset.rows(), rng):

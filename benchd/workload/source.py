@@ -1,6 +1,7 @@
 """A probe's requests, one after another, from synthetic prompts or from a dataset."""
 
 import itertools
+import os
 import random
 import threading
 from collections.abc import Iterator
@@ -32,7 +33,9 @@ TRACE_REPEAT_GAP = 1  # seconds between the end of a trace and its next pass
 class RequestSource:
     """Builds a probe's requests. `planned` yields its rows endlessly; `content` fills one in."""
 
-    def __init__(self, probe: ProbeConfig) -> None:
+    def __init__(self, probe: ProbeConfig, salt: str | None = None) -> None:
+        """Sources with the same `salt` make the same prefixes of a trace's blocks."""
+        self.salt = salt or os.urandom(8).hex()
         self.stamps = file_stamps(probe)  # from before the files are read
         self._configured, probe = probe, with_system_text(probe)
         self.probe, self.rng = probe, random.Random(probe.seed)
@@ -59,7 +62,7 @@ class RequestSource:
         self.digest, self._has_more_rows = dataset_digest(sample)
         sample.check_mapped_fields()
         self.dataset = Dataset(path, options, check)
-        self._passes = Passes(self.dataset, self.probe)
+        self._passes = Passes(self.dataset, self.probe, self.salt)
         rows = self._passes.planned()
         self.first = next(rows)
         self.planned = locked(itertools.chain([self.first], rows), threading.Lock())
