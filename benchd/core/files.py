@@ -63,16 +63,16 @@ def unreadable(path: Path, error: Exception) -> UserError:
 FileStamp = tuple[int, ...] | None
 
 
-def replace_file(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes | Iterable[bytes]) -> None:
     """Writes atomically: a crash or a full disk leaves either the old file or the new one."""
     draft = path.with_name(f"{path.name}.new")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except OSError:
+    except Exception:
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
