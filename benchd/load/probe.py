@@ -89,8 +89,13 @@ class Probe:
         checks_length: bool = False,
         source: RequestSource | None = None,
         sampler: Sampler | None = None,
+        calibration: Calibration | None = None,
     ) -> None:
-        """Reads the probe's dataset and secrets, and raises UserError."""
+        """Reads the probe's dataset and secrets, and raises UserError.
+
+        A probe that is given a `calibration` makes none of its own.
+        """
+        self._given_calibration = calibration
         self.target, self.source = target, source or RequestSource(as_its_file_says(config))
         self.config = config = self.source.probe
         self.workload = config.fingerprint(self.source.digest)
@@ -118,7 +123,7 @@ class Probe:
 
     @property
     def calibration(self) -> Calibration:
-        return self._calibrator.calibration
+        return self._given_calibration or self._calibrator.calibration
 
     @property
     def problem(self) -> Failure | None:
@@ -198,8 +203,9 @@ class Probe:
                 self._unusable = Failure(Outcome.REJECTED, str(error))
                 return
             self._client = client
-            longest_wait = FIRST_CALIBRATION_WAIT if self.unattended else None
-            await self._calibrator.follow(server, self.headers, longest_wait)
+            if self._given_calibration is None:
+                longest_wait = FIRST_CALIBRATION_WAIT if self.unattended else None
+                await self._calibrator.follow(server, self.headers, longest_wait)
 
     def skipped(self, reason: SkipReason, count: int = 1) -> Skipped:
         target, probe = self.target.config.name, self.config.name

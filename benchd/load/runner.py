@@ -58,6 +58,11 @@ class Runner:
         self._schedule: asyncio.Task[None] | None = None
         self._requests: set[asyncio.Task[AttemptEnd]] = set()
 
+    @property
+    def next_offset(self) -> float | None:
+        """After an open loop has run: its next arrival's time in the schedule, if it has one."""
+        return self._offset
+
     async def build_ahead(self, requests: int | None) -> None:
         """Builds the first requests, of at most this many, so that the run can start on time."""
         await self._supply.fill(requests or math.inf)

@@ -150,7 +150,7 @@ class RequestBuilder:
         words = fit.words_for(row.input_tokens or self._input_lengths.draw(self._rng))
         if row.blocks or probe.repeat:
             block_words = row.block_tokens / fit.tokens_per_word if row.blocks else words
-            blocks = row.blocks or [hash((row.at, words))]
+            blocks = row.blocks or [hash((row.at or 0, words))]  # None's varies by process
             return synthetic.prompt_of_blocks(words, blocks, block_words, planned.salt)
         group = self._rng.randrange(probe.prefix_groups) if probe.prefix_groups > 1 else 0
         prefix_words = round(probe.prefix_tokens / fit.tokens_per_word)
