@@ -58,7 +58,7 @@ class OnCall(Clock):
         self.restart()
 
     def restart(self):
-        self.state, self._health = decode_state(encode_state(self.state)), {}
+        self.state, self._health = decode_state(b"".join(encode_state(self.state))), {}
         incidents = self.state.incidents.setdefault("key", {})
         self.receiver = Receiver(
             self, incidents, self.state.timers.setdefault("key", {}), TUNING.notify, self.wall()

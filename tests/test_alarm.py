@@ -217,7 +217,7 @@ def test_stopping_and_storing_it_changes_no_answer():
     unbroken, stored, events = RegressionDetector(), RegressionDetector(), []
     for number, record in enumerate(records):
         if number % 333 == 0:
-            stored = decode_state(encode_state(State(stored))).detector
+            stored = decode_state(b"".join(encode_state(State(stored)))).detector
         events += (expected := unbroken.add(record))
         assert stored.add(record) == expected
     assert [events[0].name, events[-1].name] == ["alarm_raised", "alarm_cleared"]
@@ -228,7 +228,7 @@ def test_its_state_levels_off():
     for record in history(8 * HOUR, 10):
         detector.add(record)
         if record.time - START > 2 * HOUR * (len(sizes) + 1):
-            sizes.append(len(encode_state(State(detector))))
+            sizes.append(len(b"".join(encode_state(State(detector)))))
     assert sizes[-1] < 1.1 * sizes[0] < 50_000
 
 

@@ -229,7 +229,7 @@ def test_the_state_is_stored_whole_and_an_alarm_can_be_accepted():
     events = []
     for number, entry in enumerate(entries):
         if number % 53 == 0:
-            restored = decode_state(encode_state(restored))
+            restored = decode_state(b"".join(encode_state(restored)))
             assert restored == unbroken
         events += (expected := unbroken.detector.add(entry))
         assert restored.detector.add(entry) == expected
@@ -264,7 +264,7 @@ def shortening(entries):
 def test_a_context_that_shrinks_is_a_warning_until_it_is_accepted_or_grows():
     entries = list(conversations(1, AT + 400, Server(context_turns=2), turns=(6, 6)))
     replay(entries, detector := RegressionDetector())
-    restored = decode_state(encode_state(State(detector))).detector
+    restored = decode_state(b"".join(encode_state(State(detector)))).detector
     observed = Observed(
         RecentRequests(failed=(False,)), {}, shortening=restored.shortening("t", "p")
     )

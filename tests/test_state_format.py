@@ -133,7 +133,7 @@ def test_a_restored_detector_goes_on_as_one_that_was_never_stored():
     unbroken, restored, events = State(), State(), []
     for number, entry in enumerate(eventful_fleet(4000)):
         if number % 97 == 0:
-            restored = decode_state(encode_state(restored))
+            restored = decode_state(b"".join(encode_state(restored)))
             assert restored == unbroken
         expected = unbroken.detector.add(entry)
         assert restored.detector.add(entry) == expected
@@ -158,12 +158,14 @@ def diagnosed():
 def test_patterns_and_diagnostics_are_stored_whole(entries):
     state = State()
     assert replay(entries(), state.detector)
-    assert decode_state(encode_state(state)) == state
+    assert decode_state(b"".join(encode_state(state))) == state
 
 
 def test_the_schema_of_format_2_has_not_changed():
     """Add a field with a default and update the file. Any other change needs a new format."""
-    schema = msgspec.json.schema(state_format.StoredState)["$defs"]
+    schema = msgspec.json.schema(state_format.StoredState, schema_hook=lambda _: {"type": "array"})[
+        "$defs"
+    ]
     fields = {
         name: list(struct.__annotations__)
         for name in schema

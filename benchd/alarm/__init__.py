@@ -4,6 +4,7 @@ From the bottom up:
 
 - `blocks` groups requests into blocks of time, and `statistic` lists what is judged of each block.
   `sizes` makes the later turns of conversations comparable, and `uncached` measures the cache.
+  `recent_blocks` and `floats` keep blocks and numbers in little memory.
 - `baseline` holds what is healthy for each statistic: its level, its `noise`, the `thresholds` that
   follow from the noise, its daily `cycle` and its `pattern`. `learning` chooses its first blocks.
 - `shift` finds and ends a lasting move of one statistic, and `own_part` says whether the signal or

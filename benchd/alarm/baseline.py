@@ -17,16 +17,20 @@ from msgspec.structs import replace
 
 from benchd.alarm.blocks import Block, OverlapCosts, trimmed_mean
 from benchd.alarm.cycle import DailyCycle
+from benchd.alarm.floats import floats
 from benchd.alarm.noise import LastWindows, NoiseModel, Pair, RunningMean
 from benchd.alarm.pattern import Pattern, slot_of
 from benchd.alarm.sizes import NO_SIZE_COSTS, SizeCosts
 from benchd.alarm.statistic import ADJUSTED, STATISTICS, Statistic, pair_of
 from benchd.alarm.thresholds import (
+    MAX_HOST_SLOWDOWN,
     MIN_TAIL_THRESHOLD,
     SHORTEST_SPAN,
+    Spread,
     Thresholds,
     capped_for_host,
     latency_limits,
+    spread_of,
     tail_limits,
     young_wander,
 )
@@ -44,7 +48,7 @@ CLOCK_STEP_SECONDS = 86_400.0  # a block that is this far in the past means the 
 Windows = dict[Statistic, LastWindows]
 
 
-class StatisticBaseline(Struct):
+class StatisticBaseline(Struct, gc=False):
     """The healthy level and noise of one statistic, and its daily and weekly pattern."""
 
     level: RunningMean = field(default_factory=RunningMean)
@@ -60,7 +64,10 @@ class StatisticBaseline(Struct):
         pair = pair_of(statistic, block)
         if pair is None or not self.cycle.offsets:
             return pair
-        value, control = self.cycle.at(block.start)
+        return self.without_cycle(pair, block.start)
+
+    def without_cycle(self, pair: Pair, time: float) -> Pair:
+        value, control = self.cycle.at(time)
         return pair[0] - value, pair[1] - control
 
     def level_at(self, time: float) -> float:
@@ -93,24 +100,28 @@ class StatisticBaseline(Struct):
         self.level = RunningMean(self.level.value - by, self.level.weight)
 
     def learn(self, pair: Pair, start: float, windows: LastWindows, clips: bool) -> None:
-        if clips and self.thresholds.limits:
+        (value, control), level = pair, self.level
+        if (
+            clips
+            and self.thresholds.limits
+            and abs(excess := self.excess(pair)) > MIN_LEARNING_CLIP
+        ):
             # Judging clips a burst, so learning must clip it too, or it would widen the thresholds.
             clip = max(LEARNING_CLIP_SIGMAS * self.thresholds.sigmas[1], MIN_LEARNING_CLIP)
-            excess = self.excess(pair)
-            pair = pair[0] - excess + min(max(excess, -clip), clip), pair[1]
-        if not self.level.weight:
+            value = value - excess + min(max(excess, -clip), clip)
+        if not level.weight:
             self.level_set_at = start
         is_fixed = self.is_fixed(start)
         if not is_fixed:
-            self.level.add(pair[0])
-            self.control_level.add(pair[1])
-            self.cycle.add(pair, start)
+            level.add(value)
+            self.control_level.add(control)
+            self.cycle.add(value, control, start)
         elif self.cycle.hours:
             self.cycle.fix(self.levels)
             if self.cycle.offsets:
                 self.noise.forget_slow_drift()
             return  # this pair has the earlier cycle subtracted
-        self.noise.learn(pair, windows, self.levels, is_fixed)
+        self.noise.learn(value, control, windows, (level.value, self.control_level.value), is_fixed)
 
     @property
     def levels(self) -> Pair:
@@ -152,14 +163,16 @@ class Baseline(Struct):
         blocks = [replace(block, failures=0) for block in blocks]
         for statistic in STATISTICS:
             earlier = predecessor.statistics.get(statistic) if predecessor else None
-            part = StatisticBaseline(cycle=DailyCycle(earlier.cycle.offsets if earlier else []))
+            part = StatisticBaseline(
+                cycle=DailyCycle(earlier.cycle.offsets if earlier else floats())
+            )
             if pairs := [pair for block in blocks if (pair := part.read(statistic, block))]:
                 baseline.statistics[statistic] = part
                 part.move_to(statistic, blocks)
                 part.pattern.add(earlier.pattern.slots if earlier else {})
                 windows[statistic] = LastWindows()
                 for pair in pairs:
-                    part.noise.learn(pair, windows[statistic], part.levels)
+                    part.noise.learn(*pair, windows[statistic], part.levels)
         return baseline
 
     @property
@@ -170,17 +183,17 @@ class Baseline(Struct):
         self, block: Block, windows: Windows, skipped: Sequence[Statistic], block_seconds: float
     ) -> None:
         """Learns from a healthy block, except for the `skipped` statistics and the usual hours."""
-        slot = slot_of(block.start)
+        start = block.start
         for statistic in STATISTICS:
-            if statistic in skipped or pair_of(statistic, block) is None:
+            if (pair := pair_of(statistic, block)) is None or statistic in skipped:
                 continue
-            if statistic not in self.statistics:
-                self.statistics[statistic] = StatisticBaseline()
-            if statistic not in windows:
-                windows[statistic] = LastWindows()
-            part = self.statistics[statistic]
-            if not part.pattern.allowance(slot) and (pair := part.read(statistic, block)):
-                part.learn(pair, block.start, windows[statistic], clips=statistic != "tail")
+            if (part := self.statistics.get(statistic)) is None:
+                part = self.statistics[statistic] = StatisticBaseline()
+            if (last := windows.get(statistic)) is None:
+                last = windows[statistic] = LastWindows()
+            if not (part.pattern.slots and part.pattern.allowance(slot_of(start))):
+                adjusted = part.without_cycle(pair, start) if part.cycle.offsets else pair
+                part.learn(adjusted, start, last, statistic != "tail")
         self.block_requests.add(block.requests, LEAST_FIXED_LEVEL_BLOCKS)
         self.unrefreshed_blocks += 1
         is_new_time = not 0 < self.aged_until - block.start < CLOCK_STEP_SECONDS
@@ -196,7 +209,8 @@ class Baseline(Struct):
     def update_thresholds(self, min_slowdown: float) -> None:
         """Recomputes the thresholds if enough was learned since, or the setting has changed."""
         last = self.latency.thresholds
-        is_stale = self.unrefreshed_blocks > min(REFRESH_SHARE * last.blocks, MAX_REFRESH_BLOCKS)
+        learned = self.unrefreshed_blocks
+        is_stale = learned > REFRESH_SHARE * last.blocks or learned > MAX_REFRESH_BLOCKS
         if is_stale or min_slowdown != last.min_slowdown:
             self.recompute_thresholds(min_slowdown)
 
@@ -210,15 +224,17 @@ class Baseline(Struct):
                 part.set_thresholds(thresholds)
 
     def _latency_limits(
-        self, statistic: Statistic, noise: NoiseModel, weight: float, level_blocks: float
+        self, statistic: Statistic, noise: NoiseModel, spread: Spread, level_blocks: float
     ) -> dict[int, float]:
         """The paired signal shows how much of the noise is the speed of the server's host."""
         paired = self.statistics.get("paired")
         if statistic == "paired" or not paired or not (slope := paired.noise.control_weight()):
-            return latency_limits(noise, weight, level_blocks, least_wander=0.0)
-        wander = young_wander(paired.noise.shared_wander(), self.age)
-        limits = latency_limits(noise, weight, level_blocks, wander)
-        without_host = latency_limits(paired.noise, slope, level_blocks, least_wander=0.0)
+            return latency_limits(spread, level_blocks, least_wander=0.0)
+        wander = young_wander(paired.noise.shared_wander(slope), self.age)
+        limits = latency_limits(spread, level_blocks, wander)
+        if max(limits.values()) <= MAX_HOST_SLOWDOWN:
+            return limits
+        without_host = latency_limits(spread_of(paired.noise, slope), level_blocks, 0.0)
         return capped_for_host(limits, without_host, noise)
 
     def _thresholds(
@@ -226,15 +242,15 @@ class Baseline(Struct):
     ) -> Thresholds:
         noise, level_blocks = part.noise, max(part.level.weight, 1)
         weight, floor = noise.control_weight(), math.log(min_slowdown)
+        spread, limits = spread_of(noise, weight), {}
         if statistic == "tail":
             floor = MIN_TAIL_THRESHOLD
-            limits = tail_limits(noise, part.level.value, level_blocks, self.block_requests.value)
-        else:
-            limits = self._latency_limits(statistic, noise, weight, level_blocks)
-        limits = {span: max(limit, floor) for span, limit in limits.items()}
-        if statistic in ADJUSTED:
+            limits = tail_limits(spread, part.level.value, level_blocks, self.block_requests.value)
+        elif statistic == "latency" or (weight > 0 and noise.blocks >= LEAST_CONTROL_BLOCKS):
+            limits = self._latency_limits(statistic, noise, spread, level_blocks)
+        limits = {span: limit if limit > floor else floor for span, limit in limits.items()}
+        if limits and statistic in ADJUSTED:
             raw_limit = self.latency.thresholds.limits[SHORTEST_SPAN]
-            is_worth_it = weight > 0 and limits[SHORTEST_SPAN] <= CONTROL_BENEFIT * raw_limit
-            if not is_worth_it or noise.blocks < LEAST_CONTROL_BLOCKS:
+            if limits[SHORTEST_SPAN] > CONTROL_BENEFIT * raw_limit:
                 limits = {}
-        return Thresholds(limits, noise.sigmas(weight), weight, floor, noise.blocks, min_slowdown)
+        return Thresholds(limits, spread.sigmas, weight, floor, noise.blocks, min_slowdown)

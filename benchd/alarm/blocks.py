@@ -18,15 +18,17 @@ overlap class by how many others were in flight. The cost of each class with MIN
 is learned with the baseline, and subtracted before a block is summarised.
 """
 
+import bisect
+import itertools
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
+from benchd.alarm.floats import Floats, floats, rounded
 from benchd.alarm.sizes import SizeCosts, Sizes, learn_size_costs
 
 MIN_REQUESTS, MAX_REQUESTS = 3, 2048
@@ -36,20 +38,8 @@ TAIL_LOG_RATIO, MEDIAN_REQUESTS = math.log(2), 9
 OUTAGE_TIMEOUT_SHARE, OUTAGE_FAILURE_SHARE = 0.1, 0.5
 EXACT_OVERLAP_CLASSES = 4
 MIN_OVERLAP_REQUESTS = 10
-DIGITS = 5  # of log latencies, which is a precision of 0.001%. More would only swell the state file
 
 OverlapCosts = dict[int, float]  # the log latency that each overlap class adds
-
-
-class Observation(NamedTuple):
-    """One request."""
-
-    log_latency: float
-    overlap: int  # its overlap class
-    sizes: Sizes = ()  # of a turn, until their cost is subtracted
-
-    def without_size_cost(self, costs: SizeCosts) -> "Observation":
-        return Observation(self.log_latency - costs.cost(self.sizes), self.overlap)
 
 
 class Controls(Struct, frozen=True, gc=False):
@@ -78,18 +68,27 @@ class Block(Struct, frozen=True, gc=False):
     @property
     def is_outage(self) -> bool:
         """Such a block says nothing of what is normal."""
+        if not (self.timeouts or self.failures):
+            return False
         return (
             self.timeouts > OUTAGE_TIMEOUT_SHARE * self.requests
             or self.failures > OUTAGE_FAILURE_SHARE * (self.requests + self.failures)
         )
 
 
-class RawBlock(Struct):
-    """The requests of one block, before they are summarised."""
+class RawBlock(Struct, gc=False):
+    """The requests of one block, before they are summarised. There is a column for each figure.
+
+    The columns begin with the last few requests before this block, which are not its own.
+    """
 
     start: float = 0.0
-    observations: list[Observation] = []
-    preceding: list[Observation] = []  # the last requests before this block
+    log_latencies: Floats = field(default_factory=floats)
+    overlaps: bytearray = field(default_factory=bytearray)  # the overlap classes
+    # Of turns, until their cost is subtracted. It ends with the last request that has any.
+    sizes: list[Sizes] | None = None
+    preceding: int = 0  # how many of the requests are from before this block
+    requests: int = 0  # its own
     timeouts: int = 0
     failures: int = 0
     controls: Controls = NO_CONTROLS
@@ -100,71 +99,98 @@ class RawBlock(Struct):
             return False
         # A very slow server completes few requests, which must not delay its alarm.
         is_overdue = now - self.start > MAX_STRETCH * block_seconds
-        return len(self.observations) >= (1 if is_overdue else MIN_REQUESTS)
+        return self.requests >= (1 if is_overdue else MIN_REQUESTS)
 
     def add(
-        self, now: float, observation: Observation, timed_out: bool, block_seconds: float
+        self,
+        now: float,
+        block_seconds: float,
+        log_latency: float,
+        overlap: int = 0,
+        sizes: Sizes = (),
+        timed_out: bool = False,
     ) -> None:
-        clock_was_set_back = now < self.start - block_seconds
-        if not self.observations or clock_was_set_back:
+        if not self.requests or now < self.start - block_seconds:  # the clock may be set back
             self.start = round(now, 3)
-        if len(self.observations) < MAX_REQUESTS:
-            self.observations.append(observation)
-            self.timeouts += timed_out
+        if self.requests < MAX_REQUESTS:
+            if sizes:
+                self.sizes = known = self.sizes or []
+                known += [()] * (len(self.overlaps) - len(known)) + [sizes]
+            self.log_latencies.append(log_latency)
+            self.overlaps.append(overlap)
+            self.requests += 1
+            if timed_out:
+                self.timeouts += 1
 
     def add_failure(self) -> None:
         self.failures += 1
 
     def successor(self) -> "RawBlock":
-        last = self.observations[1 - MEDIAN_REQUESTS :]
-        return RawBlock(preceding=(self.preceding + last)[1 - MEDIAN_REQUESTS :])
+        first = max(len(self.overlaps) - (MEDIAN_REQUESTS - 1), 0)
+        overlaps, sizes = self.overlaps[first:], self.sizes and self.sizes[first:]
+        return RawBlock(0.0, self.log_latencies[first:], overlaps, sizes, len(overlaps))
+
+    def own_requests(self) -> Iterator[tuple[float, int, Sizes]]:
+        """The log latency, the overlap class and the sizes of each."""
+        requests = zip(self.log_latencies, self.overlaps, self._all_sizes(), strict=True)
+        return itertools.islice(requests, self.preceding, None)
 
     def thinned(self, max_requests: int) -> "RawBlock":
-        """A copy with at most `max_requests` evenly spaced observations."""
-        stride = math.ceil(len(self.observations) / max_requests)
+        """A copy with at most `max_requests` evenly spaced requests."""
+        stride = math.ceil(self.requests / max_requests)
+        borrowed = slice(self._first_borrowed(), self.preceding)
+        own, sizes = slice(self.preceding, None, stride), self._all_sizes()
         return replace(
             self,
-            observations=self.observations[::stride],
-            preceding=self._borrowed(),
+            log_latencies=self.log_latencies[borrowed] + self.log_latencies[own],
+            overlaps=self.overlaps[borrowed] + self.overlaps[own],
+            sizes=self.sizes and sizes[borrowed] + sizes[own],
+            preceding=len(self.overlaps[borrowed]),
+            requests=len(self.overlaps[own]),
             failures=self.failures // stride,
         )
 
     def without_size_costs(self, costs: SizeCosts) -> "RawBlock":
-        if not costs.shares:
+        if not (costs.shares and self.sizes):
             return self
-        return replace(
-            self,
-            observations=[each.without_size_cost(costs) for each in self.observations],
-            preceding=[each.without_size_cost(costs) for each in self.preceding],
-        )
+        requests = zip(self.log_latencies, self._all_sizes(), strict=True)
+        adjusted = floats([value - costs.cost(sizes) for value, sizes in requests])
+        return replace(self, log_latencies=adjusted, sizes=None)
 
     def typical(self) -> float:
         """The typical log latency as it was measured, with no overlap costs subtracted."""
-        return round(trimmed_mean([each.log_latency for each in self.observations]), DIGITS)
+        return rounded(trimmed_mean(self.log_latencies[self.preceding :]))
 
-    def summary(self, overlap_costs: OverlapCosts) -> Block:
+    def summary(self, overlap_costs: OverlapCosts, controls: Controls) -> Block:
         """The block's statistics, after subtracting each request's overlap cost."""
-        borrowed = self._borrowed()
-        classes = {each.overlap for each in self.observations + borrowed}
-        costs = {overlap: _nearest_cost(overlap_costs, overlap) for overlap in classes}
-        values = sorted([value - costs[overlap] for value, overlap, _ in self.observations])
-        around = sorted(values + [value - costs[overlap] for value, overlap, _ in borrowed])
+        first, count = self._first_borrowed(), self.requests
+        around = self.log_latencies[first:].tolist()
+        if any(overlap_costs.values()):
+            overlaps = self.overlaps[first:]
+            costs = {overlap: _nearest_cost(overlap_costs, overlap) for overlap in set(overlaps)}
+            around = [value - costs[each] for value, each in zip(around, overlaps, strict=True)]
+        values = sorted(around[-count:])
+        around.sort()
         tail_starts_at = around[(len(around) - 1) // 2] + TAIL_LOG_RATIO
-        in_tail = sum([value > tail_starts_at for value in values])
+        in_tail = count - bisect.bisect_right(values, tail_starts_at)
         return Block(
-            start=self.start,
-            log_latency=round(trimmed_mean(values), DIGITS),
-            mean_log_latency=round(sum(values) / len(values), DIGITS),
-            tail_share=round(in_tail / len(values), DIGITS),
-            requests=len(values),
-            timeouts=self.timeouts,
-            failures=self.failures,
-            controls=self.controls,
+            self.start,
+            rounded(trimmed_mean(values)),
+            rounded(sum(values) / count),
+            rounded(in_tail / count) if in_tail else 0.0,
+            count,
+            self.timeouts,
+            self.failures,
+            controls,
         )
 
-    def _borrowed(self) -> list[Observation]:
-        missing = MEDIAN_REQUESTS - len(self.observations)
-        return self.preceding[-missing:] if missing > 0 else []
+    def _first_borrowed(self) -> int:
+        missing = MEDIAN_REQUESTS - self.requests
+        return self.preceding if missing <= 0 else max(self.preceding - missing, 0)
+
+    def _all_sizes(self) -> list[Sizes]:
+        known = self.sizes or []
+        return known + [()] * (len(self.overlaps) - len(known))
 
 
 def overlap_class(in_flight: int) -> int:
@@ -175,8 +201,8 @@ def overlap_class(in_flight: int) -> int:
 
 
 def size_costs_of(blocks: Sequence[RawBlock]) -> SizeCosts:
-    observations = (each for block in blocks for each in block.observations)
-    return learn_size_costs([(value, sizes) for value, _, sizes in observations if sizes])
+    requests = (each for block in blocks if block.sizes for each in block.own_requests())
+    return learn_size_costs([(value, sizes) for value, _, sizes in requests if sizes])
 
 
 def learn_overlap_costs(blocks: Sequence[RawBlock]) -> OverlapCosts:
@@ -187,7 +213,7 @@ def learn_overlap_costs(blocks: Sequence[RawBlock]) -> OverlapCosts:
     """
     by_class = defaultdict(list)
     for block in blocks:
-        for value, overlap, _ in block.observations:
+        for value, overlap, _ in block.own_requests():
             by_class[overlap].append(value)
     overall_median = statistics.median(value for values in by_class.values() for value in values)
     costs = {}
@@ -201,14 +227,14 @@ def learn_overlap_costs(blocks: Sequence[RawBlock]) -> OverlapCosts:
 
 def _nearest_cost(costs: OverlapCosts, overlap: int) -> float:
     """A class that was rare during learning takes the cost of the nearest class that was not."""
-    if not costs:
-        return 0.0
+    if overlap in costs:
+        return costs[overlap]
     nearest = min(costs, key=lambda known: abs(known - overlap))
     return costs[nearest]
 
 
 def trimmed_mean(values: Sequence[float]) -> float:
     """The mean without the lowest and the highest TRIM_SHARE of the values."""
-    cut = round(len(values) * TRIM_SHARE)
-    kept = sorted(values)[cut : len(values) - cut]
-    return sum(kept) / len(kept)
+    count = len(values)
+    cut = round(count * TRIM_SHARE)
+    return sum(sorted(values)[cut : count - cut]) / (count - 2 * cut)

@@ -16,10 +16,10 @@ When blocks close:
 FORGET_REPLICA_AFTER_SECONDS, because its baseline lives on in its group.
 """
 
+import functools
 from collections.abc import Collection, Iterator
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from benchd.alarm import alarm_events, improvement
 from benchd.alarm.alarm_events import Place, snapshot
@@ -51,6 +51,7 @@ from benchd.core.samples import Sample
 from benchd.core.signals import AlarmSignalName
 
 FORGET_AFTER_SECONDS, FORGET_REPLICA_AFTER_SECONDS = 30 * 86_400.0, 3600.0
+_UNREACHABLE = Outcome.UNREACHABLE
 
 
 class RegressionDetector(Struct):
@@ -101,8 +102,8 @@ class RegressionDetector(Struct):
             Removed(time=now, target=target_name, probe=probe_name)
             for target_name, target in self.targets.items()
             for probe_name, probe in target.probes.items()
-            if probe.has_alarm
-            and (target_name, probe_name) not in probed
+            if (target_name, probe_name) not in probed
+            and probe.has_alarm
             and now - probe.last_usable_at > FORGET_REPLICA_AFTER_SECONDS
         ]
 
@@ -110,11 +111,11 @@ class RegressionDetector(Struct):
         """Drops what has long been unused, except the (target, probe) pairs in `probed`."""
         probed_targets = {name for name, _ in probed}
         for target_name, target in list(self.targets.items()):
-            for probe_name, probe in list(target.probes.items()):
+            for probe_name in [name for name in target.probes if (target_name, name) not in probed]:
+                probe = target.probes[probe_name]
                 is_replica = self.workloads[probe.workload_key].shared
                 retention = FORGET_REPLICA_AFTER_SECONDS if is_replica else FORGET_AFTER_SECONDS
-                is_expired = now - probe.last_usable_at > retention
-                if is_expired and (target_name, probe_name) not in probed:
+                if now - probe.last_usable_at > retention:
                     target.remove_probe(probe_name)
             if not target.probes and target_name not in probed_targets:
                 del self.targets[target_name]
@@ -122,11 +123,12 @@ class RegressionDetector(Struct):
 
     def _forget_workloads(self, now: float) -> None:
         in_use = {probe.workload_key for _, probe in self._all_probes()}
-        for key, workload in list(self.workloads.items()):
+        for key in self.workloads.keys() - in_use:
+            workload = self.workloads[key]
             # An unused baseline is kept, so that reverting an edit does not hide a regression.
             is_worth_keeping = workload.shared or bool(workload.baselines)
             is_expired = now - workload.used_at > FORGET_AFTER_SECONDS
-            if key not in in_use and (is_expired or not is_worth_keeping):
+            if is_expired or not is_worth_keeping:
                 del self.workloads[key]
 
     def _all_probes(self) -> Iterator[tuple[TargetContext, ProbeDetector]]:
@@ -140,9 +142,8 @@ class RegressionDetector(Struct):
 
     def _see_target(self, name: str, now: float) -> TargetContext:
         """The target that an entry is about, which is created if it is new."""
-        if name not in self.targets:
-            self.targets[name] = TargetContext()
-        target = self.targets[name]
+        if (target := self.targets.get(name)) is None:
+            target = self.targets[name] = TargetContext()
         target.mark_seen(now)
         return target
 
@@ -152,12 +153,16 @@ class RegressionDetector(Struct):
         block_seconds = target.settings.block
         events: list[AlarmEvent] = []
         probe = target.probes.get(record.probe)
-        key = self._with_dataset(_workload_key(record, block_seconds), record.dataset, probe)
-        if probe is None or probe.workload_key != key:
-            probe, events = self._start_probe(record, target, key, now)
-        if record.dataset:
-            self.workloads[key].note_dataset(record.dataset)
-        if record.outcome is Outcome.UNREACHABLE:
+        key = _workload_key(
+            record.group, record.target, record.probe, record.workload, block_seconds
+        )
+        if record.dataset or probe is None or probe.workload_key != key:
+            key = self._with_dataset(key, record.dataset, probe)
+            if probe is None or probe.workload_key != key:
+                probe, events = self._start_probe(record, target, key, now)
+            if record.dataset:
+                self.workloads[key].note_dataset(record.dataset)
+        if record.outcome is _UNREACHABLE:
             target.note_outage(now)
         if closed := probe.add_request(record, now, block_seconds, self.workloads[key].baselines):
             events += self._close_blocks(record.target, record.probe, closed, now)
@@ -236,34 +241,42 @@ class RegressionDetector(Struct):
         target = self.targets[target_name]
         probe, block_seconds = target.probes[probe_name], target.settings.block
         workload, had_alarm, events = self.workloads[probe.workload_key], probe.has_alarm, []
-        closed = {name: workload.without_size_costs(name, each) for name, each in closed.items()}
+        for signal, block in closed.items():
+            if block.sizes:
+                closed[signal] = workload.without_size_costs(signal, block)
         probe.note_closed(closed, now)
         # First and later turns each close a block for the same time, which has one of evidence.
         is_new_time = now // block_seconds != probe.evidence.opened_at // block_seconds
-        if closed.keys() & probe.main_signals and (is_new_time or not probe.converses):
-            self._close_evidence(target, probe, now)
+        main = probe.main_signals
+        if not closed.keys().isdisjoint(main) and (is_new_time or not probe.converses):
+            self._close_evidence(target, probe, main, now)
+        predecessor = self.workloads.get(workload.predecessor or "")
         for signal, block in closed.items():
-            detector, own = probe.signals[signal], probe.last_closed[signal]
+            detector, peers = probe.signals[signal], None
             before = snapshot(detector.alarm)
-            peers = workload.exchange_with_peers(signal, target_name, own, block_seconds)
-            block = replace(block, controls=probe.controls(signal, peers, now, block_seconds))
-            predecessor = self.workloads.get(workload.predecessor or "")
-            workload.add_block(signal, detector, block, target.settings, now, predecessor)
+            if workload.shared:
+                own = probe.last_closed[signal]
+                peers = workload.exchange_with_peers(signal, target_name, own, block_seconds)
+            controls = probe.controls(signal, peers, now, block_seconds)
+            workload.add_block(signal, detector, block, controls, target.settings, now, predecessor)
             if (alarm := detector.alarm) and (baseline := workload.baselines.get(signal)):
                 is_slow = detector.is_still_slow() or detector.is_slow_after_hang(baseline)
                 if not before or (is_slow and not alarm.is_explained):
                     explain(signal, target, probe, workload, now, self._measures_prefill(target))
                 if signal != "uncached":  # if that slows requests, their own alarm pages
                     detector.escalate(baseline, now, block_seconds)
-            place = Place(target_name, probe_name, signal)
-            events += alarm_events.change(place, before, detector.alarm, now)
+            if before or alarm:
+                place = Place(target_name, probe_name, signal)
+                events += alarm_events.change(place, before, alarm, now)
         if had_alarm or probe.has_alarm:
             probe.discard_pending(evidence_too=not probe.has_alarm)
         else:
-            for signal in closed.keys() & workload.baselines.keys():
-                probe.signals[signal].feed(workload.baselines[signal], block_seconds)
             for signal in closed:
-                self._follow_improvements(target, probe, signal, now)
+                if baseline := workload.baselines.get(signal):
+                    probe.signals[signal].feed(baseline, block_seconds)
+            for signal in closed:
+                if probe.signals[signal].has_shift():
+                    self._follow_improvements(target, probe, signal, now)
         return events
 
     def _measures_prefill(self, target: TargetContext) -> bool:
@@ -271,17 +284,18 @@ class RegressionDetector(Struct):
         workloads = (self.workloads[probe.workload_key] for probe in target.probes.values())
         return any(workload.long_prompt_words for workload in workloads)
 
-    def _close_evidence(self, target: TargetContext, probe: ProbeDetector, now: float) -> None:
+    def _close_evidence(
+        self, target: TargetContext, probe: ProbeDetector, main: list[AlarmSignalName], now: float
+    ) -> None:
         workload = self.workloads[probe.workload_key]
-        main = [probe.signals[name] for name in probe.main_signals]
-        is_healthy = not probe.has_alarm
-        teaches = is_healthy and not any(each.is_unusual() for each in main)
+        teaches = is_healthy = not probe.has_alarm
+        for name in main if is_healthy else ():
+            detector = probe.signals[name]
+            teaches = teaches and not detector.is_unusual()
+            # A replica proves healthy by teaching the baseline, or by passing the longest window.
+            if detector.learning_blocks or detector.judged_blocks >= LONGEST_SPAN:
+                workload.mark_healthy(target.identity)
         probe.evidence.close_block(now, workload.healthy_evidence if teaches else None)
-        # A replica proves healthy by teaching the baseline, or by passing the longest window.
-        if is_healthy and any(
-            each.learning_blocks or each.judged_blocks >= LONGEST_SPAN for each in main
-        ):
-            workload.mark_healthy(target.identity)
 
     def _follow_improvements(
         self, target: TargetContext, probe: ProbeDetector, signal: AlarmSignalName, now: float
@@ -373,10 +387,13 @@ class RegressionDetector(Struct):
         return events
 
 
-def _workload_key(record: Record, block_seconds: float) -> str:
+@functools.lru_cache(maxsize=8192, typed=True)  # for more probes than a daemon may have
+def _workload_key(
+    group: str | None, target: str, probe: str, workload: str | None, block_seconds: float
+) -> str:
     """The key is stored in the state file, so a change to it would discard every baseline."""
-    owner = f"group {record.group}" if record.group else f"target {record.target}"
-    return f"{owner}\n{record.probe}\n{record.workload}\n{block_seconds}"
+    owner = f"group {group}" if group else f"target {target}"
+    return f"{owner}\n{probe}\n{workload}\n{block_seconds}"
 
 
 def _clear_alarms(

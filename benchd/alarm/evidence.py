@@ -16,13 +16,16 @@ The names of the measurements are stored in the state file, so they must not cha
 """
 
 import math
+import operator
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+import msgspec
 from msgspec import Struct
 
 from benchd.alarm.uncached import has_warm_prefix
 from benchd.core.diagnostic import Diagnostic
-from benchd.core.record import Outcome, Record
+from benchd.core.record import Record
 from benchd.core.samples import GpuState, ServerState, counter_increase
 from benchd.core.signals import SIGNALS
 
@@ -35,12 +38,38 @@ OF_REQUESTS = (*SIGNALS, "cached", "cached_tokens", "reports_cached")  # which l
 Measurement = tuple[str, float, float]  # a name, a numerator and a denominator
 Sums = dict[str, tuple[float, float]]  # for each name, the sums of numerators and of denominators
 
+_NOTHING = 0.0, 0.0
+_pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Sums).decode
+_read_signals = operator.attrgetter(*(signal.field for signal in SIGNALS.values()))
+# The names of a request's latencies, and of its measurements of the cache.
+_OF_FIRST_TURNS, _OF_LATER_TURNS = (
+    (
+        [pre + name for name in SIGNALS],
+        pre + "reports_cached",
+        pre + "cached",
+        pre + "cached_tokens",
+    )
+    for pre in ("", LATER)
+)
 
-class EvidenceBlock(Struct):
-    """The measurements of one block."""
 
-    start: float = 0.0
-    sums: Sums = {}
+class EvidenceBlock(Struct, frozen=True, gc=False):
+    """The measurements of one closed block."""
+
+    start: float
+    packed: bytes  # its sums as MessagePack, which takes a fifth of a dictionary's memory
+    load: float | None  # the logarithm of one plus the server's running and waiting requests
+
+    @classmethod
+    def of(cls, start: float, sums: Sums) -> "EvidenceBlock":
+        load = None
+        if "running" in sums and "running" in (gauges := _ratios(sums)):
+            load = round(math.log1p(max(0.0, gauges["running"] + gauges.get("waiting", 0.0))), 3)
+        return cls(start, _pack(sums), load)
+
+    @property
+    def sums(self) -> Sums:
+        return _unpack(self.packed)
 
 
 class HealthyEvidence(Struct):
@@ -50,12 +79,14 @@ class HealthyEvidence(Struct):
     blocks: dict[str, int] = {}  # how many blocks had each measurement
 
     def add_block(self, block: Sums) -> None:
-        if block.get("timed_out", (0, 0))[0]:
+        if block.get("timed_out", _NOTHING)[0]:
             return
+        sums, blocks = self.sums, self.blocks
         for name, (numerator, denominator) in block.items():
-            if (count := self.blocks.get(name, 0)) < MAX_HEALTHY_BLOCKS:
-                self.blocks[name] = count + 1
-                _add(self.sums, [(name, numerator, denominator)])
+            if (count := blocks.get(name, 0)) < MAX_HEALTHY_BLOCKS:
+                numerators, denominators = sums.get(name, _NOTHING)
+                sums[name] = numerators + numerator, denominators + denominator
+                blocks[name] = count + 1
 
     def values(self) -> dict[str, float]:
         """The healthy value of each measurement."""
@@ -63,72 +94,91 @@ class HealthyEvidence(Struct):
 
 
 class RecentEvidence(Struct):
-    """A probe's measurements in each of its last blocks. The last block is still open."""
+    """A probe's measurements in the block that is open, and in each of the last closed ones."""
 
-    blocks: list[EvidenceBlock]
+    opened_at: float
+    numerators: dict[str, float] = {}
+    denominators: dict[str, float] = {}  # with the same names, in the same order
+    closed: list[EvidenceBlock] = []
 
-    @property
-    def opened_at(self) -> float:
-        return self.blocks[-1].start
+    def __post_init__(self) -> None:
+        self.denominators = defaultdict(float, {n: self.denominators[n] for n in self.numerators})
+        self.numerators = defaultdict(float, self.numerators)
 
     def add(self, measurements: Iterable[Measurement]) -> None:
-        _add(self.blocks[-1].sums, measurements)
+        numerators, denominators = self.numerators, self.denominators
+        for name, numerator, denominator in measurements:
+            numerators[name] += numerator
+            denominators[name] += denominator
+
+    def add_request(self, record: Record, timed_out: bool, history_tokens: int | None) -> None:
+        """Takes one that succeeded or timed out. `add` would take three times as long for it.
+
+        `history_tokens` are the input tokens of its conversation's previous turn.
+        """
+        numerators, denominators = self.numerators, self.denominators
+        is_later = record.turn and record.is_later_turn
+        signals, reports, share, count = _OF_LATER_TURNS if is_later else _OF_FIRST_TURNS
+        for name, seconds in zip(signals, _read_signals(record)):  # noqa: B905
+            if seconds is not None:
+                numerators[name] += seconds
+                denominators[name] += 1.0
+        if waited := record.duration_seconds or record.ttft_seconds or timed_out:
+            numerators["timed_out"] += waited if timed_out else 0.0
+            denominators["timed_out"] += waited
+        if record.connect_seconds is not None:
+            numerators["connect"] += record.connect_seconds
+            denominators["connect"] += 1.0
+        if tokens := record.input_tokens:
+            cached = record.cached_tokens or 0.0  # vLLM leaves out a count of zero
+            numerators[reports] += 0.0 if record.cached_tokens is None else 1.0
+            denominators[reports] += 1.0
+            numerators[share] += cached
+            denominators[share] += tokens
+            numerators[count] += cached
+            denominators[count] += 1.0
+            if history_tokens and tokens > history_tokens:
+                # Unlike the cached share, this is near zero for any turn that finds the cache warm.
+                recomputed = max(history_tokens - cached, 0)
+                self.add([(LATER + "recomputed", recomputed, tokens - history_tokens)])
+        if has_warm_prefix(record):
+            self.add([("has_prefix", 1, 1)])
 
     def close_block(self, now: float, healthy_evidence: HealthyEvidence | None) -> None:
         """Passes on a block that was held long enough, if it is given where to."""
-        self.blocks.append(EvidenceBlock(round(now, 3)))
+        self.closed.append(self._open_block())
+        self.opened_at = round(now, 3)
+        self.numerators.clear()
+        self.denominators.clear()
         if healthy_evidence is None:
-            del self.blocks[: -CURRENT_BLOCKS - 1]
-        elif len(self.blocks) > HELD_BLOCKS + 1:
-            healthy_evidence.add_block(self.blocks.pop(0).sums)
+            del self.closed[:-CURRENT_BLOCKS]
+        elif len(self.closed) > HELD_BLOCKS:
+            healthy_evidence.add_block(self.closed.pop(0).sums)
 
     def discard(self) -> None:
         """Keeps the closed blocks out of the healthy values."""
-        del self.blocks[:-1]
+        self.closed.clear()
 
     def load(self) -> float | None:
-        """The logarithm of one plus the server's running and waiting requests in the last block."""
-        gauges = _ratios(self.blocks[-2].sums) if len(self.blocks) > 1 else {}
-        if "running" not in gauges:
-            return None
-        return math.log1p(max(0.0, gauges["running"] + gauges.get("waiting", 0.0)))
+        """In the last closed block."""
+        return self.closed[-1].load if self.closed else None
 
     def since(self, onset: float) -> tuple[dict[str, float], float]:
         """The current value of each measurement, and the time from which they were measured."""
-        last = self.blocks[-CURRENT_BLOCKS - 1 :]
+        last = [*self.closed[-CURRENT_BLOCKS:], self._open_block()]
         # The block in which the slowdown began is partly healthy.
         blocks = [block for block in last if block.start > onset + 1] or last[-2:]
-        sums: Sums = {}
+        total = RecentEvidence(blocks[0].start)
         for block in blocks:
-            _add(sums, ((name, *pair) for name, pair in block.sums.items()))
-        return _ratios(sums), blocks[0].start
+            total.add((name, *pair) for name, pair in block.sums.items())
+        return _ratios(total._open_sums()), total.opened_at
 
+    def _open_block(self) -> EvidenceBlock:
+        return EvidenceBlock.of(self.opened_at, self._open_sums())
 
-def request_measurements(record: Record, history_tokens: int | None) -> Iterator[Measurement]:
-    """What one request that succeeded or timed out shows.
-
-    `history_tokens` are the input tokens of its conversation's previous turn.
-    """
-    prefix = LATER if record.is_later_turn else ""
-    for name, signal in SIGNALS.items():
-        if (seconds := getattr(record, signal.field)) is not None:
-            yield prefix + name, seconds, 1
-    if waited := record.duration_seconds or record.ttft_seconds:
-        yield "timed_out", waited if record.outcome is Outcome.TIMEOUT else 0.0, waited
-    elif record.outcome is Outcome.TIMEOUT:
-        yield "timed_out", 1, 1
-    if record.connect_seconds is not None:
-        yield "connect", record.connect_seconds, 1
-    if tokens := record.input_tokens:
-        cached = record.cached_tokens or 0  # vLLM leaves out a count of zero
-        yield prefix + "reports_cached", record.cached_tokens is not None, 1
-        yield prefix + "cached", cached, tokens
-        yield prefix + "cached_tokens", cached, 1
-        if history_tokens and tokens > history_tokens:
-            # Unlike the cached share, this is near zero for any turn that finds the cache warm.
-            yield LATER + "recomputed", max(history_tokens - cached, 0), tokens - history_tokens
-    if has_warm_prefix(record):
-        yield "has_prefix", 1, 1
+    def _open_sums(self) -> Sums:
+        pairs = zip(self.numerators.values(), self.denominators.values(), strict=True)
+        return dict(zip(self.numerators, pairs, strict=True))
 
 
 def of_later_turns(values: dict[str, float]) -> dict[str, float]:
@@ -185,12 +235,6 @@ def gpu_measurements(gpu: GpuState) -> Iterator[Measurement]:
             yield "throttled", bool(gpu.throttled), 1
         if gpu.sm_clock_hertz:
             yield "clock", gpu.sm_clock_hertz, 1
-
-
-def _add(sums: Sums, measurements: Iterable[Measurement]) -> None:
-    for name, numerator, denominator in measurements:
-        numerators, denominators = sums.get(name, (0.0, 0.0))
-        sums[name] = numerators + numerator, denominators + denominator
 
 
 def _ratios(sums: Sums) -> dict[str, float]:

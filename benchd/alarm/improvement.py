@@ -58,7 +58,7 @@ def follow(
         if not detector or not shift or shift.is_regression or shift.direction != direction:
             return False
         if excess := detector.current_excess(LEVEL_BLOCKS):
-            candidates.append((statistics.fmean(excess), replica.recent[-len(excess) :]))
+            candidates.append((statistics.fmean(excess), replica.recent.last(len(excess))))
     if not candidates:
         return False
     _, blocks = max(candidates, key=lambda candidate: candidate[0])

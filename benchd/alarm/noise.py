@@ -22,6 +22,8 @@ import math
 
 from msgspec import Struct, field
 
+from benchd.alarm.floats import Floats, floats
+
 SPANS = (1, 2, 4, 8, 16, 32, 64, 128)
 MEMORY_BLOCKS = 40_000  # about a week of 15-second blocks
 PRIOR_WINDOWS, INDEPENDENT_PRIOR_WINDOWS = 12, 32
@@ -34,6 +36,9 @@ WEIGHT_SPANS = (2, 4, 8, 16)  # single blocks hold mostly each figure's own nois
 MAX_CONTROL_WEIGHT = 1.25  # a host or a load slows two figures by about the same ratio
 CONTROL_SIGMAS = 3.0  # how sure it must be that the value and the control are correlated
 WANDER_SPANS = (2, 4, 8)
+# For each span above 1: its index, where it is in `LastWindows.means`, and its memory in windows.
+_LONGER_SPANS = [(n + 1, 6 * n, MEMORY_BLOCKS / span) for n, span in enumerate(SPANS[1:])]
+_SQRT_2 = math.sqrt(2)
 
 Pair = tuple[float, float]  # a value and its control
 
@@ -46,8 +51,9 @@ class RunningMean(Struct, gc=False):
 
     def add(self, value: float, max_weight: float = math.inf) -> None:
         """Once the weight reaches `max_weight`, the mean becomes an exponential moving average."""
-        self.weight = min(self.weight + 1, max_weight)
-        self.value += (value - self.value) / self.weight
+        weight = self.weight + 1
+        self.weight = weight = weight if weight < max_weight else max_weight
+        self.value += (value - self.value) / weight
 
 
 class Moments(Struct, gc=False):
@@ -58,13 +64,15 @@ class Moments(Struct, gc=False):
     control: float = 0.0
     count: float = 0.0
 
-    def add(self, value: float, control: float, share: float, max_count: float = math.inf) -> None:
+    def add(self, value: float, control: float, share: float, max_count: float) -> None:
         """The pair counts as `share` of an observation."""
-        self.count = min(self.count + share, max_count)
-        weight = share / self.count
+        count = self.count + share
+        self.count = count = count if count < max_count else max_count
+        weight = share / count
         self.value += weight * (value * value - self.value)
-        self.product += weight * (value * control - self.product)
-        self.control += weight * (control * control - self.control)
+        if control or self.control:
+            self.product += weight * (value * control - self.product)
+            self.control += weight * (control * control - self.control)
 
     @property
     def correlation(self) -> float:
@@ -74,37 +82,21 @@ class Moments(Struct, gc=False):
     def variance(self, control_weight: float) -> float:
         """Of the value less `control_weight` times the control."""
         explained = control_weight * (2 * self.product - control_weight * self.control)
-        return max(0.0, self.value - explained)
+        return self.value - explained if self.value > explained else 0.0
 
 
-class LastWindows(Struct):
-    """The last few means of 1, 2, 4 ... consecutive blocks that one replica added to a model."""
+class LastWindows(Struct, gc=False):
+    """What one replica has lately added to a model, from which its next windows are made.
 
-    means: list[list[Pair]] = []
+    For each span above 1, `means` has three pairs of a value and its control: the last half of a
+    window, the last window, and the window before that.
+    """
+
+    means: Floats = field(default_factory=lambda: floats([0.0] * 6 * (len(SPANS) - 1)))
     blocks: int = 0
 
-    def add(self, pair: Pair) -> list[tuple[int, Pair, Pair | None]]:
-        """Each window that ends with this block: its index in SPANS, its mean and the one before.
 
-        A window is made of two halves, and one ends with each new half, so windows overlap by half.
-        """
-        self.blocks += 1
-        previous = self.means[0][-1] if self.means else None
-        ended: list[tuple[int, Pair, Pair | None]] = [(0, pair, previous)]
-        for index, span in enumerate(SPANS[1:]):
-            if index == len(self.means):
-                self.means.append([])
-            halves = self.means[index] = [*self.means[index][-3:], pair]
-            if len(halves) < 2:
-                break
-            pair = _midpoint(*halves[-2:])
-            ended.append((index + 1, pair, _midpoint(*halves[:2]) if len(halves) == 4 else None))
-            if self.blocks % span:
-                break
-        return ended
-
-
-class NoiseModel(Struct):
+class NoiseModel(Struct, gc=False):
     """The variance of one statistic over each span."""
 
     allan: list[Moments] = field(default_factory=lambda: [Moments() for _ in SPANS])
@@ -116,17 +108,42 @@ class NoiseModel(Struct):
         """About how many blocks it has learned from."""
         return self.allan[0].count + 1
 
-    def learn(self, pair: Pair, windows: LastWindows, level: Pair, is_fixed: bool = False) -> None:
-        total = self.later_total if is_fixed else self.total
-        for index, mean, previous in windows.add(pair):
-            span = SPANS[index]
-            share = 0.5 if index else 1.0  # overlapping windows are not separate evidence
-            if previous is not None:
-                value, control = mean[0] - previous[0], mean[1] - previous[1]
-                step = value / math.sqrt(2), control / math.sqrt(2)
-                self.allan[index].add(*step, share, MEMORY_BLOCKS / span)
-            if span == DRIFT_SPAN:
-                total.add(mean[0] - level[0], mean[1] - level[1], share, MEMORY_BLOCKS / span)
+    def learn(
+        self,
+        value: float,
+        control: float,
+        windows: LastWindows,
+        level: Pair,
+        is_fixed: bool = False,
+    ) -> None:
+        """Takes one block, and learns from each window that ends with it.
+
+        A window is made of two halves, and one ends with each new half, so windows overlap by half.
+        Every second window is in turn a half for the next span.
+        """
+        means, allan = windows.means, self.allan
+        halves = windows.blocks = windows.blocks + 1
+        if halves > 1:
+            value_step, control_step = value - means[0], control - means[1]
+            allan[0].add(value_step / _SQRT_2, control_step / _SQRT_2, 1.0, MEMORY_BLOCKS)
+        for index, at, memory in _LONGER_SPANS:
+            half_value, half_control = means[at], means[at + 1]
+            means[at], means[at + 1] = value, control
+            if halves < 2:
+                return
+            value, control = (half_value + value) / 2, (half_control + control) / 2
+            # Overlapping windows are not separate evidence, so each counts as a half.
+            if halves >= 4:  # the window before the last is the one that this one adjoins
+                value_step, control_step = value - means[at + 4], control - means[at + 5]
+                allan[index].add(value_step / _SQRT_2, control_step / _SQRT_2, 0.5, memory)
+            means[at + 4], means[at + 5] = means[at + 2], means[at + 3]
+            means[at + 2], means[at + 3] = value, control
+            if SPANS[index] == DRIFT_SPAN:
+                total = self.later_total if is_fixed else self.total
+                total.add(value - level[0], control - level[1], 0.5, memory)
+            if halves % 2:
+                return
+            halves //= 2
 
     def forget_slow_drift(self) -> None:
         """For when a daily cycle explains it. What is left is what the spans have measured.
@@ -148,6 +165,8 @@ class NoiseModel(Struct):
         the host's speed would then be only partly removed. So the slope is the ratio of the two
         standard deviations, which is called reduced major axis regression.
         """
+        if not self.allan[0].control:
+            return 0.0
         counts = sum(moments.count for moments in self.allan)
         evidence = sum(moments.correlation * moments.count for moments in self.allan)
         if evidence <= CONTROL_SIGMAS * math.sqrt(counts):
@@ -159,20 +178,24 @@ class NoiseModel(Struct):
 
     def sigmas(self, control_weight: float) -> dict[int, float]:
         """The standard deviation of a window's mean, for each span."""
-        variances: list[float] = []
         persistence = self.persistence(control_weight)
         prior_windows = PRIOR_WINDOWS if persistence > 1 else INDEPENDENT_PRIOR_WINDOWS
+        variances: list[float] = []
+        sigmas = {}
         for span, moments in zip(SPANS, self.allan, strict=True):
-            measured = moments.variance(control_weight)
+            measured, count = moments.variance(control_weight), moments.count
             prior = _extrapolate(variances, persistence) if variances else measured
-            blend = moments.count * measured + prior_windows * prior
-            least = INDEPENDENT_RATIO * variances[-1] if span >= RARE_SPAN else 0.0
-            variances.append(max(blend / (moments.count + prior_windows), least))
-        return {span: math.sqrt(variance) for span, variance in zip(SPANS, variances, strict=True)}
+            variance = (count * measured + prior_windows * prior) / (count + prior_windows)
+            if span >= RARE_SPAN:
+                variance = max(variance, INDEPENDENT_RATIO * variances[-1])
+            variances.append(variance)
+            sigmas[span] = math.sqrt(variance)
+        return sigmas
 
     def persistence(self, control_weight: float) -> float:
         """1 if consecutive blocks are independent, and up to 2 the more alike they are."""
-        single, double = (moments.variance(control_weight) for moments in self.allan[:2])
+        single = self.allan[0].variance(control_weight)
+        double = self.allan[1].variance(control_weight)
         chance = CHANCE_PERSISTENCE / math.sqrt(self.blocks)
         return min(max(2 * double / single - chance, 1.0), 2.0) if single else 1.0
 
@@ -185,22 +208,18 @@ class NoiseModel(Struct):
             total = min(total, self.later_total.variance(control_weight))
         return math.sqrt(max(0.0, total - chance * allan))
 
-    def shared_wander(self) -> float:
+    def shared_wander(self, control_weight: float) -> float:
         """The standard deviation, over a minute or two, of what moves the value and its control
         together and does not average out as independent noise does."""
         white = self.allan[0].product
         lasting = [self.allan[SPANS.index(span)].product - white / span for span in WANDER_SPANS]
-        return math.sqrt(max(0.0, self.control_weight() * sum(lasting) / len(lasting)))
-
-
-def _midpoint(first: Pair, second: Pair) -> Pair:
-    return (first[0] + second[0]) / 2, (first[1] + second[1]) / 2
+        return math.sqrt(max(0.0, control_weight * sum(lasting) / len(lasting)))
 
 
 def _extrapolate(variances: list[float], persistence: float) -> float:
     """The next span's variance. It falls as it did over the last two doublings, or as it did over
     the first, which is measured best, if that is faster."""
-    if len(variances) < 2 or not all(variances):
+    if persistence == 1 or len(variances) < 2 or not all(variances):
         return variances[-1] * persistence / 2
     last = variances[-3:]
     ratio: float = (last[-1] / last[0]) ** (1 / (len(last) - 1))

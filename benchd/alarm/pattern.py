@@ -29,7 +29,7 @@ def slot_of(time: float) -> int:
     return int(time // SLOT_SECONDS)
 
 
-class Pattern(Struct):
+class Pattern(Struct, gc=False):
     """The excess of one statistic over its level, in each past slot in which it was slow."""
 
     slots: dict[int, float] = {}

@@ -14,18 +14,17 @@ measured is a missed chance for those. Later turns that fail with no success of 
 them are one missed chance: that is an outage, after which the next is a think time away.
 """
 
-import math
 from collections.abc import Collection
 
 from msgspec import Struct, field
 
-from benchd.alarm.blocks import Controls, Observation, RawBlock, overlap_class
+from benchd.alarm.blocks import Controls, RawBlock, overlap_class
 from benchd.alarm.context_endings import RecentEndings, UsualEndings
-from benchd.alarm.evidence import EvidenceBlock, RecentEvidence, request_measurements
+from benchd.alarm.evidence import RecentEvidence
 from benchd.alarm.signal_detector import SignalDetector
 from benchd.alarm.sizes import sizes_of
 from benchd.alarm.thresholds import SHORTEST_SPAN
-from benchd.alarm.uncached import uncached_ratio
+from benchd.alarm.uncached import has_warm_prefix, uncached_ratio
 from benchd.core.events import ConversationEnded
 from benchd.core.record import Outcome, Record
 from benchd.core.signals import (
@@ -51,7 +50,16 @@ MAX_OPEN_CONVERSATIONS = 20_000  # in records that lack the ends of conversation
 
 ClosedBlocks = dict[AlarmSignalName, RawBlock]
 
-_STREAM_SIGNALS = judged_signals(stream=True)
+# For each kind of turn, and by whether it was streamed: each signal's name and its record's field.
+_FIELDS = {
+    turns: [
+        [(ALARM_NAMES[turns][each.name], each.field) for each in judged_signals(stream)]
+        for stream in (False, True)
+    ]
+    for turns in ALARM_NAMES
+}
+# Reading a member from an enum's class is slow, and every request needs these.
+_OK, _TIMEOUT, _CANCELLED = Outcome.OK, Outcome.TIMEOUT, Outcome.CANCELLED
 
 
 class ProbeDetector(Struct):
@@ -86,20 +94,23 @@ class ProbeDetector(Struct):
         for name, detector in previous.signals.items() if previous else ():
             if (successor := detector.for_new_workload()).alarm or successor.statistics:
                 signals[name] = successor
-        return cls(workload_key, signals, RecentEvidence([EvidenceBlock(now)]), now, joined_at)
+        return cls(workload_key, signals, RecentEvidence(now), now, joined_at)
 
     @property
     def has_alarm(self) -> bool:
-        return any(detector.alarm for detector in self.signals.values())
+        for detector in self.signals.values():  # noqa: SIM110, since `any` takes twice as long
+            if detector.alarm:
+                return True
+        return False
 
     @property
     def main_signals(self) -> list[AlarmSignalName]:
         """For each kind of request, the signal that every usable one has."""
         kinds = TURN_KINDS if self.converses else (None,)
-        return [name for name in map(self.main_signal, kinds) if name in self.signals]
+        return [name for kind in kinds if (name := self.main_signal(kind)) in self.signals]
 
     def main_signal(self, turns: TurnKind | None) -> AlarmSignalName:
-        ttft, duration = ALARM_NAMES[turns][TTFT.name], ALARM_NAMES[turns][DURATION.name]
+        ttft, duration = ALARM_NAMES[turns]["ttft"], ALARM_NAMES[turns]["duration"]
         has_duration = duration in self.signals and not self.signals[duration].missed
         return duration if has_duration or ttft not in self.signals else ttft
 
@@ -107,42 +118,50 @@ class ProbeDetector(Struct):
         self, record: Record, now: float, block_seconds: float, learned: Collection[str]
     ) -> ClosedBlocks:
         """Returns the blocks that the request closes. The `learned` signals have a baseline."""
-        if turns := turn_kind(record):
+        outcome, session, signals = record.outcome, record.session, self.signals
+        turns, timed_out = turn_kind(record) if record.turn else None, outcome is _TIMEOUT
+        if turns:
             self._expect(turns, judged_signals(record.stream)[0].name, now)
         elif self.converses:  # it failed before its conversation could begin
             turns = "first"
-        timed_out = record.outcome is Outcome.TIMEOUT
-        latencies = self._latencies(record, turns, learned)
+        before = self.last_turns.get(session) if session else None
+        sizes = sizes_of(record, before) if turns and not timed_out else ()
+        latencies: dict[AlarmSignalName, float] = {}
+        if outcome is _OK:
+            is_stream = record.ttft_seconds or (record.late and record.stream)
+            for name, field_name in _FIELDS[turns][1 if is_stream else 0]:
+                if seconds := getattr(record, field_name):
+                    latencies[name] = seconds
+        elif timed_out:
+            latencies = self._timeout_latencies(record, turns, learned)
         if latencies:
             self.last_usable_at = now
-        closed, overlap = {}, overlap_class(record.in_flight or 0)
-        is_sized = turns is not None and not timed_out
-        before = self.last_turns.get(record.session) if record.session else None
-        sizes = sizes_of(record, before) if is_sized else ()
-        if turns != "first" and record.outcome is Outcome.OK:
-            uncached = self.signals.get("uncached")
+        may_be_warm = before or "uncached" in signals or has_warm_prefix(record)
+        if may_be_warm and turns != "first" and outcome is _OK:
+            uncached = signals.get("uncached")
             if ratio := uncached_ratio(record, before, bool(uncached) or "uncached" in learned):
                 latencies["uncached"] = ratio
             elif uncached:
                 uncached.add_missing_value(now, BLIND_BLOCKS * block_seconds)
+        closed, overlap = {}, overlap_class(record.in_flight) if record.in_flight else 0
         for name, seconds in latencies.items():
-            detector = self.signals.get(name) or self._add_signal(name)
-            if detector.open_block.is_complete(now, block_seconds):
-                closed[name] = detector.close_block()
-            observation = Observation(math.log(seconds), overlap, sizes)
-            detector.add(now, observation, timed_out, block_seconds)
-        if len(latencies) < len(self.signals) and record.outcome is not Outcome.CANCELLED:
-            self._note_missing(record, turns, latencies, now, block_seconds)
+            detector = signals.get(name) or self._add_signal(name)
+            if block := detector.add(now, block_seconds, seconds, overlap, sizes, timed_out):
+                closed[name] = block
+        lacks_some = len(latencies) < len(signals) and outcome is not _CANCELLED
+        if lacks_some and self._note_missing(record, turns, latencies, now, block_seconds):
             self._drop_stray_signals(turns, learned)
-        if record.outcome is Outcome.OK or (turns == "later" and record.outcome.failed):
-            self.later_turn_failed = record.outcome.failed
+        if outcome is _OK:
+            self.later_turn_failed = False
+        elif turns == "later" and outcome.failed:
+            self.later_turn_failed = True
         return closed
 
     def add_evidence(self, record: Record) -> None:
         """Call it for each request, after the blocks that it closed were judged."""
         before = self.last_turns.pop(record.session, None) if record.session else None
-        if record.outcome.timed:
-            self.evidence.add(request_measurements(record, before[0] if before else None))
+        if (timed_out := record.outcome is _TIMEOUT) or record.outcome is _OK:
+            self.evidence.add_request(record, timed_out, before[0] if before else None)
         if record.session and record.input_tokens:
             self.last_turns[record.session] = record.input_tokens, record.output_tokens or 0
             if len(self.last_turns) > MAX_OPEN_CONVERSATIONS:
@@ -172,7 +191,7 @@ class ProbeDetector(Struct):
                 detector.add_missing_value(now, BLIND_BLOCKS * block_seconds)
             return {}
         detector = self.signals.get("prefill") or self._add_signal("prefill")
-        detector.add(now, Observation(math.log(seconds), 0), False, block_seconds)
+        detector.add(now, block_seconds, seconds, 0, (), False)
         return {"prefill": detector.close_block()}
 
     def pop_abandoned(self) -> list[tuple[AlarmSignalName, SignalDetector]]:
@@ -183,7 +202,7 @@ class ProbeDetector(Struct):
             names.append("prefill")
         if (uncached := self.signals.get("uncached")) and uncached.blind:
             names.append("uncached")
-        return [(name, self.signals.pop(name)) for name in names]
+        return [(name, self.signals.pop(name)) for name in names] if names else []
 
     def restart_prefill(self) -> None:
         self.signals["prefill"] = SignalDetector()
@@ -201,8 +220,7 @@ class ProbeDetector(Struct):
             closed_at, log_latency = self.last_closed[partner]
             if abs(now - closed_at) <= PAIRED_WITHIN_BLOCKS * block_seconds:
                 paired = log_latency
-        load = self.evidence.load()
-        return Controls(paired, None if load is None else round(load, 3), peers)
+        return Controls(paired, self.evidence.load(), peers)
 
     def is_partner_faster(self, signal: AlarmSignalName) -> bool:
         """Whether the signal that is paired with this one has improved."""
@@ -236,9 +254,10 @@ class ProbeDetector(Struct):
             detector.resume(now)
 
     def _partner(self, signal: AlarmSignalName) -> AlarmSignalName | None:
-        return next(
-            (each for each in ALARM_SIGNALS[signal].paired_with if each in self.signals), None
-        )
+        for partner in ALARM_SIGNALS[signal].paired_with:
+            if partner in self.signals:
+                return partner
+        return None
 
     def _expect(self, turns: TurnKind, figure: SignalName, now: float) -> None:
         """Makes sure that those turns have a main signal, which can then become blind."""
@@ -267,9 +286,11 @@ class ProbeDetector(Struct):
         measured: Collection[str],
         now: float,
         block_seconds: float,
-    ) -> None:
-        failed = record.outcome.failed and not record.outcome.timed
-        is_same_outage = turns == "later" and record.outcome.failed and self.later_turn_failed
+    ) -> bool:
+        """Returns whether any signal is blind."""
+        outcome, has_blind = record.outcome, False
+        failed = outcome is not _OK and outcome.failed and not outcome.timed
+        is_same_outage = turns == "later" and outcome.failed and self.later_turn_failed
         for name, detector in self.signals.items():
             if name == "prefill":
                 detector.expire(now, PREFILL_BLIND_BLOCKS * block_seconds)
@@ -280,6 +301,8 @@ class ProbeDetector(Struct):
                     detector.add_missing_value(now, BLIND_BLOCKS * block_seconds)
                 if failed:
                     detector.add_failure()
+            has_blind = has_blind or detector.blind
+        return has_blind
 
     def _drop_stray_signals(self, turns: TurnKind | None, learned: Collection[str]) -> None:
         """A few odd responses, such as whole ones from a gateway, must not leave a blind signal."""
@@ -291,21 +314,13 @@ class ProbeDetector(Struct):
             if detector.blind and is_stray and not detector.alarm and _is_chance_for(name, turns):
                 del self.signals[name]
 
-    def _latencies(
-        self, record: Record, turns: TurnKind | None, learned: Collection[str]
+    def _timeout_latencies(
+        self, timeout: Record, turns: TurnKind | None, learned: Collection[str]
     ) -> dict[AlarmSignalName, float]:
-        """The request's seconds for each signal that it has."""
+        """Its seconds for each signal that has a baseline."""
         names = ALARM_NAMES[turns]
-        if record.outcome is Outcome.TIMEOUT:
-            seconds = _timeout_latencies(record, self.main_signal(turns) == names[TTFT.name])
-            return {names[each]: value for each, value in seconds.items() if names[each] in learned}
-        if record.outcome is not Outcome.OK:
-            return {}
-        is_stream = record.ttft_seconds or (record.late and record.stream)
-        signals = _STREAM_SIGNALS if is_stream else (DURATION,)
-        return {
-            names[each.name]: value for each in signals if (value := getattr(record, each.field))
-        }
+        seconds = _charge_timeout(timeout, self.main_signal(turns) == names[TTFT.name])
+        return {names[each]: value for each, value in seconds.items() if names[each] in learned}
 
 
 def _is_chance_for(signal: AlarmSignalName, turns: TurnKind | None) -> bool:
@@ -314,7 +329,7 @@ def _is_chance_for(signal: AlarmSignalName, turns: TurnKind | None) -> bool:
     return signal != "uncached" and (own is None or turns is None or own == turns)
 
 
-def _timeout_latencies(timeout: Record, is_streamed: bool) -> dict[SignalName, float]:
+def _charge_timeout(timeout: Record, is_streamed: bool) -> dict[SignalName, float]:
     """Charges the time until a timeout to the phase in which the request was stuck."""
     ttft = timeout.ttft_seconds
     waited = timeout.duration_seconds or ttft or UNKNOWN_TIMEOUT_SECONDS

@@ -129,15 +129,19 @@ def find_step(
     clips: bool,
     blocks_for_falls: int,
     factor: float,
+    peak: float = math.inf,
 ) -> list[float]:
     """If a window is beyond its threshold, the excess from the onset on. Otherwise an empty list.
 
     Only the last `blocks_for_falls` blocks can show a fall. `factor` multiplies the thresholds.
+    No size in `excess` is above `peak`.
     """
     for span, threshold in thresholds.limits.items():
         limit = factor * threshold
         if span > len(excess):
             break
+        if peak <= limit:
+            continue
         window = excess[-span:]
         mean = sum(window) / span
         if abs(mean) <= limit or (mean < 0 and span > blocks_for_falls):

@@ -13,12 +13,13 @@ import statistics
 from collections.abc import Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from benchd.alarm.active_alarm import Alarm, average_for
 from benchd.alarm.baseline import Baseline, Windows
 from benchd.alarm.blocks import (
     Block,
-    Observation,
+    Controls,
     RawBlock,
     learn_overlap_costs,
     size_costs_of,
@@ -28,13 +29,14 @@ from benchd.alarm.comparison import Slowdown
 from benchd.alarm.description import ratio_notes
 from benchd.alarm.diagnosis import HUNG
 from benchd.alarm.learning import healthy_indices
+from benchd.alarm.recent_blocks import KEPT_BLOCKS, RecentBlocks
 from benchd.alarm.shift import Shift
+from benchd.alarm.sizes import Sizes
 from benchd.alarm.statistic import ADJUSTED, Statistic
 from benchd.alarm.statistic_detector import StatisticDetector
 from benchd.alarm.thresholds import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN, THRESHOLD_SIGMAS
 from benchd.core.events import AlarmSettings
 
-KEPT_BLOCKS = LONGEST_SPAN
 KEPT_LEARNING_BLOCKS = 100  # how many stay among the recent blocks once there is a baseline
 LEARNING_BLOCK_REQUESTS = 64  # blocks are stored whole while learning, so they are thinned to this
 
@@ -57,7 +59,7 @@ class SignalDetector(Struct):
 
     open_block: RawBlock = field(default_factory=RawBlock)
     learning_blocks: list[RawBlock] = []  # collected until there is a baseline
-    recent: list[Block] = []
+    recent: RecentBlocks = field(default_factory=RecentBlocks)
     statistics: dict[Statistic, StatisticDetector] = {}
     pending_count: int = 0  # how many of the last recent blocks have yet to feed the baseline
     windows: Windows = {}
@@ -69,9 +71,7 @@ class SignalDetector(Struct):
 
     @property
     def has_values(self) -> bool:
-        return bool(
-            self.alarm or self.recent or self.learning_blocks or self.open_block.observations
-        )
+        return bool(self.alarm or self.recent or self.learning_blocks or self.open_block.requests)
 
     @property
     def is_abandoned(self) -> bool:
@@ -85,10 +85,19 @@ class SignalDetector(Struct):
         return len(raw.excess) if raw else 0
 
     def add(
-        self, now: float, observation: Observation, timed_out: bool, block_seconds: float
-    ) -> None:
-        self.open_block.add(now, observation, timed_out, block_seconds)
+        self,
+        now: float,
+        block_seconds: float,
+        seconds: float,
+        overlap: int,
+        sizes: Sizes,
+        timed_out: bool,
+    ) -> RawBlock | None:
+        """Returns the block that this request closes, if any, for `learn` or `judge`."""
+        closed = self.close_block() if self.open_block.is_complete(now, block_seconds) else None
+        self.open_block.add(now, block_seconds, math.log(seconds), overlap, sizes, timed_out)
         self.measured_at, self.missed, self.blind = now, 0, False
+        return closed
 
     def add_missing_value(self, now: float, blind_after: float) -> None:
         self.missed += 1
@@ -105,13 +114,13 @@ class SignalDetector(Struct):
         self.measured_at = now
 
     def close_block(self) -> RawBlock:
-        """Pass the block that this returns to `learn` or to `judge`."""
         closed, self.open_block = self.open_block, self.open_block.successor()
         return closed
 
     def learn(
         self,
         block: RawBlock,
+        controls: Controls,
         inherited: list[RawBlock],
         settings: AlarmSettings,
         predecessor: Baseline | None = None,
@@ -121,7 +130,9 @@ class SignalDetector(Struct):
         `inherited` are earlier blocks from a replica that left before it had finished learning.
         """
         self.learning_blocks[:0] = inherited
-        self.learning_blocks.append(block.thinned(LEARNING_BLOCK_REQUESTS))
+        self.learning_blocks.append(
+            replace(block.thinned(LEARNING_BLOCK_REQUESTS), controls=controls)
+        )
         if len(self.learning_blocks) < settings.learning_blocks:
             return None
         raw_blocks, sizes = self.learning_blocks, size_costs_of(self.learning_blocks)
@@ -132,41 +143,45 @@ class SignalDetector(Struct):
         sizes = size_costs_of([raw_blocks[index] for index in healthy])
         raw_blocks = [each.without_size_costs(sizes) for each in raw_blocks]
         costs = learn_overlap_costs([raw_blocks[index] for index in healthy])
-        blocks = [each.summary(costs) for each in raw_blocks]
+        blocks = [each.summary(costs, each.controls) for each in raw_blocks]
         baseline = Baseline.from_learning(
             [blocks[index] for index in healthy], costs, sizes, self.windows, predecessor
         )
         baseline.recompute_thresholds(settings.min_slowdown)
         self._keep_inherited_regressions(baseline, blocks[:SHORTEST_SPAN])
-        self.recent, self.learning_blocks = blocks[-KEPT_LEARNING_BLOCKS:], []
+        self.recent, self.learning_blocks = RecentBlocks.of(blocks[-KEPT_LEARNING_BLOCKS:]), []
         return baseline
 
     def judge(
         self,
         block: RawBlock,
+        controls: Controls,
         baseline: Baseline,
         now: float,
         block_seconds: float,
         mixes_turns: bool,
     ) -> None:
-        """Compares a block with the baseline, which may raise or clear the alarm."""
-        # There are learning blocks here if another replica finished the shared baseline first.
-        for each in (*self.learning_blocks, *[block] * self._weight(block, block_seconds)):
-            adjusted = each.without_size_costs(baseline.size_costs)
-            self.recent.append(adjusted.summary(baseline.overlap_costs))
-            del self.recent[:-KEPT_BLOCKS]
-            self.pending_count = min(self.pending_count + 1, len(self.recent))
-            self._judge_statistics(baseline)
-        self.learning_blocks = []
-        if self.alarm or self._regressions():
+        """Compares a block, less its size costs, with the baseline. That may change the alarm."""
+        weight = self._weight(block, block_seconds) if block.timeouts else 1
+        if self.learning_blocks:  # another replica has finished the shared baseline first
+            for each in self.learning_blocks:
+                self._judge_block(
+                    each.without_size_costs(baseline.size_costs), each.controls, baseline
+                )
+            self.learning_blocks = []
+        for _ in range(weight):
+            self._judge_block(block, controls, baseline)
+        if self.alarm or (self.has_shift() and self._regressions()):
             self._update_alarm(baseline, now, mixes_turns)
 
     def _weight(self, block: RawBlock, block_seconds: float) -> int:
         """A hung server ends one request per timeout, which must not delay its alarm. So from the
         third timeout in a row on, the hang has as many blocks as it has lasted."""
-        if block.timeouts < len(block.observations) or not self.open_block.timeouts:
+        if block.timeouts < block.requests or not self.open_block.timeouts:
             return 1
-        hang = [*itertools.takewhile(lambda b: b.timeouts == b.requests, reversed(self.recent))]
+        hang = [
+            *itertools.takewhile(lambda b: b.timeouts == b.requests, self.recent.newest_first())
+        ]
         lasted = (self.open_block.start - hang[-1].start) / block_seconds if hang else 0
         return min(max(round(lasted) - len(hang), 1), SHORTEST_SPAN)
 
@@ -177,7 +192,7 @@ class SignalDetector(Struct):
             delay = MAX_DELAY_BLOCKS
         shifted = [name for name, each in self.statistics.items() if each.shift]
         for _ in range(min(MAX_FED_BLOCKS, self.pending_count - delay)):
-            block = self.recent[-self.pending_count]
+            block = self.recent.from_end(self.pending_count)
             if not block.is_outage:
                 baseline.learn(block, self.windows, shifted, block_seconds)
             self.pending_count -= 1
@@ -200,6 +215,12 @@ class SignalDetector(Struct):
         """The excess that is usual at this time of day."""
         return self.statistics[statistic].allowance if statistic in self.statistics else 0.0
 
+    def has_shift(self) -> bool:
+        for detector in self.statistics.values():  # noqa: SIM110, since `any` takes twice as long
+            if detector.shift:
+                return True
+        return False
+
     def is_unusual(self) -> bool:
         """Whether the raw latency is away from its level, or is expected to be."""
         raw = self.statistics.get("latency")
@@ -219,8 +240,8 @@ class SignalDetector(Struct):
     def current_blocks(self, onset: float | None) -> list[Block]:
         """The blocks that show the current latency. None is from before `onset`."""
         if onset is None:
-            return self.recent[-SHORTEST_SPAN:]
-        return [block for block in self.recent[-SUSTAINED_SPAN:] if block.start >= onset]
+            return self.recent.last(SHORTEST_SPAN)
+        return [block for block in self.recent.last(SUSTAINED_SPAN) if block.start >= onset]
 
     def slowdown_since(self, onset: float, baseline: Baseline) -> Slowdown | None:
         """None until there are two blocks to tell by."""
@@ -234,7 +255,7 @@ class SignalDetector(Struct):
 
     def last_block_before(self, time: float) -> float:
         """The start of the last recent block before `time`, or `time` if there is none."""
-        starts = [block.start for block in self.recent if block.start < time]
+        starts = [start for start in self.recent.starts() if start < time]
         return starts[-1] if starts else time
 
     def level(self, baseline: Baseline) -> float:
@@ -243,7 +264,7 @@ class SignalDetector(Struct):
 
     def is_at_level(self, baseline: Baseline) -> bool:
         """Whether the last blocks would raise no alarm, with a level that has just moved."""
-        latest = [block.log_latency for block in self.recent[-SHORTEST_SPAN:]]
+        latest = self.recent.log_latencies(SHORTEST_SPAN)
         limit = baseline.latency.thresholds.floor + self.allowance("latency")
         return bool(latest) and statistics.median(latest) - self.level(baseline) < limit
 
@@ -253,7 +274,7 @@ class SignalDetector(Struct):
             return None
         if self.alarm:
             return self.alarm.ratio
-        latest = statistics.median(block.log_latency for block in self.recent[-SHORTEST_SPAN:])
+        latest = statistics.median(self.recent.log_latencies(SHORTEST_SPAN))
         return math.exp(latest - self.level(baseline))
 
     def is_still_slow(self) -> bool:
@@ -271,7 +292,7 @@ class SignalDetector(Struct):
         """Whether the timeouts have stopped, and left a slowdown that has another cause."""
         if self.alarm is None or self.alarm.cause != HUNG:
             return False
-        has_stopped = not any(block.timeouts for block in self.recent[-SHORTEST_SPAN:])
+        has_stopped = not any(block.timeouts for block in self.recent.last(SHORTEST_SPAN))
         return has_stopped and not self.is_at_level(baseline)
 
     def _regressions(self) -> dict[Statistic, Shift]:
@@ -305,8 +326,13 @@ class SignalDetector(Struct):
             if moved.shift and "latency" not in self._regressions():
                 self.statistics["latency"] = moved
 
-    def _judge_statistics(self, baseline: Baseline) -> None:
-        self._drop_unknown_controls(baseline)
+    def _judge_block(self, raw: RawBlock, controls: Controls, baseline: Baseline) -> None:
+        block = raw.summary(baseline.overlap_costs, controls)
+        self.recent.append(block)
+        if self.pending_count < KEPT_BLOCKS:
+            self.pending_count += 1
+        if not self.statistics.keys() <= baseline.statistics.keys():
+            self._drop_unknown_controls(baseline)
         least_ending_span: int | None = 0
         has_slow_tail = False
         if alarm := self.alarm:
@@ -325,7 +351,7 @@ class SignalDetector(Struct):
                 detector = self.statistics[name] = StatisticDetector()
             factor = SLOW_TAIL_THRESHOLD_FACTOR if has_slow_tail else 1.0
             had_shift = detector.shift is not None
-            detector.judge(name, self.recent, part, least_ending_span, factor)
+            detector.judge(name, block, self.recent, part, least_ending_span, factor)
             if had_shift and detector.shift is None:
                 self.discard_pending()
 
@@ -347,14 +373,14 @@ class SignalDetector(Struct):
                 onset=first.onset,
                 blocks=first.blocks,
                 usual_failure_share=_failure_share(
-                    [each for each in self.recent[: -first.blocks] if not each.is_outage]
+                    [each for each in self.recent.last()[: -first.blocks] if not each.is_outage]
                 ),
             )
         alarm, name = self.alarm, next(name for name in _RATIO_ORDER if name in regressions)
         detector = self.statistics[name]
-        log_ratios = detector.current_excess(LONGEST_SPAN)
+        log_ratios: Sequence[float] = detector.current_excess(LONGEST_SPAN)
         if name == "tail":
-            blocks = self.recent[-len(log_ratios) :]
+            blocks = self.recent.last(len(log_ratios))
             log_ratios = [each.mean_log_latency - self.level(baseline) for each in blocks]
         notes = ratio_notes(name, regressions[name].size.value, bool(regressions[name].allowance))
         is_recovering = not self.is_still_slow()
@@ -364,7 +390,7 @@ class SignalDetector(Struct):
     def escalate(self, baseline: Baseline, now: float, block_seconds: float) -> None:
         """Raises the alarm's severity if that is due. Call it once the alarm has its cause."""
         assert self.alarm is not None
-        starts = [block.start for block in self.recent[-SUSTAINED_SPAN:]]
+        starts = self.recent.starts(SUSTAINED_SPAN)
         gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
         stretch = max(1.0, trimmed_mean(gaps or [0.0]) / block_seconds)  # trimmed of any pause
         for name in self._regressions():
@@ -375,7 +401,7 @@ class SignalDetector(Struct):
     def _is_failing(self, alarm: Alarm) -> bool:
         window: list[Block] = []
         attempts = 0
-        for block in reversed(self.recent):
+        for block in self.recent.newest_first():
             if len(window) >= SHORTEST_SPAN and attempts >= LEAST_ATTEMPTS:
                 break
             window.append(block)
@@ -385,10 +411,12 @@ class SignalDetector(Struct):
     def _looks_slow(self, baseline: Baseline) -> bool:
         for name, detector in self.statistics.items():
             thresholds = baseline.statistics[name].thresholds
-            for span in () if name == "tail" else (SHORTEST_SPAN, SUSTAINED_SPAN):
+            if name == "tail" or detector.peak <= thresholds.floor:
+                continue
+            for span in (SHORTEST_SPAN, SUSTAINED_SPAN):
                 noise = SUSPECT_SIGMAS * thresholds.sigmas[span]
                 mean = sum(detector.excess[-span:]) / span
-                if mean > max(math.log(thresholds.min_slowdown), noise):
+                if mean > max(thresholds.floor, noise):
                     return True
         return False
 

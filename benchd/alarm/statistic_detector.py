@@ -6,15 +6,16 @@ enters it.
 """
 
 import statistics
-from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from benchd.alarm.baseline import StatisticBaseline
-from benchd.alarm.blocks import DIGITS, Block, trimmed_mean
+from benchd.alarm.blocks import Block, trimmed_mean
+from benchd.alarm.floats import Floats, floats, rounded
 from benchd.alarm.noise import RunningMean
 from benchd.alarm.own_part import DOUBT_SPAN, OwnPart
 from benchd.alarm.pattern import LONGEST_SLOWDOWN_SECONDS, ROUGHLY, SLOTS_PER_DAY, slot_of
+from benchd.alarm.recent_blocks import RecentBlocks
 from benchd.alarm.shift import Shift, allan_variance, find_step
 from benchd.alarm.statistic import ADJUSTED, Statistic
 from benchd.alarm.thresholds import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN
@@ -24,31 +25,39 @@ HELD_SLOTS = 3  # a shift is found up to LONGEST_SPAN blocks after its onset
 PATTERN_THRESHOLD_SHARE = 0.5  # of the highest threshold: a smaller excess is not worth keeping
 
 
-class StatisticDetector(Struct):
+class StatisticDetector(Struct, gc=False):
     """The recent excess of one statistic over its baseline, and its shift if it has one."""
 
-    excess: list[float] = []  # of the last blocks, less the pattern's allowance
+    # Of the last blocks, less the pattern's allowance.
+    excess: Floats = field(default_factory=floats)
     shift: Shift | None = None
-    totals: list[float] = []  # the excess of the last few blocks, with no allowance subtracted
+    # The excess of the last few blocks, with no allowance subtracted.
+    totals: Floats = field(default_factory=floats)
     slots: dict[int, float] = {}  # the highest smoothed excess of each slot not yet in the pattern
     allowance: float = 0.0  # of the current slot
     blocks_without_allowance: int = 0
+    # The largest size in `excess`. No window's mean is larger, so most windows need no look.
+    peak: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._find_peak()
 
     def judge(
         self,
         statistic: Statistic,
-        recent: Sequence[Block],
+        block: Block,
+        recent: RecentBlocks,
         baseline: StatisticBaseline,
         least_ending_span: int | None,
         threshold_factor: float,
     ) -> None:
-        """Judges the last of the recent blocks. With no `least_ending_span`, no rise can end."""
-        block, shift = recent[-1], self.shift
-        own = block.log_latency - baseline.level_at(block.start)
-        pair = baseline.read(statistic, block)
+        """`recent` ends with the block. With no `least_ending_span`, no rise can end."""
+        shift, pair = self.shift, baseline.read(statistic, block)
+        own = block.log_latency - baseline.level_at(block.start) if shift else 0.0
         # Without its control a block is too noisy to begin a shift, but it can help to end one.
-        total = baseline.excess(pair) if pair else own if shift else 0.0
-        self._follow_pattern(statistic, 0.0 if block.is_outage else total, block.start, baseline)
+        total = baseline.excess(pair) if pair else own
+        excess = rounded(total)
+        self._follow_pattern(statistic, 0.0 if block.is_outage else excess, block.start, baseline)
         allowance = self.allowance
         if shift and (allowance or shift.allowance):
             allowance = shift.follow_allowance(allowance, self.excess, baseline.thresholds.highest)
@@ -56,10 +65,10 @@ class StatisticDetector(Struct):
             # Near the end of its hours the usual slowdown may have left, which is no recovery.
             least = baseline.pattern.least_allowance(slot_of(block.start))
             allowance = min(allowance, max(total - shift.size.value, least))
-        self.excess.append(round(total - allowance, DIGITS))
-        del self.excess[:-LONGEST_SPAN]
+        self._add_excess(rounded(total - allowance) if allowance else excess)
         if shift is None:
-            self._find_shift(statistic, recent, baseline, threshold_factor)
+            if self.peak > baseline.thresholds.floor:
+                self._find_shift(statistic, recent, baseline, threshold_factor)
             return
         shift.add_block(self.excess, is_representative=least_ending_span is not None)
         if shift.own_part:
@@ -70,9 +79,10 @@ class StatisticDetector(Struct):
 
     def reset(self) -> None:
         """Drops the shift, and keeps the blocks so far from beginning another."""
-        self.excess, self.shift, self.slots, self.totals = [], None, {}, []
+        self.excess, self.totals, self.peak = floats(), floats(), 0.0
+        self.shift, self.slots = None, {}
 
-    def current_excess(self, span: int = SUSTAINED_SPAN) -> list[float]:
+    def current_excess(self, span: int = SUSTAINED_SPAN) -> Floats:
         """Of the last blocks since the shift's onset."""
         return self.excess[-min(span, self.shift.blocks if self.shift else span) :]
 
@@ -81,7 +91,7 @@ class StatisticDetector(Struct):
         shift = self.shift if self.shift and self.shift.is_regression else None
         if not (shift or self.allowance):
             return None
-        return StatisticDetector(shift=shift, totals=self.totals)
+        return StatisticDetector(shift=shift, totals=self.totals[:])
 
     def known_excess(self, statistic: Statistic) -> float:
         """How slow the server is, with the part that is usual at this hour."""
@@ -105,12 +115,26 @@ class StatisticDetector(Struct):
         self.reset()
         if shift.direction < 0:
             self.excess = last  # an improvement may have ended in a regression
+            self._find_peak()
+
+    def _add_excess(self, excess: float) -> None:
+        dropped = self.excess.pop(0) if len(self.excess) >= LONGEST_SPAN else 0.0
+        self.excess.append(excess)
+        if abs(excess) >= self.peak:
+            self.peak = abs(excess)
+        elif abs(dropped) == self.peak:
+            self._find_peak()
+
+    def _find_peak(self) -> None:
+        self.peak = max(map(abs, self.excess), default=0.0)
 
     def _follow_pattern(
         self, statistic: Statistic, excess: float, start: float, baseline: StatisticBaseline
     ) -> None:
-        slot, pattern = slot_of(start), baseline.pattern
-        self.totals = [*self.totals[1 - SMOOTHED_BLOCKS :], round(excess, DIGITS)]
+        slot, pattern, totals = slot_of(start), baseline.pattern, self.totals
+        if len(totals) == SMOOTHED_BLOCKS:
+            del totals[0]
+        totals.append(excess)
         if slot not in self.slots:
             is_slower = self.shift is not None and self.shift.direction > 0
             held = SLOTS_PER_DAY if is_slower else HELD_SLOTS
@@ -120,10 +144,10 @@ class StatisticDetector(Struct):
             pattern.forget_before(slot)
             self.allowance = pattern.allowance(slot)
         highest = self.slots.setdefault(slot, 0.0)
-        if excess > highest and len(self.totals) == SMOOTHED_BLOCKS:
+        if excess > highest and len(totals) == SMOOTHED_BLOCKS:
             # A burst must not become the allowance, but a tail share is made of rare events.
             mean = statistics.fmean if statistic == "tail" else trimmed_mean
-            self.slots[slot] = max(round(mean(self.totals), DIGITS), highest)
+            self.slots[slot] = max(rounded(mean(totals)), highest)
         self.blocks_without_allowance = 0 if self.allowance else self.blocks_without_allowance + 1
 
     @staticmethod
@@ -134,22 +158,24 @@ class StatisticDetector(Struct):
     def _find_shift(
         self,
         statistic: Statistic,
-        recent: Sequence[Block],
+        recent: RecentBlocks,
         baseline: StatisticBaseline,
         threshold_factor: float,
     ) -> None:
         # A share cannot spike without bound, so it is not clipped.
         clips = statistic != "tail"
+        thresholds, blocks_for_falls = baseline.thresholds, self.blocks_without_allowance
         step = find_step(
-            self.excess, baseline.thresholds, clips, self.blocks_without_allowance, threshold_factor
+            self.excess, thresholds, clips, blocks_for_falls, threshold_factor, self.peak
         )
         if not step:
             return
         mean = statistics.fmean(step)
         own_part = None
         if statistic in ADJUSTED and mean > 0:
-            own = [block.log_latency - baseline.level_at(block.start) for block in recent]
-            pairs = (baseline.read(statistic, block) for block in recent)
+            blocks = recent.last()
+            own = [block.log_latency - baseline.level_at(block.start) for block in blocks]
+            pairs = (baseline.read(statistic, block) for block in blocks)
             explained = [
                 value - baseline.excess(pair) if pair else 0.0
                 for value, pair in zip(own, pairs, strict=True)
@@ -158,7 +184,7 @@ class StatisticDetector(Struct):
             sigma = baseline.noise.sigmas(control_weight=0.0)[DOUBT_SPAN]
             own_part = OwnPart.at_onset(own, explained, len(step), mean, sigma)
         self.shift = Shift(
-            onset=recent[-len(step)].start,
+            onset=recent.from_end(len(step)).start,
             direction=1 if mean > 0 else -1,
             size=RunningMean(abs(mean), len(step)),
             blocks=len(step),

@@ -7,6 +7,7 @@ from msgspec import Struct
 from benchd.alarm.active_alarm import Alarm
 from benchd.alarm.baseline import Baseline
 from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.recent_blocks import KEPT_BLOCKS
 from benchd.alarm.signal_detector import SignalDetector
 from benchd.config.probe import ProbeConfig
 from benchd.core.events import AlarmSettings
@@ -98,7 +99,8 @@ def recent_blocks(
     if signal not in known or signal == "uncached":
         return []
     each, _ = known[signal]
-    wanted = slice(-1 if last_only else None, None)
-    points = [(block.start, block.log_latency) for block in each.recent[wanted]]
-    points = points or [(block.start, block.typical()) for block in each.learning_blocks[wanted]]
+    count = 1 if last_only else KEPT_BLOCKS
+    points = list(zip(each.recent.starts(count), each.recent.log_latencies(count), strict=True))
+    learning = each.learning_blocks[-1:] if last_only else each.learning_blocks
+    points = points or [(block.start, block.typical()) for block in learning]
     return [(round(start, 1), float(f"{math.exp(value):.5g}")) for start, value in points]

@@ -8,6 +8,7 @@ noise. A steady server therefore has tight thresholds from the start.
 """
 
 import math
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -35,7 +36,7 @@ MAX_HOST_SLOWDOWN = math.log(1.75)
 PRIOR_TAIL_REQUESTS = 2  # a tail share is taken to be at least this many of the requests seen
 
 
-class Thresholds(Struct, frozen=True):
+class Thresholds(Struct, frozen=True, gc=False):
     """For each span, the mean excess over the level that raises an alarm."""
 
     limits: dict[int, float] = {}
@@ -51,16 +52,27 @@ class Thresholds(Struct, frozen=True):
         return max(self.limits.values(), default=self.floor)
 
 
+class Spread(NamedTuple):
+    """What a noise model says for one weight of the control. It is costly to compute."""
+
+    sigmas: dict[int, float]
+    drift: float
+    persistence: float
+    blocks: float
+
+
 def young_wander(shared_wander: float, age: int) -> float:
     return shared_wander * math.sqrt(YOUNG_BLOCKS / age)
 
 
-def latency_limits(
-    noise: NoiseModel, control_weight: float, level_blocks: float, least_wander: float
-) -> dict[int, float]:
-    drift = noise.drift_sigma(control_weight)
-    wander = max(drift, least_wander)
-    sigmas = _widened_sigmas(noise, control_weight, level_blocks)
+def spread_of(noise: NoiseModel, control_weight: float) -> Spread:
+    sigmas, persistence = noise.sigmas(control_weight), noise.persistence(control_weight)
+    return Spread(sigmas, noise.drift_sigma(control_weight), persistence, noise.blocks)
+
+
+def latency_limits(spread: Spread, level_blocks: float, least_wander: float) -> dict[int, float]:
+    drift, wander = spread.drift, max(spread.drift, least_wander)
+    sigmas = _widened_sigmas(spread, level_blocks)
     return {
         span: max(
             THRESHOLD_SIGMAS * sigmas[span] + DRIFT_SIGMAS * drift,
@@ -83,13 +95,13 @@ def capped_for_host(
 
 
 def tail_limits(
-    noise: NoiseModel, share: float, level_blocks: float, block_requests: float
+    spread: Spread, share: float, level_blocks: float, block_requests: float
 ) -> dict[int, float]:
     """Few requests fall in the tail, and such a count has a longer upper tail than a bell curve.
 
     So the limit is at least that of a Poisson count, with the Cornish-Fisher term for its skew.
     """
-    sigmas, drift = _widened_sigmas(noise, 0.0, level_blocks), noise.drift_sigma(0.0)
+    sigmas, drift = _widened_sigmas(spread, level_blocks), spread.drift
     share = max(share, 0.0) + PRIOR_TAIL_REQUESTS / (level_blocks * block_requests)
     limits = {}
     for span in TAIL_SPANS:
@@ -100,14 +112,12 @@ def tail_limits(
     return limits
 
 
-def _widened_sigmas(
-    noise: NoiseModel, control_weight: float, level_blocks: float
-) -> dict[int, float]:
+def _widened_sigmas(spread: Spread, level_blocks: float) -> dict[int, float]:
     """The level is itself an estimate, whose error adds to that of the window."""
-    persistence = noise.persistence(control_weight) ** PERSISTENCE_POWER
+    persistence = spread.persistence**PERSISTENCE_POWER
     widened = {}
-    for span, sigma in noise.sigmas(control_weight).items():
+    for span in LATENCY_SPANS:
         safety_blocks = SAFETY_BLOCKS * (persistence if span > SHORTEST_SPAN else 1)
-        safety_factor = 1 + safety_blocks / noise.blocks
+        sigma, safety_factor = spread.sigmas[span], 1 + safety_blocks / spread.blocks
         widened[span] = sigma * safety_factor * math.sqrt(1 + span / level_blocks)
     return widened

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from msgspec import Struct, field
 
 from benchd.alarm.baseline import Baseline
-from benchd.alarm.blocks import DIGITS, RawBlock
+from benchd.alarm.blocks import Controls, RawBlock
 from benchd.alarm.context_endings import UsualEndings
 from benchd.alarm.evidence import HealthyEvidence
+from benchd.alarm.floats import rounded
 from benchd.alarm.server_changes import ServerIdentity
 from benchd.alarm.signal_detector import SignalDetector
 from benchd.alarm.statistic import ADJUSTED, STATISTICS
@@ -41,8 +42,6 @@ class WorkloadBaselines(Struct):
         self, signal: AlarmSignalName, replica: str, own: tuple[float, float], block_seconds: float
     ) -> float | None:
         """Notes a replica's last block, and returns the median log latency of its peers."""
-        if not self.shared:
-            return None
         latest, now = self.latest.setdefault(signal, {}), own[0]
         latest.pop(replica, None)
         within = PEER_BLOCKS * block_seconds
@@ -50,7 +49,7 @@ class WorkloadBaselines(Struct):
         if len(latest) > MAX_PEERS:
             del latest[next(iter(latest))]
         latest[replica] = own
-        return round(statistics.median(peers), DIGITS) if peers else None
+        return rounded(statistics.median(peers)) if peers else None
 
     def note_dataset(self, digest: str) -> None:
         self.dataset = digest
@@ -62,13 +61,14 @@ class WorkloadBaselines(Struct):
 
     def without_size_costs(self, signal: AlarmSignalName, block: RawBlock) -> RawBlock:
         baseline = self.baselines.get(signal)
-        return block.without_size_costs(baseline.size_costs) if baseline else block
+        return block.without_size_costs(baseline.size_costs) if baseline and block.sizes else block
 
     def add_block(
         self,
         signal: AlarmSignalName,
         detector: SignalDetector,
         block: RawBlock,
+        controls: Controls,
         settings: AlarmSettings,
         now: float,
         predecessor: "WorkloadBaselines | None",
@@ -78,13 +78,13 @@ class WorkloadBaselines(Struct):
         if baseline := self.baselines.get(signal):
             baseline.update_thresholds(settings.min_slowdown)
             mixes_turns = signal == "uncached" or ALARM_SIGNALS[signal].turns == "later"
-            detector.judge(block, baseline, now, settings.block, mixes_turns)
+            detector.judge(block, controls, baseline, now, settings.block, mixes_turns)
             if detector.alarm and not detector.alarm.since:
                 self.unattributed_alarm_at = now
             return
         inherited = self.unfinished_learning.pop(signal, [])
         earlier = predecessor.baselines.get(signal) if predecessor else None
-        if baseline := detector.learn(block, inherited, settings, earlier):
+        if baseline := detector.learn(block, controls, inherited, settings, earlier):
             self.baselines[signal] = baseline
 
     def keep_unfinished_learning(self, signal: AlarmSignalName, blocks: list[RawBlock]) -> None:

@@ -40,6 +40,7 @@ from benchd.notify.notifier import Notifier
 from benchd.transport.listener import serving
 
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+SAVE_SECONDS_PER_PROBE = 0.002  # a generous allowance for encoding its state at exit
 
 log = logging.getLogger(__name__)
 
@@ -183,8 +184,9 @@ class _Daemon:
         self._reconciler.close()
         patience = self._options.tuning.drain_timeout
         await asyncio.gather(self._fleet.drain(), self._notifier.close(patience))
+        encoding = SAVE_SECONDS_PER_PROBE * len(self._probe_names())
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._options.tuning.final_save_timeout):
+            async with asyncio.timeout(self._options.tuning.final_save_timeout + encoding):
                 await self._saver.save()
 
     async def _catch_up(self) -> bool:

@@ -1,15 +1,22 @@
-"""Saves the daemon's state periodically, and knows whether that works."""
+"""Saves the daemon's state periodically, and knows whether that works.
+
+The state of a large fleet is tens of megabytes. So the event loop encodes one chunk at a time,
+between its other work, whenever the thread that writes the file asks for the next.
+"""
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 
 from benchd.alarm.detector import RegressionDetector
 from benchd.core.clock import Clock
 from benchd.core.events import Emit
 from benchd.core.tasks import in_thread
+from benchd.core.time_slices import chunks_of
 from benchd.daemon.state import State, StateDirectory, encode_state
 from benchd.daemon.tuning import DaemonTuning
+
+CHUNK_BYTES = 256 << 10
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +44,20 @@ class StateSaver:
             await asyncio.sleep(self._tuning.save_every)
             # A clock that is set forward by mistake must not make baselines look old.
             now = min(clock.wall(), clock.monotonic() + offset_at_start)
-            probed = probe_names()
-            for removed in self.detector.orphaned_alarms(now, probed):
-                emit(removed)
-            self.detector.forget(now, probed)
-            self._forget_memories(probed)
+            async with self._saving:
+                if self._writing is None or self._writing.done():  # a write needs every workload
+                    await self._forget(now, probe_names, emit)
             await asyncio.shield(self.save())
+
+    async def _forget(
+        self, now: float, probe_names: Callable[[], Collection[tuple[str, str]]], emit: Emit
+    ) -> None:
+        probed = probe_names()
+        for removed in self.detector.orphaned_alarms(now, probed):
+            emit(removed)
+        self._forget_memories(probed)
+        await asyncio.sleep(0)
+        self.detector.forget(now, probe_names())
 
     def _forget_memories(self, probed: Collection[tuple[str, str]]) -> None:
         memories = self.state.probes
@@ -60,8 +75,9 @@ class StateSaver:
                 async with asyncio.timeout(self._tuning.save_timeout):
                     if self._writing:  # two writes at once would share one temporary file
                         await asyncio.wait([self._writing])
-                    encoded = encode_state(self.state)
-                    self._writing = in_thread(lambda: self._write(folder, encoded))
+                    chunks = chunks_of(encode_state(self.state), CHUNK_BYTES)
+                    fetched = _fetched_from(asyncio.get_running_loop(), chunks)
+                    self._writing = in_thread(lambda: self._write(folder, fetched))
                     await asyncio.shield(self._writing)
                 if self.problem:
                     log.info("saving the state file works again")
@@ -73,6 +89,16 @@ class StateSaver:
                     log.warning("%s", problem)
                 self.problem = problem
 
-    def _write(self, folder: StateDirectory, encoded: bytes) -> None:
+    def _write(self, folder: StateDirectory, chunks: Iterator[bytes]) -> None:
         self.damaged = folder.damaged()
-        folder.save(encoded)
+        folder.save(chunks)
+
+
+def _fetched_from(loop: asyncio.AbstractEventLoop, chunks: AsyncIterator[bytes]) -> Iterator[bytes]:
+    """For another thread than the loop's, which waits for each chunk."""
+
+    async def next_chunk() -> bytes | None:
+        return await anext(chunks, None)
+
+    while (chunk := asyncio.run_coroutine_threadsafe(next_chunk(), loop).result()) is not None:
+        yield chunk

@@ -1,11 +1,12 @@
 """The state directory: the daemon's baselines, pauses and incidents, its token and its address."""
 
+import codecs
 import contextlib
 import logging
 import secrets
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -50,14 +51,30 @@ class _Envelope(Struct):
     state: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def encode_state(state: State) -> bytes:
-    """A snapshot of the state as JSON, for `StateDirectory.save`."""
+def encode_state(state: State) -> Iterator[bytes]:
+    """The state as pieces of JSON, for `StateDirectory.save`. See `to_json` for what may change."""
     return to_json(state.detector, state.pauses, state.probes, state.incidents, state.timers)
 
 
 def decode_state(encoded: bytes | msgspec.Raw, version: int = FORMAT_VERSION) -> State:
-    """The inverse of `encode_state`. Raises one of `DECODE_ERRORS` if the JSON does not fit."""
+    """Of `encode_state`'s pieces, joined. Raises one of `DECODE_ERRORS` if they do not fit."""
     return State(*from_format_1(encoded)) if version == 1 else State(*from_json(encoded))
+
+
+def _enveloped(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    yield b'{"v":%d,"state":' % FORMAT_VERSION
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+        yield piece
+    yield b',"crc32":%d}' % checksum
+
+
+def _is_intact(stored: _Envelope) -> bool:
+    """The checksum is of compact JSON, so that a file which someone has indented still opens."""
+    if stored.crc32 == zlib.crc32(stored.state):
+        return True
+    return stored.crc32 == zlib.crc32(msgspec.json.format(stored.state, indent=-1))
 
 
 class StateDirectory:
@@ -113,11 +130,11 @@ class StateDirectory:
 
     def load(self) -> State:
         try:
-            text = self._state.read_text(encoding="utf-8-sig")
+            text = self._state.read_bytes().removeprefix(codecs.BOM_UTF8)
             stored = msgspec.json.decode(text, type=_Envelope)
             if stored.v > FORMAT_VERSION:
                 raise UserError(f"{self._state} is from a newer benchd; upgrade this one")
-            if stored.crc32 != zlib.crc32(msgspec.json.format(stored.state, indent=-1)):
+            if not _is_intact(stored):
                 raise msgspec.DecodeError("its checksum does not match")
             return decode_state(stored.state, stored.v)
         except FileNotFoundError:
@@ -128,10 +145,9 @@ class StateDirectory:
             self._set_aside(self._state, str(error))
             return State()
 
-    def save(self, encoded: bytes) -> None:
+    def save(self, pieces: Iterable[bytes]) -> None:
         """Replaces the file atomically with `encode_state`'s output. Blocks; raises OSError."""
-        parts = FORMAT_VERSION, zlib.crc32(encoded), encoded
-        replace_file(self._state, b'{"v":%d,"crc32":%d,"state":%s}' % parts)
+        replace_file(self._state, _enveloped(pieces))
 
     def damaged(self) -> list[Path]:
         """The damaged files that were set aside. They are reported until someone deletes them."""

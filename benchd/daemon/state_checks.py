@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from benchd.alarm.detector import RegressionDetector
 from benchd.core.clock import Clock
-from benchd.core.gently import collect_gently
+from benchd.core.time_slices import collect
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.probe_status import ProbeStatus, probe_statuses
 from benchd.daemon.self_metrics import SelfMetrics
@@ -31,15 +31,13 @@ async def keep_checking(
     checked_at = clock.monotonic()
     while True:
         await asyncio.sleep(every)
-        statuses = await collect_gently(
-            _logged(probe_statuses(fleet, detector), transitions, clock)
-        )
+        statuses = await collect(_logged(probe_statuses(fleet, detector), transitions, clock))
         # Time in which benchd was frozen shows nothing about the servers.
         elapsed = min(clock.monotonic() - checked_at, 2 * every)
         checked_at = clock.monotonic()
         if notifier.receivers:
             groups, problems = self_metrics.group_health(), list(self_metrics.problems())
-            subjects = await collect_gently(subjects_of(statuses, groups, problems, clock.wall()))
+            subjects = await collect(subjects_of(statuses, groups, problems, clock.wall()))
             await notifier.update(dict(subjects), elapsed, base_url)
 
 

@@ -7,17 +7,23 @@ and a migration, as `state_format_1` has.
 The alarm's own structs have the same field names today, so msgspec converts between the two. If
 one of those is renamed, the conversion fails in the tests, and must then map the name.
 
+`Floats` are stored as an array of numbers, and bytes as base64.
+
 Times are Unix times in seconds. A "log latency" is the natural logarithm of a latency in seconds.
 The modules of `benchd.alarm` and `benchd.notify`, and probe_memory.py, explain each field.
 """
 
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, field
 
 from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.floats import Floats, floats
+from benchd.alarm.target_context import TargetContext
+from benchd.alarm.workload_baselines import WorkloadBaselines
 from benchd.daemon.pauses import Pause
 from benchd.daemon.probe_memory import ProbeMemories
 from benchd.daemon.state_format_1 import StoredPause, StoredServerMetrics, StoredSettings
@@ -87,27 +93,17 @@ class Controls(Row):
     peers: float | None
 
 
-class Block(Row):
+class RecentBlocks(Row):
+    packed: bytes  # as alarm/recent_blocks.py describes
+
+
+class RawBlock(Row):
     start: float
-    log_latency: float
-    mean_log_latency: float
-    tail_share: float
-    requests: Annotated[int, Meta(gt=0)]
-    timeouts: int
-    failures: int
-    controls: Controls
-
-
-class Observation(NamedTuple):
-    log_latency: float
-    overlap: int
-    sizes: tuple[int, ...] = ()
-
-
-class RawBlock(Struct):
-    start: float
-    observations: list[Observation]
-    preceding: list[Observation]
+    log_latencies: Floats
+    overlaps: bytearray
+    sizes: list[tuple[int, ...]] | None
+    preceding: int
+    requests: int
     timeouts: int
     failures: int
     controls: Controls
@@ -120,8 +116,8 @@ class Noise(Struct):
 
 
 class Cycle(Struct):
-    offsets: list[Pair]
-    hours: dict[int, tuple[Mean, Mean]]
+    offsets: Floats
+    hours: Floats
 
 
 class Pattern(Struct):
@@ -213,16 +209,17 @@ class Shift(Struct):
 
 
 class StatisticDetector(Struct):
-    excess: list[float]
+    excess: Floats
     shift: Shift | None
-    totals: list[float]
+    totals: Floats
     slots: dict[int, float]
     allowance: float
     blocks_without_allowance: int
+    peak: float
 
 
 class Windows(Struct):
-    means: list[list[Pair]]
+    means: Floats
     blocks: int
 
 
@@ -250,7 +247,7 @@ class Alarm(Struct):
 class Signal(Struct):
     open_block: RawBlock
     learning_blocks: list[RawBlock]
-    recent: list[Block]
+    recent: RecentBlocks
     statistics: dict[Statistic, StatisticDetector]
     pending_count: int
     windows: dict[Statistic, Windows]
@@ -261,13 +258,17 @@ class Signal(Struct):
     blind: bool
 
 
-class EvidenceBlock(Struct):
+class EvidenceBlock(Row):
     start: float
-    sums: Sums
+    packed: bytes  # `Sums`, as MessagePack
+    load: float | None
 
 
 class RecentEvidence(Struct):
-    blocks: Annotated[list[EvidenceBlock], Meta(min_length=1)]
+    opened_at: float
+    numerators: dict[str, float]
+    denominators: dict[str, float]
+    closed: list[EvidenceBlock]
 
 
 class Probe(Struct):
@@ -364,7 +365,21 @@ class StoredState(Struct):
     timers: dict[str, dict[str, dict[str, Pair]]] = {}
 
 
+class _DetectorOutline(Struct):
+    targets: dict[str, msgspec.Raw]
+    workloads: dict[str, msgspec.Raw]
+
+
+class _Outline(StoredState):
+    """With the large parts left encoded, to be decoded one at a time in little memory."""
+
+    detector: _DetectorOutline  # type: ignore[assignment]
+
+
+T = TypeVar("T")
+
 _convert = partial(msgspec.convert, from_attributes=True)
+_encode = msgspec.json.Encoder(enc_hook=Floats.tolist).encode
 
 
 def to_json(
@@ -373,34 +388,58 @@ def to_json(
     probes: ProbeMemories,
     incidents: IncidentsByReceiver,
     timers: TimersByReceiver,
-) -> bytes:
-    """The JSON of a `StoredState`.
+) -> Iterator[bytes]:
+    """The JSON of a `StoredState`, in pieces that each take well under a millisecond.
 
-    The encoder converts each target and workload when it reaches it, and frees the result before
-    the next. Converting them all first would set off full garbage collections.
+    The state may change between two pieces, but no workload may be dropped. The workloads come
+    after the targets, so that each probe's is there. A baseline may then be a block ahead of its
+    probe, as a group's is of each replica.
     """
-    targets = {name: partial(_convert, each, Target) for name, each in detector.targets.items()}
-    workloads = {key: partial(_convert, each, Workload) for key, each in detector.workloads.items()}
-    state = {
-        "detector": {"targets": targets, "workloads": workloads},
-        "pauses": _convert(pauses, list[StoredPause]),
-        "probes": {
-            name: partial(_convert, each, dict[str, ProbeMemory]) for name, each in probes.items()
-        },
-        "incidents": _convert(incidents, dict[str, dict[str, Incident]]),
-        "timers": timers,
-    }
-    return msgspec.json.encode(state, enc_hook=lambda convert: convert())
+    yield b'{"detector":{"targets":'
+    yield from _object(detector.targets, Target)
+    yield b',"workloads":'
+    yield from _object(detector.workloads, Workload)
+    yield b'},"pauses":%s,"probes":' % _encode(_convert(pauses, list[StoredPause]))
+    yield from _object(probes, dict[str, ProbeMemory])
+    yield b',"incidents":'
+    yield from _object(incidents, Incident, depth=2)
+    yield b',"timers":'
+    yield from _object(timers, dict[str, Pair], depth=2)
+    yield b"}"
+
+
+def _object(items: Mapping[str, Any], stored: Any, depth: int = 1) -> Iterator[bytes]:
+    """A JSON object whose values, under `depth` keys, are converted to the type `stored`."""
+    yield b"{"
+    separator = b""
+    for key in list(items):
+        if (value := items.get(key)) is not None:
+            head, separator = separator + _encode(key) + b":", b","
+            if depth == 1:
+                yield head + _encode(_convert(value, stored))
+            else:
+                yield head
+                yield from _object(value, stored, depth - 1)
+    yield b"}"
 
 
 def from_json(
     encoded: bytes | msgspec.Raw,
 ) -> tuple[RegressionDetector, list[Pause], ProbeMemories, IncidentsByReceiver, TimersByReceiver]:
-    stored = msgspec.json.decode(encoded, type=StoredState)
+    stored = msgspec.json.decode(encoded, type=_Outline)
+    detector = RegressionDetector(
+        _decode_each(stored.detector.targets, Target, TargetContext),
+        _decode_each(stored.detector.workloads, Workload, WorkloadBaselines),
+    )
     return (
-        _convert(stored.detector, RegressionDetector),
+        detector,
         _convert(stored.pauses, list[Pause]),
         _convert(stored.probes, ProbeMemories),
         _convert(stored.incidents, IncidentsByReceiver),
         stored.timers,
     )
+
+
+def _decode_each(encoded: Mapping[str, msgspec.Raw], stored: type, live: type[T]) -> dict[str, T]:
+    decoder: Any = msgspec.json.Decoder(stored, dec_hook=lambda _, values: floats(values))
+    return {key: _convert(decoder.decode(each), live) for key, each in encoded.items()}

@@ -10,13 +10,15 @@ import msgspec
 
 from benchd.alarm.active_alarm import CRITICAL_RATIO, LASTING_BLOCKS, Alarm
 from benchd.alarm.baseline import Baseline, StatisticBaseline
-from benchd.alarm.blocks import MIN_REQUESTS, Block, Observation, RawBlock
+from benchd.alarm.blocks import MIN_REQUESTS, Block, RawBlock
 from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.diagnosis import UNKNOWN_CAUSE
 from benchd.alarm.evidence import EvidenceBlock, HealthyEvidence, RecentEvidence
+from benchd.alarm.floats import floats
 from benchd.alarm.improvement import LARGE_IMPROVEMENT
 from benchd.alarm.noise import DRIFT_SPAN, SPANS, Moments, NoiseModel, RunningMean
 from benchd.alarm.probe_detector import ProbeDetector
+from benchd.alarm.recent_blocks import RecentBlocks
 from benchd.alarm.shift import Shift
 from benchd.alarm.signal_detector import SignalDetector
 from benchd.alarm.statistic import Statistic
@@ -29,10 +31,29 @@ from benchd.daemon import state_format_1 as old
 from benchd.daemon.pauses import Pause
 
 
+class _DetectorOutline(msgspec.Struct):
+    targets: dict[str, msgspec.Raw]
+    normals: dict[str, msgspec.Raw]
+
+
+class _Outline(msgspec.Struct):
+    """An `old.StoredState` whose large parts are not decoded yet."""
+
+    watch: _DetectorOutline
+    pauses: list[old.StoredPause]
+
+
 def from_format_1(encoded: bytes | msgspec.Raw) -> tuple[RegressionDetector, list[Pause]]:
-    stored = msgspec.json.decode(encoded, type=old.StoredState)
-    workloads = {key: _workload(each) for key, each in stored.watch.normals.items()}
-    targets = {name: _target(each, workloads) for name, each in stored.watch.targets.items()}
+    """Decodes one workload or target at a time, since all at once would double the memory."""
+    stored = msgspec.json.decode(encoded, type=_Outline)
+    workloads = {
+        key: _workload(msgspec.json.decode(each, type=old.StoredWorkload))
+        for key, each in stored.watch.normals.items()
+    }
+    targets = {
+        name: _target(msgspec.json.decode(each, type=old.StoredTarget), workloads)
+        for name, each in stored.watch.targets.items()
+    }
     pauses = msgspec.convert(stored.pauses, list[Pause], from_attributes=True)
     return RegressionDetector(targets, workloads), pauses
 
@@ -109,9 +130,10 @@ def _target(stored: old.StoredTarget, workloads: dict[str, WorkloadBaselines]) -
 
 def _probe(stored: old.StoredProbe, workload: WorkloadBaselines, block: float) -> ProbeDetector:
     # The blocks of evidence had no times. They were the last ones, one block length apart.
-    sums = [*stored.evidence.recent, stored.evidence.open]
-    first_start = stored.counted_at - len(sums) * block
-    evidence = [EvidenceBlock(first_start + index * block, each) for index, each in enumerate(sums)]
+    sums, opened_at = stored.evidence.recent, stored.counted_at - block
+    closed = [EvidenceBlock.of(opened_at - (len(sums) - n) * block, s) for n, s in enumerate(sums)]
+    evidence = RecentEvidence(opened_at, closed=closed)
+    evidence.add((name, *pair) for name, pair in stored.evidence.open.items())
     return ProbeDetector(
         workload_key=stored.normal,
         signals={
@@ -119,7 +141,7 @@ def _probe(stored: old.StoredProbe, workload: WorkloadBaselines, block: float) -
             for name, signal in stored.tracks.items()
             if name in workload.baselines or signal.learned or signal.open.seen
         },
-        evidence=RecentEvidence(evidence),
+        evidence=evidence,
         last_usable_at=stored.counted_at,
         joined_at=stored.joined_at,
     )
@@ -141,11 +163,11 @@ def _signal(
             level, shift = baseline.statistics[name].level.value, None
             if alarm and stored.alarm and stored.alarm.in_tail == (name == "tail"):
                 shift = Shift(alarm.onset, 1, RunningMean(*stored.alarm.size), alarm.blocks)
-            statistics[name] = StatisticDetector([value - level for value in each], shift)
+            statistics[name] = StatisticDetector(floats(value - level for value in each), shift)
     return SignalDetector(
         open_block=_raw_block(stored.open),
         learning_blocks=[_raw_block(each) for each in stored.learned],
-        recent=recent,
+        recent=RecentBlocks.of(recent),
         statistics=statistics,
         pending_count=stored.waiting,
         alarm=alarm or None,
@@ -180,4 +202,9 @@ def _alarm(stored: old.StoredAlarm, recent: list[Block], block: float) -> Alarm:
 
 
 def _raw_block(stored: old.StoredRawBlock) -> RawBlock:
-    return RawBlock(start=stored.start, observations=[Observation(*each) for each in stored.seen])
+    return RawBlock(
+        start=stored.start,
+        log_latencies=floats(value for value, _ in stored.seen),
+        overlaps=bytearray(overlap for _, overlap in stored.seen),
+        requests=len(stored.seen),
+    )

@@ -11,10 +11,10 @@ from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.status import SignalStatus, recent_blocks
 from benchd.core.clock import Clock
 from benchd.core.events import AlarmCleared, Entry, Removed
-from benchd.core.gently import collect_gently
 from benchd.core.record import Record
 from benchd.core.samples import Sample
 from benchd.core.signals import ALARM_SIGNALS, TTFT, AlarmSignalName
+from benchd.core.time_slices import collect
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.history import HistoryKeeper
 from benchd.daemon.probe_state import STATES
@@ -84,7 +84,7 @@ class StatusReport:
     async def build(self, with_points: bool = True) -> Json:
         """The points of the plots are most of the answer's size."""
         statuses = probe_statuses(self._fleet, self._detector)
-        probes = await collect_gently(self._probe(status, with_points) for status in statuses)
+        probes = await collect(self._probe(status, with_points) for status in statuses)
         probes.sort(key=lambda probe: STATES.index(probe["worst_state"]))
         counts = Counter(probe["state"] for probe in probes)
         states = list(counts)

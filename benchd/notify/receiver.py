@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from benchd.core.gently import collect_gently
 from benchd.core.text import plural
+from benchd.core.time_slices import collect
 from benchd.notify.findings import Subject
 from benchd.notify.incidents import LEAST_CALM, Incident, IncidentTracker, Timers
 from benchd.notify.message import Message, report_of
@@ -57,7 +57,7 @@ class Receiver:
         self.tracker.configure(webhook.config.min_severity, webhook.config.after)
 
     async def update(self, subjects: Mapping[str, Subject], now: float, elapsed: float) -> None:
-        if any(await collect_gently(self.tracker.update(subjects, elapsed))):
+        if any(await collect(self.tracker.update(subjects, elapsed))):
             self._last_news_at = now
         if not any(each.news for each in self.tracker.incidents.values()):
             self._first_news_at = self.problem = None

@@ -1,0 +1,40 @@
+"""Long work on the event loop, in slices so short that they delay no measurement."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+SLICE_SECONDS = 0.0005
+
+
+async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
+    """The items, with a turn of the event loop whenever making and using them has filled a slice.
+
+    Other tasks run meanwhile, so `items` must not be a collection that those may change.
+    """
+    ends_at = time.monotonic() + SLICE_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > ends_at:
+            await asyncio.sleep(0)
+            ends_at = time.monotonic() + SLICE_SECONDS
+
+
+async def collect(items: Iterable[T]) -> list[T]:
+    """Like `list`, for a generator that computes each item."""
+    return [item async for item in in_slices(items)]
+
+
+async def chunks_of(pieces: Iterable[bytes], size: int) -> AsyncIterator[bytes]:
+    """Joins the pieces until they have `size` bytes, which suits a file or a socket better."""
+    chunk, missing = [], size
+    async for piece in in_slices(pieces):
+        chunk.append(piece)
+        if (missing := missing - len(piece)) <= 0:
+            yield b"".join(chunk)
+            chunk, missing = [], size
+    if chunk:
+        yield b"".join(chunk)
