@@ -1,13 +1,23 @@
 import math
+import random
 
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from pytest import approx
 
 from benchd.core.events import Skipped
 from benchd.core.record import Outcome, SkipReason
-from benchd.results.histogram import Histogram
+from benchd.results.histogram import (
+    FINE,
+    FINER,
+    MOST_KEPT_VALUES,
+    Histogram,
+    RefinedHistogram,
+    merged,
+)
 from benchd.results.summary import Summary
 from tests.helpers import record
 
@@ -70,3 +80,38 @@ def test_a_run_that_sent_nothing_offered_no_rate():
     summary = Summary()
     summary.add(Skipped(time=0, target="t", probe="p", reason=SkipReason.RESOURCES, count=5), 1)
     assert summary.offered is None
+
+
+def durations(count):
+    rng = random.Random(1)
+    return [rng.uniform(1.3, 3) for _ in range(count)]
+
+
+def test_percentiles_of_long_durations_are_right_to_40_microseconds():
+    seconds = durations(12_000)
+    found = measured(record(duration_seconds=each) for each in seconds)["duration_seconds"]
+    for percent in (50, 90, 95, 99):
+        exact = sorted(seconds)[120 * percent - 1]
+        assert getattr(found, f"p{percent}") == approx(exact, abs=40e-6)
+
+
+@pytest.mark.parametrize("count", [1000, MOST_KEPT_VALUES + 1000])
+def test_shards_merge_into_the_durations_that_one_process_would_have(count):
+    whole, *parts = (RefinedHistogram() for _ in range(3))
+    whole.add_all(seconds := durations(count))
+    for place, part in enumerate(parts):
+        part.add_all(seconds[place::2])
+    found, expected = merged([part.stored() for part in parts]).stored(), whole.stored()
+    assert expected.ratio == (FINER if count == 1000 else FINE) and expected.consistent
+    assert replace(found, sum=0) == replace(expected, sum=0)
+
+
+def test_reading_a_summary_while_it_fills_changes_no_figure():
+    entries = [record(ttft_seconds=seconds, lag_seconds=0.001) for seconds in durations(1000)]
+    watched = Summary()
+    for place, entry in enumerate(entries):
+        watched.add(entry, place)
+        if place % 37 == 0:
+            assert watched.measured(10)["ttft_seconds"].max == approx(max(durations(place + 1)))
+    assert watched.measured(10) == measured(entries)
+    assert [window.requests for window in watched.measured(10)["windows"]] == [40] * 25

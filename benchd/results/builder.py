@@ -46,10 +46,10 @@ _COUNTED = Record, Skipped, ConversationEnded
 class RunBuilder:
     """Folds the entries of one run, in memory that does not grow with the run."""
 
-    def __init__(self, target: str, began: float) -> None:
+    def __init__(self, target: str, began: float, refined: bool = True) -> None:
         """`began` is Unix time. All other times are seconds since then."""
         self._target, self._began = target, began
-        self._whole = Summary()
+        self._whole = Summary(refined)
         # With --stable, each of these covers the requests that started from its window on.
         self._later: list[tuple[float, Summary]] = []
 
@@ -127,7 +127,7 @@ def runs_from_records(entries: Iterable[Entry]) -> list[Run]:
                 announced[key][0].add(entry)
                 continue
             if (builder := unannounced.get(key)) is None:
-                builder = unannounced[key] = RunBuilder("/".join(key), entry.time)
+                builder = unannounced[key] = RunBuilder("/".join(key), entry.time, refined=False)
             builder.extend_back_to(entry.time)
             builder.add(entry)
         elif not isinstance(entry, Event):

@@ -1,8 +1,9 @@
 """A mergeable histogram whose percentiles are right to a fixed relative error."""
 
 import math
+from array import array
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from math import ceil, log2
 
@@ -11,6 +12,9 @@ from benchd.results.schema import Latency
 
 # Buckets 0.03% wide: the middle of one is within 0.015% of every value in it.
 FINE = 1.0003
+# That is 0.04 ms at 0.25 s. These buckets are as exact at 3 s, and 13 of them make one of FINE.
+FINER, FINER_FROM_SECONDS = FINE ** (1 / 13), 0.25
+MOST_KEPT_VALUES = 50_000
 
 
 class Histogram:
@@ -34,7 +38,7 @@ class Histogram:
     def add(self, value: float) -> None:
         self.add_all((value,))
 
-    def add_all(self, values: Iterable[float | None], weight: int = 1) -> None:
+    def add_all(self, values: Sequence[float | None], weight: int = 1) -> None:
         """Counts each value `weight` times, and leaves out None.
 
         Every request passes through this loop several times, so it uses only local names and
@@ -80,6 +84,39 @@ class Histogram:
         buckets = sorted(self._counts)
         counts = list(map(self._counts.__getitem__, buckets))
         return StoredHistogram(self._ratio, self.sum, self.min, self.max, buckets, counts)
+
+
+class RefinedHistogram(Histogram):
+    """Is stored in FINER buckets if it has at most MOST_KEPT_VALUES values, and any is long.
+
+    Counting a large run in those buckets would take many megabytes, and growing their table would
+    hold the event loop. So it keeps the first values themselves, and counts them when it is stored.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._values = array("d")
+
+    def add_all(self, values: Sequence[float | None], weight: int = 1) -> None:
+        super().add_all(values, weight)
+        if self.count <= MOST_KEPT_VALUES:
+            self._values.fromlist([value for value in values if value is not None])
+
+    def stored(self) -> StoredHistogram:
+        if len(self._values) != self.count or self.max < FINER_FROM_SECONDS:
+            return super().stored()
+        finer = Histogram(FINER)
+        finer.add_all(self._values)
+        return finer.stored()
+
+
+def merged(parts: Sequence[StoredHistogram]) -> Histogram:
+    """In the buckets that one RefinedHistogram of all their values would have, if they allow it."""
+    is_few = sum(sum(part.counts) for part in parts) <= MOST_KEPT_VALUES
+    whole = Histogram(FINER if is_few and all(part.ratio == FINER for part in parts) else FINE)
+    for part in parts:
+        whole.merge(Histogram.restored(part))
+    return whole
 
 
 def percentiles(stored: StoredHistogram, percents: Iterable[float]) -> list[float]:

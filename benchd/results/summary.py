@@ -20,7 +20,7 @@ from benchd.core.signals import (
     TurnKind,
     judged_signals,
 )
-from benchd.results.histogram import Histogram, latency
+from benchd.results.histogram import Histogram, RefinedHistogram, latency, merged
 from benchd.results.saturation import saturation
 from benchd.results.schema import Run, Saturation
 from benchd.results.turns import ConversationCounts, InputTokens
@@ -36,6 +36,7 @@ _SIGNAL_FIELDS = tuple(signal.field for signal in SIGNALS.values())
 _OVERHEADS = ("connect_seconds", "lag_seconds")  # counted for failed requests too
 _FIELDS = (*_SIGNAL_FIELDS, *_OVERHEADS)
 _HISTOGRAMS = (*_SIGNAL_FIELDS, *(signal.key for signal in TURN_SIGNALS), *_OVERHEADS)
+_DURATIONS = [name for name in _HISTOGRAMS if name.endswith(DURATION.field)]
 _TURN_KEYS = {
     kind: [signal.key for signal in TURN_SIGNALS if signal.turns == kind] for kind in TURN_KINDS
 }
@@ -56,10 +57,13 @@ def seconds_open(record: Record) -> float:
 class Summary:
     """The counts and histograms of one run. Times are seconds since the run began."""
 
-    def __init__(self) -> None:
+    def __init__(self, refined: bool = True) -> None:
+        """`refined` durations take up to a megabyte, too much for each probe of a fleet."""
         self.requests = dict.fromkeys(Outcome, 0)
         self.skipped = dict.fromkeys(SkipReason, 0)
         self._histograms = {name: Histogram() for name in _HISTOGRAMS}
+        if refined:
+            self._histograms |= {name: RefinedHistogram() for name in _DURATIONS}
         # The batch that is in no histogram yet. All of its requests are in the open window.
         self._signals: _Rows = []
         self._overheads: _Rows = []
@@ -82,6 +86,9 @@ class Summary:
         whole, began = cls(), min(run.time for run in runs)
         for run in runs:
             whole._add_run(run, run.time - began)
+        for name in _HISTOGRAMS:
+            parts = [run.histograms[name] for run in runs if name in run.histograms]
+            whole._histograms[name] = merged(parts)
         whole._windows = Windows.of_shards((run.windows, run.time - began) for run in runs)
         return whole
 
@@ -90,8 +97,6 @@ class Summary:
             self.requests[outcome] += run.requests[outcome]
         for reason in SkipReason:
             self.skipped[reason] += run.skipped[reason]
-        for name in self._histograms.keys() & run.histograms.keys():
-            self._histograms[name].merge(Histogram.restored(run.histograms[name]))
         self._good += sum(window.good for window in run.windows)
         self._late += run.late_requests
         self._buffered += run.buffered_requests

@@ -1,0 +1,155 @@
+"""The speed of `report` and `replay` on records: python -m benchmarks.records [COMMIT]...
+
+Each command runs in this tree and in each COMMIT, which is the release unless any is given. The
+table has the MiB of records for each second of the whole command's CPU time, start-up included.
+`--only` picks the inputs whose names start with it, and `--mib` sets their size.
+
+No input is made up. One is what `bench` writes now, and the others are the recordings in
+tests/data. Each is brought to size by copies, at later times or under other targets' names.
+"""
+
+import argparse
+import gzip
+import heapq
+import io
+import itertools
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from benchmarks import harness
+from benchmarks.cost import Cost, benchd_in, cost_of
+from benchmarks.harness import MIB, ROOT
+
+RELEASE, GOAL = "87108f3", 3
+COMMANDS = {
+    "report": ["report"],
+    "report --json --csv --markdown": ["report", "--json=out", "--csv=csv", "--markdown=md"],
+    "report --html": ["report", "--html=out"],
+    "replay": ["replay", "--json=out"],
+}
+_TIMES = ("time", "started", "onset")
+
+Line = dict[str, Any]
+
+
+def recording(name: str) -> list[Line]:
+    data = gzip.decompress((ROOT / "tests/data" / f"{name}.jsonl.gz").read_bytes())
+    return list(msgspec.json.Decoder().decode_lines(data))
+
+
+def size_of(lines: Iterable[Line]) -> int:
+    return len(msgspec.json.Encoder().encode_lines(lines))
+
+
+def later(line: Line, seconds: float) -> Line:
+    return line | {key: round(line[key] + seconds, 6) for key in _TIMES if key in line}
+
+
+def lengthened(lines: list[Line], size: int) -> Iterator[Line]:
+    """One copy after another."""
+    span = max(line["time"] for line in lines) - min(line["time"] for line in lines)
+    for copy in range(size // size_of(lines) + 1):
+        yield from (later(line, copy * span) for line in lines)
+
+
+def widened(lines: list[Line], targets: int) -> Iterator[Line]:
+    """Copies side by side, each with a target of its own."""
+
+    def copy(number: int) -> Iterator[Line]:
+        names = {"target": f"10.0.0.1:{number}", "targets": [f"10.0.0.1:{number}"]}
+        for line in lines:
+            yield later(line, number / targets) | {key: names[key] for key in names if key in line}
+
+    return heapq.merge(*map(copy, range(targets)), key=lambda line: line["time"])
+
+
+def fleet(name: str, size: int) -> Iterator[Line]:
+    lines = recording(name)
+    return widened(lines, size // size_of(lines) + 1)
+
+
+def young_fleet(size: int) -> Iterator[Line]:
+    """Probes of 300 lines each, so that what each costs at its start and its end counts."""
+    lines = recording("recordings/llamacpp")[:300]
+    return widened(lines, size // size_of(lines) + 1)
+
+
+def bench(size: int) -> Iterator[Line]:
+    with tempfile.TemporaryDirectory() as parent:
+        (folder := Path(parent, "bench")).mkdir()
+        with harness.metronome(folder) as url:
+            load = "--concurrency=200", "--output-tokens=uniform(2,40)", "--duration=5"
+            cost_of([*benchd_in(ROOT), "bench", url, *load, "--records=records"], folder)
+        lines = msgspec.json.Decoder().decode_lines((folder / "records").read_bytes())
+    requests = [line for line in lines if "kind" not in line]
+    before = lines[: lines.index(requests[0])]
+    return itertools.chain(before, lengthened(requests, size), lines[-1:])
+
+
+INPUTS: dict[str, Callable[[int], Iterable[Line]]] = {
+    "bench": bench,
+    "Daemon, one probe for days": lambda size: lengthened(recording("recordings/llamacpp"), size),
+    "Daemon, tens of probes": lambda size: fleet("recordings/vllm", size),
+    "Daemon, hundreds of probes": young_fleet,
+    "Conversations": lambda size: fleet("router/busy-host", size),
+    "Released, gzip": lambda size: lengthened(recording("released/records"), size),
+}
+
+
+def write(lines: Iterable[Line], path: Path, compress: bool) -> int:
+    """Returns the size before compression."""
+    with gzip.open(path, "wb", compresslevel=4) if compress else path.open("wb") as file:
+        return sum(file.write(msgspec.json.encode(line) + b"\n") for line in lines)
+
+
+def checked_out(commit: str, folder: Path) -> Path:
+    archive = subprocess.check_output(["git", "archive", commit, "benchd"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(tree := folder / commit, filter="data")
+    subprocess.run([sys.executable, "-m", "compileall", "-q", tree], check=True)
+    return tree
+
+
+def measure(tree: Path, command: list[str], path: Path, repeats: int) -> tuple[Cost, bytes]:
+    """The least cost, and all that the command wrote."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, whole = Path(name), [*benchd_in(tree), *command, path]
+        costs = [cost_of(whole, folder, statuses=(0, 1, 3)) for _ in range(repeats)]
+        return min(costs), b"".join(file.read_bytes() for file in sorted(folder.iterdir()))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("commits", nargs="*", default=[RELEASE])
+    parser.add_argument("--only", default="")
+    parser.add_argument("--mib", type=int, default=100)
+    parser.add_argument("--repeats", type=int, default=1)
+    options = parser.parse_args()
+    rows, least_ratio = [], float("inf")
+    with tempfile.TemporaryDirectory(prefix="benchd-records-") as folder:
+        trees = [ROOT, *(checked_out(commit, Path(folder)) for commit in options.commits)]
+        for name in (each for each in INPUTS if each.startswith(options.only)):
+            path = Path(folder, "records.jsonl.gz" if "gzip" in name else "records.jsonl")
+            mib = write(INPUTS[name](options.mib * MIB), path, "gzip" in name) / MIB
+            for label, command in COMMANDS.items():
+                (own, output), *others = (measure(t, command, path, options.repeats) for t in trees)
+                row = [name, f"`{label}`", f"{mib / own.cpu:.0f}", f"{own.peak_mib:.0f} MiB"]
+                for other, other_output in others:
+                    same = ", same output" if other_output == output else ""
+                    row.append(f"×{other.cpu / own.cpu:.1f}{same}")
+                    least_ratio = min(least_ratio, other.cpu / own.cpu)
+                rows.append(row)
+    head = ["Records", "Command", "MiB a second", "Peak memory"]
+    print(harness.table([*head, *(f"Speed over {commit}" for commit in options.commits)], rows))
+    return 0 if least_ratio >= GOAL else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
