@@ -10,6 +10,7 @@ from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import PastAlarm
 from benchd.alarm.replay import replay as find_alarms
 from benchd.cli import exit_status, output
+from benchd.cli.garbage import collect_garbage_rarely
 from benchd.cli.options import FILE, output_flag
 from benchd.core import files
 from benchd.core.events import AlarmSettings, Entry, Started
@@ -40,6 +41,7 @@ def replay(records: tuple[Path, ...], json: Path | None) -> int:
     files.check_writable([json], read=records)
     if len(records) > 1 and all(path.is_file() for path in records):  # a pipe reads only once
         records = tuple(sorted(records, key=_first_request_time))
+    collect_garbage_rarely()
     readers = [RecordsReader(path) for path in records]
     # The detector drops a target's settings when the target is removed, so they are noted here.
     settings_by_target: dict[str, AlarmSettings] = {}

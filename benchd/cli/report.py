@@ -6,6 +6,7 @@ import click
 from msgspec.structs import replace
 
 from benchd.cli import exit_status, output
+from benchd.cli.garbage import collect_garbage_rarely
 from benchd.cli.options import FILE, output_flag, state_dir_flag
 from benchd.core.errors import UserError
 from benchd.core.files import check_writable, write_output
@@ -14,7 +15,6 @@ from benchd.results.builder import merge_shards, runs_from_records
 from benchd.results.records_file import RecordsReader
 from benchd.results.report import formats
 from benchd.results.report.levels import cheapest, csv_row, levels_table
-from benchd.results.report.page import page
 from benchd.results.report.recorded_events import RecordedEvents
 from benchd.results.result_files import holds_results, read_results, write_json
 from benchd.results.schema import Results
@@ -59,8 +59,9 @@ def report(
         raise UserError("--since and --until read the daemon's history, and so take no FILE")
     outputs = [csv, markdown, html, json]
     check_writable(outputs, read=paths)
+    collect_garbage_rarely()
     events = RecordedEvents() if html else None
-    results = _read_all(paths, events)
+    results = _read_all(paths, events, probe_windows=bool(json or html))
     write_json(json, results)
     if not (results.runs or results.failed_rows):
         click.echo("The files hold no request to report on.", err=True)
@@ -73,16 +74,22 @@ def report(
     if markdown:
         write_output(markdown, formats.as_markdown(table).encode())
     if html:
+        from benchd.results.report.page import page
+
         write_output(html, page(results, events).encode())
     return exit_status.OK
 
 
-def _read_all(paths: tuple[Path, ...], events: RecordedEvents | None) -> Results:
+def _read_all(
+    paths: tuple[Path, ...], events: RecordedEvents | None, probe_windows: bool
+) -> Results:
     stems_differ = len({path.stem for path in paths}) == len(paths)
     result_paths = set(filter(holds_results, paths))
     files = {
         path.stem if stems_differ else str(path): (
-            read_results(path) if path in result_paths else _read_records(path, events)
+            read_results(path)
+            if path in result_paths
+            else _read_records(path, events, probe_windows)
         )
         for path in paths
     }
@@ -96,9 +103,9 @@ def _read_all(paths: tuple[Path, ...], events: RecordedEvents | None) -> Results
     return replace(results, runs=merge_shards(results.runs, allow_partial=not result_paths))
 
 
-def _read_records(path: Path, events: RecordedEvents | None) -> Results:
+def _read_records(path: Path, events: RecordedEvents | None, probe_windows: bool) -> Results:
     reader = RecordsReader(path)
-    runs = runs_from_records(events.noting(reader) if events else reader)
+    runs = runs_from_records(events.noting(reader) if events else reader, probe_windows)
     if reader.warning:
         click.echo(f"Warning: {printable(reader.warning)}", err=True)
     return Results(runs=runs)

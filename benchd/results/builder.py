@@ -46,10 +46,10 @@ _COUNTED = Record, Skipped, ConversationEnded
 class RunBuilder:
     """Folds the entries of one run, in memory that does not grow with the run."""
 
-    def __init__(self, target: str, began: float, refined: bool = True) -> None:
+    def __init__(self, target: str, began: float, summary: Summary | None = None) -> None:
         """`began` is Unix time. All other times are seconds since then."""
         self._target, self._began = target, began
-        self._whole = Summary(refined)
+        self._whole = summary or Summary()
         # With --stable, each of these covers the requests that started from its window on.
         self._later: list[tuple[float, Summary]] = []
 
@@ -113,8 +113,11 @@ def _assemble(
     )
 
 
-def runs_from_records(entries: Iterable[Entry]) -> list[Run]:
-    """One run for each that `bench` or `sweep` recorded, and one for each probe of a daemon."""
+def runs_from_records(entries: Iterable[Entry], probe_windows: bool = True) -> list[Run]:
+    """One run for each that `bench` or `sweep` recorded, and one for each probe of a daemon.
+
+    A table of probes needs no `probe_windows`, and is much quicker without them.
+    """
     runs: list[Run] = []
     announced: dict[tuple[str, str], tuple[RunBuilder, RunSetup]] = {}
     unannounced: dict[tuple[str, str], RunBuilder] = {}
@@ -127,7 +130,8 @@ def runs_from_records(entries: Iterable[Entry]) -> list[Run]:
                 announced[key][0].add(entry)
                 continue
             if (builder := unannounced.get(key)) is None:
-                builder = unannounced[key] = RunBuilder("/".join(key), entry.time, refined=False)
+                summary = Summary(refined=False, windowed=probe_windows)
+                builder = unannounced[key] = RunBuilder("/".join(key), entry.time, summary)
             builder.extend_back_to(entry.time)
             builder.add(entry)
         elif not isinstance(entry, Event):

@@ -136,6 +136,10 @@ def percentiles(stored: StoredHistogram, percents: Iterable[float]) -> list[floa
 
 def latency(stored: StoredHistogram) -> Latency:
     """To the nanosecond. The histogram must not be empty."""
-    p50, p90, p95, p99 = percentiles(stored, (50, 90, 95, 99))
-    figures = stored.sum / sum(stored.counts), p50, p90, p95, p99, stored.max
-    return Latency(*[round(seconds, 9) for seconds in figures])
+    figures = stored.sum / sum(stored.counts), *percentiles(stored, (50, 90, 95, 99)), stored.max
+    rounded = []
+    for seconds in figures:
+        # round(seconds, 9) goes through decimal digits, which is slow, and matters only near a tie.
+        whole = (seconds * 1e9 + 0.5) // 1
+        rounded.append(whole / 1e9 if -0.4 < seconds * 1e9 - whole < 0.4 else round(seconds, 9))
+    return Latency(*rounded)

@@ -72,12 +72,20 @@ class RecordsReader:
                 entry: Entry | None
                 try:
                     entry = decoder_for(line[:PREFIX_BYTES], decode_request)(line)
-                    if not isinstance(entry, Record):
-                        self._note_names(entry)
-                    else:
+                    # Nearly every entry has names that were seen before, which is quick to tell.
+                    if isinstance(entry, Record):
                         if (entry.target, entry.probe, entry.group, entry.workload) not in names:
                             self._note_names(entry)
                         self.requests += 1
+                    elif isinstance(entry, Sample):
+                        if (
+                            entry.gpus
+                            or len(entry.targets) != 1
+                            or (entry.targets[0], None) not in names
+                        ):
+                            self._note_names(entry)
+                    elif (entry.target, getattr(entry, "probe", None)) not in names:
+                        self._note_names(entry)
                 except _DAMAGE:
                     entry = self._unusual_entry(line, number)
                 if entry is not None:
@@ -166,7 +174,5 @@ def _names_in(entry: Entry) -> list[tuple[str | None, ...]]:
         return [(entry.target, entry.probe)]
     if isinstance(entry, Event):
         return [(entry.target, entry.probe if isinstance(entry, ProbeEvent) else None)]
-    if not entry.gpus:
-        return [(target, None) for target in entry.targets]
     targets = (*entry.targets, *(target for gpu in entry.gpus for target in gpu.targets))
     return [(target, None) for target in targets]

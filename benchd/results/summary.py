@@ -1,5 +1,6 @@
 """Folds a run's records into its result, in memory that does not grow with the run."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from operator import attrgetter
@@ -57,8 +58,11 @@ def seconds_open(record: Record) -> float:
 class Summary:
     """The counts and histograms of one run. Times are seconds since the run began."""
 
-    def __init__(self, refined: bool = True) -> None:
-        """`refined` durations take up to a megabyte, too much for each probe of a fleet."""
+    def __init__(self, refined: bool = True, windowed: bool = True) -> None:
+        """`refined` durations take up to a megabyte, too much for each probe of a fleet.
+
+        Unless it is `windowed`, the result has no windows, which saves a third of the work.
+        """
         self.requests = dict.fromkeys(Outcome, 0)
         self.skipped = dict.fromkeys(SkipReason, 0)
         self._histograms = {name: Histogram() for name in _HISTOGRAMS}
@@ -78,7 +82,8 @@ class Summary:
         # Rounding is slow, so the last start of a record is kept apart until it is read.
         self._record_start = self._other_start = 0.0
         self._streamed = True
-        self._windows, self._window = Windows(), OpenWindow(size=0)
+        self._windows, self._windowed = Windows(), windowed
+        self._window = OpenWindow(size=0 if windowed else sys.maxsize)
 
     @classmethod
     def of_shards(cls, runs: Sequence[Run]) -> "Summary":
@@ -194,7 +199,8 @@ class Summary:
     def _count_signals(self, keys: Sequence[str], rows: _Rows) -> None:
         for key, values in zip(keys, zip(*rows, strict=True), strict=False):
             self._histograms[key].add_all(values)
-            self._window.histograms[key].add_all(values)
+            if self._windowed:
+                self._window.histograms[key].add_all(values)
         rows.clear()
 
     @property

@@ -28,10 +28,11 @@ class Scale(NamedTuple):
 
     def position(self, value: float) -> float:
         """From 0 at the low end to 1 at the high end. A value outside is put at the nearer end."""
-        value = min(max(value, self.low), self.high)
+        low, high = self.low, self.high
+        value = low if value < low else high if value > high else value
         if self.logarithmic:
-            return math.log(value / self.low) / math.log(self.high / self.low)
-        return (value - self.low) / (self.high - self.low)
+            return math.log(value / low) / math.log(high / low)
+        return (value - low) / (high - low)
 
     def value_at(self, position: float) -> float:
         if self.logarithmic:
@@ -129,7 +130,7 @@ def clock_axis(start: float, end: float) -> Axis:
 
 def format_clock(time: float) -> str:
     """A Unix time with its zone, such as `2027-01-15 08:00:00 UTC`."""
-    return f"{_utc(time):%Y-%m-%d %H:%M:%S} UTC"
+    return f"{_utc(time).isoformat(' ')[:19]} UTC"  # several times as fast as strftime
 
 
 def _utc(time: float) -> datetime:

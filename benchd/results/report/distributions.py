@@ -3,14 +3,13 @@
 import bisect
 import itertools
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from benchd.core.signals import Signal
 from benchd.core.stored_histogram import StoredHistogram
 from benchd.core.text import plural
 from benchd.core.units import format_percent, format_seconds
-from benchd.results.histogram import Histogram
+from benchd.results.histogram import percentiles
 from benchd.results.report.axes import (
     Axis,
     Scale,
@@ -62,24 +61,42 @@ def _cells(latency: Latency, stored: StoredHistogram | None) -> list[str]:
     seconds = {name: getattr(latency, name) for name in Latency.__struct_fields__}
     count = "-"
     if stored:
-        histogram = Histogram.restored(stored)
-        seconds |= {"min": stored.min, "p75": histogram.percentile(75)}
-        if histogram.count >= LEAST_FOR_P999:
+        total, [p75] = sum(stored.counts), percentiles(stored, [75])
+        seconds |= {"min": stored.min, "p75": p75}
+        if total >= LEAST_FOR_P999:
             [seconds["p99.9"]] = _quantiles(stored, [999])
-        count = f"{histogram.count:,}"
+        count = f"{total:,}"
     return [*(format_seconds(seconds.get(name)) for name in COLUMNS[:-1]), count]
 
 
-def _values(stored: StoredHistogram) -> list[float]:
-    """The latency that stands for each bucket."""
-    middles = (stored.ratio ** (bucket - 0.5) for bucket in stored.buckets)
-    return [min(max(middle, stored.min), stored.max) for middle in middles]
+def _value(stored: StoredHistogram, bucket: int) -> float:
+    """The latency that stands for the bucket."""
+    return min(max(float(stored.ratio ** (bucket - 0.5)), stored.min), stored.max)
 
 
 def _quantiles(stored: StoredHistogram, permilles: Sequence[int]) -> list[float]:
     """By nearest rank, in one pass. Whole thousandths keep rounding errors out of the rank."""
-    values, ranks = _values(stored), list(itertools.accumulate(stored.counts))
-    return [values[bisect.bisect_left(ranks, -(-n * ranks[-1] // 1000))] for n in permilles]
+    ranks = list(itertools.accumulate(stored.counts))
+    places = (bisect.bisect_left(ranks, -(-n * ranks[-1] // 1000)) for n in permilles)
+    return [_value(stored, stored.buckets[place]) for place in places]
+
+
+def _binned(stored: StoredHistogram, scale: Scale, bins: int) -> Iterator[tuple[int, int]]:
+    """Each bin that is not empty, and its count. A bin may hold thousands of buckets."""
+
+    def bin_of(bucket: int) -> int:
+        return min(int(scale.position(_value(stored, bucket)) * bins), bins - 1)
+
+    first, buckets = 0, stored.buckets
+    while first < len(buckets):
+        place = bin_of(buckets[first])
+        edge = math.log(scale.value_at((place + 1) / bins), stored.ratio)
+        # Two buckets below the edge are surely in the bin. Those after them are tried one by one.
+        end = max(first + 1, bisect.bisect_left(buckets, edge - 2, first))
+        while end < len(buckets) and bin_of(buckets[end]) == place:
+            end += 1
+        yield place, sum(stored.counts[first:end])
+        first = end
 
 
 def _latency_axis(signal: Signal, histograms: Sequence[StoredHistogram]) -> tuple[Axis, Scale]:
@@ -106,18 +123,15 @@ def histogram_figure(run: Run, signal: Signal) -> str:
         return ""
     axis, scale = _latency_axis(signal, [stored])
     bins = _bin_count(scale, total)
-    counts = Counter[int]()
-    for value, count in zip(_values(stored), stored.counts, strict=True):
-        counts[min(int(scale.position(value) * bins), bins - 1)] += count
     bars = []
-    for place, count in sorted(counts.items()):
+    for place, count in _binned(stored, scale, bins):
         start, end = scale.value_at(place / bins), scale.value_at((place + 1) / bins)
         held = f"{plural(count, 'request')} ({format_percent(count / total)})"
         bars.append(Bar(start, end, count, f"{axis.show(start)} to {axis.show(end)}: {held}"))
-    percentiles = {"p50": latency.p50, "p95": latency.p95}
+    marked = {"p50": latency.p50, "p95": latency.p95}
     marks = [
         Span(value, value, name, "neutral", f"{name}: {format_seconds(value)}")
-        for name, value in percentiles.items()
+        for name, value in marked.items()
     ]
     # From 5, so that the ticks are whole numbers of requests.
     requests = Axis("number of requests", fit=lambda _, highest: from_zero(0, max(highest, 5)))

@@ -214,7 +214,7 @@ def _style(line: Line) -> str:
 
 
 def _percent(share: float) -> str:
-    return f"{round(100 * share, 2):g}%"
+    return f"{100 * share:.2f}".rstrip("0").removesuffix(".") + "%"
 
 
 def _tip(text: str) -> str:

@@ -47,7 +47,8 @@ class _Silences:
             heapq.heappush(self._longest, (start - self._last, self._last))
             if len(self._longest) > MOST_GAPS:
                 heapq.heappop(self._longest)
-        self._last = max(self._last, end)
+        if end > self._last:
+            self._last = end
 
     def gaps(self) -> list[tuple[float, float]]:
         seconds, gaps = self._last - self._first, 0
@@ -72,14 +73,16 @@ class RecordedEvents:
 
     def noting(self, entries: Iterable[Entry]) -> Iterator[Entry]:
         """Passes on the entries of one file."""
-        silences: dict[str, _Silences] = {}
+        silences: dict[tuple[str, str], _Silences] = {}
         for entry in entries:
             if isinstance(entry, Record):
-                if (name := f"{entry.target}/{entry.probe}") not in silences:
-                    silences[name] = _Silences(entry.time)
-                    self._silences[name].append(silences[name])
+                if (own := silences.get((entry.target, entry.probe))) is None:
+                    own = silences[entry.target, entry.probe] = _Silences(entry.time)
+                    self._silences[name := f"{entry.target}/{entry.probe}"].append(own)
                     self._targets[name] = entry.target
-                silences[name].add(entry.time, entry.time + seconds_open(entry))
+                own.add(entry.time, entry.time + seconds_open(entry))
+            elif not isinstance(entry, Event):
+                pass
             elif isinstance(entry, AlarmEvent):
                 self._alarm_events[f"{entry.target}/{entry.probe}"].append(entry)
             elif isinstance(entry, Restart | NewVersion | NewModel):
