@@ -75,6 +75,20 @@ def latencies_of(run: Run) -> dict[str, tuple[str, Latency | None]]:
     return rows | {"Connect": ("connect_seconds", run.connect_seconds)}
 
 
+def chunk_gap_sample(run: Run) -> str:
+    """Empty unless some streams were outside the sample whose chunks were all timed."""
+    timed, streams = run.chunk_gap_streams, run.streams
+    if timed >= streams:
+        return ""
+    source = (
+        f"The chunk gaps are from a random sample of {timed:,} of the {plural(streams, 'stream')}, "
+        "so a rare stall may be missing."
+    )
+    if not timed:
+        source = f"There are no chunk gaps: none of the {plural(streams, 'stream')} was sampled."
+    return f"{source} --time-every-chunk times them all, and takes more CPU."
+
+
 def conversation_endings(run: Run) -> str:
     words = {"context_full": "ended at the context's limit", "cancelled": "unfinished"}
     counts = [f"{n:,} {words.get(ending, ending)}" for ending, n in run.conversations.items() if n]
