@@ -133,6 +133,7 @@ async def bench(
         if run.verdicts:
             notes = [shortfall.NOTE] * run.inconclusive
             write_verdicts("benchd bench", run.verdicts, notes, _path(markdown), _path(junit))
+        sequence.check_workers()
         sequence.check_records()
     return run
 
@@ -195,6 +196,7 @@ async def sweep(
             results = await sweep_levels(sequence, target, probes, length)
     with _attaching_result(results):
         write_json(_path(json), results)
+        sequence.check_workers()
         sequence.check_records()
     return results
 

@@ -81,6 +81,7 @@ class RunKeywords(TargetKeywords, total=False):
     window: float | str | timedelta | None
     wait: float | str | timedelta | None
     max_error_rate: float | str | None
+    workers: int | str | None
 
 
 class CompareKeywords(TypedDict, total=False):

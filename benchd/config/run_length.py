@@ -1,4 +1,4 @@
-"""When a measured run starts and stops."""
+"""When a measured run starts and stops, and how many processes send it."""
 
 from typing import Annotated
 
@@ -12,6 +12,7 @@ DEFAULT_DURATION = DEFAULT_WINDOW = Seconds(10.0)
 # A level is stable once this many windows in a row agree, so no run can settle in fewer.
 AGREEING_WINDOWS = 3
 DEFAULT_WINDOWS = 10
+MAX_WORKERS = 64
 
 
 class RunLength(Section, frozen=True):
@@ -56,9 +57,17 @@ class RunLength(Section, frozen=True):
             flag="--max-error-rate",
         ),
     ] = None
+    workers: Annotated[
+        int | None,
+        Key(
+            "How many processes send the load, for more than one core can send. Default: 1.",
+            flag="--workers",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         self.require_positive("duration", "requests", "window")
+        self.require_positive("workers", at_most=MAX_WORKERS)
         self.require((self.max_error_rate or 0) < 1, "max_error_rate", "must be under 100%")
         self.require_at_most_one("stable", "requests")
         self.require(

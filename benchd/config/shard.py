@@ -14,6 +14,7 @@ class Shard(NamedTuple):
 
     number: int = 0  # from 0, as Kubernetes counts
     of: int = 1
+    workers: int = 1  # for a worker's shard: how many its machine has, all counted in `of`
 
     def owns(self, name: str) -> bool:
         """By rendezvous hashing, so that one more shard takes only its share from the others."""
@@ -25,6 +26,10 @@ class Shard(NamedTuple):
 
     def share(self, total: int) -> int:
         return len(range(self.number, total, self.of))
+
+    def of_worker(self, number: int, workers: int) -> "Shard":
+        """One part of this shard. Other machines may divide theirs among more or fewer workers."""
+        return Shard(self.number + number * self.of, self.of * workers, workers)
 
 
 WHOLE = Shard()

@@ -108,6 +108,7 @@ class RunSetup(Struct, frozen=True, kw_only=True):
     concurrency: int | None = None
     settings: dict[str, Any] = {}
     split: Split | None = None
+    workers: int = 1
     row: PlanRow | None = None
 
 

@@ -5,12 +5,14 @@ then cover only those three. Since that is not known in advance, a `MeasurementW
 each boundary, and counts from there to the end of the run.
 """
 
+from typing import cast
+
 import msgspec
 from msgspec.structs import asdict, replace
 
 from benchd import __version__
 from benchd.config.run_length import AGREEING_WINDOWS, RunLength
-from benchd.core.events import Emit, RunEnded, RunStarted, WindowStarted
+from benchd.core.events import Emit, Entry, RunEnded, RunStarted, WindowStarted
 from benchd.core.record import Outcome, Record
 from benchd.core.runs import (
     Energy,
@@ -31,11 +33,11 @@ from benchd.results.schema import Run
 from benchd.results.stability import Stability
 from benchd.results.summary import Summary
 
-_NOT_SETTINGS = ("wait", "max_error_rate")  # they shape no figure
+_NOT_SETTINGS = ("wait", "max_error_rate", "workers")  # they shape no figure
 
 
 def describe_run(
-    probe: Probe, length: RunLength, split: Split | None, row: PlanRow | None
+    probe: Probe, length: RunLength, split: Split | None, workers: int, row: PlanRow | None
 ) -> RunSetup:
     """What is about to run against what."""
     target, server, config = probe.target, probe.target.server, probe.config
@@ -54,6 +56,7 @@ def describe_run(
         concurrency=None if config.open_loop else config.users,
         settings=settings,
         split=split,
+        workers=workers,
         row=row,
     )
 
@@ -79,23 +82,32 @@ class Measurement:
         probe: Probe,
         setup: RunSetup,
         length: RunLength,
-        users: int,
         energy_before: RunEnergy,
         emit: Emit,
+        *,
+        users: int,
+        amid_load: bool,
+        delay: float,
     ) -> None:
-        """`users` is this shard's share. `energy_before` holds the idle power seen so far."""
+        """It begins in `delay` seconds. Moments such as `began` and `at` are monotonic times.
+
+        `energy_before` holds the idle power seen so far, and `users` is this shard's share.
+        """
         self._probe, self._setup, self._length, self._users = probe, setup, length, users
         self._energy_before, self._emit = energy_before, emit
         self._clock, self._target = probe.target.clock, probe.target.config.name
-        self._began, self._wall_offset = self._clock.monotonic(), self._clock.wall_offset()
-        began_at = round(self._began + self._wall_offset, 6)
+        self._is_closed_loop, self._pace = not probe.config.open_loop, probe.config.pace
+        self.began, self._wall_offset = self._clock.monotonic() + delay, self._clock.wall_offset()
+        began_at = round(self.began + self._wall_offset, 6)
         self._builder = RunBuilder(self._target, began_at)
-        self._windows = [MeasurementWindow(0.0, energy_before.fork(probe.in_flight > 0))]
-        self._stability = Stability(length.stable or 0, judge_throughput=not probe.config.open_loop)
+        self._windows = [MeasurementWindow(0.0, energy_before.fork(amid_load))]
+        self._stability = None
+        if length.stable is not None:
+            self._stability = Stability(length.stable, judge_throughput=self._is_closed_loop)
         self._stable = False
         limit = length.max_error_rate
         self._error_rate = None if limit is None else ErrorRate(limit)
-        self._stopped_early = False
+        self.has_too_many_errors = self._stopped_early = False
         self._ended: float | None = None
         name, recorded = (
             probe.config.name,
@@ -105,70 +117,77 @@ class Measurement:
 
     @property
     def elapsed(self) -> float:
-        return self._clock.monotonic() - self._began
+        return self._clock.monotonic() - self.began
 
     @property
     def summary(self) -> Summary:
         return self._builder.summary(self._stable)
 
-    def add(self, entry: RunEntry, warm_up: bool) -> None:
+    def add(self, entry: Entry, at: float, is_warm_up: bool) -> None:
         """A request of the warm-up is not counted, but may have kept its user from sending."""
         started = None
-        if not warm_up:
+        if not is_warm_up:
             self._emit(entry)
-            started = self._add_to_builder(entry)
+            started = self._add_to_builder(entry, at)
             if self._error_rate:
                 self._error_rate.add_entry(entry)
-        if not isinstance(entry, Record):
-            return
-        self._stability.add(entry)
+                self.has_too_many_errors = self._error_rate.is_surely_over
+            if self._stability is None:  # then there is one window, and it began before this
+                return
+        if isinstance(entry, Record) and at >= self.began:
+            self._add_to_windows(entry, started, at - self.began)
+
+    def _add_to_windows(self, record: Record, started: float | None, ended: float) -> None:
+        if self._stability:
+            self._stability.add(record)
         # A user sends nothing for a new window until its earlier request has ended. Unless the
         # user would have been waiting for its interval anyway, that time is not the server's.
-        config = self._probe.config
-        if config.open_loop or (entry.duration_seconds or 0) < config.pace:
-            return
-        for window in self._windows:
-            if started is None or (window.opened > 0 and started < window.opened):
-                window.carry_over(self.elapsed, self._users)
-
-    @property
-    def has_too_many_errors(self) -> bool:
-        return bool(self._error_rate and self._error_rate.is_surely_over)
+        if self._is_closed_loop and (record.duration_seconds or 0) >= self._pace:
+            for window in self._windows:
+                if started is None or (window.opened > 0 and started < window.opened):
+                    window.carry_over(ended, self._users)
 
     def note_early_stop(self) -> None:
         self._stopped_early = True
 
     def add_sample(self, sample: Sample) -> None:
+        elapsed = self.elapsed
         for window in self._windows:
-            window.energy.add(
-                sample, self.elapsed - window.opened, run_ended=self._ended is not None
-            )
+            at = elapsed - window.opened if elapsed >= 0 else None
+            window.energy.add(sample, at, run_ended=self._ended is not None)
 
     def close_window(self) -> bool:
         """Returns whether the run is stable now."""
+        assert self._stability is not None
         self._stable = self._stability.close_window()
         return self._stable
 
-    def open_window(self) -> None:
-        name = self._probe.config.name
-        event = WindowStarted(time=round(self._clock.wall(), 6), target=self._target, probe=name)
+    def open_window(self, at: float) -> None:
+        name, time = self._probe.config.name, round(at + self._clock.wall_offset(), 6)
+        event = WindowStarted(time=time, target=self._target, probe=name)
         self._emit(event)
         energy = self._energy_before.fork(amid_load=True)
-        self._windows.append(MeasurementWindow(self._add_to_builder(event), energy))
+        self._windows.append(MeasurementWindow(self._add_to_builder(event, at), energy))
         del self._windows[1:-AGREEING_WINDOWS]
 
-    def stop(self) -> None:
+    def stop(self, at: float) -> None:
         """The last request has ended. Later samples only complete the server's token count."""
-        self._ended = self.elapsed
+        self._ended = max(0.0, at - self.began)
 
-    def result(self, next_due: float | None, interrupted: bool, dataset_digest: str | None) -> Run:
+    def result(
+        self,
+        next_due: float | None,
+        interrupted: bool,
+        dataset_digest: str | None,
+        dataset_notes: list[str],
+    ) -> Run:
         """For a run that sent all of `--requests`, `next_due` is when one more was due."""
         assert self._ended is not None
         window = self._windows[-AGREEING_WINDOWS] if self._stable else self._windows[0]
         total = self._ended - window.opened
         if next_due is not None:
             # N requests take N gaps between them, though the last gap is not waited for.
-            busy = max(min(total, self.summary.busy_seconds), next_due - self._began)
+            busy = max(min(total, self.summary.busy_seconds), next_due - self.began)
         else:
             sending = 0.0 if self._stable else self._length.duration or 0.0
             busy = min(total, max(self.summary.busy_seconds, sending))
@@ -177,7 +196,7 @@ class Measurement:
             elapsed_seconds=max(0.0, busy - window.carried_over),
             interrupted=interrupted,
             stable=None if self._length.stable is None else self._stable,
-            dataset_notes=self._probe.source.notes,
+            dataset_notes=dataset_notes,
             dataset_digest=dataset_digest,
             energy=self._energy(window, max(busy, total)),  # a GPU works on hung requests too
             chunk_gaps=self.summary.chunk_gaps(),
@@ -204,7 +223,7 @@ class Measurement:
         tokens = summary.output_tokens if generates else summary.input_tokens.total or 0
         return window.energy.result(seconds - window.carried_over, tokens, requests, seconds)
 
-    def _add_to_builder(self, entry: RunEntry) -> float:
+    def _add_to_builder(self, entry: Entry, at: float) -> float:
         """Timestamps give the same run as the records file will, unless the wall clock stepped."""
         stepped = abs(self._clock.wall_offset() - self._wall_offset) > CLOCK_STEP
-        return self._builder.add(entry, ended=self.elapsed if stepped else None)
+        return self._builder.add(cast("RunEntry", entry), at - self.began if stepped else None)

@@ -1,4 +1,4 @@
-"""Runs one load level after another against a server, with the same records file and exports."""
+"""Runs one load level after another against a server, with the same outputs and workers."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,8 @@ from benchd.core.runs import PlanRow
 from benchd.core.tasks import in_thread
 from benchd.experiment.bench import Bench
 from benchd.experiment.progress import Observer, describe_sending_time
+from benchd.experiment.workers.generator import check_readable_by_workers
+from benchd.experiment.workers.pool import WorkerPool
 from benchd.export.outputs import Outputs
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
@@ -34,6 +36,7 @@ class Environment(NamedTuple):
     new_target: Callable[[TargetConfig], Target] = Target
     new_stall_monitor: Callable[[], StallMonitor] = StallMonitor
     new_rng: Callable[[], random.Random] = random.Random
+    new_worker_pool: Callable[[], WorkerPool] = WorkerPool
 
 
 REAL_ENVIRONMENT = Environment()
@@ -56,10 +59,24 @@ class RunSequence:
         self._announcement = announcement
         self._misconfigured = False
         self._idle_watts: float | None = None
+        self._pool = environment.new_worker_pool()
+        self._worker_failure: str | None = None
 
     @property
     def should_stop(self) -> bool:
-        return self.stop.is_set() or self._misconfigured
+        return self.stop.is_set() or self._misconfigured or bool(self._worker_failure)
+
+    def check_workers(self) -> None:
+        """Raises UserError if a worker has failed, which interrupted the last run."""
+        if self._worker_failure:
+            raise UserError(f"the run is incomplete: {self._worker_failure}")
+
+    async def close(self) -> None:
+        try:
+            await self._pool.close()
+        finally:
+            # A wrong URL is reported at once, without waiting for a collector.
+            await self._outputs.close(flush_otlp=self.reached_a_server)
 
     def check_records(self) -> None:
         """Once the outputs are closed: raises UserError if the records file is incomplete."""
@@ -98,6 +115,8 @@ class RunSequence:
             config = replace(config, energy=replace(config.energy, idle_watts=self._idle_watts))
         if self.reached_a_server and not row:  # a plan starts a new server for each row
             length = replace(length, wait=None)
+        if (length.workers or 1) > 1:
+            check_readable_by_workers(config)
         source = source or await open_source(probe)
         target = self._environment.new_target(config)
         try:
@@ -113,13 +132,14 @@ class RunSequence:
                 on_detected=self.announce,  # so that a wrong URL gets only its error
                 stalls=self._environment.new_stall_monitor(),
                 rng=self._environment.new_rng(),
+                pool=self._pool,
                 needs_full_load=needs_full_load,
             )
             run = await bench.run(self.stop)
         finally:
             await target.close()
         self.reached_a_server |= target.server is not None
-        self._misconfigured = bench.misconfigured
+        self._misconfigured, self._worker_failure = bench.misconfigured, bench.worker_failure
         if run.energy and run.energy.idle_watts:
             self._idle_watts = run.energy.idle_watts / len(run.energy.gpus)
         return run
@@ -145,14 +165,13 @@ async def run_sequence(
     append: bool = False,
     environment: Environment = REAL_ENVIRONMENT,
 ) -> AsyncIterator[RunSequence]:
-    """Opens the records file and the exports, and flushes them at the end."""
+    """Opens the records file and the exports, and at the end flushes them and ends any workers."""
     outputs = Outputs(records, append, serves_metrics=False)
     sequence = RunSequence(outputs, stop or asyncio.Event(), observer, announcement, environment)
     try:
         yield sequence
     finally:
-        # A wrong URL is reported at once, without waiting for a collector.
-        await outputs.close(flush_otlp=sequence.reached_a_server)
+        await sequence.close()
 
 
 async def sweep_levels(

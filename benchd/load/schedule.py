@@ -60,13 +60,14 @@ def _is_in_shard(probe: ProbeConfig, shard: Shard) -> Iterator[bool]:
     """For each arrival in turn, whether this shard sends it.
 
     Poisson arrivals are assigned at random, so they stay Poisson even if the shards' clocks
-    differ. Other arrivals, and the first one of each shard, are assigned round-robin.
+    differ. Other arrivals, and the first one of each machine, are assigned round-robin. Either way
+    the owner is a remainder, so a machine's workers together get exactly the machine's arrivals.
     """
-    rng = random.Random(f"{probe.seed} turns")
+    rng, machines = random.Random(f"{probe.seed} turns"), shard.of // shard.workers
     at_random = probe.arrivals == "poisson" and not probe.speed
     for index in itertools.count():
-        owner = rng.randrange(shard.of) if at_random and index >= shard.of else index % shard.of
-        yield owner == shard.number
+        drawn = rng.getrandbits(32) if at_random and index >= machines else index
+        yield drawn % shard.of == shard.number
 
 
 def _all_arrivals(probe: ProbeConfig, rng: random.Random, again: bool) -> Iterator[float]:

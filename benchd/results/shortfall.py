@@ -16,7 +16,7 @@ HICCUP_REQUESTS, HICCUP_SECONDS = 3, 1.0
 
 NOTE = (
     "Inconclusive: benchd itself did not send or time enough of the load. Give it a core of its "
-    "own, or divide the load with --shard."
+    "own, or several with --workers."
 )
 
 
@@ -25,11 +25,15 @@ def unsent_share(run: Run) -> float:
     ended = sum(run.requests.values())
     skipped = run.skipped[SkipReason.LATE] + run.skipped[SkipReason.RESOURCES]
     share = skipped / (ended + skipped + run.withheld_requests) if skipped > HICCUP_REQUESTS else 0
-    if run.concurrency and run.lag_seconds and run.elapsed_seconds:
-        waited = run.lag_seconds.mean * ended / run.concurrency
-        if waited > HICCUP_SECONDS:
-            return max(share, min(waited / run.elapsed_seconds, 1.0))
-    return share
+    return max(share, waiting_share(run))
+
+
+def waiting_share(run: Run) -> float:
+    """The share of the time for which a closed loop's users were ready, and benchd was not."""
+    if not (run.concurrency and run.lag_seconds and run.elapsed_seconds):
+        return 0.0
+    waited = run.lag_seconds.mean * sum(run.requests.values()) / run.concurrency
+    return min(waited / run.elapsed_seconds, 1.0) if waited > HICCUP_SECONDS else 0.0
 
 
 def _untimed_share(run: Run) -> float:

@@ -126,6 +126,7 @@ class PlanRun:
             outcome = failed_settings.get(repr(row.settings)) or await self._row(
                 sequence, row, described, failed_settings
             )
+            sequence.check_workers()
             if isinstance(outcome, FailedRow):
                 self._failed.append(replace(outcome, row=described))
                 sequence.report_finish(outcome.error)

@@ -5,10 +5,11 @@ from benchd.core.signals import judged_signals
 from benchd.core.text import plural
 from benchd.core.units import format_duration, format_percent
 from benchd.results.schema import Run
-from benchd.results.shortfall import LEAST_TOGETHER
+from benchd.results.shortfall import HICCUP_REQUESTS, LEAST_TOGETHER, MOST_UNSENT, waiting_share
 
 LENGTH_TOLERANCE = 0.05
 MOST_STREAMS_IN_A_SAMPLE = 0.95
+MOST_LATE = 0.05  # of the requests, before the note says what to do about it
 MOST_UNFINISHED = 0.2  # of the conversations, which leaves the load about 10% short
 _SEQUENCE_FIELDS = ("n", "num_return_sequences", "beam_width")
 
@@ -65,14 +66,32 @@ def _own_lateness(run: Run, brief: bool) -> list[str]:
     if skipped := run.skipped[SkipReason.LATE]:
         notes.append(
             f"benchd itself fell behind and skipped {plural(skipped, 'request')}, so the server "
-            "got less load than you asked for. Give benchd a core of its own."
+            f"got less load than you asked for. {_more_cores(run)}"
         )
+    elif (waited := waiting_share(run)) > MOST_UNSENT:
+        notes.append(
+            f"benchd itself fell behind and kept its users waiting for {waited:.0%} of the time, "
+            f"so the server got less load than you asked for. {_more_cores(run)}"
+        )
+    elif notes and run.late_requests > MOST_LATE * sum(run.requests.values()) > HICCUP_REQUESTS:
+        notes[-1] += f" {_more_cores(run)}"
     if unsent := run.skipped[SkipReason.RESOURCES]:
         notes.append(
             f"benchd itself ran out of file descriptors or local ports and skipped "
             f"{plural(unsent, 'request')}. Raise `ulimit -n`, or use --reuse-connections."
         )
     return notes
+
+
+def _more_cores(run: Run) -> str:
+    if not run.settings:  # a daemon's records
+        return "Give benchd a core of its own."
+    if run.workers == 1:
+        return "Give benchd a core of its own, or use several cores with --workers."
+    return (
+        f"Give each of its {run.workers} workers a core of its own. Then raise --workers, or use "
+        "several machines with --shard."
+    )
 
 
 def _lengths(run: Run) -> list[str]:
