@@ -115,8 +115,10 @@ class RunSetup(Struct, frozen=True, kw_only=True):
 class ChunkGaps(Struct, frozen=True):
     """The gaps between the chunks of a run's streams, which are too many for their records."""
 
-    streams: int  # that they come from; under heavy load, not every stream is timed chunk by chunk
-    histogram: StoredHistogram
+    streams: int  # whose chunks were all timed; under heavy load they are a random sample
+    histogram: StoredHistogram | None  # weighted, so that it stands for all streams
+    count: int = 0  # of the gaps that were measured
+    all_streams: int = 0
 
 
 class RunEnding(Struct, frozen=True, kw_only=True):

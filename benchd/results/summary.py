@@ -276,6 +276,7 @@ class Summary:
         histograms = {name: h.stored() for name, h in self.histograms.items() if h.count}
         latencies = {name: latency(histograms[name]) for name in histograms}
         input_tokens = self.input_tokens.total
+        gap_histogram = gaps.histogram if gaps else None
         return {
             "requests": {str(outcome): count for outcome, count in self.requests.items()},
             "skipped": {str(reason): count for reason, count in self.skipped.items()},
@@ -300,8 +301,8 @@ class Summary:
             "good_fraction": self._good / attempts if attempts else None,
             **{name: latencies.get(name) for name in _FIELDS},
             **self._conversations.measured(latencies),
-            CHUNK_GAP: gaps and latency(gaps.histogram),
+            CHUNK_GAP: gap_histogram and latency(gap_histogram),
             "chunk_gap_streams": gaps.streams if gaps else 0,
-            "histograms": histograms | ({CHUNK_GAP: gaps.histogram} if gaps else {}),
+            "histograms": histograms | ({CHUNK_GAP: gap_histogram} if gap_histogram else {}),
             "windows": self._windows.stored(),
         }

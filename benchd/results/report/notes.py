@@ -4,11 +4,11 @@ from benchd.core.record import BUFFERED_NOTE, INCOMPLETE_NOTE, TRUNCATED_NOTE, S
 from benchd.core.signals import judged_signals
 from benchd.core.text import plural
 from benchd.core.units import format_duration, format_percent
+from benchd.results.report.facts import chunk_gap_sample
 from benchd.results.schema import Run
 from benchd.results.shortfall import HICCUP_REQUESTS, LEAST_TOGETHER, MOST_UNSENT, waiting_share
 
 LENGTH_TOLERANCE = 0.05
-MOST_STREAMS_IN_A_SAMPLE = 0.95
 MOST_LATE = 0.05  # of the requests, before the note says what to do about it
 MOST_UNFINISHED = 0.2  # of the conversations, which leaves the load about 10% short
 _SEQUENCE_FIELDS = ("n", "num_return_sequences", "beam_width")
@@ -37,7 +37,9 @@ def notes_on(run: Run, brief: bool = False) -> list[str]:
             "Unstable: no three windows in a row agreed, so the figures cover the whole run."
         )
     notes += _split(run) + _own_lateness(run, brief) + _lengths(run) + _turns(run)
-    notes += _energy(run) if brief else _chunk_gaps(run) + _energy(run)
+    if not brief and (sample := chunk_gap_sample(run)):
+        notes.append(sample)
+    notes += _energy(run)
     return notes if brief else _saturation(run) + notes
 
 
@@ -146,15 +148,6 @@ def _turns(run: Run) -> list[str]:
             "--enable-prompt-tokens-details, and SGLang with --enable-cache-report."
         )
     return notes
-
-
-def _chunk_gaps(run: Run) -> list[str]:
-    """A few streams may also lack gaps because they had only one chunk."""
-    if not 0 < run.chunk_gap_streams < MOST_STREAMS_IN_A_SAMPLE * run.ok_requests:
-        return []
-    return [
-        f"The chunk gaps are those of {run.chunk_gap_streams:,} of the {run.ok_requests:,} streams."
-    ]
 
 
 def _sequences(run: Run) -> int | None:
