@@ -11,6 +11,7 @@ from benchd.config.target import TargetConfig
 from benchd.core.files import replace_file
 from benchd.daemon import reload
 from benchd.daemon.state import StateDirectory
+from benchd.load.redetection import DetectionTurns, keep_detected
 from benchd.load.target import Target, TargetTuning
 from tests.daemons import QUICK, Live, probed
 from tests.helpers import ended, eventually, get, read_lines, started
@@ -235,8 +236,9 @@ async def test_an_unforeseen_error_only_refuses_the_reload(daemon, server, monke
 
 @pytest.mark.parametrize("turns", range(5))
 async def test_detection_can_be_cancelled_just_as_it_is_woken(server, turns):
-    target = Target(TargetConfig(url=server.url), tuning=TargetTuning(retry_detection_after=0))
-    detecting = asyncio.create_task(target.keep_detected(print))
+    tuning = TargetTuning(retry_detection_after=0)
+    target = Target(TargetConfig(url=server.url), tuning=tuning)
+    detecting = asyncio.create_task(keep_detected(target, print, tuning, DetectionTurns()))
     for _ in range(5):
         await asyncio.sleep(0)
     target.suspect_change()

@@ -141,6 +141,7 @@ def run(
         shard,
         history=state_dir / HISTORY_FILE,
         external_url=web_external_url,
+        owns_process=True,
     )
     with directory.claimed():
         process.run(lambda stop: run_daemon(source, options, stop))

@@ -8,6 +8,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 SLICE_SECONDS = 0.0005
+# A loop that is overloaded has long turns, and must still get a scrape or a save done.
+LEAST_SHARE = 0.1  # of the CPU time of the last turn
 
 
 async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
@@ -19,8 +21,10 @@ async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
     for item in items:
         yield item
         if time.monotonic() > ends_at:
+            paused_at = time.thread_time()
             await asyncio.sleep(0)
-            ends_at = time.monotonic() + SLICE_SECONDS
+            turn = time.thread_time() - paused_at
+            ends_at = time.monotonic() + max(SLICE_SECONDS, LEAST_SHARE * turn)
 
 
 async def collect(items: Iterable[T]) -> list[T]:

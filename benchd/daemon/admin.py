@@ -8,6 +8,7 @@ from benchd.config.target import TargetConfig
 from benchd.core.clock import Clock
 from benchd.core.errors import UserError
 from benchd.core.events import BaselineAccepted, Emit
+from benchd.core.time_slices import in_slices
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.pauses import DEFAULT_PAUSE, LONGEST_PAUSE, Pauses, Scope
 from benchd.daemon.probe_status import ProbeStatus, probe_statuses
@@ -47,15 +48,16 @@ class AdminApi:
         self._require_known(scope)
         accepted: list[ProbeStatus] = []
         failing: list[ProbeStatus] = []  # their latency is a timeout, or is not known
-        for status in probe_statuses(self._fleet, self._detector):
+        async for status in in_slices(probe_statuses(self._fleet, self._detector)):
             has_baseline = any(not signal.learning for signal in status.signals.values())
             qualifies = _has_alarm(status) or (scope.target and has_baseline)
             if qualifies and scope.covers(status.target, status.probe):
                 (failing if status.last_failed else accepted).append(status)
         # Replicas share a baseline, and the last one accepted sets it: that must be a slow one.
-        for status in sorted(accepted, key=_has_alarm):
+        async for status in in_slices(sorted(accepted, key=_has_alarm)):
             target, probe = status.target.name, status.probe.name
-            self._emit(BaselineAccepted(time=self._clock.wall(), target=target, probe=probe))
+            if self._fleet.health_of(target, probe):  # it may have been removed meanwhile
+                self._emit(BaselineAccepted(time=self._clock.wall(), target=target, probe=probe))
         return await self._save_and_answer(accepted=_names(accepted), failing=_names(failing))
 
     async def pause(self, request: PauseRequest) -> dict[str, Any]:
@@ -74,9 +76,9 @@ class AdminApi:
         return await self._apply_pauses(scope)
 
     async def _apply_pauses(self, scope: Scope) -> dict[str, Any]:
-        self._fleet.apply_pauses()
+        await self._fleet.apply_pauses()
         paused = {}
-        for target, probe in self._covered_by(scope):
+        async for target, probe in in_slices(self._covered_by(scope)):
             pause = self._fleet.pause_of(target.name, probe.name)
             paused[f"{target.name}/{probe.name}"] = {"until": pause.until} if pause else None
         return await self._save_and_answer(paused=paused)

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import signal
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.errors import UserError
 from benchd.core.events import AlarmRaised, Entry
 from benchd.core.tasks import run_until
+from benchd.daemon import garbage
 from benchd.daemon.admin import AdminApi
 from benchd.daemon.auth import WebAuth
 from benchd.daemon.fleet import Fleet
@@ -61,10 +63,13 @@ class Options(NamedTuple):
     service_account: Path = SERVICE_ACCOUNT  # where Kubernetes mounts the pod's credentials
     history: Path | None = None  # the history's file; without one, no history is kept
     external_url: str | None = None  # of the status page, for the links in notifications
+    owns_process: bool = False  # whether it may take over the garbage collector
 
 
 async def run_daemon(source: ConfigSource, options: Options, stop: asyncio.Event) -> None:
     """Runs until `stop` is set. Raises UserError if the daemon cannot start."""
+    if options.owns_process:
+        garbage.stop_full_collections()
     await _Daemon(source, options).run(stop)
 
 
@@ -162,7 +167,9 @@ class _Daemon:
                 background.create_task(self._fleet.run())
                 background.create_task(self._reloader.run())
                 background.create_task(self._history.run())
-                background.create_task(self._saver.run(self._probe_names, self._emit))
+                background.create_task(self._saver.run(self._fleet.probe_names, self._emit))
+                if self._options.owns_process:
+                    background.create_task(garbage.keep_collecting(lambda: self._fleet.probe_count))
                 background.create_task(self._check_states(address))
 
     async def _check_states(self, address: Address) -> None:
@@ -184,7 +191,7 @@ class _Daemon:
         self._reconciler.close()
         patience = self._options.tuning.drain_timeout
         await asyncio.gather(self._fleet.drain(), self._notifier.close(patience))
-        encoding = SAVE_SECONDS_PER_PROBE * len(self._probe_names())
+        encoding = SAVE_SECONDS_PER_PROBE * self._fleet.probe_count
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._options.tuning.final_save_timeout + encoding):
                 await self._saver.save()
@@ -206,16 +213,10 @@ class _Daemon:
             host = _LOOPBACK_FOR_WILDCARD.get(address.host, address.host)
             folder.write_address(ListenAddress(host, address.port, self._auth.certificate))
 
-    def _probe_names(self) -> set[tuple[str, str]]:
-        return {(target.name, probe.name) for target, probe in self._fleet.probes()}
-
-    def _families(self) -> list[Family]:
-        statuses = list(probe_statuses(self._fleet, self._detector))
-        return [
-            *status_families(statuses),
-            *self._self_metrics.families(),
-            *self._history.families(),
-        ]
+    def _families(self) -> Iterator[Family]:
+        yield from status_families(probe_statuses(self._fleet, self._detector))
+        yield from self._self_metrics.families()
+        yield from self._history.families()
 
     def _emit(self, entry: Entry) -> None:
         alarm_events = self._detector.add(entry)

@@ -7,6 +7,8 @@ by identity: `prepare` returns the running object for one whose configuration is
 
 import asyncio
 import logging
+import math
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.core.clock import Clock
 from benchd.core.events import AlarmSettings, Emit, Entry, Event, Paused, Removed, Resumed, Started
+from benchd.core.time_slices import in_slices
 from benchd.daemon.access import Access
 from benchd.daemon.pauses import Pauses, ProbePause
 from benchd.daemon.preparation import PreparedTarget, TargetPreparer
@@ -26,6 +29,7 @@ from benchd.daemon.tuning import DaemonTuning
 from benchd.export.outputs import Outputs
 from benchd.load.diagnostics import DiagnosticSender, lending_probe
 from benchd.load.probe import Probe
+from benchd.load.redetection import DetectionTurns, keep_detected
 from benchd.load.runner import Runner
 from benchd.load.server_loss import loss_in_stream
 from benchd.load.stalls import StallMonitor
@@ -33,6 +37,9 @@ from benchd.load.target import Target
 from benchd.scrape.scraper import Scraper
 from benchd.scrape.sources import Source, open_source
 from benchd.transport.endpoint import Endpoint
+
+TARGETS_PER_STAGGER = 200  # detecting and calibrating more in that time would fill the core
+TARGETS_PER_TURN = 3  # of the event loop, since the tasks that they start or end run in the next
 
 log = logging.getLogger(__name__)
 
@@ -87,14 +94,28 @@ class Fleet:
         self._targets: dict[str, _RunningTarget] = {}
         self._diagnostics: dict[str, _RunningDiagnostics] = {}  # by target
         self._paused: dict[tuple[str, str], ProbePause] = {}
+        self._detection_turns = DetectionTurns()
+        self._sizes = Counter[str]()  # by the part of the targets' names up to a slash
+        self._with_datasets: dict[tuple[str, str], Probe] = {}
+        self.probe_count = 0
 
     def targets(self) -> list[TargetConfig]:
         return [running.target.config for running in self._targets.values()]
 
+    def size_of(self, group: str) -> int:
+        """How many of a discovered group's targets are running."""
+        return self._sizes[f"{group}/"]
+
+    def probe_names(self) -> set[tuple[str, str]]:
+        return {(name, probe) for name, each in self._targets.items() for probe in each.probes}
+
     def probes(self) -> Iterator[tuple[TargetConfig, ProbeConfig]]:
-        """With the settings in effect, which include the speed of a probe that replays a trace."""
-        for running in self._targets.values():
-            for each in running.probes.values():
+        """With the settings in effect, which include the speed of a probe that replays a trace.
+
+        The fleet may change between two of them, so one may have been removed by then.
+        """
+        for running in list(self._targets.values()):
+            for each in list(running.probes.values()):
                 yield running.target.config, each.probe.config
 
     def pause_of(self, target: str, probe: str) -> ProbePause | None:
@@ -106,10 +127,9 @@ class Fleet:
         return running.probes[probe].health if running and probe in running.probes else None
 
     def problems(self) -> Iterator[str]:
-        for target, running in self._targets.items():
-            for name, each in running.probes.items():
-                if each.probe.source.has_no_rows:
-                    yield f"probe {target}/{name} sends no requests: {each.probe.source.read_error}"
+        for (target, name), probe in self._with_datasets.items():
+            if probe.source.has_no_rows:
+                yield f"probe {target}/{name} sends no requests: {probe.source.read_error}"
 
     async def run(self) -> None:
         """Scrapes the targets and keeps their pauses and secrets up to date, until cancelled."""
@@ -117,7 +137,7 @@ class Fleet:
             tasks.create_task(self._scraper.run())
             while True:
                 await asyncio.sleep(self._tuning.apply_pauses_every)
-                self.apply_pauses()
+                await self.apply_pauses()
                 self.secrets.end_expired_waits()
 
     def prepare(self, config: TargetConfig, secrets: SecretState | None = None) -> PreparedTarget:
@@ -134,23 +154,40 @@ class Fleet:
 
     async def change(self, prepared: Sequence[PreparedTarget], removed: Collection[str]) -> None:
         """Stops before it starts, so that each open request counts for the probe that sent it."""
-        staying: set[object] = {each.target for each in prepared}
-        staying |= {probe for each in prepared for probe in each.probes}
-        lenders = {lending_probe(each.probes) for each in prepared}
-        staying |= {d.sender for d in self._diagnostics.values() if d.sender.probe in lenders}
-        names = {*removed, *(each.config.name for each in prepared)}
-        affected = [running for name, running in self._targets.items() if name in names]
-        await self._stop(affected, staying)
+        affected = {name for name in removed if name in self._targets}
+        staying: set[object] = set()
+        starting = 0  # the targets that have anything new
+        async for each in in_slices(prepared):
+            name = each.config.name
+            staying |= {each.target, *each.probes}
+            diagnostics = self._diagnostics.get(name)
+            if diagnostics and diagnostics.sender.probe is lending_probe(each.probes):
+                staying.add(diagnostics.sender)
+            if name in self._targets:
+                affected.add(name)
+            starting += self._is_new(each)
+        await self._stop(
+            [each for name, each in self._targets.items() if name in affected], staying
+        )
         # Spread out, so that targets neither start nor stay in step.
-        for index, each in enumerate(prepared):
-            self._start_target(each, self._tuning.stagger * index / len(prepared))
-        for name in removed:
+        period, started = self._tuning.stagger * math.ceil(starting / TARGETS_PER_STAGGER), 0
+        async for each in in_slices(prepared):
+            is_new = self._is_new(each)
+            share = started / starting if period and is_new else 0.0
+            started += is_new
+            self._start_target(each, share * period, share)
+        async for name in in_slices(removed):
             self._remove_probes(name, list(self._targets[name].probes))
             self._scraper.remove_target(name)
             self.secrets.remove(name)
             del self._targets[name]
+            self._sizes -= Counter([_prefix(name)])
             self._emit_event(Removed, name)
-        self.apply_pauses()
+
+    def _is_new(self, prepared: PreparedTarget) -> bool:
+        """Whether the target or any of its probes is not running yet."""
+        running = self._targets.get(prepared.config.name)
+        return not (running and {e.probe for e in running.probes.values()} >= {*prepared.probes})
 
     async def refused(self, target: Target) -> None:
         await self.secrets.refused(target)
@@ -173,22 +210,27 @@ class Fleet:
         if diagnostics := self._diagnostics.get(target):
             diagnostics.sender.hurry()
 
-    def use_alarm_settings(self, settings: AlarmSettings) -> None:
+    async def use_alarm_settings(self, settings: AlarmSettings) -> None:
         if settings != self.alarm_settings:
             self.alarm_settings = settings
-            for name in self._targets:
+            async for name in in_slices(list(self._targets)):
                 self._emit_event(Started, name, settings=settings)
 
-    def apply_pauses(self) -> None:
-        for name, running in self._targets.items():
-            for each in running.probes.values():
-                self._apply_pause(running.target.config, each)
-            all_paused = all(each.probe.paused for each in running.probes.values())
-            if all_paused != running.target.paused:
-                running.target.set_paused(all_paused)
-                self._outputs.metrics.forget_readings(name)
-                if not all_paused:
-                    self._on_lost(name, "it was not watched during its pause")
+    async def apply_pauses(self) -> None:
+        async for name in in_slices(list(self._targets)):
+            if running := self._targets.get(name):
+                self._apply_pauses_to(running)
+
+    def _apply_pauses_to(self, running: _RunningTarget) -> None:
+        target, all_paused = running.target, True
+        for each in running.probes.values():
+            self._apply_pause(target.config, each)
+            all_paused &= each.probe.paused
+        if all_paused != target.paused:
+            target.set_paused(all_paused)
+            self._outputs.metrics.forget_readings(target.config.name)
+            if not all_paused:
+                self._on_lost(target.config.name, "it was not watched during its pause")
 
     def _apply_pause(self, target: TargetConfig, running: _RunningProbe) -> None:
         config = running.probe.config
@@ -214,25 +256,36 @@ class Fleet:
         await self._stop(list(self._targets.values()), staying=())
 
     async def _stop(self, targets: list[_RunningTarget], staying: Collection[object]) -> None:
-        leaving = [running for running in targets if running.target not in staying]
-        tasks = {running.detection for running in leaving}
-        for running in targets:
-            tasks |= {each.task for each in running.probes.values() if each.probe not in staying}
+        tasks: set[asyncio.Task[None]] = set()
+        stopped = 0
+        async for running in in_slices(targets):
+            own = {each.task for each in running.probes.values() if each.probe not in staying}
+            if running.target not in staying:
+                own.add(running.detection)
             diagnostics = self._diagnostics.get(name := running.target.config.name)
             if diagnostics and diagnostics.sender not in staying:
-                tasks.add(self._diagnostics.pop(name).task)
-        while tasks:  # a library may swallow one cancellation, and that must not wedge the daemon
-            for task in tasks:
+                own.add(self._diagnostics.pop(name).task)
+            for task in own:
                 task.cancel()
+            tasks |= own
+            if own and (stopped := stopped + 1) % TARGETS_PER_TURN == 0:
+                await asyncio.sleep(0)
+        while tasks := {task for task in tasks if not task.done()}:
             _, tasks = await asyncio.wait(tasks, timeout=1)
-        for running in leaving:
-            await running.target.close()
+            for task in tasks:  # a library may swallow one cancellation, which must wedge nothing
+                task.cancel()
+        async for running in in_slices(targets):
+            if running.target not in staying:
+                await running.target.close()
 
-    def _start_target(self, prepared: PreparedTarget, delay: float) -> None:
+    def _start_target(self, prepared: PreparedTarget, delay: float, share: float) -> None:
+        """`share` is its place among the targets that start together, from 0 to 1."""
         config, target, name = prepared.config, prepared.target, prepared.config.name
         running = self._targets.get(name)
         target.reconfigure(config)
         if running is None or running.target is not target:
+            if running is None:
+                self._sizes[_prefix(name)] += 1
             target.require_detection()
             detection = self._tasks.create_task(self._detect(target, delay))
             running = _RunningTarget(target, detection, running.probes if running else {})
@@ -251,7 +304,8 @@ class Fleet:
         self.secrets.offer(target, prepared.secrets)  # before any of the new tasks can run
         if name not in self._diagnostics and config.diagnostics is not False:
             lender = lending_probe(prepared.probes)
-            self._diagnostics[name] = self._start_diagnostics(lender, delay)
+            self._diagnostics[name] = self._start_diagnostics(lender, delay, share)
+        self._apply_pauses_to(running)
 
     def _use_access(self, target: Target, access: Access) -> None:
         target.use_endpoint(access.endpoint)
@@ -262,7 +316,7 @@ class Fleet:
     def _open_source(self, page: Endpoint | None) -> Source:
         return RenewingSource(page, self.secrets.renewed_page) if page else open_source(page)
 
-    def _start_diagnostics(self, probe: Probe, delay: float) -> _RunningDiagnostics:
+    def _start_diagnostics(self, probe: Probe, delay: float, share: float) -> _RunningDiagnostics:
         sender = DiagnosticSender(
             probe,
             self._stalls,
@@ -270,9 +324,8 @@ class Fleet:
             lambda: self.alarm_settings.block,
             lambda: self._detector.long_prompt_words(probe.target.config.name, probe.config.name),
         )
-        # The stagger of the targets' starts is stretched over one block.
-        share = delay / self._tuning.stagger if delay else 0.0
-        task = self._tasks.create_task(sender.run(share * self.alarm_settings.block))
+        # The stagger of the targets' starts is stretched over at least one block.
+        task = self._tasks.create_task(sender.run(max(delay, share * self.alarm_settings.block)))
         return _RunningDiagnostics(sender, task)
 
     def _start_probe(
@@ -290,7 +343,13 @@ class Fleet:
             memories = self._memories.setdefault(probe.target.config.name, {})
             memory = memories.setdefault(probe.config.name, ProbeMemory())
             health = ProbeHealth(probe, memory, self._clock, self._tuning)
+            self.probe_count += 1
         history = health.history
+        history.expect_start(now() + delay)
+        key = probe.target.config.name, probe.config.name
+        self._with_datasets.pop(key, None)
+        if probe.config.dataset:
+            self._with_datasets[key] = probe
 
         def emit(entry: Entry) -> None:
             history.add(entry, now())
@@ -311,13 +370,15 @@ class Fleet:
 
     async def _detect(self, target: Target, delay: float) -> None:
         await asyncio.sleep(delay)
-        await target.keep_detected(self._emit)
+        await keep_detected(target, self._emit, self._tuning.target, self._detection_turns)
 
     def _remove_probes(self, target: str, names: Collection[str]) -> None:
         for name in names:
             del self._targets[target].probes[name]
+            self.probe_count -= 1
             self._paused.pop((target, name), None)
-            self._memories[target].pop(name, None)
+            self._with_datasets.pop((target, name), None)
+            self._memories.get(target, {}).pop(name, None)
             self._emit_event(Removed, target, probe=name)
 
     def _emit(self, entry: Entry) -> None:
@@ -327,3 +388,8 @@ class Fleet:
 
     def _emit_event(self, kind: Callable[..., Event], target: str, **fields: Any) -> None:
         self._emit(kind(time=self._clock.wall(), target=target, **fields))
+
+
+def _prefix(target: str) -> str:
+    """A discovered target's name begins with its group's and a slash."""
+    return target[: target.find("/") + 1]

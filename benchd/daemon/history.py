@@ -6,7 +6,6 @@ MAX_WAITING rows of each kind wait in memory, and the status page and a metric s
 
 import asyncio
 import contextlib
-import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -17,6 +16,7 @@ from benchd.core.clock import Clock
 from benchd.core.events import Entry
 from benchd.core.files import FileStamp, file_stamp
 from benchd.core.tasks import in_thread
+from benchd.core.time_slices import in_slices
 from benchd.daemon.probe_status import ProbeStatus
 from benchd.daemon.tuning import DaemonTuning
 from benchd.export.families import Family, Point
@@ -31,7 +31,6 @@ from benchd.history.writer import HistoryWriter
 SAMPLES_PER_STEP = 12
 SAMPLE_SLACK = 2.0  # seconds by which a sample may be late, and still leave no gap
 MAX_WAITING = 6000  # more than one interval of the most probes that a daemon may have
-PROBES_AT_A_TIME = 20  # between which the event loop attends to replies
 NO_ANSWER = "the disk does not answer"
 
 T = TypeVar("T")
@@ -167,16 +166,12 @@ class HistoryKeeper:
         return Collector(self._clock.wall(), step, longest_sample, self._cost)
 
     async def _sample(self) -> None:
-        observations = (
-            Observation((each.target.name, each.probe.name), each.state, each.reason, each.signals)
-            for each in self._statuses()
-        )
-        while True:
-            some = list(itertools.islice(observations, PROBES_AT_A_TIME))
-            self._collector.observe(some, self._clock.wall())
-            if len(some) < PROBES_AT_A_TIME:
-                return
-            await asyncio.sleep(0)
+        async for _ in in_slices(self._collector.advance(now := self._clock.wall())):
+            pass
+        # One time for the whole sample, so that no interval can end in the middle of it.
+        async for each in in_slices(self._statuses()):
+            key = each.target.name, each.probe.name
+            self._collector.observe([Observation(key, each.state, each.reason, each.signals)], now)
 
     async def _write_now(self, only: ProbeKey | None) -> None:
         while self._writing:

@@ -1,7 +1,7 @@
 """The current status of every probe, for the status page, the metrics and the admin API."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from benchd.alarm.detector import RegressionDetector
@@ -13,7 +13,7 @@ from benchd.daemon.fleet import Fleet
 from benchd.daemon.pauses import ProbePause
 from benchd.daemon.probe_state import STATES, ProbeState, Problem
 from benchd.export.alarm_metrics import regression_families
-from benchd.export.families import Family, Point
+from benchd.export.families import Family, Lazy, Point
 
 _STATE_HELP = "1 for the probe's current state, as on the status page, and 0 for other states."
 _OBJECTIVE_HELP = "The share of the probe's requests that should be good. Absent during a pause."
@@ -39,7 +39,7 @@ class ProbeStatus(NamedTuple):
 
 def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[ProbeStatus]:
     """The caller may let the fleet change between two statuses."""
-    for target, probe in list(fleet.probes()):
+    for target, probe in fleet.probes():
         if (health := fleet.health_of(target.name, probe.name)) is None:
             continue
         pause, settings = fleet.pause_of(target.name, probe.name), fleet.alarm_settings
@@ -63,21 +63,20 @@ def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[Probe
         )
 
 
-def status_families(statuses: Sequence[ProbeStatus]) -> list[Family]:
-    labelled = [({**s.target.series_labels, "probe": s.probe.name}, s) for s in statuses]
-    # Made as they are rendered: thousands held at once would set off the garbage collector.
+def status_families(statuses: Iterable[ProbeStatus]) -> list[Family]:
+    labelled = Lazy(({**s.target.series_labels, "probe": s.probe.name}, s) for s in statuses)
     states = (
         Point({**labels, "state": name}, int(name == status.state))
         for labels, status in labelled
         for name in STATES
     )
-    signals = [
+    signals = Lazy(
         ({**labels, "signal": name}, signal)
         for labels, status in labelled
         for name, signal in status.signals.items()
-    ]
+    )
     # A paused probe has no objective to meet, and has the series of its pause's expiry instead.
-    objectives = [Point(labels, s.probe.objective) for labels, s in labelled if not s.pause]
+    objectives = (Point(labels, s.probe.objective) for labels, s in labelled if not s.pause)
     return [
         Family("benchd_probe_state", "gauge", _STATE_HELP, states),
         Family("benchd_objective_ratio", "gauge", _OBJECTIVE_HELP, objectives),

@@ -67,7 +67,7 @@ class Reconciler:
         for name, group in self._groups.items():
             last = self._last_refresh.get(group)
             problem = last.problem if last else group.problem
-            size = len(self._members_of(group))
+            size = self._fleet.size_of(name)
             statuses[name] = GroupStatus(group.config, size, last is not None, problem)
         return statuses
 
@@ -94,7 +94,7 @@ class Reconciler:
                 groups[template.group].reconfigure(template)
             self.config, self._group_secrets = config, group_secrets
             self._replace_groups(groups)
-            self._fleet.use_alarm_settings(config.alarm.settings())
+            await self._fleet.use_alarm_settings(config.alarm.settings())
             await self._change(prepared, replacing=self._fleet.targets())
 
     async def reread_secrets(self) -> None:
@@ -140,7 +140,7 @@ class Reconciler:
                     await self._apply_targets(group)
                 except UserError as error:
                     problem = str(error)
-            refresh = _Refresh(len(self._members_of(group)), problem)
+            refresh = _Refresh(self._fleet.size_of(group.config.group), problem)
             _log_transitions(group.config.group, self._last_refresh.get(group), refresh)
             self._last_refresh[group] = refresh
             await asyncio.sleep(group.config.refresh)

@@ -13,9 +13,11 @@ what came before a clean run of `recovery_requests` that has lasted RECOVERY_SEC
 requests would hold three bad ones on average if the share were still at its limit.
 """
 
+import bisect
 import itertools
 import math
-from collections import Counter, deque
+from array import array
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -65,20 +67,26 @@ class Share(NamedTuple):
     is_over_limit: bool = False
 
 
-class _Bucket:
-    __slots__ = ("bad", "start", "total")
-
-    def __init__(self, start: float) -> None:
-        self.start = start
-        self.total = self.bad = 0
+NO_SHARE = Share()
 
 
 class _ShareWindow:
     """The share of bad requests in a sliding window."""
 
+    __slots__ = (
+        "_bad",
+        "_clean_run",
+        "_last_bad_at",
+        "_recovery_seconds",
+        "_rule",
+        "_starts",
+        "_totals",
+    )
+
     def __init__(self, rule: ShareRule, recovery_seconds: float) -> None:
         self._rule, self._recovery_seconds = rule, recovery_seconds
-        self._buckets: deque[_Bucket] = deque()
+        # For each bucket, the oldest first: its start, its requests and the bad ones among those.
+        self._starts, self._totals, self._bad = array("d"), array("Q"), array("Q")
         self._last_bad_at: float | None = None
         self._clean_run = 0
 
@@ -86,39 +94,41 @@ class _ShareWindow:
         self._rule = rule
 
     def add(self, bad: bool, count: int, now: float) -> None:
-        if not self._buckets or now - self._buckets[-1].start >= BUCKET_SECONDS:
-            self._buckets = deque(reversed(self._current_buckets(now)))
-            self._buckets.append(_Bucket(now))
-        bucket = self._buckets[-1]
-        bucket.total += count
+        if not self._starts or now - self._starts[-1] >= BUCKET_SECONDS:
+            self._drop(self._expired(now))
+            self._starts.append(now)
+            self._totals.append(0)
+            self._bad.append(0)
+        self._totals[-1] += count
         if bad:
-            bucket.bad += count
+            self._bad[-1] += count
             self._last_bad_at, self._clean_run = now, 0
         elif self._last_bad_at is not None:
             self._clean_run += count
             is_long = self._clean_run >= self._rule.recovery_requests
             if is_long and now - self._last_bad_at >= self._recovery_seconds:
-                while self._buckets and self._buckets[0].start <= self._last_bad_at:
-                    self._buckets.popleft()
+                self._drop(bisect.bisect_right(self._starts, self._last_bad_at))
                 self._last_bad_at = None
 
     def share(self, now: float) -> Share:
         """Until there have been `least_requests`, the missing ones count as not bad."""
         if self._last_bad_at is None:
-            return Share()
-        buckets, rule = self._current_buckets(now), self._rule
-        bad, total = sum(each.bad for each in buckets), sum(each.total for each in buckets)
+            return NO_SHARE
+        first, rule = self._expired(now), self._rule
+        bad, total = sum(self._bad[first:]), sum(self._totals[first:])
         return Share(bad, total, bad / max(total, rule.least_requests) > rule.limit)
 
-    def _current_buckets(self, now: float) -> list[_Bucket]:
-        """The newest first."""
-        buckets, total = [], 0
-        for bucket in reversed(self._buckets):
-            if now - bucket.start > self._rule.seconds and total >= self._rule.least_requests:
-                break
-            buckets.append(bucket)
-            total += bucket.total
-        return buckets
+    def _expired(self, now: float) -> int:
+        """How many of the oldest buckets are outside the window."""
+        expired = bisect.bisect_left(self._starts, now - self._rule.seconds)
+        total = sum(self._totals[expired:]) if expired else 0
+        while expired and total < self._rule.least_requests:
+            expired -= 1
+            total += self._totals[expired]
+        return expired
+
+    def _drop(self, buckets: int) -> None:
+        del self._starts[:buckets], self._totals[:buckets], self._bad[:buckets]
 
 
 class FailedRequest(NamedTuple):
@@ -149,13 +159,13 @@ class RecentRequests(NamedTuple):
     """What a probe's requests have shown lately."""
 
     failed: tuple[bool, ...] = ()  # for each of the last KEPT_OUTCOMES requests, the oldest first
-    errors: Share = Share()  # with a wrong answer counted as an error
+    errors: Share = NO_SHARE  # with a wrong answer counted as an error
     errors_in_a_row: int = 0
     last_failure: FailedRequest | None = None
     later_turn_failure: FailedRequest | None = None  # if the last later turn failed
     wrong_answer: FailedRequest | None = None  # the last one, if there have lately been too many
     seconds_since_wrong: float = math.inf
-    misses: Share = Share()
+    misses: Share = NO_SHARE
     misses_in_a_row: int = 0
     last_miss: Miss = None
     has_been_good: bool = True
@@ -197,6 +207,7 @@ class RequestHistory:
         self._usual_wait = UsualWait()
         self._sessions: set[str] = set()  # of the open conversations
         self._turn_at: dict[TurnKind | None, float] = {}
+        self._result_at: float = now
         self.clear(now)
 
     def continue_as(self, probe: ProbeConfig, now: float) -> None:
@@ -209,9 +220,10 @@ class RequestHistory:
         self._restart_waiting(now)
 
     def clear(self, now: float) -> None:
-        self._failed: deque[bool] = deque(maxlen=KEPT_OUTCOMES)
-        self._notes: deque[list[str]] = deque(maxlen=KEPT_OUTCOMES)
-        self._wrong_answers: deque[tuple[float, FailedRequest]] = deque(maxlen=WRONG_ANSWERS)
+        # Tuples, since even an empty deque takes 760 bytes.
+        self._failed: tuple[bool, ...] = ()
+        self._notes: tuple[tuple[str, ...], ...] = ()
+        self._wrong_answers: tuple[tuple[float, FailedRequest], ...] = ()
         self._errors = _ShareWindow(ERRORS, self._recovery_seconds)
         self._misses = _ShareWindow(self._miss_rule, self._recovery_seconds)
         self._errors_in_a_row = self._misses_in_a_row = 0
@@ -224,6 +236,10 @@ class RequestHistory:
         self._success_at = self._miss_at = self._error_at = -math.inf
         self._timeouts_since: float | None = None  # the start of the first of those in a row
         self._restart_waiting(now)
+
+    def expect_start(self, at: float) -> None:
+        """A probe of a large fleet waits for its turn to start, which is no silence."""
+        self._result_at = max(self._result_at, at)
 
     def _restart_waiting(self, now: float) -> None:
         self._result_at = now
@@ -254,8 +270,8 @@ class RequestHistory:
                 self._result_at = now
             return
         failed = record.outcome.failed
-        self._failed.append(failed)
-        self._notes.append(record.notes)
+        self._failed = (*self._failed[1 - KEPT_OUTCOMES :], failed)
+        self._notes = (*self._notes[1 - KEPT_OUTCOMES :], tuple(record.notes))
         self._errors.add(failed, 1, now)
         if record.outcome is not Outcome.TIMEOUT:
             self._answered_at, self._timeouts_since = now, None
@@ -276,7 +292,7 @@ class RequestHistory:
         self._error_at = now
         self._last_failure = failure = FailedRequest(record.outcome, record.error)
         if record.outcome is Outcome.WRONG_OUTPUT:
-            self._wrong_answers.append((now, failure))
+            self._wrong_answers = (*self._wrong_answers[1 - WRONG_ANSWERS :], (now, failure))
         elif record.outcome is Outcome.TIMEOUT and self._timeouts_since is None:
             self._timeouts_since = started
         self._add_miss(failure, 1, now)
@@ -310,7 +326,7 @@ class RequestHistory:
     def recent(self, now: float, activity: Activity = NO_ACTIVITY) -> RecentRequests:
         notes = Counter(itertools.chain.from_iterable(self._notes)) if any(self._notes) else {}
         return RecentRequests(
-            failed=tuple(self._failed),
+            failed=self._failed,
             errors=self._errors.share(now),
             errors_in_a_row=self._errors_in_a_row,
             last_failure=self._last_failure,

@@ -79,6 +79,7 @@ class SecretRotation:
         self._use, self._catch_up = use, catch_up
         self._clock, self._keep_secret_for = clock, keep_secret_for
         self._rotations: dict[str, _Rotation] = {}
+        self._waiting: set[str] = set()  # the targets that have a new secret to come
         self._is_suspended = False
 
     def state_of(self, config: TargetConfig) -> SecretState | None:
@@ -103,12 +104,13 @@ class SecretRotation:
 
     def remove(self, name: str) -> None:
         del self._rotations[name]
+        self._waiting.discard(name)
 
     def set_suspended(self, is_suspended: bool) -> None:
         self._is_suspended = is_suspended
 
     def end_expired_waits(self) -> None:
-        for rotation in list(self._rotations.values()):
+        for rotation in [self._rotations[name] for name in self._waiting]:
             if rotation.until <= self._clock.monotonic():
                 self._end_wait(rotation, "the previous one has been kept long enough")
 
@@ -146,6 +148,9 @@ class SecretRotation:
             rotation = rotation._replace(previous=before.in_use)
             target.note_new_secrets()
         self._rotations[target.config.name] = rotation
+        self._waiting.discard(target.config.name)
+        if rotation.is_waiting:
+            self._waiting.add(target.config.name)
         self._use(target, rotation.in_use)
 
 

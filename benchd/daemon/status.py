@@ -14,7 +14,7 @@ from benchd.core.events import AlarmCleared, Entry, Removed
 from benchd.core.record import Record
 from benchd.core.samples import Sample
 from benchd.core.signals import ALARM_SIGNALS, TTFT, AlarmSignalName
-from benchd.core.time_slices import collect
+from benchd.core.time_slices import in_slices
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.history import HistoryKeeper
 from benchd.daemon.probe_state import STATES
@@ -57,7 +57,7 @@ class RecentProblems:
         }
         count = 1
         for row in self.failures:
-            if failure.items() <= row.items():
+            if row["target"] == record.target and failure.items() <= row.items():
                 count += row["count"]
                 self.failures.remove(row)
                 break
@@ -83,10 +83,13 @@ class StatusReport:
 
     async def build(self, with_points: bool = True) -> Json:
         """The points of the plots are most of the answer's size."""
-        statuses = probe_statuses(self._fleet, self._detector)
-        probes = await collect(self._probe(status, with_points) for status in statuses)
-        probes.sort(key=lambda probe: STATES.index(probe["worst_state"]))
-        counts = Counter(probe["state"] for probe in probes)
+        counts = Counter[str]()
+        by_worst_state: dict[str, list[msgspec.Raw]] = {state: [] for state in STATES}
+        async for status in in_slices(probe_statuses(self._fleet, self._detector)):
+            probe = self._probe(status, with_points)
+            counts[status.state] += 1
+            by_worst_state[probe["worst_state"]].append(msgspec.Raw(msgspec.json.encode(probe)))
+        probes = [probe for each in by_worst_state.values() for probe in each]
         states = list(counts)
         empty_groups = self._self_metrics.empty_groups()
         if empty_groups:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from importlib import resources
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler
 
 from benchd.core.errors import UserError
 from benchd.core.json_limits import DECODE_ERRORS
+from benchd.core.time_slices import chunks_of
 from benchd.daemon.admin import AdminApi, PauseRequest
 from benchd.daemon.auth import WebAuth, has_admin_token
 from benchd.daemon.history import HistoryKeeper
@@ -34,6 +35,8 @@ _SECURITY_HEADERS = {
 }
 _HEALTH_PATHS = ("/-/healthy", "/-/ready")  # a kubelet has no password
 _COMPRESSED_FROM = 32 << 10  # bytes of JSON; it is done in a thread
+_STREAMED_FROM = 50  # probes
+_CHUNK_BYTES = 64 << 10
 _HISTORY_PARAMETERS = {"since", "until", "target", "probe"}
 
 S = TypeVar("S", bound=Scope)
@@ -76,10 +79,11 @@ def application(
     async def healthy(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
-    async def report(request: web.Request) -> web.Response:
-        return _json(await status.build(with_points=request.query.get("points") != "false"))
+    async def report(request: web.Request) -> web.StreamResponse:
+        with_points = request.query.get("points") != "false"
+        return await _json_of_probes(request, await status.build(with_points))
 
-    async def history_view(request: web.Request) -> web.Response:
+    async def history_view(request: web.Request) -> web.StreamResponse:
         query = request.query
         try:
             if unknown := query.keys() - _HISTORY_PARAMETERS:
@@ -89,23 +93,19 @@ def application(
             if not history.is_kept:
                 return _json({"error": "this daemon keeps no history"}, 404)
             key = (query["target"], query["probe"]) if "target" in query else None
-            return _json(await history.view(query.get("since", "24h"), query.get("until"), key))
+            view = await history.view(query.get("since", "24h"), query.get("until"), key)
         except UserError as error:
             return _json({"error": str(error)}, 400)
         except HistoryError as error:
             return _json({"error": f"cannot read the history: {error}"}, 503)
+        return await _json_of_probes(request, view)
 
     async def scrape(request: web.Request) -> web.StreamResponse:
         accept = request.headers.get("Accept", "")
         content_type, pieces = prometheus.render(outputs.families(), accept)
-        response = web.StreamResponse(headers={"Content-Type": content_type})
-        with contextlib.suppress(ConnectionError):
-            await response.prepare(request)
-            if request.method == "GET":  # and not HEAD
-                for piece in pieces:
-                    await response.write(piece)
-                    await asyncio.sleep(0)  # replies may be waiting
-        return response
+        return await _stream(
+            request, web.StreamResponse(headers={"Content-Type": content_type}), pieces
+        )
 
     async def reload(request: web.Request) -> web.Response:
         problem = await reloader.request()
@@ -134,6 +134,35 @@ def application(
     app.router.add_post("/api/pause", admin_handler(PauseRequest, admin.pause))
     app.router.add_post("/api/resume", admin_handler(Scope, admin.resume))
     return app
+
+
+async def _stream(
+    request: web.Request, response: web.StreamResponse, pieces: Iterable[bytes]
+) -> web.StreamResponse:
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        if request.method == "GET":  # and not HEAD
+            async for chunk in chunks_of(pieces, _CHUNK_BYTES):
+                await response.write(chunk)
+    return response
+
+
+async def _json_of_probes(request: web.Request, content: dict[str, Any]) -> web.StreamResponse:
+    """A long list under `probes` is megabytes, and is encoded and compressed a little at a time."""
+    if len(content.get("probes", ())) < _STREAMED_FROM:
+        return _json(content)
+
+    def pieces() -> Iterator[bytes]:
+        probes, separator = content.pop("probes"), b',"probes":['
+        yield msgspec.json.encode(content).removesuffix(b"}")
+        for probe in probes:
+            yield separator + msgspec.json.encode(probe)
+            separator = b","
+        yield b"]}"
+
+    response = web.StreamResponse(headers={"Content-Type": "application/json", **_SECURITY_HEADERS})
+    response.enable_compression()  # if the client accepts it
+    return await _stream(request, response, pieces())
 
 
 def _json(content: object, status: int = 200) -> web.Response:

@@ -1,9 +1,11 @@
 """The regression detector's metrics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from benchd.alarm.status import SignalStatus
 from benchd.export.families import Family, Labels, Point
+
+_Statuses = Iterable[tuple[Labels, SignalStatus]]
 
 # The name, the help text, and the value for a signal. A value of None leaves the series out.
 _GAUGES: tuple[tuple[str, str, Callable[[SignalStatus], float | None]], ...] = (
@@ -50,14 +52,12 @@ _GAUGES: tuple[tuple[str, str, Callable[[SignalStatus], float | None]], ...] = (
 )
 
 
-def regression_families(statuses: Sequence[tuple[Labels, SignalStatus]]) -> list[Family]:
-    """`statuses` has the labels and the status of each signal of each probe."""
-    families = []
-    for name, help_text, read in _GAUGES:
-        values = ((labels, read(status)) for labels, status in statuses)
-        points = [Point(labels, value) for labels, value in values if value is not None]
-        families.append(Family(name, "gauge", help_text, points))
-    causes = [
+def regression_families(statuses: _Statuses) -> list[Family]:
+    """`statuses` has the labels and the status of each signal. Each family reads it anew."""
+    families = [
+        Family(name, "gauge", text, _points(statuses, read)) for name, text, read in _GAUGES
+    ]
+    causes = (
         Point(
             {
                 **labels,
@@ -69,9 +69,15 @@ def regression_families(statuses: Sequence[tuple[Labels, SignalStatus]]) -> list
         )
         for labels, status in statuses
         if (alarm := status.alarm)
-    ]
+    )
     help_text = (
         "Always 1 while an alarm is active. The labels give its severity, its likely cause, "
         "and the server change, if any, that preceded the slowdown."
     )
     return [*families, Family("benchd_regression_info", "gauge", help_text, causes)]
+
+
+def _points(statuses: _Statuses, read: Callable[[SignalStatus], float | None]) -> Iterator[Point]:
+    for labels, status in statuses:
+        if (value := read(status)) is not None:
+            yield Point(labels, value)

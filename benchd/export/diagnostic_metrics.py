@@ -1,9 +1,9 @@
 """The metrics of diagnostic requests: the parts of TTFT in each target's last round."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from benchd.core.diagnostic import Diagnostic, TtftSplit
-from benchd.export.families import Family, Labels, Point
+from benchd.export.families import Family, Labels, Lazy, Point
 
 STALE_SECONDS = 600.0  # after this, a round no longer describes the server
 
@@ -50,18 +50,23 @@ class DiagnosticMetrics:
 
     def families(self, labels: Mapping[str, Labels], now: float) -> Iterator[Family]:
         """`labels` has the labels of each target."""
-        splits = [
+        splits = Lazy(
             (labels[target], split)
-            for target, (time, split) in self._last.items()
+            for target, (time, split) in self._last.copy().items()
             if target in labels and now - time < STALE_SECONDS
-        ]
+        )
         for index, (name, help_text) in enumerate(_GAUGES):
-            values = ((each, split[index]) for each, split in splits)
-            points = [Point(each, value) for each, value in values if value is not None]
-            yield Family(name, "gauge", help_text, points)
+            yield Family(name, "gauge", help_text, _points(splits, index))
+        totals = self._totals.copy().items()
         yield Family(
             "benchd_diagnostic_server_seconds_total",
             "counter",
             "Seconds for which diagnostic requests have occupied the server.",
-            [Point(labels[name], *total) for name, total in self._totals.items() if name in labels],
+            (Point(labels[name], *total) for name, total in totals if name in labels),
         )
+
+
+def _points(splits: Iterable[tuple[Labels, TtftSplit]], index: int) -> Iterator[Point]:
+    for labels, split in splits:
+        if (value := split[index]) is not None:
+            yield Point(labels, value)

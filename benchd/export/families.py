@@ -1,11 +1,14 @@
 """The data model of metrics, from which both the Prometheus page and OTLP exports are rendered."""
 
+import itertools
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
+
+T = TypeVar("T")
 
 
 class Exemplar(NamedTuple):
@@ -17,30 +20,38 @@ class Exemplar(NamedTuple):
     span_id: str
 
 
-class Buckets:
-    """A histogram with fixed upper bounds. The last count is for values above them all."""
+_NO_EXEMPLARS: Mapping[int, Exemplar] = {}
 
-    __slots__ = ("bounds", "counts", "exemplars", "sum")
+
+class Buckets:
+    """A histogram with fixed upper bounds. The last bucket is for values above them all."""
+
+    __slots__ = ("bounds", "exemplars", "filled", "sum")
 
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
+        self.filled: dict[int, int] = {}  # the count of each bucket that has any, which few do
         self.sum = 0.0
-        self.exemplars: dict[int, Exemplar] = {}
+        self.exemplars: Mapping[int, Exemplar] = _NO_EXEMPLARS
+
+    @property
+    def counts(self) -> list[int]:
+        counts = [0] * (len(self.bounds) + 1)
+        for bucket, count in self.filled.items():
+            counts[bucket] = count
+        return counts
 
     def add(self, value: float | None, exemplar: tuple[float, str, str] | None = None) -> None:
         if value is not None:
-            bucket = bisect_left(self.bounds, value)
-            self.counts[bucket] += 1
+            bucket, filled = bisect_left(self.bounds, value), self.filled
+            filled[bucket] = filled.get(bucket, 0) + 1
             self.sum += value
             if exemplar:
-                self.exemplars[bucket] = Exemplar(value, *exemplar)
+                self.exemplars = {**self.exemplars, bucket: Exemplar(value, *exemplar)}
 
     def copy(self) -> "Buckets":
         copied = Buckets(self.bounds)
-        copied.counts = self.counts.copy()
-        copied.sum = self.sum
-        copied.exemplars = self.exemplars.copy()
+        copied.filled, copied.sum, copied.exemplars = self.filled.copy(), self.sum, self.exemplars
         return copied
 
     def add_all(self, values: list[float]) -> None:
@@ -50,7 +61,7 @@ class Buckets:
             bucket = bisect_left(self.bounds, ordered[start])
             bound = self.bounds[bucket] if bucket < len(self.bounds) else math.inf
             end = bisect_right(ordered, bound)
-            self.counts[bucket] += end - start
+            self.filled[bucket] = self.filled.get(bucket, 0) + end - start
             start = end
         self.sum += sum(values)
 
@@ -76,3 +87,23 @@ class Family(NamedTuple):
     help: str
     points: Iterable[Point]
     unit: str = ""  # for OTLP, where the name does not say it
+
+
+class Lazy(Generic[T]):
+    """A list whose items are computed when they are first read.
+
+    Several families are made from one item for each probe. Whoever reads their points can pause
+    between two, so thousands of items are never computed in one go.
+    """
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._known: list[T] = []
+        self._rest = iter(items)
+
+    def __iter__(self) -> Iterator[T]:
+        for index in itertools.count():
+            if index == len(self._known):
+                self._known += itertools.islice(self._rest, 1)
+                if index == len(self._known):
+                    return
+            yield self._known[index]

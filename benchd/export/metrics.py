@@ -126,24 +126,24 @@ class Metrics:
             self._detected[event.target] = event
 
     def families(self) -> Iterator[Family]:
-        # Callers yield to the event loop between families. The snapshots make all of a probe's
+        # Callers yield to the event loop between points. The snapshots make all of a probe's
         # series describe the same requests nonetheless.
-        yield from probe_families([probe.snapshot() for probe in self._probes.values()])
+        yield from probe_families(probe.snapshot() for probe in list(self._probes.values()))
         yield Family(
             "benchd_target_info",
             "gauge",
             "Always 1. The labels give the backend, model and version that the server reports.",
-            list(self._info_points()),
+            self._info_points(),
         )
         yield Family(
             "benchd_target_events_total",
             "counter",
             "Restarts, new versions and new models that benchd observed in the server.",
-            [
+            (
                 Point({**target.labels, "event": event}, count, target.start_time)
-                for target in self._targets.values()
+                for target in list(self._targets.values())
                 for event, count in target.changes.items()
-            ],
+            ),
         )
         labels = {name: target.labels for name, target in self._targets.items()}
         yield from self._scraped.families(labels)
@@ -156,10 +156,11 @@ class Metrics:
         )
 
     def _info_points(self) -> Iterator[Point]:
-        for target, server in self._detected.items():
+        targets = self._targets.copy()
+        for target, server in self._detected.copy().items():
             facts = {"backend": server.backend, "model": server.model, "version": server.version}
             known_facts = {label: value for label, value in facts.items() if value}
-            yield Point({**self._targets[target].labels, **known_facts}, 1)
+            yield Point({**targets[target].labels, **known_facts}, 1)
 
 
 def _counter_source(target: TargetConfig) -> tuple[object, ...]:

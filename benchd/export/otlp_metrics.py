@@ -17,6 +17,7 @@ from opentelemetry.sdk.metrics import export as otel
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
+from benchd.core.time_slices import in_slices
 from benchd.export.families import Buckets, Family, Point
 
 _CUMULATIVE = otel.AggregationTemporality.CUMULATIVE
@@ -40,7 +41,7 @@ async def snapshot(
     """`default_start_time` is for the series that have no start time of their own."""
     by_name: dict[str, tuple[Family, list[Any]]] = {}
     for family in families:
-        for point in family.points:
+        async for point in in_slices(family.points):
             _, points = by_name.setdefault(family.name, (family, []))
             points.append(_data_point(point, default_start_time, now))
         await asyncio.sleep(0)  # replies may be waiting
@@ -75,7 +76,7 @@ def _data_point(
         )
         for each in value.exemplars.values()
     ]
-    counts = list(value.counts)
+    counts = value.counts
     return otel.HistogramDataPoint(
         labels,
         start_ns,

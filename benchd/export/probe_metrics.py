@@ -1,11 +1,12 @@
 """The metrics that come from a probe's requests."""
 
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.signals import SIGNALS
-from benchd.export.families import Buckets, Family, Point
+from benchd.export.families import Buckets, Family, Lazy, Point
 from benchd.export.workload_metrics import WorkloadMetrics, WorkloadSnapshot, workload_families
 
 GAP_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 5.0)
@@ -58,16 +59,18 @@ _METRICS = {
     ),
 }
 
+_IN_ORDER = operator.itemgetter(*_METRICS)
+
 _Value = float | Buckets | dict[Outcome, int] | dict[SkipReason, int] | None
 
 
 class ProbeSnapshot(NamedTuple):
-    """A copy of one probe's values at one moment, by metric name."""
+    """A copy of one probe's values at one moment."""
 
     labels: dict[str, str]
     start_time: float
-    values: dict[str, _Value]
-    workload: WorkloadSnapshot
+    values: tuple[_Value, ...]  # in the order of _METRICS
+    workload: WorkloadSnapshot | None
 
 
 class ProbeMetrics:
@@ -84,7 +87,7 @@ class ProbeMetrics:
         self._last_success: float | None = None
         self._paused = False
         self._paused_until: float | None = None
-        self._signals = [(signal, Buckets(signal.buckets)) for signal in SIGNALS.values()]
+        self._signals = [Buckets(signal.buckets) for signal in SIGNALS.values()]
         self._chunk_gap = Buckets(GAP_BOUNDS)
         self._connect, self._lag = Buckets(OVERHEAD_BOUNDS), Buckets(OVERHEAD_BOUNDS)
 
@@ -109,7 +112,7 @@ class ProbeMetrics:
         trace_id, span_id = record.trace_id, detail.span_id
         exemplar = (ended, trace_id, span_id) if trace_id and span_id else None
         self.workload.add(record, exemplar)
-        for signal, buckets in self._signals:
+        for signal, buckets in zip(SIGNALS.values(), self._signals, strict=True):
             buckets.add(signal.read(record), exemplar)
         self._chunk_gap.add_all(detail.chunk_gaps)
         if record.outcome is Outcome.OK:
@@ -141,22 +144,23 @@ class ProbeMetrics:
             "benchd_connect_seconds": self._connect.copy(),
             "benchd_schedule_lag_seconds": self._lag.copy(),
         }
-        for signal, buckets in self._signals:
+        for signal, buckets in zip(SIGNALS.values(), self._signals, strict=True):
             values[signal.metric] = buckets.copy()
         return ProbeSnapshot(
-            self._labels, self._start_time, values, self.workload.snapshot(self._labels)
+            self._labels, self._start_time, _IN_ORDER(values), self.workload.snapshot(self._labels)
         )
 
 
-def probe_families(probes: Sequence[ProbeSnapshot]) -> Iterator[Family]:
-    for name, metric in _METRICS.items():
-        yield Family(name, metric.kind, metric.help, _points(probes, name, metric.label))
-    yield from workload_families([probe.workload for probe in probes])
+def probe_families(snapshots: Iterable[ProbeSnapshot]) -> Iterator[Family]:
+    probes = Lazy(snapshots)
+    for index, (name, metric) in enumerate(_METRICS.items()):
+        yield Family(name, metric.kind, metric.help, _points(probes, index, metric.label))
+    yield from workload_families(Lazy(probe.workload for probe in probes if probe.workload))
 
 
-def _points(probes: Sequence[ProbeSnapshot], name: str, label: str) -> Iterator[Point]:
+def _points(probes: Iterable[ProbeSnapshot], index: int, label: str) -> Iterator[Point]:
     for labels, start_time, values, _ in probes:
-        value = values[name]
+        value = values[index]
         if isinstance(value, dict):
             for key, count in value.items():
                 yield Point({**labels, label: str(key)}, count, start_time)

@@ -4,7 +4,6 @@ prometheus-client takes ten times as long for a line, and a probe has over 300 o
 """
 
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -14,7 +13,6 @@ from prometheus_client.utils import floatToGoString
 
 from benchd.export.families import Buckets, Family, Labels
 
-PIECE_CHARS = 64 << 10
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 # The text of each label on the page so far, by its name and value. Series share nearly all of them.
@@ -34,8 +32,6 @@ def render(families: Iterable[Family], accept: str) -> tuple[str, Iterator[bytes
 
 def _pieces(families: Iterable[Family], openmetrics: bool) -> Iterator[bytes]:
     known_labels: _KnownLabels = defaultdict(dict)
-    texts: list[str] = []
-    size = 0
     for family in families:
         name = family.name
         listed = name.removesuffix("_total") if openmetrics else name
@@ -49,12 +45,8 @@ def _pieces(families: Iterable[Family], openmetrics: bool) -> Iterator[bytes]:
             else:
                 text = f"{head}{name} {value}\n"
             head = ""
-            texts.append(text)
-            size += len(text)
-            if size >= PIECE_CHARS:
-                yield "".join(texts).encode()
-                texts, size = [], 0
-    yield "".join(texts).encode()
+            yield text.encode()
+        yield b""  # the caller may pause here, since even a family without points takes a while
 
 
 def _labels_text(labels: Labels, known: _KnownLabels) -> str:
@@ -70,13 +62,13 @@ def _labels_text(labels: Labels, known: _KnownLabels) -> str:
 
 def _histogram(name: str, labels: str, buckets: Buckets, with_exemplars: bool) -> str:
     """An empty bucket repeats the total before it, so one join makes a whole run of such lines."""
-    bounds, counts = _bound_texts(buckets.bounds), buckets.counts
-    start = f'{name}_bucket{{{labels},le="'
-    texts, first, total = [start], 0, counts[0]
-    for bucket in itertools.compress(itertools.count(1), counts[1:]):  # those that are not empty
-        between = f'"}} {total}\n{start}'
-        texts += between.join(bounds[first:bucket]), between
-        first, total = bucket, total + counts[bucket]
+    bounds, start = _bound_texts(buckets.bounds), f'{name}_bucket{{{labels},le="'
+    texts, first, total = [start], 0, 0
+    for bucket, count in sorted(buckets.filled.items()):
+        if bucket:
+            between = f'"}} {total}\n{start}'
+            texts += between.join(bounds[first:bucket]), between
+        first, total = bucket, total + count
     texts += (
         f'"}} {total}\n{start}'.join(bounds[first:]),
         f'"}} {total}\n{name}_count{{{labels}}} {total}\n{name}_sum{{{labels}}} {buckets.sum}\n',

@@ -1,10 +1,10 @@
 """The metrics that come from samples: of GPUs, of the servers' own metrics, and of scraping."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from benchd.core.samples import GpuState, Sample, ServerState, Throttle, TokenKind
-from benchd.export.families import Family, Point
+from benchd.export.families import Family, Lazy, Point
 from benchd.scrape.cost import EnergyCosts
 from benchd.scrape.server_metrics import START_TIME_JITTER
 
@@ -154,6 +154,7 @@ class ScrapeMetrics:
         self._server_counters.pop(target, None)
 
     def families(self, labels: LabelsByTarget) -> list[Family]:
+        """The points are made as they are read, from copies of the present readings."""
         return [
             *self._gpu_families(labels),
             *self._server_families(labels),
@@ -161,22 +162,18 @@ class ScrapeMetrics:
         ]
 
     def _gpu_families(self, labels: LabelsByTarget) -> Iterator[Family]:
+        gpus = self._gpus.copy()
         for name, field, help_text in _GPU_METRICS:
-            points = [
-                Point({"gpu": uuid}, value, gpu.start_time)
-                for uuid, gpu in self._gpus.items()
-                if (value := getattr(gpu.state, field)) is not None
-            ]
-            yield _family(f"benchd_gpu_{name}", help_text, points)
+            yield _family(f"benchd_gpu_{name}", help_text, _gpu_points(gpus, field))
         yield _family(
             "benchd_gpu_throttled",
             "1 while the GPU's clocks are throttled for this reason, otherwise 0.",
-            [
+            (
                 Point({"gpu": uuid, "reason": str(reason)}, int(reason in gpu.state.throttled))
-                for uuid, gpu in self._gpus.items()
+                for uuid, gpu in gpus.items()
                 if gpu.state.throttled is not None
                 for reason in Throttle
-            ],
+            ),
         )
         yield _family(
             "benchd_gpu_output_tokens_total",
@@ -193,12 +190,12 @@ class ScrapeMetrics:
         yield _family(
             "benchd_target_gpu_info",
             "Always 1. There is a series for each GPU that serves the target.",
-            [
+            (
                 Point({**labels[target], "gpu": uuid}, 1)
-                for uuid, gpu in self._gpus.items()
+                for uuid, gpu in gpus.items()
                 for target in gpu.state.targets
                 if target in labels
-            ],
+            ),
         )
 
     def _gpu_token_points(self, kind: TokenKind) -> Iterator[Point]:
@@ -210,21 +207,26 @@ class ScrapeMetrics:
                 yield Point(labels, tokens, gpu.start_time)
 
     def _server_families(self, labels: LabelsByTarget) -> Iterator[Family]:
-        for name, field, help_text in (*_SERVER_GAUGES, *_SERVER_COUNTERS):
-            points = []
-            for target, state in self._servers.items():
+        servers, counters = self._servers.copy(), self._server_counters.copy()
+
+        def points(field: str) -> Iterator[Point]:
+            for target, state in servers.items():
                 if (value := getattr(state, field)) is not None:
-                    counter = self._server_counters[target].by_field.get(field)
-                    start_time = counter.start_time if counter else None
-                    points.append(Point(labels[target], value, start_time))
-            yield _family(f"benchd_server_{name}", help_text, points)
+                    # A counter's value is taken together with its start time, which may be newer.
+                    yield Point(
+                        labels[target], *counters[target].by_field.get(field, (value, None))
+                    )
+
+        for name, field, help_text in (*_SERVER_GAUGES, *_SERVER_COUNTERS):
+            yield _family(f"benchd_server_{name}", help_text, points(field))
 
     def _source_families(self, labels: LabelsByTarget) -> Iterator[Family]:
-        up, errors = [], []
-        for (target, source), health in self._sources.items():
-            source_labels = {**labels[target], "source": source}
-            up.append(Point(source_labels, int(health.up)))
-            errors.append(Point(source_labels, health.errors, health.start_time))
+        sources = Lazy(
+            ({**labels[target], "source": source}, health)
+            for (target, source), health in self._sources.copy().items()
+        )
+        up = (Point(each, int(health.up)) for each, health in sources)
+        errors = (Point(each, health.errors, health.start_time) for each, health in sources)
         yield _family(
             "benchd_telemetry_up",
             "1 if the last read of the server's metrics or energy source succeeded, otherwise 0.",
@@ -237,6 +239,12 @@ class ScrapeMetrics:
         )
 
 
-def _family(name: str, help_text: str, points: list[Point]) -> Family:
+def _gpu_points(gpus: Mapping[str, _Gpu], field: str) -> Iterator[Point]:
+    for uuid, gpu in gpus.items():
+        if (value := getattr(gpu.state, field)) is not None:
+            yield Point({"gpu": uuid}, value, gpu.start_time)
+
+
+def _family(name: str, help_text: str, points: Iterable[Point]) -> Family:
     kind: Literal["counter", "gauge"] = "counter" if name.endswith("_total") else "gauge"
     return Family(name, kind, help_text, points)

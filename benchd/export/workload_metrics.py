@@ -3,7 +3,7 @@
 The probe's settings decide which of them exist, so that each starts at zero.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, get_args
 
 from benchd.config.probe import ProbeConfig
@@ -39,7 +39,7 @@ class WorkloadSnapshot(NamedTuple):
     """A copy of one probe's series at one moment, with the time at which each began."""
 
     labels: dict[str, str]
-    series: list[tuple[_Series, int | Buckets, float]]
+    series: dict[str, list[tuple[str | None, int | Buckets, float]]]  # by the metric's name
 
 
 class WorkloadMetrics:
@@ -79,12 +79,17 @@ class WorkloadMetrics:
     def end_conversation(self, ending: ConversationEnding) -> None:
         self._count(CONVERSATIONS, ending, 1)
 
-    def snapshot(self, labels: dict[str, str]) -> WorkloadSnapshot:
+    def snapshot(self, labels: dict[str, str]) -> WorkloadSnapshot | None:
+        if not self._start_times:
+            return None
         values: dict[_Series, int | Buckets] = {**self._counts}
         values |= {key: buckets.copy() for key, buckets in self._histograms.items()}
-        return WorkloadSnapshot(
-            labels, [(key, v, self._start_times[key]) for key, v in values.items()]
-        )
+        snapshot = WorkloadSnapshot(labels, {})
+        for (name, label), value in values.items():
+            snapshot.series.setdefault(name, []).append(
+                (label, value, self._start_times[name, label])
+            )
+        return snapshot
 
     def _count(self, name: str, label: str | None, amount: int | None) -> None:
         if amount and (name, label) in self._counts:
@@ -104,16 +109,19 @@ def _counters_of(probe: ProbeConfig) -> Iterator[_Series]:
         yield INCOMPLETE, None
 
 
-def workload_families(probes: Sequence[WorkloadSnapshot]) -> Iterator[Family]:
-    points: dict[str, list[Point]] = {}
-    for labels, series in probes:
-        for (name, label), value, start_time in series:
-            own = {_LABELS.get(name, "turn"): label} if label else {}
-            points.setdefault(name, []).append(Point({**labels, **own}, value, start_time))
+def workload_families(probes: Iterable[WorkloadSnapshot]) -> Iterator[Family]:
+    """It reads `probes` once for each family."""
     for name, help_text in _COUNTERS.items():
-        yield Family(name, "counter", help_text, points.get(name, ()))
+        yield Family(name, "counter", help_text, _points(probes, name))
     for signal in SIGNALS.values():
         help_text = f"{signal.help} The first and the later turns of conversations are apart."
         yield Family(
-            turn_metric(signal), "histogram", help_text, points.get(turn_metric(signal), ())
+            turn_metric(signal), "histogram", help_text, _points(probes, turn_metric(signal))
         )
+
+
+def _points(probes: Iterable[WorkloadSnapshot], name: str) -> Iterator[Point]:
+    for labels, series in probes:
+        for label, value, start_time in series.get(name, ()):
+            own = {_LABELS.get(name, "turn"): label} if label else {}
+            yield Point({**labels, **own}, value, start_time)

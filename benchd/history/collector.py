@@ -4,7 +4,7 @@ A request counts in the interval in which it ended. A probe's state is sampled, 
 sample until the next. Time that no sample covers belongs to no state, and so shows as a gap.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 from benchd.alarm.active_alarm import Alarm
@@ -39,6 +39,7 @@ from benchd.scrape.cost import Estimate
 MAX_TEXT_CHARS = 500
 # A message may hold a request's ID, so that no two are alike.
 MAX_MESSAGES, OTHER_MESSAGES = 3, "other messages"  # of one probe, in one interval
+_OUTCOME_NAMES = {outcome: outcome.value for outcome in Outcome}
 
 
 class Cost(Protocol):
@@ -57,9 +58,10 @@ class Observation(NamedTuple):
 class _OpenInterval:
     """What one probe has measured since its rows were last taken."""
 
-    __slots__ = ("alarms", "failures", "logged_state", "state", "state_at", "summary")
+    __slots__ = ("alarms", "failures", "logged_state", "start", "state", "state_at", "summary")
 
-    def __init__(self) -> None:
+    def __init__(self, start: int) -> None:
+        self.start = start
         self.summary = Summary()
         self.failures: dict[tuple[str, str], FailureRow] = {}
         self.alarms: dict[AlarmSignalName, AlarmRow] = {}
@@ -96,14 +98,17 @@ class Collector:
         event = EventRow(time=time, target=key[0], probe=key[1], kind=kind, text=_line(text))
         self._batch.events.append(event)
 
+    def advance(self, now: float) -> Iterator[None]:
+        """Closes the intervals that are over. It yields after each, so the caller can pause."""
+        self._start = self._start_of(now)
+        for key, probe in self._all_probes():
+            self._advance(key, probe, now)
+            yield
+
     def observe(self, observations: Iterable[Observation], now: float) -> None:
         """Samples the states. If `now` is in another interval than before, the open ones close."""
-        if (start := self._start_of(now)) != self._start:
-            for target, probes in self._targets.items():
-                for name, probe in probes.items():
-                    self._count_state(probe, min(now, self._start + self._step))
-                    self._close((target, name), probe)
-            self._start = start
+        if self._start_of(now) != self._start:
+            list(self.advance(now))
         for key, state, reason, signals in observations:
             probe = self._probe(*key)
             self._set_state(probe, state, now)
@@ -116,15 +121,26 @@ class Collector:
 
     def close_early(self, now: float, only: ProbeKey | None = None) -> None:
         """Adds the open intervals to the batch. The rest of each is merged with it later."""
-        for target, probes in self._targets.items():
-            for name, probe in probes.items():
-                if only in (None, (target, name)):
-                    self._count_state(probe, min(now, self._start + self._step))
-                    self._close((target, name), probe)
+        for key, probe in self._all_probes(only and only[0]):
+            if only in (None, key):
+                self._count_state(probe, min(now, probe.start + self._step))
+                self._close(key, probe)
 
     def take_batch(self) -> Batch:
         batch, self._batch = self._batch, Batch()
         return batch
+
+    def _all_probes(self, target: str | None = None) -> Iterator[tuple[ProbeKey, _OpenInterval]]:
+        """Of one target, or else of all. They may change between two."""
+        for each in list(self._targets) if target is None else [target]:
+            for name, probe in list(self._targets.get(each, {}).items()):
+                yield (each, name), probe
+
+    def _advance(self, key: ProbeKey, probe: _OpenInterval, now: float) -> None:
+        if probe.start != self._start:
+            self._count_state(probe, min(now, probe.start + self._step))
+            self._close(key, probe)
+            probe.start = self._start
 
     def _start_of(self, time: float) -> int:
         return int(time // self._step * self._step)
@@ -133,7 +149,7 @@ class Collector:
         try:
             return self._targets[target][name]
         except KeyError:
-            return self._targets.setdefault(target, {}).setdefault(name, _OpenInterval())
+            return self._targets.setdefault(target, {}).setdefault(name, _OpenInterval(self._start))
 
     def _summaries(self, target: str) -> list[Summary]:
         """Of the target's probes, since a reading of the server is of use in each one's view."""
@@ -142,7 +158,7 @@ class Collector:
 
     def _close(self, key: ProbeKey, probe: _OpenInterval) -> None:
         if probe.summary:
-            self._batch.intervals.append(Interval(key, self._start, probe.summary))
+            self._batch.intervals.append(Interval(key, probe.start, probe.summary))
         self._batch.failures += probe.failures.values()
         self._batch.alarms += probe.alarms.values()
         probe.summary, probe.failures, probe.alarms = Summary(), {}, {}
@@ -152,7 +168,8 @@ class Collector:
         # After a longer time, the daemon was frozen or the clock was set.
         if probe.state and 0 < elapsed <= self._longest_sample:
             probe.summary.add_state(probe.state, elapsed)
-        probe.state_at = now
+        if not -self._longest_sample < elapsed < 0:  # an event may be newer than a sample's time
+            probe.state_at = now
 
     def _set_state(self, probe: _OpenInterval, state: str, now: float) -> None:
         self._count_state(probe, now)
@@ -172,7 +189,7 @@ class Collector:
     def _add_record(self, record: Record) -> None:
         probe = self._probe(record.target, record.probe)
         summary = probe.summary
-        summary.counts[record.outcome.value] += 1
+        summary.counts[_OUTCOME_NAMES[record.outcome]] += 1
         if record.good:
             summary.counts["good"] += 1
         if record.incomplete:

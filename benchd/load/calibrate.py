@@ -18,6 +18,7 @@ from benchd.backends.reply import MAX_ERROR_BODY
 from benchd.config.probe import ProbeConfig
 from benchd.core.record import Outcome
 from benchd.core.request import AS_IT_IS, FEW_TOKENS, NEW_LIMIT_FIELD, Adaptation, Request
+from benchd.core.tracebacks import without_traceback
 from benchd.load.client import Call, Client, for_one_token
 from benchd.load.negotiation import (
     FORCING_FIELD,
@@ -166,7 +167,14 @@ async def calibrate(
     force_length = FORCING_FIELD not in adaptation.without
     suspicion = target.endpoint.printable(server.list_problem or "") if failure else None
     message = target.endpoint.printable(failure.message) if failure else None
-    return Calibration(fit(wanted, counts), force_length, failure, adaptation, suspicion, message)
+    return Calibration(
+        fit(wanted, counts),
+        force_length,
+        failure and without_traceback(failure),
+        adaptation,
+        suspicion,
+        message,
+    )
 
 
 class Calibrator:

@@ -22,6 +22,8 @@ from benchd.core.errors import UserError
 from benchd.core.events import Emit
 from benchd.core.record import Outcome
 from benchd.core.request import Request
+from benchd.core.tracebacks import without_traceback
+from benchd.core.wakeup import Wakeup
 from benchd.load.client import Call, Client, Response, for_one_token
 from benchd.load.diagnostic_plan import LongPrompt, RoundSchedule
 from benchd.load.probe import Probe
@@ -69,7 +71,7 @@ class DiagnosticSender:
         self._long = LongPrompt()
         self._last_seconds = 0.0  # for which the last round occupied the server
         self._session = ""  # of the current round
-        self._hurried = asyncio.Event()
+        self._hurried = Wakeup()
 
     def hurry(self) -> None:
         """Sends a few rounds now, to explain an alarm."""
@@ -97,11 +99,9 @@ class DiagnosticSender:
     async def _wait_for_next_round(self) -> None:
         while True:
             wait = self._schedule.next_round(self._block_seconds()) - self._clock.monotonic()
-            self._hurried.clear()
-            try:
-                async with asyncio.timeout(wait):
-                    await self._hurried.wait()
-            except TimeoutError:
+            if wait <= 0:
+                await asyncio.sleep(0)
+            if not await self._hurried.take(wait):
                 return
 
     def _may_send(self) -> bool:
@@ -130,6 +130,7 @@ class DiagnosticSender:
                 failure = Failure(Outcome.REJECTED, str(error))
             except Exception as error:
                 failure = error if isinstance(error, Failure) else unexpected_failure(error)
+                without_traceback(error)
                 if failure.outcome is Outcome.OVERLOADED:
                     self._target.update_backoff(failure, started)
             if self.probe.paused:

@@ -1,7 +1,6 @@
 """A target: a server under load, its connection, and what detection last found out about it."""
 
 import asyncio
-import contextlib
 import math
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
@@ -11,8 +10,10 @@ from benchd.backends.dialect import Dialect, Server
 from benchd.backends.reply import Reply
 from benchd.config.target import TargetConfig
 from benchd.core.clock import SYSTEM_CLOCK, Clock
-from benchd.core.events import Emit, ServerEvent
+from benchd.core.events import ServerEvent
 from benchd.core.record import Outcome
+from benchd.core.tracebacks import without_traceback
+from benchd.core.wakeup import Wakeup
 from benchd.load.backoff import MAX_WAIT, Backoff
 from benchd.load.connection import connection_to
 from benchd.load.detection import Inconclusive, identify, kind_of_change
@@ -88,7 +89,7 @@ class Target:
         self._given_endpoint = self.endpoint
         self._last_ended = 0.0
         self._open: dict[Reply, tuple[Dialect, float]] = {}  # with the time at which each began
-        self._change_suspected = asyncio.Event()
+        self._change_suspected = Wakeup()
         self._connection = connection_to(config, self.endpoint, tuning.transport)
 
     @property
@@ -146,6 +147,10 @@ class Target:
     def suspect_change(self) -> None:
         """Brings the next periodic detection forward."""
         self._change_suspected.set()
+
+    async def wait_for_suspicion(self, timeout: float) -> None:
+        """Until `suspect_change` has been called since the last wait, or this many seconds."""
+        await self._change_suspected.take(timeout)
 
     def update_backoff(self, failure: Failure | None, started: float) -> None:
         """Takes the outcome of a request that began at the monotonic time `started`."""
@@ -210,46 +215,13 @@ class Target:
                     self.server = found
         except Failure as failure:
             self._report_loss(loss_in_failed_detection(failure))
-            self.problem = failure
+            self.problem = without_traceback(failure)
             if isinstance(failure, ModelMismatch):
                 self.server = None
         except Inconclusive as error:
             self.problem = error.problem
         except Exception as error:
             self.problem = unexpected_failure(error)
-
-    async def keep_detected(self, emit: Emit) -> None:
-        """Detects the server again and again, and emits each new version or model."""
-        announced, tuning = None, self._tuning
-        async with asyncio.TaskGroup() as group:
-            slow_attempt: asyncio.Task[None] | None = None
-            while True:
-                if not self.paused:
-                    await self.detect_if_stale()
-                if self.server and self.server is not announced:
-                    if event := self.server_event(announced):
-                        emit(event)
-                    announced = self.server
-                await self._wait_for_next_detection()
-                if self.paused or self.stale or self.clock.monotonic() < self.backoff.until:
-                    continue
-                # One attempt waits for a slow server. Quick ones beside it find one that is back.
-                if slow_attempt is None or slow_attempt.done():
-                    slow_attempt = group.create_task(self.detect(tuning.slow_detection_timeout))
-                    await asyncio.wait([slow_attempt], timeout=tuning.quick_detection_timeout)
-                else:
-                    await self.detect()
-
-    async def _wait_for_next_detection(self) -> None:
-        tuning, retry_after = self._tuning, (self.problem and self.problem.wait) or 0.0
-        await asyncio.sleep(
-            max(tuning.retry_detection_after, min(retry_after, tuning.longest_backoff))
-        )
-        if self.problem is None:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(tuning.detect_every):
-                    await self._change_suspected.wait()
-        self._change_suspected.clear()
 
     def server_event(self, before: Server | None = None) -> ServerEvent | None:
         """The event that describes the server, unless it is undetected or the same as `before`."""

@@ -96,7 +96,7 @@ class Receiver:
         told = [(each, each.news, each.worst) for each in incidents.values() if each.news]
         if not told:
             return None
-        reports = [report_of(key, incident, base_url) for key, incident in incidents.items()]
+        reports = await collect(report_of(*each, base_url) for each in incidents.items())
         for incident, _, _ in told:  # a message that timed out may have arrived all the same
             incident.batch = incident.batch or batch
         try:

@@ -3,14 +3,19 @@
 Each round of POLL_EVERY seconds groups the targets by source, so a source that several targets
 share is read once. A source that has not answered the last poll is not polled again.
 
+Parsing a thousand pages a second would take a whole core. So beyond PAGES_PER_ROUND, the servers'
+pages take turns, at most MOST_ROUNDS_BETWEEN rounds apart. Energy needs its tokens counted at the
+same time, so whatever is read for a target with an energy source is still read in every round.
+
 A server need not have a metrics page. If none was configured and no usual one has ever given known
 metrics, that is not an error. For a kind of server that can have metrics, one sample says so, after
 the search has gone on for long enough that the server has had a request.
 """
 
 import asyncio
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from benchd.backends.dialect import Server
@@ -18,6 +23,8 @@ from benchd.config.target import TargetConfig
 from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.events import Emit, Restart
 from benchd.core.samples import Sample, ServerState
+from benchd.core.time_slices import in_slices
+from benchd.core.tracebacks import without_traceback
 from benchd.scrape import sources
 from benchd.scrape.endpoints import ScrapeEndpoints, scrape_endpoints
 from benchd.scrape.gpus import GpuSelection, GpuTracker, GpuUse
@@ -30,6 +37,7 @@ from benchd.transport.failure import Failure
 
 POLL_EVERY = 1.0
 REPORT_NO_METRICS_AFTER = 60.0
+PAGES_PER_ROUND, MOST_ROUNDS_BETWEEN = 100, 15
 
 
 class ScrapedTarget(Protocol):
@@ -58,6 +66,8 @@ class _TargetScrape:
         self._last_state: ServerState | None = None
         self._busy_at = 0.0
         self.search = PageSearch()
+        self.turn = 0  # the last round in which its page had its turn
+        self._pages: tuple[Server | None, list[Endpoint]] = None, []  # and the server they are for
         self._reported_no_metrics = False
 
     @property
@@ -77,7 +87,7 @@ class _TargetScrape:
         return max(self._busy_at, self.target.active_at)
 
     def use_endpoints(self, endpoints: ScrapeEndpoints) -> None:
-        self.endpoints = endpoints
+        self.endpoints, self._pages = endpoints, (None, [])
 
     def note_state(self, state: ServerState, now: float) -> None:
         self.search.note_success()
@@ -89,7 +99,7 @@ class _TargetScrape:
         """Returns what to tell the user, at most once."""
         server = self.target.server
         assert server is not None
-        first = self.search.note_failure(problem, len(self.endpoints.metrics_pages(server)), now)
+        first = self.search.note_failure(problem, len(self._pages_of(server)), now)
         advice = pages_of(server).advice
         is_due = self.search.seconds_searched(now) >= report_after and not self._reported_no_metrics
         if not (first and advice and is_due):
@@ -99,7 +109,12 @@ class _TargetScrape:
 
     def metrics_page(self, now: float) -> Endpoint | None:
         server = self.target.server
-        return self.search.page(self.endpoints.metrics_pages(server), now) if server else None
+        return self.search.page(self._pages_of(server), now) if server else None
+
+    def _pages_of(self, server: Server) -> list[Endpoint]:
+        if self._pages[0] is not server:
+            self._pages = server, self.endpoints.metrics_pages(server)
+        return self._pages[1]
 
 
 class _Job:
@@ -109,6 +124,7 @@ class _Job:
         self.page = page
         self.for_server: list[_TargetScrape] = []
         self.for_energy: list[_TargetScrape] = []
+        self.takes_turns = True  # none of its targets has an energy source
 
 
 class Scraper:
@@ -125,10 +141,11 @@ class Scraper:
     ) -> None:
         self._report_no_metrics_after = report_no_metrics_after
         self._clock, self._poll_every, self._open_source = clock, poll_every, open_source
-        self._scrapes = {
-            each.config.name: _TargetScrape(each, scrape_endpoints(each.config, each.endpoint))
-            for each in targets
-        }
+        self._scrapes: dict[str, _TargetScrape] = {}
+        self._with_energy: dict[str, _TargetScrape] = {}
+        for each in targets:
+            self.add_target(each, scrape_endpoints(each.config, each.endpoint))
+        self._round = 0
         self._emit = emit
         self._gpus = GpuTracker()
         self._sources: dict[object, Source] = {}
@@ -140,21 +157,30 @@ class Scraper:
         if known and known.target is target:
             known.use_endpoints(endpoints)
         else:
-            self._scrapes[target.config.name] = _TargetScrape(target, endpoints)
+            known = self._scrapes[target.config.name] = _TargetScrape(target, endpoints)
+        if target.config.energy:
+            self._with_energy[known.name] = known
+        else:
+            self._with_energy.pop(known.name, None)
 
     def remove_target(self, name: str) -> None:
         del self._scrapes[name]
+        self._with_energy.pop(name, None)
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         try:
             while True:
-                began, jobs = loop.time(), self._jobs()
+                began = loop.time()
+                jobs: dict[object, _Job] = {}
+                async for _ in in_slices(self._add_jobs(jobs)):
+                    pass
                 self._release_unused(jobs)
+                due = self._due(jobs)
                 # Spread over the round: parsing many pages at once would delay reading replies.
-                for number, (key, job) in enumerate(jobs.items(), 1):
-                    self._start(key, job)
-                    await asyncio.sleep(began + self._poll_every * number / len(jobs) - loop.time())
+                for number, key in enumerate(due, 1):
+                    self._start(key, jobs[key])
+                    await asyncio.sleep(began + self._poll_every * number / len(due) - loop.time())
                 await asyncio.sleep(began + self._poll_every - loop.time())
         finally:
             for task in self._polling.values():
@@ -192,19 +218,38 @@ class Scraper:
 
     def _jobs(self) -> dict[object, _Job]:
         jobs: dict[object, _Job] = {}
-
-        def job(page: Endpoint | None) -> _Job:
-            key = page and (page.address, page.security, tuple(page.headers.items()))
-            return jobs.setdefault(key, _Job(page))
-
-        scrapes = self._active(self._scrapes.values())
-        for scrape in scrapes:
-            if scrape.target.config.energy:
-                job(scrape.endpoints.energy).for_energy.append(scrape)
-        for scrape in scrapes:
-            if page := scrape.metrics_page(self._clock.monotonic()):
-                job(page).for_server.append(scrape)
+        list(self._add_jobs(jobs))
         return jobs
+
+    def _add_jobs(self, jobs: dict[object, _Job]) -> Iterator[None]:
+        """Yields after each target, so that the caller can pause."""
+
+        def job(page: Endpoint | None, scrape: _TargetScrape) -> _Job:
+            key = page and (page.address, page.security, tuple(page.headers.items()))
+            found = jobs.setdefault(key, _Job(page))
+            found.takes_turns &= not scrape.target.config.energy
+            return found
+
+        for scrape in self._active(self._with_energy.values()):
+            job(scrape.endpoints.energy, scrape).for_energy.append(scrape)
+            yield
+        for scrape in list(self._scrapes.values()):
+            if not scrape.target.paused and (page := scrape.metrics_page(self._clock.monotonic())):
+                job(page, scrape).for_server.append(scrape)
+            yield
+
+    def _due(self, jobs: dict[object, _Job]) -> list[object]:
+        """Of the jobs that take turns, those that have waited longest."""
+        waiting = [job for job in jobs.values() if job.takes_turns]
+        waiting.sort(key=lambda job: job.for_server[0].turn)
+        self._round += 1
+        for job in waiting[: max(PAGES_PER_ROUND, math.ceil(len(waiting) / MOST_ROUNDS_BETWEEN))]:
+            job.for_server[0].turn = self._round
+        return [
+            key
+            for key, job in jobs.items()
+            if not job.takes_turns or job.for_server[0].turn == self._round
+        ]
 
     def _start(self, key: object, job: _Job) -> asyncio.Task[None]:
         if key not in self._sources:
@@ -223,7 +268,7 @@ class Scraper:
         try:
             polled, problem = await source.poll(), None
         except Failure as failure:
-            polled, problem = PollResult([]), failure
+            polled, problem = PollResult([]), without_traceback(failure)
         by_model = defaultdict(list)
         for scrape in self._active(job.for_server):
             # The search for its page may have moved on since the job was made.
@@ -323,7 +368,7 @@ class Scraper:
 
     def _uses(self) -> dict[str, GpuUse]:
         users = defaultdict(list)
-        for scrape in self._active(self._scrapes.values()):
+        for scrape in self._active(self._with_energy.values()):
             for uuid in scrape.selection.uuids:
                 users[uuid].append(scrape)
         return {

@@ -1,7 +1,7 @@
 """Maps the metrics of each kind of server to `ServerState`, and detects restarts. No I/O."""
 
 import statistics
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 
 from benchd.backends.dialect import Server
@@ -192,6 +192,8 @@ def _of_model(name: str, series: list[ScrapedValue], server: Server) -> list[Scr
 _COUNTERS = ("requests", "input_tokens", "output_tokens")
 # This many apparent restarts within this many seconds mean that replicas share the address.
 REPLICA_SWITCHES, REPLICA_SECONDS = 3, 30.0
+# The pages of a large fleet are read less often, so the time stretches to hold this many reads.
+REPLICA_READS, LONGEST_REPLICA_SECONDS = 10, 150.0
 START_TIME_JITTER = 1.5  # seconds by which a reported start time may vary without a restart
 
 
@@ -200,12 +202,15 @@ class RestartDetector:
 
     def __init__(self) -> None:
         self._last: ServerState | None = None
-        self._restart_times: deque[float] = deque(maxlen=REPLICA_SWITCHES)
+        self._restart_times: tuple[float, ...] = ()
+        self._read_at, self._within = 0.0, REPLICA_SECONDS
 
     def restarted(self, state: ServerState, at: float) -> bool:
         last, self._last = self._last, state
+        gap, self._read_at = at - self._read_at, at
         if last is None:
             return False
+        self._within = min(max(REPLICA_SECONDS, REPLICA_READS * gap), LONGEST_REPLICA_SECONDS)
         pairs = [(getattr(last, name), getattr(state, name)) for name in _COUNTERS]
         fell = any(now < before for before, now in pairs if None not in (before, now))
         start_changed = (
@@ -214,7 +219,7 @@ class RestartDetector:
             and abs(last.started_at - state.started_at) > START_TIME_JITTER
         )
         if fell or start_changed:
-            self._restart_times.append(at)
+            self._restart_times = (*self._restart_times, at)[-REPLICA_SWITCHES:]
             return True
         return False
 
@@ -222,6 +227,6 @@ class RestartDetector:
         times = self._restart_times
         if len(times) < REPLICA_SWITCHES:
             return False
-        frequent = times[-1] - times[0] < REPLICA_SECONDS
-        recent = at - times[-1] < REPLICA_SECONDS
+        frequent = times[-1] - times[0] < self._within
+        recent = at - times[-1] < self._within
         return frequent and recent
