@@ -63,12 +63,12 @@ def write_token_ids(path: Path) -> None:
         file.writelines([",".join(map(str, range(1000, 1200))) + "\n"] * ROWS)
 
 
-def write_parquet(path: Path) -> None:
+def write_parquet(path: Path, rows: int = ROWS) -> None:
     """One row group, which is the worst case for a reader that streams."""
     import pyarrow.parquet
 
-    table = pyarrow.table({"id": range(ROWS), "prompt": [f"{n} {PROMPT}" for n in range(ROWS)]})
-    pyarrow.parquet.write_table(table, path, row_group_size=ROWS)
+    table = pyarrow.table({"id": range(rows), "prompt": [f"{n} {PROMPT}" for n in range(rows)]})
+    pyarrow.parquet.write_table(table, path, row_group_size=rows)
 
 
 def first_request(path: Path, has_token_ids: bool) -> list[str]:

@@ -15,6 +15,7 @@ import socket
 import statistics
 import struct
 import time
+from collections.abc import Iterator
 
 import msgspec
 from aiohttp import web
@@ -30,17 +31,17 @@ from benchmarks import harness
 DIMENSIONS, REQUESTS = 4096, 5
 
 
-def reply(encoding: str) -> bytes:
+def reply(encoding: str, vectors: int = MAX_BATCH) -> bytes:
     rng = random.Random(0)
     numbers = [rng.gauss(0, DIMENSIONS**-0.5) for _ in range(DIMENSIONS)]
     packed = base64.b64encode(struct.pack(f"<{DIMENSIONS}f", *numbers)).decode()
     vector = packed if encoding == "base64" else numbers
-    data = [{"index": index, "embedding": vector} for index in range(MAX_BATCH)]
+    data = [{"index": index, "embedding": vector} for index in range(vectors)]
     return msgspec.json.encode({"data": data})
 
 
-def serve(listener: socket.socket, encoding: str) -> None:
-    body = reply(encoding)
+def serve(listener: socket.socket, encoding: str, vectors: int) -> None:
+    body = reply(encoding, vectors)
 
     async def answer(request: web.Request) -> web.Response:
         await request.read()
@@ -81,13 +82,20 @@ async def measure(url: str) -> list[str]:
     return [f"{1000 * each:.1f} ms" for each in (longest, statistics.median(durations), cpu)]
 
 
-def row(encoding: str) -> list[str]:
+@contextlib.contextmanager
+def serving(encoding: str, vectors: int = MAX_BATCH) -> Iterator[str]:
+    """Yields the server's URL."""
     with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
-        server = multiprocessing.Process(target=serve, args=(listener, encoding))
+        server = multiprocessing.Process(target=serve, args=(listener, encoding, vectors))
         server.start()
         stack.callback(server.join)
         stack.callback(server.kill)
-        figures = asyncio.run(measure(f"http://127.0.0.1:{listener.getsockname()[1]}"))
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+
+
+def row(encoding: str) -> list[str]:
+    with serving(encoding) as url:
+        figures = asyncio.run(measure(url))
     body, began = reply(encoding), time.thread_time()
     msgspec.json.decode(body)
     at_once = f"{1000 * (time.thread_time() - began):.0f} ms"
