@@ -36,6 +36,7 @@ from benchd.history.reader import open_history
 from benchd.history.review import review
 from benchd.history.review_tables import failures_table
 from benchd.history.schema import DAY, HOUR, MINUTE
+from benchd.history.summary import merged
 from benchd.history.views import fleet_view, probe_view
 from benchd.history.writer import HistoryWriter
 from benchd.scrape.cost import Estimate
@@ -54,7 +55,10 @@ def path(tmp_path):
 def view(path, since, until, key=("t", "p")):
     with open_history(path) as reader:
         period = Period(START + since, START + until, START + until)
-        return probe_view(reader, key, period) if key else fleet_view(reader, period)
+        if key:
+            return probe_view(reader, key, period)
+        fleet = fleet_view(reader, period)
+        return fleet | {"probes": [json.loads(bytes(each)) for each in fleet["probes"]]}
 
 
 def reply(ttft=0.1, **fields):
@@ -426,3 +430,16 @@ async def test_a_report_with_nothing_to_read_says_so(past_day, tmp_path):
     ):
         status, output = await cli("report", *arguments)
         assert status == 2 and error in output
+
+
+@pytest.mark.parametrize(("since", "until"), [(0, 300), (7, 281), (61, 119), (50, 70), (0, 60)])
+def test_a_total_read_by_the_hour_is_that_of_its_intervals(path, since, until):
+    an_eventful_day(path, probes=4, hours=6)
+    period = Period(START + since * MINUTE, START + until * MINUTE, START + DAY)
+    with open_history(path) as reader:
+        grid = reader.grid(period, 144)
+        for key in reader.probes(grid.start):
+            total, parts = reader.total(key, grid), merged(reader.summaries(key, grid))
+            assert total.counts == parts.counts and total.state_seconds == parts.state_seconds
+            assert total.percentile("ttft", 50) == parts.percentile("ttft", 50)
+        assert parts.counts

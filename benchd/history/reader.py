@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import sqlite3
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -29,7 +30,7 @@ from benchd.history.schema import (
     oldest_start,
     stored_version,
 )
-from benchd.history.summary import Summary
+from benchd.history.summary import Summary, merged
 
 _STEPS = (
     *(5, 10, 30),
@@ -112,31 +113,44 @@ class HistoryReader:
                 AND probe = (SELECT id FROM probes WHERE target = :target AND probe = :probe)""",
             {"start": grid.start, "end": grid.end, "target": key[0], "probe": key[1]},
         )
-        merged: dict[int, Summary] = {}
+        found: dict[int, Summary] = {}
         pacer = Pacer()
         for start, states, figures in rows:
             summary = decode_summary(states, figures)
-            if (first := merged.setdefault(_index(grid, start), summary)) is not summary:
+            if (first := found.setdefault(_index(grid, start), summary)) is not summary:
                 first.merge(summary)
             pacer.pause_if_due()
-        return [merged.get(index) or Summary() for index in range(grid.length)]
+        return [found.get(index) or Summary() for index in range(grid.length)]
 
-    def states(self, grid: Grid) -> dict[ProbeKey, list[dict[str, float]]]:
-        """For every probe that has any, the seconds in each state in each interval."""
+    def total(self, key: ProbeKey, grid: Grid) -> Summary:
+        """Of all the intervals. Whole hours are read from their own rows, which are far fewer."""
+        hours = LEVELS[-1]
+        oldest = oldest_start(self._connection, hours) or 0
+        first, last = max(math.ceil(grid.start / HOUR) * HOUR, oldest), grid.end // HOUR * HOUR
+        if first >= last:
+            first = last = grid.end
+        parts = (grid.start, first, grid.level), (first, last, hours), (last, grid.end, grid.level)
+        grids = (Grid(start, end - start, 1, level) for start, end, level in parts if start < end)
+        return merged(self.summaries(key, each)[0] for each in grids)
+
+    def states(self, grid: Grid) -> dict[ProbeKey, dict[str, "array[float]"]]:
+        """For every probe that has any, and each of its states, the seconds in each interval."""
         rows = self._connection.execute(
             f"""SELECT target, probes.probe, start, states
             FROM {grid.level.table} AS summaries CROSS JOIN probes ON id = summaries.probe
             WHERE start >= ? AND start < ?""",
             (grid.start, grid.end),
         )
-        found: dict[ProbeKey, list[dict[str, float]]] = {}
+        found: dict[ProbeKey, dict[str, array[float]]] = {}
         pacer = Pacer()
         for target, probe, start, states in rows:
-            if (target, probe) not in found:
-                found[msgspec.convert((target, probe), ProbeKey)] = [{} for _ in range(grid.length)]
-            totals = found[target, probe][_index(grid, start)]
+            if (own := found.get((target, probe))) is None:
+                own = found[msgspec.convert((target, probe), ProbeKey)] = {}
+            index = _index(grid, start)
             for state, seconds in decode_states(states).items():
-                totals[state] = totals.get(state, 0.0) + seconds
+                if state not in own:
+                    own[state] = array("d", [0.0]) * grid.length
+                own[state][index] += seconds
             pacer.pause_if_due()
         return found
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from benchd.history.period import Period
 from benchd.history.reader import Grid, HistoryReader
 from benchd.history.rows import AlarmRow, EventRow, FailureRow, ProbeKey
-from benchd.history.summary import Summary, merged
+from benchd.history.summary import Summary
 from benchd.history.writer import MAX_ROWS
 
 POINTS = 144  # ten minutes each, over a day
@@ -38,7 +38,7 @@ def review(reader: HistoryReader, period: Period) -> Review:
     grid = reader.grid(period, POINTS)
     alarms = reader.alarms(grid.start, grid.end, MAX_ROWS["alarms"])
     alarm_counts = Counter((alarm.target, alarm.probe) for alarm in alarms)
-    totals = ((key, merged(reader.summaries(key, grid))) for key in reader.probes(grid.start))
+    totals = ((key, reader.total(key, grid)) for key in reader.probes(grid.start))
     probes = [ProbeReview(key, total, alarm_counts[key]) for key, total in totals if total]
     return Review(
         grid.covered(period),

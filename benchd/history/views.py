@@ -12,6 +12,7 @@ from benchd.alarm.description import CAUSES, describe
 from benchd.core.errors import UserError
 from benchd.core.events import ConversationEnding
 from benchd.core.signals import ALARM_SIGNALS
+from benchd.core.tasks import Pacer
 from benchd.history.period import Period
 from benchd.history.reader import Grid, HistoryReader
 from benchd.history.rows import AlarmRow, ProbeKey
@@ -78,10 +79,16 @@ def fleet_view(reader: HistoryReader, period: Period, finest_step: int = MINUTE)
             f"that is over the limit of {MAX_FLEET_ROWS:,} summaries; "
             "ask for a shorter time, or for one target and probe"
         )
-    probes = [
-        {"target": target, "probe": probe, "states": list(map(_states, states))}
-        for (target, probe), states in sorted(reader.states(grid).items())
-    ]
+    probes, pacer = [], Pacer()
+    for (target, probe), seconds in sorted(reader.states(grid).items()):
+        states = [
+            _states({state: each[index] for state, each in seconds.items() if each[index]})
+            for index in range(grid.length)
+        ]
+        # As objects, the intervals of thousands of probes would take ten times the memory.
+        view = {"target": target, "probe": probe, "states": states}
+        probes.append(msgspec.Raw(msgspec.json.encode(view)))
+        pacer.pause_if_due()
     return _frame(reader, period, grid, None) | {"probes": probes}
 
 
