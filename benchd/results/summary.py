@@ -21,17 +21,17 @@ from benchd.core.signals import (
     TurnKind,
     judged_signals,
 )
+from benchd.results.chunk_gaps import CHUNK_GAP, GapCounts
 from benchd.results.histogram import Histogram, RefinedHistogram, latency, merged
 from benchd.results.saturation import saturation
 from benchd.results.schema import Run, Saturation
 from benchd.results.turns import ConversationCounts, InputTokens
-from benchd.results.windows import WINDOW_RATIO, OpenWindow, Windows
+from benchd.results.windows import OpenWindow, Windows
 
 MAX_ERROR_KINDS = 10
 # Latencies wait until there are this many requests, because histograms take them faster together.
 # More would hold the event loop of a live run for too long at once.
 BATCH_REQUESTS = 128
-CHUNK_GAP = "chunk_gap_seconds"
 
 _SIGNAL_FIELDS = tuple(signal.field for signal in SIGNALS.values())
 _OVERHEADS = ("connect_seconds", "lag_seconds")  # counted for failed requests too
@@ -75,7 +75,7 @@ class Summary:
         self._good = self._late = self.output_tokens = self._inputs = 0
         self._buffered = self._truncated = self._incomplete = 0
         self.input_tokens, self._conversations = InputTokens(), ConversationCounts()
-        self._chunk_gaps, self._chunk_gap_streams = Histogram(WINDOW_RATIO), 0
+        self._chunk_gaps = GapCounts()
         self._errors: Counter[str] = Counter()
         self._seen: set[str | None] = set()  # the clocks and token sources of ok requests
         self._last_answer = self._last_end = 0.0
@@ -112,9 +112,7 @@ class Summary:
         self._inputs += run.inputs or 0
         self.input_tokens.add(run)
         self._conversations.add_run(run)
-        if CHUNK_GAP in run.histograms:
-            self._chunk_gaps.merge(Histogram.restored(run.histograms[CHUNK_GAP]))
-            self._chunk_gap_streams += run.chunk_gap_streams
+        self._chunk_gaps.add_run(run)
         self._errors.update(run.errors)
         self._seen |= {run.clock, run.token_source}
         if run.offered_per_second:
@@ -153,9 +151,8 @@ class Summary:
         if not record.stream:
             self._streamed = False
         turns = self._conversations.add_turn(record, started) if record.turn else None
-        if record.detail and record.detail.chunk_gaps:
-            self._chunk_gaps.add_all(record.detail.chunk_gaps)
-            self._chunk_gap_streams += 1
+        if record.detail and (output_tokens > 1 or record.detail.chunk_gaps):
+            self._chunk_gaps.add(record, record.detail)
         if outcome is _OK:
             self._inputs += record.inputs or 0
             self._seen.add(record.clock)
@@ -265,8 +262,7 @@ class Summary:
 
     def chunk_gaps(self) -> ChunkGaps | None:
         """Only a live run, or a merge of results, has them."""
-        gaps = self._chunk_gaps
-        return ChunkGaps(self._chunk_gap_streams, gaps.stored()) if gaps.count else None
+        return self._chunk_gaps.stored()
 
     def measured(self, elapsed: float, gaps: ChunkGaps | None = None) -> dict[str, Any]:
         """The measured fields of a Run."""
@@ -302,7 +298,9 @@ class Summary:
             **{name: latencies.get(name) for name in _FIELDS},
             **self._conversations.measured(latencies),
             CHUNK_GAP: gap_histogram and latency(gap_histogram),
+            "chunk_gap_count": gaps.count if gaps else 0,
             "chunk_gap_streams": gaps.streams if gaps else 0,
+            "streams": gaps.all_streams if gaps else 0,
             "histograms": histograms | ({CHUNK_GAP: gap_histogram} if gap_histogram else {}),
             "windows": self._windows.stored(),
         }

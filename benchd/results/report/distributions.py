@@ -9,6 +9,7 @@ from benchd.core.signals import Signal
 from benchd.core.stored_histogram import StoredHistogram
 from benchd.core.text import plural
 from benchd.core.units import format_percent, format_seconds
+from benchd.results.chunk_gaps import CHUNK_GAP
 from benchd.results.histogram import percentiles
 from benchd.results.report.axes import (
     Axis,
@@ -33,8 +34,9 @@ _CURVE_PERMILLES = (0, 10, *range(20, 1000, 20), 990, 999, 1000)
 
 def run_percentiles(run: Run) -> Table:
     """A row for each latency of one run."""
+    measured = {CHUNK_GAP: run.chunk_gap_count}
     rows = [
-        [name, *_cells(latency, run.histograms.get(field))]
+        [name, *_cells(latency, run.histograms.get(field), measured.get(field))]
         for name, (field, latency) in latencies_of(run).items()
         if latency
     ]
@@ -57,11 +59,14 @@ def _percentile_table(rows: list[list[str]]) -> Table:
     return Table([head[n] for n in filled], [[row[n] for n in filled] for row in rows])
 
 
-def _cells(latency: Latency, stored: StoredHistogram | None) -> list[str]:
+def _cells(
+    latency: Latency, stored: StoredHistogram | None, measured: int | None = None
+) -> list[str]:
+    """`measured` is the number of values, for a histogram in which one may stand for many."""
     seconds = {name: getattr(latency, name) for name in Latency.__struct_fields__}
     count = "-"
     if stored:
-        total, [p75] = sum(stored.counts), percentiles(stored, [75])
+        total, [p75] = measured or sum(stored.counts), percentiles(stored, [75])
         seconds |= {"min": stored.min, "p75": p75}
         if total >= LEAST_FOR_P999:
             [seconds["p99.9"]] = _quantiles(stored, [999])

@@ -161,6 +161,7 @@ def csv_row(run: Run, best: Run | None) -> dict[str, object]:
         if name != "requests" and (run.converses or "_turns." not in name)
     }
     counts = {f"requests_{outcome}": run.requests.get(outcome, 0) for outcome in Outcome}
+    streams = {"chunk_gap_streams": run.chunk_gap_streams, "streams": run.streams}
     scaling = msgspec.structs.asdict(run.scaling) if run.scaling else {}
     basis = {"energy_basis": run.energy.basis} if run.energy else {}
     return {
@@ -169,6 +170,7 @@ def csv_row(run: Run, best: Run | None) -> dict[str, object]:
         **figures,
         **basis,
         **counts,
+        **(streams if run.streams else {}),
         **{f"conversations_{ending}": count for ending, count in run.conversations.items()},
         **scaling,
         "notes": ", ".join(marks(run, best)),
