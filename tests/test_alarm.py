@@ -12,6 +12,7 @@ from pytest import approx
 
 from benchd.alarm.description import describe
 from benchd.alarm.detector import RegressionDetector
+from benchd.alarm.floats import floats
 from benchd.alarm.replay import replay
 from benchd.alarm.shift import find_step
 from benchd.alarm.status import signal_statuses
@@ -92,7 +93,7 @@ def test_it_follows_a_lasting_improvement_but_not_a_brief_one():
 
 
 def test_a_burst_does_not_tip_a_window_that_chance_has_raised():
-    thresholds = Thresholds({8: 0.3}, {1: 0.15})
+    thresholds = Thresholds({8: 0.3}, floats([0.15]))
     for level, is_step in ((0.29, False), (0.5, True)):
         excess = [level] * 3 + [2.0, 0.9] + [level] * 3
         assert bool(find_step(excess, thresholds, True, 0, 1.0)) == is_step

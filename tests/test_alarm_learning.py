@@ -47,9 +47,7 @@ def test_a_bad_start_does_not_enter_the_first_baseline(start):
             break
     assert found.baseline_seconds == approx(0.1, rel=0.08)
     _, baseline = detector.signals_of("t", "p")["ttft"]
-    assert baseline.latency.thresholds.sigmas[1] == approx(
-        0.09, abs=0.04
-    )  # a healthy block's noise
+    assert baseline.latency.thresholds.sigma(1) == approx(0.09, abs=0.04)  # a healthy block's noise
 
 
 def test_a_mildly_bad_start_is_corrected_by_the_healthy_time_after_it():

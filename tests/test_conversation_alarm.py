@@ -10,6 +10,7 @@ from pytest import approx
 
 from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.diagnosis import diagnose
+from benchd.alarm.floats import floats
 from benchd.alarm.replay import replay
 from benchd.alarm.shift import find_step
 from benchd.alarm.sizes import learn_size_costs
@@ -147,7 +148,7 @@ def test_first_turns_of_many_lengths_show_a_slowdown_promptly():
     ("normal_blocks", "is_found"), [(0, True), (2, True), (4, False), (20, False)]
 )
 def test_a_slowdown_that_is_over_begins_no_alarm(normal_blocks, is_found):
-    thresholds = Thresholds(limits={8: 0.9, 128: 0.3}, sigmas={1: 0.3})
+    thresholds = Thresholds(limits={8: 0.9, 128: 0.3}, sigmas=floats([0.3]))
     excess = [0.5] * (128 - normal_blocks) + [0.0] * normal_blocks
     assert bool(find_step(excess, thresholds, True, 0, 1.0)) == is_found
 

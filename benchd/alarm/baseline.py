@@ -107,7 +107,7 @@ class StatisticBaseline(Struct, gc=False):
             and abs(excess := self.excess(pair)) > MIN_LEARNING_CLIP
         ):
             # Judging clips a burst, so learning must clip it too, or it would widen the thresholds.
-            clip = max(LEARNING_CLIP_SIGMAS * self.thresholds.sigmas[1], MIN_LEARNING_CLIP)
+            clip = max(LEARNING_CLIP_SIGMAS * self.thresholds.sigma(1), MIN_LEARNING_CLIP)
             value = value - excess + min(max(excess, -clip), clip)
         if not level.weight:
             self.level_set_at = start
@@ -253,4 +253,5 @@ class Baseline(Struct):
             raw_limit = self.latency.thresholds.limits[SHORTEST_SPAN]
             if limits[SHORTEST_SPAN] > CONTROL_BENEFIT * raw_limit:
                 limits = {}
-        return Thresholds(limits, spread.sigmas, weight, floor, noise.blocks, min_slowdown)
+        sigmas = floats(spread.sigmas.values())
+        return Thresholds(limits, sigmas, weight, floor, noise.blocks, min_slowdown)

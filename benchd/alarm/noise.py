@@ -18,9 +18,12 @@ model keeps the second moments of the value and the control, so it can give both
 noise that is left. Without a control, the control is always zero.
 """
 
+import itertools
 import math
+from collections.abc import Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from benchd.alarm.floats import Floats, floats
 
@@ -36,8 +39,9 @@ WEIGHT_SPANS = (2, 4, 8, 16)  # single blocks hold mostly each figure's own nois
 MAX_CONTROL_WEIGHT = 1.25  # a host or a load slows two figures by about the same ratio
 CONTROL_SIGMAS = 3.0  # how sure it must be that the value and the control are correlated
 WANDER_SPANS = (2, 4, 8)
-# For each span above 1: its index, where it is in `LastWindows.means`, and its memory in windows.
-_LONGER_SPANS = [(n + 1, 6 * n, MEMORY_BLOCKS / span) for n, span in enumerate(SPANS[1:])]
+# Each span above 1, its place in `NoiseModel.moments` and in `LastWindows.means`, and its memory.
+_LONGER_SPANS = [(span, 4 * n + 4, 6 * n, MEMORY_BLOCKS / span) for n, span in enumerate(SPANS[1:])]
+_TOTAL, _LATER_TOTAL = 4 * len(SPANS), 4 * len(SPANS) + 4
 _SQRT_2 = math.sqrt(2)
 
 Pair = tuple[float, float]  # a value and its control
@@ -56,23 +60,13 @@ class RunningMean(Struct, gc=False):
         self.value += (value - self.value) / weight
 
 
-class Moments(Struct, gc=False):
+class Moments(Struct, frozen=True, gc=False):
     """The running mean squares of a value and of its control, and their mean product."""
 
     value: float = 0.0
     product: float = 0.0
     control: float = 0.0
     count: float = 0.0
-
-    def add(self, value: float, control: float, share: float, max_count: float) -> None:
-        """The pair counts as `share` of an observation."""
-        count = self.count + share
-        self.count = count = count if count < max_count else max_count
-        weight = share / count
-        self.value += weight * (value * value - self.value)
-        if control or self.control:
-            self.product += weight * (value * control - self.product)
-            self.control += weight * (control * control - self.control)
 
     @property
     def correlation(self) -> float:
@@ -99,14 +93,39 @@ class LastWindows(Struct, gc=False):
 class NoiseModel(Struct, gc=False):
     """The variance of one statistic over each span."""
 
-    allan: list[Moments] = field(default_factory=lambda: [Moments() for _ in SPANS])
-    total: Moments = field(default_factory=Moments)  # of DRIFT_SPAN means, about the level
-    later_total: Moments = field(default_factory=Moments)  # the same, once the level is fixed
+    # The four fields of the Moments of each span, and then of `total` and `later_total`.
+    moments: Floats = field(default_factory=lambda: floats([0.0] * (_LATER_TOTAL + 4)))
+
+    @classmethod
+    def of(cls, allan: Sequence[Moments], total: Moments) -> "NoiseModel":
+        return cls(floats(itertools.chain(*map(astuple, (*allan, total, Moments())))))
+
+    @property
+    def allan(self) -> list[Moments]:
+        """For each of SPANS."""
+        fields = iter(self.moments[:_TOTAL])
+        return list(map(Moments, fields, fields, fields, fields))
+
+    @property
+    def total(self) -> Moments:
+        """Of DRIFT_SPAN means, about the level."""
+        return self._at(_TOTAL)
+
+    @property
+    def later_total(self) -> Moments:
+        """The same, once the level is fixed."""
+        return self._at(_LATER_TOTAL)
 
     @property
     def blocks(self) -> float:
         """About how many blocks it has learned from."""
-        return self.allan[0].count + 1
+        return self.moments[3] + 1
+
+    def _at(self, place: int) -> Moments:
+        return Moments(*self.moments[place : place + 4])
+
+    def _of_span(self, span: int) -> Moments:
+        return self._at(4 * SPANS.index(span))
 
     def learn(
         self,
@@ -121,12 +140,12 @@ class NoiseModel(Struct, gc=False):
         A window is made of two halves, and one ends with each new half, so windows overlap by half.
         Every second window is in turn a half for the next span.
         """
-        means, allan = windows.means, self.allan
+        means, moments = windows.means, self.moments
         halves = windows.blocks = windows.blocks + 1
         if halves > 1:
             value_step, control_step = value - means[0], control - means[1]
-            allan[0].add(value_step / _SQRT_2, control_step / _SQRT_2, 1.0, MEMORY_BLOCKS)
-        for index, at, memory in _LONGER_SPANS:
+            _add(moments, 0, value_step / _SQRT_2, control_step / _SQRT_2, 1.0, MEMORY_BLOCKS)
+        for span, place, at, memory in _LONGER_SPANS:
             half_value, half_control = means[at], means[at + 1]
             means[at], means[at + 1] = value, control
             if halves < 2:
@@ -135,12 +154,12 @@ class NoiseModel(Struct, gc=False):
             # Overlapping windows are not separate evidence, so each counts as a half.
             if halves >= 4:  # the window before the last is the one that this one adjoins
                 value_step, control_step = value - means[at + 4], control - means[at + 5]
-                allan[index].add(value_step / _SQRT_2, control_step / _SQRT_2, 0.5, memory)
+                _add(moments, place, value_step / _SQRT_2, control_step / _SQRT_2, 0.5, memory)
             means[at + 4], means[at + 5] = means[at + 2], means[at + 3]
             means[at + 2], means[at + 3] = value, control
-            if SPANS[index] == DRIFT_SPAN:
-                total = self.later_total if is_fixed else self.total
-                total.add(value - level[0], control - level[1], 0.5, memory)
+            if span == DRIFT_SPAN:
+                total = _LATER_TOTAL if is_fixed else _TOTAL
+                _add(moments, total, value - level[0], control - level[1], 0.5, memory)
             if halves % 2:
                 return
             halves //= 2
@@ -151,12 +170,13 @@ class NoiseModel(Struct, gc=False):
         The variance of a span's means is half the sum of its Allan variance and all longer ones'.
         """
         parts = [*self.allan[SPANS.index(DRIFT_SPAN) :], self.allan[-1]]
-        self.total = Moments(
+        total = Moments(
             value=sum(moments.value for moments in parts) / 2,
             product=sum(moments.product for moments in parts) / 2,
             control=sum(moments.control for moments in parts) / 2,
             count=self.total.count,
         )
+        self.moments[_TOTAL:_LATER_TOTAL] = floats(astuple(total))
 
     def control_weight(self) -> float:
         """The slope of the value on its control, or 0 if chance could explain their correlation.
@@ -165,13 +185,14 @@ class NoiseModel(Struct, gc=False):
         the host's speed would then be only partly removed. So the slope is the ratio of the two
         standard deviations, which is called reduced major axis regression.
         """
-        if not self.allan[0].control:
+        if not self._at(0).control:
             return 0.0
-        counts = sum(moments.count for moments in self.allan)
-        evidence = sum(moments.correlation * moments.count for moments in self.allan)
+        allan = self.allan
+        counts = sum(moments.count for moments in allan)
+        evidence = sum(moments.correlation * moments.count for moments in allan)
         if evidence <= CONTROL_SIGMAS * math.sqrt(counts):
             return 0.0
-        pooled = [self.total, *(self.allan[SPANS.index(span)] for span in WEIGHT_SPANS)]
+        pooled = [self.total, *(allan[SPANS.index(span)] for span in WEIGHT_SPANS)]
         control = sum(moments.control for moments in pooled)
         value = sum(moments.value for moments in pooled)
         return min(math.sqrt(value / control), MAX_CONTROL_WEIGHT) if control else 0.0
@@ -194,14 +215,14 @@ class NoiseModel(Struct, gc=False):
 
     def persistence(self, control_weight: float) -> float:
         """1 if consecutive blocks are independent, and up to 2 the more alike they are."""
-        single = self.allan[0].variance(control_weight)
-        double = self.allan[1].variance(control_weight)
+        single = self._of_span(1).variance(control_weight)
+        double = self._of_span(2).variance(control_weight)
         chance = CHANCE_PERSISTENCE / math.sqrt(self.blocks)
         return min(max(2 * double / single - chance, 1.0), 2.0) if single else 1.0
 
     def drift_sigma(self, control_weight: float) -> float:
         """What chance could explain of it, about one standard error, is left out."""
-        allan = self.allan[SPANS.index(DRIFT_SPAN)].variance(control_weight)
+        allan = self._of_span(DRIFT_SPAN).variance(control_weight)
         chance = 1 + 1 / math.sqrt(max(self.total.count, 1))
         total = self.total.variance(control_weight)
         if self.later_total.count >= LEAST_LATER_WINDOWS:
@@ -211,9 +232,22 @@ class NoiseModel(Struct, gc=False):
     def shared_wander(self, control_weight: float) -> float:
         """The standard deviation, over a minute or two, of what moves the value and its control
         together and does not average out as independent noise does."""
-        white = self.allan[0].product
-        lasting = [self.allan[SPANS.index(span)].product - white / span for span in WANDER_SPANS]
+        white = self._of_span(1).product
+        lasting = [self._of_span(span).product - white / span for span in WANDER_SPANS]
         return math.sqrt(max(0.0, control_weight * sum(lasting) / len(lasting)))
+
+
+def _add(
+    moments: Floats, place: int, value: float, control: float, share: float, max_count: float
+) -> None:
+    """Updates the Moments at this place with a pair that counts as `share` of an observation."""
+    count = moments[place + 3] + share
+    moments[place + 3] = count = count if count < max_count else max_count
+    weight, mean = share / count, moments[place]
+    moments[place] = mean + weight * (value * value - mean)
+    if (mean := moments[place + 2]) or control:
+        moments[place + 1] += weight * (value * control - moments[place + 1])
+        moments[place + 2] = mean + weight * (control * control - mean)
 
 
 def _extrapolate(variances: list[float], persistence: float) -> float:

@@ -88,12 +88,12 @@ class Shift(Struct):
         self.size.add(self.direction * excess[-1 - lag], SIZE_MEMORY_BLOCKS)
 
     def has_ended(self, excess: Sequence[float], thresholds: Thresholds, least_span: int) -> bool:
-        sigmas = thresholds.sigmas
-        extra_variance = max(0.0, self.block_variance.value - sigmas[1] ** 2)
+        healthy_sigma = thresholds.sigma
+        extra_variance = max(0.0, self.block_variance.value - healthy_sigma(1) ** 2)
         extra_variance *= 1 + ROUGH_NOISE_BLOCKS / self.blocks
 
         def sigma(span: int) -> float:
-            return math.sqrt(sigmas[span] ** 2 + extra_variance / span)
+            return math.sqrt(healthy_sigma(span) ** 2 + extra_variance / span)
 
         size = self.size.value
         least_size = size - sigma(SHORTEST_SPAN) * math.sqrt(SHORTEST_SPAN / self.blocks)
@@ -107,7 +107,7 @@ class Shift(Struct):
         if self._is_fading(excess):
             least_span = max(least_span, SUSTAINED_SPAN)
         for span in LATENCY_SPANS:
-            is_long_enough = span >= SUSTAINED_SPAN or size > THRESHOLD_SIGMAS * sigmas[span]
+            is_long_enough = span >= SUSTAINED_SPAN or size > THRESHOLD_SIGMAS * healthy_sigma(span)
             if is_long_enough and least_span <= span <= min(self.blocks, len(excess)):
                 mean = self.direction * sum(excess[-span:]) / span
                 is_sure = span == LONGEST_SPAN or least_size - mean > least_sigmas * sigma(span)
@@ -169,8 +169,8 @@ def _is_sustained(window: list[float], limit: float, thresholds: Thresholds) -> 
     if highest[-1] < statistics.median(highest[:-1]) / 2:
         return False
     clip = CLIP_FACTOR * limit * math.sqrt(len(window) / SHORTEST_SPAN)
-    clip = max(clip, CLIP_SIGMAS * thresholds.sigmas[1])
-    values = _without_burst(window, limit / 2, thresholds.sigmas[1])
+    clip = max(clip, CLIP_SIGMAS * thresholds.sigma(1))
+    values = _without_burst(window, limit / 2, thresholds.sigma(1))
     return sum([min(max(value, -clip), clip) for value in values]) > limit * len(window)
 
 

@@ -250,7 +250,7 @@ class SignalDetector(Struct):
             return None
         level, latency = self.level(baseline), baseline.latency
         variance_share = 1 / len(values) + 1 / max(latency.level.weight, 1)
-        error = latency.thresholds.sigmas[1] * math.sqrt(variance_share)
+        error = latency.thresholds.sigma(1) * math.sqrt(variance_share)
         return Slowdown(math.exp(level), statistics.fmean(values) - level, error)
 
     def last_block_before(self, time: float) -> float:
@@ -311,10 +311,12 @@ class SignalDetector(Struct):
         for name, detector in self.statistics.items():
             part, known = baseline.statistics[name], detector.known_excess(name)
             pairs = [pair for block in first if (pair := part.read(name, block))]
-            excess, sigmas = [part.excess(pair) for pair in pairs], part.thresholds.sigmas
+            excess = [part.excess(pair) for pair in pairs]
             seen = statistics.fmean(excess or [0.0])
             for span in (1, 2, 4):
-                if (mean := sum(excess[:span]) / span) > THRESHOLD_SIGMAS * sigmas[span]:
+                if (mean := sum(excess[:span]) / span) > THRESHOLD_SIGMAS * part.thresholds.sigma(
+                    span
+                ):
                     seen = max(seen, mean)
             has_recovered = seen > RECOVERING_SHARE * known
             part.lower_level(max(0.0, known - (seen if has_recovered else 0.0)))
@@ -414,7 +416,7 @@ class SignalDetector(Struct):
             if name == "tail" or detector.peak <= thresholds.floor:
                 continue
             for span in (SHORTEST_SPAN, SUSTAINED_SPAN):
-                noise = SUSPECT_SIGMAS * thresholds.sigmas[span]
+                noise = SUSPECT_SIGMAS * thresholds.sigma(span)
                 mean = sum(detector.excess[-span:]) / span
                 if mean > max(thresholds.floor, noise):
                     return True

@@ -10,9 +10,10 @@ noise. A steady server therefore has tight thresholds from the start.
 import math
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from benchd.alarm.noise import NoiseModel
+from benchd.alarm.floats import Floats, floats
+from benchd.alarm.noise import SPANS, NoiseModel
 
 LATENCY_SPANS, TAIL_SPANS = (8, 16, 32, 64, 128), (32, 64, 128)
 SHORTEST_SPAN, SUSTAINED_SPAN, LONGEST_SPAN = LATENCY_SPANS[0], 32, LATENCY_SPANS[-1]
@@ -40,12 +41,16 @@ class Thresholds(Struct, frozen=True, gc=False):
     """For each span, the mean excess over the level that raises an alarm."""
 
     limits: dict[int, float] = {}
-    sigmas: dict[int, float] = {}  # the standard deviation of a window's mean
+    sigmas: Floats = field(default_factory=floats)  # for each of SPANS
     control_weight: float = 0.0
     floor: float = 0.0  # the smallest change that matters
     # What they were computed from.
     blocks: float = 0.0
     min_slowdown: float = 0.0
+
+    def sigma(self, span: int) -> float:
+        """The standard deviation of the mean of a window."""
+        return self.sigmas[SPANS.index(span)]
 
     @property
     def highest(self) -> float:

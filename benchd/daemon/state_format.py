@@ -80,13 +80,6 @@ class Mean(Row):
     weight: float
 
 
-class Moments(Row):
-    value: float
-    product: float
-    control: float
-    count: float
-
-
 class Controls(Row):
     paired: float | None
     load: float | None
@@ -109,13 +102,11 @@ class RawBlock(Row):
     controls: Controls
 
 
-class Noise(Struct):
-    allan: list[Moments]  # for spans of 1, 2, 4 ... 128 blocks
-    total: Moments
-    later_total: Moments
+class Noise(Row):
+    moments: Floats
 
 
-class Cycle(Struct):
+class Cycle(Row):
     offsets: Floats
     hours: Floats
 
@@ -126,7 +117,7 @@ class Pattern(Struct):
 
 class Thresholds(Struct):
     limits: dict[int, float]
-    sigmas: dict[int, float]
+    sigmas: Floats
     control_weight: float
     floor: float
     blocks: float
@@ -218,7 +209,7 @@ class StatisticDetector(Struct):
     peak: float
 
 
-class Windows(Struct):
+class Windows(Row):
     means: Floats
     blocks: int
 

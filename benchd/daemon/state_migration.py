@@ -106,7 +106,7 @@ def _statistic(
         level=RunningMean(*level),
         control_level=RunningMean(0.0, level[1]),
         level_set_at=set_at,
-        noise=NoiseModel(allan, total),
+        noise=NoiseModel.of(allan, total),
     )
 
 

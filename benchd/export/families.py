@@ -54,16 +54,19 @@ class Buckets:
         copied.filled, copied.sum, copied.exemplars = self.filled.copy(), self.sum, self.exemplars
         return copied
 
-    def add_all(self, values: list[float]) -> None:
-        """For per-token values: one sort in C is cheaper than a search for each value in Python."""
+    def add_all(self, values: list[float], weight: int = 1) -> None:
+        """For per-token values: one sort in C is cheaper than a search for each value in Python.
+
+        Each value counts `weight` times, for a stream that stands for others in a sample.
+        """
         ordered, start = sorted(values), 0
         while start < len(ordered):
             bucket = bisect_left(self.bounds, ordered[start])
             bound = self.bounds[bucket] if bucket < len(self.bounds) else math.inf
             end = bisect_right(ordered, bound)
-            self.filled[bucket] = self.filled.get(bucket, 0) + end - start
+            self.filled[bucket] = self.filled.get(bucket, 0) + weight * (end - start)
             start = end
-        self.sum += sum(values)
+        self.sum += weight * sum(values)
 
 
 Labels = Mapping[str, str | int]

@@ -80,7 +80,7 @@ class GenAi:
         self._histogram(_DURATION, detail).add(record.duration_seconds)
         if record.inputs is None:
             self._histogram(_FIRST_CHUNK, detail).add(detail.first_chunk_seconds)
-            self._histogram(_CHUNK_GAP, detail).add_all(detail.chunk_gaps)
+            self._histogram(_CHUNK_GAP, detail).add_all(detail.chunk_gaps, detail.gap_weight)
         for kind, tokens in _usage(record).items():
             self._histogram(_TOKENS, detail, ("gen_ai.token.type", kind)).add(tokens)
 

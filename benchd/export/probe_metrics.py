@@ -114,7 +114,7 @@ class ProbeMetrics:
         self.workload.add(record, exemplar)
         for signal, buckets in zip(SIGNALS.values(), self._signals, strict=True):
             buckets.add(signal.read(record), exemplar)
-        self._chunk_gap.add_all(detail.chunk_gaps)
+        self._chunk_gap.add_all(detail.chunk_gaps, detail.gap_weight)
         if record.outcome is Outcome.OK:
             self._last_success = ended
 

@@ -135,6 +135,8 @@ NAMES = sorted(
 
 def server_state(page: ScrapedSeries, server: Server) -> ServerState | None:
     """None if the page says nothing about the model."""
+    if not page:
+        return None
     figures = {
         figure: value
         for figure, sources in _SOURCES.items()
@@ -161,7 +163,9 @@ def _values(
 def _select(page: ScrapedSeries, server: Server, source: str) -> list[float]:
     name, _, condition = source.partition(" ")
     label, _, text = condition.partition("=")
-    series = next((page[spelling] for spelling in _spellings(name) if spelling in page), [])
+    series = page.get(name) or page.get(name.replace(":", "_"))
+    if not series:  # a page has only the sources of one kind of server
+        return []
     series = [
         s for s in _of_model(name, series, server) if not label or s.labels.get(label) == text
     ]
