@@ -5,9 +5,11 @@
 Users send one-token requests over kept connections to the metronome, which answers at once. The
 figure is the requests for each second of CPU in the busiest process, the parent included. That is
 the rate at which the run would top out if every process had a core, so it can be measured on a
-machine that has fewer.
+machine that has fewer. It errs on the low side there, since processes that share a core also share
+its caches. benchd may use every core, with one process as with several.
 """
 
+import os
 import statistics
 import sys
 import tempfile
@@ -19,60 +21,92 @@ import psutil
 
 from benchmarks import harness
 
-WORKERS, ROUNDS, SECONDS = (1, 2, 4, 8), 3, 4.0
+ROUNDS, SECONDS = 5, 2.0
 USERS_FOR_EACH_WORKER = 32
-GOAL = 1.8  # with two workers, over one
+GOAL = 1.8  # with two workers, over one process
 
 
-class Cost(NamedTuple):
-    """Seconds of CPU for each request of the whole run."""
+class Setup(NamedTuple):
+    workers: int
+    records: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.workers}, with `--records`" if self.records else str(self.workers)
+
+
+SETUPS = (ALONE := Setup(1), TWO := Setup(2), Setup(4), Setup(8), Setup(8, records=True))
+
+
+class Measured(NamedTuple):
+    """`parent` and `worker` are seconds of CPU for each request of the whole run."""
 
     parent: float
     worker: float  # the busiest, or 0 if the parent sends by itself
+    requests_per_second: float
+
+    @property
+    def top_rate(self) -> float:
+        return 1 / max(self.parent, self.worker)
 
 
-def _served(log: Path) -> int:
-    return log.read_bytes().count(b"\n")
-
-
-def measure(url: str, folder: Path, workers: int, seconds: float) -> Cost:
+def measure(url: str, folder: Path, setup: Setup, seconds: float) -> Measured:
     """Over a time in the middle of a run, by the server's own count of its requests."""
-    log, flags = folder / "truth.csv", ["--output-tokens=1", "--reuse-connections", "--duration=2m"]
-    load = [f"--workers={workers}", f"--concurrency={USERS_FOR_EACH_WORKER * workers}"]
-    command = [sys.executable, "-P", "-m", "benchd", "bench", url, *flags, *load]
-    with harness.started(command, harness.CLIENT_CORE, folder / "benchd.log") as process:
-        before = _served(log)
-        while _served(log) < before + 2000:
-            assert process.poll() is None, (folder / "benchd.log").read_text()
+    served, log = folder / "truth.csv", folder / "benchd.log"
+    command = [
+        *("taskset", "-c", ",".join(map(str, os.sched_getaffinity(0)))),
+        *(sys.executable, "-P", "-m", "benchd", "bench", url, "--duration=2m"),
+        *("--output-tokens=1", "--reuse-connections", f"--workers={setup.workers}"),
+        f"--concurrency={USERS_FOR_EACH_WORKER * setup.workers}",
+        *(["--records=records.jsonl"] if setup.records else []),
+    ]
+    with harness.started(command, harness.CLIENT_CORE, log) as process:
+        while served.read_bytes().count(b"\n") < 2000:
+            assert process.poll() is None, log.read_text()
             time.sleep(0.2)
         family = [parent := psutil.Process(process.pid), *parent.children()]
-        first, size = [harness.cpu_seconds(each) for each in family], log.stat().st_size
+        began, start = time.monotonic(), served.stat().st_size
+        before = [harness.cpu_seconds(each) for each in family]
         time.sleep(seconds)
-        last, end = [harness.cpu_seconds(each) for each in family], log.stat().st_size
-    assert process.returncode == 130, (folder / "benchd.log").read_text()
-    requests = log.read_bytes().count(b"\n", size, end)
-    costs = [(b - a) / requests for a, b in zip(first, last, strict=True)]
-    return Cost(costs[0], max(costs[1:], default=0.0))
+        ended, end = time.monotonic(), served.stat().st_size
+        after = [harness.cpu_seconds(each) for each in family]
+    assert process.returncode == 130, log.read_text()  # it was interrupted, and did not fail
+    requests = served.read_bytes().count(b"\n", start, end)
+    costs = [(last - first) / requests for first, last in zip(before, after, strict=True)]
+    return Measured(costs[0], max(costs[1:], default=0.0), requests / (ended - began))
 
 
 def main(seconds: float = SECONDS) -> int:
-    costs: dict[int, list[Cost]] = {workers: [] for workers in WORKERS}
+    rounds: dict[Setup, list[Measured]] = {setup: [] for setup in SETUPS}
     with tempfile.TemporaryDirectory() as temporary:
         (folder := Path(temporary) / "run").mkdir()
         for _ in range(ROUNDS):
-            for workers in WORKERS:
+            for setup in SETUPS:
                 with harness.metronome(folder, settings="ttft_ms=0&itl_ms=0") as url:
-                    costs[workers].append(measure(url, folder, workers, seconds))
-    rates = {n: statistics.median(1 / max(cost) for cost in each) for n, each in costs.items()}
-    rows = []
-    for workers, each in costs.items():
-        parent, worker = (statistics.median(part) * 1e6 for part in zip(*each, strict=True))
-        figures = [f"{parent:.1f} µs", f"{worker:.1f} µs" if worker else ""]
-        ratio = f"{rates[workers] / rates[1]:.2f}" + (f" (goal: {GOAL})" if workers == 2 else "")
-        rows.append([str(workers), *figures, f"{rates[workers]:,.0f}", ratio])
-    head = ["Parent's CPU for each request", "Busiest worker's", "Requests for each CPU second"]
-    print(harness.table(["Workers", *head, "Over one process"], rows))
-    return int(rates[2] < GOAL * rates[1])
+                    rounds[setup].append(measure(url, folder, setup, seconds))
+    medians = {
+        setup: Measured(*map(statistics.median, zip(*each, strict=True)))
+        for setup, each in rounds.items()
+    }
+    ratios = {setup: each.top_rate / medians[ALONE].top_rate for setup, each in medians.items()}
+    rows = [
+        [
+            setup.label,
+            f"{each.parent * 1e6:.1f} µs",
+            f"{each.worker * 1e6:.1f} µs" if each.worker else "",
+            f"{each.top_rate:,.0f}",
+            f"{ratios[setup]:.2f}" + (f" (goal: {GOAL})" if setup == TWO else ""),
+            f"{each.requests_per_second:,.0f}",
+        ]
+        for setup, each in medians.items()
+    ]
+    head = [
+        *("Workers", "Parent's CPU for each request", "Busiest worker's"),
+        *("Requests for each second of the busiest CPU", "Over one process"),
+        f"Requests a second on these {len(os.sched_getaffinity(0))} cores",
+    ]
+    print(harness.table(head, rows))
+    return int(ratios[TWO] < GOAL)
 
 
 if __name__ == "__main__":
