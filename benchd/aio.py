@@ -9,14 +9,14 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Unpack
 
 from msgspec.structs import replace
 
-from benchd.config.keys import Fraction, ListForm, ParsedBy
+from benchd.config.keys import ListForm, ParsedBy
 from benchd.config.options import (
     RUN_SECTIONS,
     TARGET_SECTIONS,
@@ -31,11 +31,19 @@ from benchd.config.options import (
 )
 from benchd.config.plan import Plan
 from benchd.config.probe import ProbeConfig
-from benchd.config.probe_sections import Slo
 from benchd.config.run_length import RunLength
+from benchd.config.run_options import (
+    check_divisible,
+    check_none_beside_plan,
+    good_share_from,
+    levels_from,
+    reference_tolerances_from,
+    shard_from,
+    start_time_from,
+    tolerance_from,
+    with_default_load,
+)
 from benchd.config.server_pair import pair_options, targets_from
-from benchd.config.shard import WHOLE, Shard, parse_shard, parse_start_time
-from benchd.config.target import TargetConfig
 from benchd.config.url import names_a_file
 from benchd.config.yaml_reader import load
 from benchd.core.errors import ResultError, UserError
@@ -65,11 +73,8 @@ __all__ = ["bench", "check", "compare", "sweep"]
 
 File = str | os.PathLike[str]
 
-DEFAULT_GOOD_SHARE = 0.95
 DEFAULT_COMPARE_SECONDS = 300
 TRACE_ROWS_TIMED = 5_000  # read ahead, to say how long a trace takes without delaying its start
-LARGEST_ATOL = 1e12
-_LOAD_OPTIONS = {"rate", "stages", "speed", "concurrency", "interval"}
 _Thresholds = Annotated[
     tuple[Annotated[Threshold, ParsedBy(thresholds.parse_threshold)], ...], ListForm.ONE_OR_MANY
 ]
@@ -107,19 +112,16 @@ async def bench(
     options = given({**keywords, "rate": rate, "concurrency": concurrency}, *RUN_SECTIONS)
     all_at_once = read_value("--all-at-once", all_at_once, bool)
     length = section_from(RunLength, options)
-    target = target_from(url, _with_default_load(options, length, all_at_once))
+    target = target_from(url, with_default_load(options, length, all_at_once))
     bounds = _thresholds(threshold, _path(reference), reference_key, rtol, atol)
     if not bounds and (markdown or junit or reference_key):
         raise UserError("--markdown, --junit and --reference-key need --threshold or --reference")
-    own_shard = read_value("--shard", shard, Annotated[Shard, ParsedBy(parse_shard)]) or WHOLE
-    start_at = start_at.isoformat() if isinstance(start_at, datetime) else start_at
-    start = read_value("--start-at", start_at, Annotated[float, ParsedBy(parse_start_time)])
+    own_shard, start = shard_from(shard), start_time_from(start_at)
     outputs = map(_path, (json, records, markdown, junit))
     check_writable(outputs, read=[_path(reference), target.probes[0].dataset])
     source = await open_source(target.probes[0])
     probe = source.probe  # which has the timing of its trace, if it replays one
-    if own_shard != WHOLE:
-        _check_divisible(target, probe, length, own_shard, judged=bool(bounds))
+    check_divisible(target, probe, length, own_shard, judged=bool(bounds))
 
     announcement = await _describe_bench_time(probe, length, start)
     async with run_sequence(_path(records), stop, observer, announcement) as sequence:
@@ -164,24 +166,16 @@ async def sweep(
     plan = _path(url_or_plan) if names_a_file(url_or_plan) else None
     check_writable([_path(json), _path(records)], read=[plan, _path(options.get("dataset"))])
     if plan:
-        stray = [*options, *(["search"] if search else []), *([] if good is None else ["good"])]
-        if stray:
-            raise UserError(
-                f"{flag_of(stray[0])} works only with a URL; set it in the plan instead"
-            )
+        check_none_beside_plan(options, search, good)
         with state.claimed():
             return await _sweep_plan(
                 plan, state, fresh, _path(json), _path(records), observer, stop
             )
     if fresh:
         raise UserError("--fresh works only with a plan")
-    length, (target, probes) = (
-        section_from(RunLength, options),
-        _levels(url_or_plan, options, search),
-    )
-    good_share = read_value("--good", good, Fraction)
-    if good_share is not None and not (search and good_share > 0):
-        raise UserError("--good needs --search, and must be more than 0")
+    length = section_from(RunLength, options)
+    target, probes = levels_from(url_or_plan, options, search)
+    good_share = good_share_from(good, search)
     if state.saved_power_limits.exists():
         with state.claimed():  # restores the power limits that a killed plan left changed
             pass
@@ -191,7 +185,7 @@ async def sweep(
     )
     async with run_sequence(_path(records), stop, observer, announcement) as sequence:
         if search:
-            results = await search_rate(sequence, target, length, good_share or DEFAULT_GOOD_SHARE)
+            results = await search_rate(sequence, target, length, good_share)
         else:
             results = await sweep_levels(sequence, target, probes, length)
     with _attaching_result(results):
@@ -250,11 +244,7 @@ async def compare(
     """
     options = given_of({**keywords, "rate": rate, "concurrency": concurrency}, pair_options())
     same_answers = read_value("--same-answers", same_answers, bool)
-    share = read_value("--tolerance", tolerance, Fraction)
-    if not 0 < share < 1:
-        raise UserError(
-            "--tolerance must be above 0 and under 100%, or throughput could fall to zero unnoticed"
-        )
+    share = tolerance_from(tolerance)
     outputs = [_path(json), _path(markdown), _path(junit)]
     files = [None if isinstance(each, Run | Results) else config_path(each) for each in (base, new)]
     urls = [
@@ -270,7 +260,7 @@ async def compare(
         from benchd.experiment.paired.comparison import Gate, compare_live  # imports numpy
 
         length = section_from(RunLength, {"duration": DEFAULT_COMPARE_SECONDS} | options)
-        targets = targets_from(urls[0], urls[1], _with_default_load(options, length, False))
+        targets = targets_from(urls[0], urls[1], with_default_load(options, length, False))
         check_writable(outputs, read=[targets[0].probes[0].dataset])
         comparison = await compare_live(targets, Gate(length, share, same_answers), observer, stop)
     else:
@@ -320,17 +310,6 @@ async def _describe_bench_time(probe: ProbeConfig, length: RunLength, start: flo
     return f"Waiting until {format_time(start)}. {text}" if start else text
 
 
-def _with_default_load(
-    options: Mapping[str, Any], length: RunLength, all_at_once: bool
-) -> Mapping[str, Any]:
-    has_load = options.keys() & _LOAD_OPTIONS
-    if all_at_once and (has_load or not length.requests):
-        raise UserError("--all-at-once needs --requests, and takes the place of any other load")
-    if all_at_once:
-        return {**options, "concurrency": length.requests}
-    return options if has_load else {**options, "interval": 0}
-
-
 def _thresholds(
     bounds: str | Iterable[str] | None,
     reference: Path | None,
@@ -339,45 +318,8 @@ def _thresholds(
     atol: object,
 ) -> list[Threshold]:
     found = list(read_value("--threshold", bounds, _Thresholds) or ())
-    relative, absolute = read_value("--rtol", rtol, Fraction), read_value("--atol", atol, float)
-    if not 0 <= absolute <= LARGEST_ATOL:
-        raise UserError(f"--atol must be from 0 to {LARGEST_ATOL:g}")
+    relative, absolute = reference_tolerances_from(rtol, atol)
     return found + read_reference(reference, key, relative, absolute) if reference else found
-
-
-def _check_divisible(
-    target: TargetConfig, probe: ProbeConfig, length: RunLength, shard: Shard, judged: bool
-) -> None:
-    if judged or target.energy or length.stable is not None:
-        raise UserError(
-            "--shard cannot be set together with --energy, --stable or thresholds: "
-            "no shard sees the whole run"
-        )
-    if not probe.open_loop and probe.users < shard.of:
-        raise UserError(f"{shard.of} shards need a rate, or a --concurrency of {shard.of} or more")
-    if length.requests and length.requests < (least := max(shard.of, probe.users)):
-        raise UserError(f"{shard.of} shards need --requests of {least} or more")
-
-
-def _levels(
-    url: File, options: Mapping[str, Any], search: bool
-) -> tuple[TargetConfig, list[ProbeConfig]]:
-    """The target, and a probe for each level from the lowest up."""
-    by_rate = search or "rate" in options
-    if by_rate and "concurrency" in options:
-        raise UserError("--concurrency cannot be set together with --rate or --search")
-    keyword, numbers = ("rate", tuple[float, ...]) if by_rate else ("concurrency", tuple[int, ...])
-    listed = options.get(keyword, 1 if search else ())
-    levels = read_value(flag_of(keyword), listed, Annotated[numbers, ListForm.WORDS])
-    if not levels:
-        raise UserError("give the levels, such as --concurrency 1,2,4,8 or --rate 1,2,5")
-    targets = [target_from(str(url), {**options, keyword: each}) for each in sorted(set(levels))]
-    probes = [probe.at(probe.rate, probe.concurrency) for each in targets for probe in each.probes]
-    if search and (len(probes) > 1 or probes[0].slo == Slo()):
-        raise UserError(
-            "--search needs --slo, such as --slo ttft=500ms, and at most one --rate to start from"
-        )
-    return targets[0], probes
 
 
 async def _sweep_plan(

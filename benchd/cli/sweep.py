@@ -10,8 +10,9 @@ from benchd import aio
 from benchd.cli import exit_status, output, process
 from benchd.cli.options import key_flags, output_flag, server_argument, state_dir_flag, url_or_file
 from benchd.cli.progress import ProgressLine
-from benchd.config.options import RUN_SECTIONS, flag_of, options_of
+from benchd.config.options import RUN_SECTIONS, options_of
 from benchd.config.plan import Plan
+from benchd.config.run_options import check_none_beside_plan
 from benchd.config.url import names_a_file
 from benchd.config.yaml_reader import load
 from benchd.core.errors import UserError
@@ -85,9 +86,8 @@ def sweep(argument: str | None, target: str | None, dry_run: bool, **flags: Any)
 def _dry_run(plan: Path, flags: dict[str, Any]) -> str:
     from benchd.experiment.plans.preview import preview  # the Docker SDK is slow to import
 
-    for keyword in (*options_of(*RUN_SECTIONS), "search", "good"):
-        if flags[keyword] not in (None, ()) and (keyword, flags[keyword]) != ("search", False):
-            raise UserError(f"{flag_of(keyword)} works only with a URL; set it in the plan instead")
+    keywords = [each for each in options_of(*RUN_SECTIONS) if flags[each] not in (None, ())]
+    check_none_beside_plan(keywords, flags["search"], flags["good"])
     if STANDARD_OUTPUT in flags.values():
         raise UserError("--dry-run prints text, so no other output can go to standard output")
     finished = {} if flags["fresh"] else PlanState(user_path(flags["state_dir"])).finished(plan)
