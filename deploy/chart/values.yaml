@@ -65,7 +65,7 @@ job:
   # that runs Helm. Every pod must be running by then.
   startDelaySeconds: 120
   resources:
-    requests: {cpu: "1", memory: 256Mi} # each pod uses at most one core
+    requests: {cpu: "1", memory: 256Mi} # with --workers=N, ask for N + 1 cores and more memory
     limits: {memory: 1Gi}
 
 # The remaining values apply to the pods of both the daemon and the Job.
