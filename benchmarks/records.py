@@ -2,6 +2,7 @@
 
 Each command runs in this tree and in each COMMIT, which is the release unless any is given. The
 table has the MiB of records for each second of the whole command's CPU time, start-up included.
+Only `replay --workers` has every core, and its row is by the clock.
 `--only` picks the inputs whose names start with it, and `--mib` sets their size.
 
 No input is made up. One is what `bench` writes now, and the others are the recordings in
@@ -13,27 +14,35 @@ import gzip
 import heapq
 import io
 import itertools
+import os
 import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from benchmarks import harness
-from benchmarks.cost import Cost, benchd_in, cost_of
+from benchmarks.cost import benchd_in, cost_of
 from benchmarks.harness import MIB, ROOT
 
 RELEASE, GOAL = "87108f3", 3
 COMMANDS = {
     "report": ["report"],
-    "report --json --csv --markdown": ["report", "--json=out", "--csv=csv", "--markdown=md"],
-    "report --html": ["report", "--html=out"],
-    "replay": ["replay", "--json=out"],
+    "report --json --csv --markdown": [
+        "report",
+        "--json=out.json",
+        "--csv=csv",
+        "--markdown=out.md",
+    ],
+    "report --html": ["report", "--html=out.html"],
+    "replay": ["replay", "--json=out.json"],
 }
+CORES = sorted(os.sched_getaffinity(0))
 _TIMES = ("time", "started", "onset")
 
 Line = dict[str, Any]
@@ -117,12 +126,44 @@ def checked_out(commit: str, folder: Path) -> Path:
     return tree
 
 
-def measure(tree: Path, command: list[str], path: Path, repeats: int) -> tuple[Cost, bytes]:
-    """The least cost, and all that the command wrote."""
+class Measured(NamedTuple):
+    seconds: float
+    peak_mib: float
+    outputs: dict[str, Any]  # what it printed, and its files but for the CSV
+
+
+def measure(tree: Path, command: list[str], path: Path, workers: int = 1) -> Measured:
+    whole = [*benchd_in(tree), *command, path]
+    if workers > 1:
+        whole = ["taskset", "-c", ",".join(map(str, CORES)), *whole, f"--workers={workers}"]
     with tempfile.TemporaryDirectory() as name:
-        folder, whole = Path(name), [*benchd_in(tree), *command, path]
-        costs = [cost_of(whole, folder, statuses=(0, 1, 3)) for _ in range(repeats)]
-        return min(costs), b"".join(file.read_bytes() for file in sorted(folder.iterdir()))
+        began, cost = time.monotonic(), cost_of(whole, folder := Path(name), statuses=(0, 1, 3))
+        seconds = time.monotonic() - began if workers > 1 else cost.cpu
+        outputs = {
+            file.name: msgspec.json.decode(file.read_bytes())
+            if file.suffix == ".json"
+            else file.read_bytes()
+            for file in (folder / "log", *folder.glob("out.*"))
+        }
+    return Measured(seconds, cost.peak_mib, outputs)
+
+
+def is_same(new: object, old: object) -> bool:
+    """But for fields that were added to JSON."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return all(key in new and is_same(new[key], old[key]) for key in old)
+    if isinstance(new, list) and isinstance(old, list):
+        return len(new) == len(old) and all(map(is_same, new, old))
+    return new == old
+
+
+def comparisons(trees: list[Path], path: Path) -> Iterator[tuple[str, Measured, list[Measured]]]:
+    """For each command, this tree's figures and those of the other trees."""
+    for label, command in COMMANDS.items():
+        own, *others = (measure(tree, command, path) for tree in trees)
+        yield label, own, others
+        if label == "replay" and len(CORES) > 1:
+            yield f"replay --workers {len(CORES)}", measure(ROOT, command, path, len(CORES)), others
 
 
 def main() -> int:
@@ -130,7 +171,6 @@ def main() -> int:
     parser.add_argument("commits", nargs="*", default=[RELEASE])
     parser.add_argument("--only", default="")
     parser.add_argument("--mib", type=int, default=100)
-    parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()
     rows, least_ratio = [], float("inf")
     with tempfile.TemporaryDirectory(prefix="benchd-records-") as folder:
@@ -138,13 +178,12 @@ def main() -> int:
         for name in (each for each in INPUTS if each.startswith(options.only)):
             path = Path(folder, "records.jsonl.gz" if "gzip" in name else "records.jsonl")
             mib = write(INPUTS[name](options.mib * MIB), path, "gzip" in name) / MIB
-            for label, command in COMMANDS.items():
-                (own, output), *others = (measure(t, command, path, options.repeats) for t in trees)
-                row = [name, f"`{label}`", f"{mib / own.cpu:.0f}", f"{own.peak_mib:.0f} MiB"]
-                for other, other_output in others:
-                    same = ", same output" if other_output == output else ""
-                    row.append(f"×{other.cpu / own.cpu:.1f}{same}")
-                    least_ratio = min(least_ratio, other.cpu / own.cpu)
+            for label, own, others in comparisons(trees, path):
+                row = [name, f"`{label}`", f"{mib / own.seconds:.0f}", f"{own.peak_mib:.0f} MiB"]
+                for other in others:
+                    same = ", same output" if is_same(own.outputs, other.outputs) else ""
+                    row.append(f"×{other.seconds / own.seconds:.1f}{same}")
+                    least_ratio = min(least_ratio, other.seconds / own.seconds)
                 rows.append(row)
     head = ["Records", "Command", "MiB a second", "Peak memory"]
     print(harness.table([*head, *(f"Speed over {commit}" for commit in options.commits)], rows))

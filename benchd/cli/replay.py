@@ -1,19 +1,18 @@
 """`benchd replay`: runs the regression alarm over records files."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
 
 from benchd.alarm.description import ENDINGS, describe
-from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.replay import PastAlarm
-from benchd.alarm.replay import replay as find_alarms
 from benchd.cli import exit_status, output
 from benchd.cli.garbage import collect_garbage_rarely
 from benchd.cli.options import FILE, output_flag
+from benchd.cli.replay_workers import MAX_WORKERS, replay_files
 from benchd.core import files
-from benchd.core.events import AlarmSettings, Entry, Started
+from benchd.core.errors import UserError
+from benchd.core.events import AlarmSettings
 from benchd.core.record import Record
 from benchd.core.text import format_time, plural, printable
 from benchd.results.records_file import RecordsReader
@@ -23,7 +22,14 @@ from benchd.results.result_files import write_json
 @click.command(short_help="Run the latency regression alarm over recorded requests.")
 @click.argument("records", type=FILE, nargs=-1, required=True)
 @output_flag("--json", "the alarms as JSON")
-def replay(records: tuple[Path, ...], json: Path | None) -> int:
+@click.option(
+    "--workers",
+    type=click.IntRange(1, MAX_WORKERS),
+    default=1,
+    metavar="N",
+    help="Divide the targets among this many processes, to use several cores. Default: 1.",
+)
+def replay(records: tuple[Path, ...], json: Path | None, workers: int) -> int:
     """Run the latency regression alarm over recorded requests, and list the alarms that it raises.
 
     RECORDS are one or more files written with --records, plain or compressed with gzip. Files may
@@ -39,37 +45,28 @@ def replay(records: tuple[Path, ...], json: Path | None) -> int:
     short for any probe to learn a baseline.
     """
     files.check_writable([json], read=records)
+    pipe = next((path for path in records if path.exists() and not path.is_file()), None)
+    if pipe and workers > 1:
+        raise UserError(f"each of the --workers reads {pipe}, so save it as a file first")
     if len(records) > 1 and all(path.is_file() for path in records):  # a pipe reads only once
         records = tuple(sorted(records, key=_first_request_time))
     collect_garbage_rarely()
-    readers = [RecordsReader(path) for path in records]
-    # The detector drops a target's settings when the target is removed, so they are noted here.
-    settings_by_target: dict[str, AlarmSettings] = {}
-
-    def entries() -> Iterator[Entry]:
-        for reader in readers:
-            for entry in reader:
-                if isinstance(entry, Started):
-                    settings_by_target[entry.target] = entry.settings or AlarmSettings()
-                yield entry
-
-    detector = RegressionDetector()
-    alarms = find_alarms(entries(), detector)
-    for reader in readers:
-        if reader.warning:
-            click.echo(f"Warning: {printable(reader.warning)}", err=True)
+    found = replay_files(records, workers)
+    alarms = [alarm for _, alarm in found.alarms]
+    for warning in found.warnings:
+        click.echo(f"Warning: {printable(warning)}", err=True)
     write_json(json, {"v": 1, "alarms": alarms})
     echo = output.echo_beside([json])
     for alarm in alarms:
         _print_alarm(alarm, echo)
-    requests = plural(sum(reader.requests for reader in readers), "request")
+    requests = plural(found.requests, "request")
     if alarms:
         echo(f"{plural(len(alarms), 'alarm')} in {requests}")
         return exit_status.SERVER_FAILED
-    if detector.has_any_baseline():
+    if found.has_baseline:
         echo(f"No alarms in {requests}")
         return exit_status.OK
-    settings = list(settings_by_target.values()) or [AlarmSettings()]
+    settings = found.settings or [AlarmSettings()]
     periods = dict.fromkeys(_learning_period(each) for each in settings)
     echo(
         f"Too little data to judge: no probe learned a baseline from {requests}. "
