@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -30,6 +30,19 @@ async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
 async def collect(items: Iterable[T]) -> list[T]:
     """Like `list`, for a generator that computes each item."""
     return [item async for item in in_slices(items)]
+
+
+async def complete(steps: Iterable[object]) -> None:
+    """Runs a generator that yields wherever it may be paused."""
+    async for _ in in_slices(steps):
+        pass
+
+
+def draining(items: list[T]) -> Iterator[T]:
+    """Empties the list from its start, since freeing thousands of items at once is slow too."""
+    items.reverse()
+    while items:
+        yield items.pop()
 
 
 async def chunks_of(pieces: Iterable[bytes], size: int) -> AsyncIterator[bytes]:

@@ -169,7 +169,9 @@ class _Daemon:
                 background.create_task(self._history.run())
                 background.create_task(self._saver.run(self._fleet.probe_names, self._emit))
                 if self._options.owns_process:
-                    background.create_task(garbage.keep_collecting(lambda: self._fleet.probe_count))
+                    background.create_task(
+                        garbage.keep_collecting(lambda: len(self._fleet.probe_names()))
+                    )
                 background.create_task(self._check_states(address))
 
     async def _check_states(self, address: Address) -> None:
@@ -191,7 +193,7 @@ class _Daemon:
         self._reconciler.close()
         patience = self._options.tuning.drain_timeout
         await asyncio.gather(self._fleet.drain(), self._notifier.close(patience))
-        encoding = SAVE_SECONDS_PER_PROBE * self._fleet.probe_count
+        encoding = SAVE_SECONDS_PER_PROBE * len(self._fleet.probe_names())
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._options.tuning.final_save_timeout + encoding):
                 await self._saver.save()

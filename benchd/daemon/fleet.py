@@ -24,6 +24,7 @@ from benchd.daemon.preparation import PreparedTarget, TargetPreparer
 from benchd.daemon.probe_health import ProbeHealth
 from benchd.daemon.probe_memory import ProbeMemories, ProbeMemory
 from benchd.daemon.renewing_source import RenewingSource
+from benchd.daemon.request_history import RequestHistory
 from benchd.daemon.secret_rotation import SecretRotation, SecretState
 from benchd.daemon.tuning import DaemonTuning
 from benchd.export.outputs import Outputs
@@ -49,6 +50,23 @@ class _RunningProbe(NamedTuple):
     runner: Runner
     task: asyncio.Task[None]
     health: ProbeHealth
+
+
+class _Sink:
+    """Takes one probe's entries. The runner calls it whenever a request falls due."""
+
+    __slots__ = ("_clock", "_emit", "_history")
+
+    def __init__(self, history: RequestHistory, emit: Emit, clock: Clock) -> None:
+        self._history, self._emit, self._clock = history, emit, clock
+
+    def __call__(self) -> Emit:
+        self._history.request_due(self._clock.monotonic())
+        return self._add
+
+    def _add(self, entry: Entry) -> None:
+        self._history.add(entry, self._clock.monotonic())
+        self._emit(entry)
 
 
 class _RunningDiagnostics(NamedTuple):
@@ -97,7 +115,7 @@ class Fleet:
         self._detection_turns = DetectionTurns()
         self._sizes = Counter[str]()  # by the part of the targets' names up to a slash
         self._with_datasets: dict[tuple[str, str], Probe] = {}
-        self.probe_count = 0
+        self._names: set[tuple[str, str]] = set()  # of each probe's target, and its own
 
     def targets(self) -> list[TargetConfig]:
         return [running.target.config for running in self._targets.values()]
@@ -106,8 +124,8 @@ class Fleet:
         """How many of a discovered group's targets are running."""
         return self._sizes[f"{group}/"]
 
-    def probe_names(self) -> set[tuple[str, str]]:
-        return {(name, probe) for name, each in self._targets.items() for probe in each.probes}
+    def probe_names(self) -> Collection[tuple[str, str]]:
+        return self._names
 
     def probes(self) -> Iterator[tuple[TargetConfig, ProbeConfig]]:
         """With the settings in effect, which include the speed of a probe that replays a trace.
@@ -287,7 +305,9 @@ class Fleet:
             if running is None:
                 self._sizes[_prefix(name)] += 1
             target.require_detection()
-            detection = self._tasks.create_task(self._detect(target, delay))
+            detection = self._tasks.create_task(
+                keep_detected(target, self._emit, self._tuning.target, self._detection_turns, delay)
+            )
             running = _RunningTarget(target, detection, running.probes if running else {})
             self._targets[name] = running
             self._outputs.metrics.forget_server(name)
@@ -334,7 +354,6 @@ class Fleet:
         self._outputs.add_probe(probe.target.config, probe.config, lambda: probe.in_flight)
         for note in probe.source.notes:
             log.warning("%s/%s: %s", probe.target.config.name, probe.config.name, note)
-        now = self._clock.monotonic
         # An edit to a failing probe must not make it look healthy, so its history carries over.
         if previous:
             health = previous.health
@@ -343,39 +362,20 @@ class Fleet:
             memories = self._memories.setdefault(probe.target.config.name, {})
             memory = memories.setdefault(probe.config.name, ProbeMemory())
             health = ProbeHealth(probe, memory, self._clock, self._tuning)
-            self.probe_count += 1
-        history = health.history
-        history.expect_start(now() + delay)
+        health.history.expect_start(self._clock.monotonic() + delay)
         key = probe.target.config.name, probe.config.name
+        self._names.add(key)
         self._with_datasets.pop(key, None)
         if probe.config.dataset:
             self._with_datasets[key] = probe
-
-        def emit(entry: Entry) -> None:
-            history.add(entry, now())
-            self._emit(entry)
-
-        def sink() -> Emit:  # the runner calls this whenever a request falls due
-            history.request_due(now())
-            return emit
-
-        runner = Runner(probe, sink)
-
-        async def run() -> None:
-            await asyncio.sleep(delay)
-            if runner.requests_left:
-                await runner.run(first_request_after)
-
-        return _RunningProbe(probe, runner, self._tasks.create_task(run()), health)
-
-    async def _detect(self, target: Target, delay: float) -> None:
-        await asyncio.sleep(delay)
-        await keep_detected(target, self._emit, self._tuning.target, self._detection_turns)
+        runner = Runner(probe, _Sink(health.history, self._emit, self._clock))
+        task = self._tasks.create_task(_run(runner, delay, first_request_after))
+        return _RunningProbe(probe, runner, task, health)
 
     def _remove_probes(self, target: str, names: Collection[str]) -> None:
         for name in names:
             del self._targets[target].probes[name]
-            self.probe_count -= 1
+            self._names.remove((target, name))
             self._paused.pop((target, name), None)
             self._with_datasets.pop((target, name), None)
             self._memories.get(target, {}).pop(name, None)
@@ -388,6 +388,12 @@ class Fleet:
 
     def _emit_event(self, kind: Callable[..., Event], target: str, **fields: Any) -> None:
         self._emit(kind(time=self._clock.wall(), target=target, **fields))
+
+
+async def _run(runner: Runner, delay: float, first_request_after: float) -> None:
+    await asyncio.sleep(delay)
+    if runner.requests_left:
+        await runner.run(first_request_after)
 
 
 def _prefix(target: str) -> str:

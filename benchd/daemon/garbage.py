@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 FEW_PROBES = 30  # with no more than these, a full collection takes a few milliseconds
 GROWTH = 1.25  # of the allocated blocks, which makes a full collection due
-CHECK_EVERY, COLLECT_YOUNG_EVERY = 60.0, 0.05  # seconds
+CHECK_EVERY, COLLECT_YOUNG_EVERY = 60.0, 0.02  # seconds
 _NEVER = (1 << 31) - 1
 
 

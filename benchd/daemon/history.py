@@ -16,7 +16,7 @@ from benchd.core.clock import Clock
 from benchd.core.events import Entry
 from benchd.core.files import FileStamp, file_stamp
 from benchd.core.tasks import in_thread
-from benchd.core.time_slices import in_slices
+from benchd.core.time_slices import complete, draining, in_slices
 from benchd.daemon.probe_status import ProbeStatus
 from benchd.daemon.tuning import DaemonTuning
 from benchd.export.families import Family, Point
@@ -166,9 +166,8 @@ class HistoryKeeper:
         return Collector(self._clock.wall(), step, longest_sample, self._cost)
 
     async def _sample(self) -> None:
-        async for _ in in_slices(self._collector.advance(now := self._clock.wall())):
-            pass
-        # One time for the whole sample, so that no interval can end in the middle of it.
+        now = self._clock.wall()  # one time for all, so that no interval can end in between
+        await complete(self._collector.advance(now))
         async for each in in_slices(self._statuses()):
             key = each.target.name, each.probe.name
             self._collector.observe([Observation(key, each.state, each.reason, each.signals)], now)
@@ -205,6 +204,7 @@ class HistoryKeeper:
             await in_thread(write)
             self._is_new = False
             self._set_problem(None)
+            await complete(draining(batch.intervals))
         except HistoryError as error:
             self._waiting = batch.followed_by(self._waiting, MAX_WAITING)
             self._set_problem(str(error))

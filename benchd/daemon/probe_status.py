@@ -64,6 +64,7 @@ def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[Probe
 
 
 def status_families(statuses: Iterable[ProbeStatus]) -> list[Family]:
+    """Read their points in this order."""
     labelled = Lazy(({**s.target.series_labels, "probe": s.probe.name}, s) for s in statuses)
     states = (
         Point({**labels, "state": name}, int(name == status.state))
@@ -72,7 +73,7 @@ def status_families(statuses: Iterable[ProbeStatus]) -> list[Family]:
     )
     signals = Lazy(
         ({**labels, "signal": name}, signal)
-        for labels, status in labelled
+        for labels, status in labelled.draining()
         for name, signal in status.signals.items()
     )
     # A paused probe has no objective to meet, and has the series of its pause's expiry instead.

@@ -12,8 +12,9 @@ from benchd.config.root import MAX_PROBES, Config
 from benchd.config.shard import Shard
 from benchd.config.target import TargetConfig
 from benchd.core.errors import UserError
-from benchd.core.tasks import read_in_thread
+from benchd.core.tasks import Pacer, read_in_thread
 from benchd.core.text import plural
+from benchd.core.time_slices import in_slices
 from benchd.daemon.access import SecretValues
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.preparation import PreparedTarget
@@ -86,7 +87,11 @@ class Reconciler:
         # Targets that the old source found must not get the credentials meant for the new one's.
         await asyncio.gather(*(group.refresh() for group in with_new_source))
         async with self._changing:
-            targets = [t for t in config.targets if self.shard.owns(t.group or t.name)]
+            for template in templates:
+                await groups[template.group].build_targets(template)
+            targets = [
+                t async for t in in_slices(config.targets) if self.shard.owns(t.group or t.name)
+            ]
             targets += [t for each in templates for t in groups[each.group].targets(each)]
             group_secrets = await self._read_group_secrets(templates)
             prepared = await self._prepare(targets)
@@ -197,10 +202,15 @@ class Reconciler:
                 f"the daemon would have more than {MAX_PROBES:,} probes; "
                 "divide the targets among more daemons with --shard"
             )
-        return await read_in_thread(
-            lambda: [self._fleet.prepare(target, secrets) for target in targets],
-            self._tuning.prepare_timeout,
-        )
+
+        def prepare_all() -> list[PreparedTarget]:
+            prepared, pacer = [], Pacer()
+            for target in targets:
+                prepared.append(self._fleet.prepare(target, secrets))
+                pacer.pause_if_due()
+            return prepared
+
+        return await read_in_thread(prepare_all, self._tuning.prepare_timeout)
 
     async def _change(
         self, prepared: list[PreparedTarget], replacing: Collection[TargetConfig] = ()

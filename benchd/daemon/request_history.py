@@ -195,6 +195,16 @@ class RecentRequests(NamedTuple):
 class RequestHistory:
     """Summarises one probe's requests, in constant memory. It feeds `slow_burn` too."""
 
+    # With so many attributes, an instance's dictionary would take 1.6 kB.
+    __slots__ = (
+        "_answered_at", "_backing_off", "_cleared_at", "_counted_at", "_due_at", "_error_at",
+        "_errors", "_errors_in_a_row", "_failed", "_failing_since", "_good_at", "_has_been_good",
+        "_last_failure", "_last_miss", "_later_turn_failure", "_miss_at", "_miss_rule", "_misses",
+        "_misses_in_a_row", "_notes", "_probe", "_recovery_seconds", "_result_at", "_sessions",
+        "_slow_burn", "_success_at", "_timeouts_since", "_turn_at", "_usual_wait",
+        "_wrong_answers",
+    )  # fmt: skip
+
     def __init__(
         self,
         probe: ProbeConfig,

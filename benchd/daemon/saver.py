@@ -52,20 +52,21 @@ class StateSaver:
     async def _forget(
         self, now: float, probe_names: Callable[[], Collection[tuple[str, str]]], emit: Emit
     ) -> None:
-        probed = probe_names()
-        for removed in self.detector.orphaned_alarms(now, probed):
+        """Each step takes a millisecond or two for thousands of probes."""
+        for removed in self.detector.orphaned_alarms(now, probe_names()):
             emit(removed)
-        self._forget_memories(probed)
+        await asyncio.sleep(0)
+        self._forget_memories(probe_names())
         await asyncio.sleep(0)
         self.detector.forget(now, probe_names())
 
     def _forget_memories(self, probed: Collection[tuple[str, str]]) -> None:
         memories = self.state.probes
-        for target, probes in list(memories.items()):
-            for name in [name for name in probes if (target, name) not in probed]:
-                del probes[name]
-            if not probes:
-                del memories[target]
+        for target, name in [(t, n) for t, probes in memories.items() for n in probes]:
+            if (target, name) not in probed:
+                del memories[target][name]
+        for target in [target for target, probes in memories.items() if not probes]:
+            del memories[target]
 
     async def save(self) -> None:
         if (folder := self._folder) is None:

@@ -2,11 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator
 
 from benchd.alarm.detector import RegressionDetector
 from benchd.core.clock import Clock
-from benchd.core.time_slices import collect
+from benchd.core.time_slices import collect, complete, draining, in_slices
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.probe_status import ProbeStatus, probe_statuses
 from benchd.daemon.self_metrics import SelfMetrics
@@ -31,20 +30,19 @@ async def keep_checking(
     checked_at = clock.monotonic()
     while True:
         await asyncio.sleep(every)
-        statuses = await collect(_logged(probe_statuses(fleet, detector), transitions, clock))
+        statuses: list[ProbeStatus] = []
+        is_wanted = bool(notifier.receivers)
+        async for status in in_slices(probe_statuses(fleet, detector)):
+            for warning in transitions.warnings_about(status, clock.monotonic()):
+                log.warning("%s", warning)
+            if is_wanted:
+                statuses.append(status)
         # Time in which benchd was frozen shows nothing about the servers.
         elapsed = min(clock.monotonic() - checked_at, 2 * every)
         checked_at = clock.monotonic()
-        if notifier.receivers:
+        if is_wanted:
             groups, problems = self_metrics.group_health(), list(self_metrics.problems())
-            subjects = await collect(subjects_of(statuses, groups, problems, clock.wall()))
+            found = subjects_of(draining(statuses), groups, problems, clock.wall())
+            subjects = await collect(found)
             await notifier.update(dict(subjects), elapsed, base_url)
-
-
-def _logged(
-    statuses: Iterable[ProbeStatus], transitions: TransitionLogger, clock: Clock
-) -> Iterator[ProbeStatus]:
-    for status in statuses:
-        for warning in transitions.warnings_about(status, clock.monotonic()):
-            log.warning("%s", warning)
-        yield status
+            await complete(draining(subjects))

@@ -34,6 +34,7 @@ def subjects_of(
         members[f"group {group}" if group else f"target {status.target.name}"].append(status)
     for key, probes in members.items():
         yield key, _subject(probes, now)
+        probes.clear()  # now, since freeing them all at the end would take long
     for name, health in groups.items():
         if (key := f"group {name}") not in members:
             yield key, _empty_group(name, health, now)

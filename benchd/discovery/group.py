@@ -11,6 +11,7 @@ from benchd.config.discovery import DiscoveredTarget, GroupConfig
 from benchd.config.target import TargetConfig
 from benchd.core.errors import UserError
 from benchd.core.text import printable
+from benchd.core.time_slices import complete
 from benchd.discovery.file_sd import Files
 from benchd.discovery.kubernetes import SERVICE_ACCOUNT, Pods
 
@@ -25,6 +26,9 @@ class Group:
         self._unconfirmed: set[str] = set()
         self._lost: dict[str, str] = {}  # the reason, by name
         self._dropped: set[str] = set()
+        # By name: what was listed, and its target or the reason why it is left out.
+        self._built: dict[str, tuple[DiscoveredTarget, TargetConfig | str]] = {}
+        self._built_from = config
         self._source: Pods | Files
         if config.kubernetes:
             self._source = Pods(config.kubernetes, service_account)
@@ -56,13 +60,17 @@ class Group:
                 raise UserError(
                     f"the source lists {len(found):,} targets, and max_targets is {most:,}"
                 )
+            await self.build_targets(self.config, found)
             unconfirmed = self._source.unconfirmed if isinstance(self._source, Files) else set()
             self._unconfirmed, self._dropped = unconfirmed, self._dropped & unconfirmed
             for name in lost_before - unconfirmed:
                 self._lost.pop(name, None)
             self.found = [each for each in found if each.name not in self._dropped]
-            _, invalid_target = _make_targets(self.config, found)
-            problem = problem or invalid_target
+            built = [self._target(self.config, each) for each in found]
+            self._built = {each.name: self._built[each.name] for each in found}
+            problem = problem or next(
+                (why for why in reversed(built) if isinstance(why, str)), None
+            )
         except UserError as error:
             problem = str(error)
             self._unconfirmed = {each.name for each in self.found}
@@ -81,18 +89,26 @@ class Group:
         return {f"{self.config.group}/{name}": self._lost[name] for name in sorted(names)}
 
     def targets(self, template: GroupConfig | None = None) -> list[TargetConfig]:
-        targets, _ = _make_targets(template or self.config, self.found)
-        return targets
+        built = (self._target(template or self.config, each) for each in self.found)
+        return [each for each in built if not isinstance(each, str)]
 
+    async def build_targets(
+        self, template: GroupConfig, found: list[DiscoveredTarget] | None = None
+    ) -> None:
+        """Makes `targets` quick for this template, without holding the event loop."""
+        await complete(self._target(template, each) for each in found or self.found)
 
-def _make_targets(
-    template: GroupConfig, found: list[DiscoveredTarget]
-) -> tuple[list[TargetConfig], str | None]:
-    """Also returns why an address was left out. It is never quoted: it may hold a password."""
-    targets, problem = [], None
-    for each in found:
-        try:
-            targets.append(template.target(each))
-        except ValueError as error:
-            problem = f"a target is left out: its {error}"
-    return targets, problem
+    def _target(self, template: GroupConfig, listed: DiscoveredTarget) -> TargetConfig | str:
+        """Or why the address is left out. That is never quoted: it may hold a password."""
+        if template is not self._built_from:
+            if template != self._built_from:
+                self._built = {}
+            self._built_from = template
+        known = self._built.get(listed.name)
+        if known is None or known[0] != listed:
+            try:
+                known = listed, template.target(listed)
+            except ValueError as error:
+                known = listed, f"a target is left out: its {error}"
+            self._built[listed.name] = known
+        return known[1]

@@ -8,6 +8,8 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from benchd.core.time_slices import draining
+
 T = TypeVar("T")
 
 
@@ -110,3 +112,8 @@ class Lazy(Generic[T]):
                 if index == len(self._known):
                     return
             yield self._known[index]
+
+    def draining(self) -> Iterator[T]:
+        """For the last reader. Each item is then freed in its turn, and not all at the end."""
+        yield from draining(self._known)
+        yield from self._rest

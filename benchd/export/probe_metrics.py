@@ -152,10 +152,20 @@ class ProbeMetrics:
 
 
 def probe_families(snapshots: Iterable[ProbeSnapshot]) -> Iterator[Family]:
-    probes = Lazy(snapshots)
+    """Read their points in this order."""
+    workloads: list[WorkloadSnapshot] = []
+
+    def noting_workloads() -> Iterator[ProbeSnapshot]:
+        for snapshot in snapshots:
+            if snapshot.workload:
+                workloads.append(snapshot.workload)
+            yield snapshot
+
+    probes = Lazy(noting_workloads())
     for index, (name, metric) in enumerate(_METRICS.items()):
-        yield Family(name, metric.kind, metric.help, _points(probes, index, metric.label))
-    yield from workload_families(Lazy(probe.workload for probe in probes if probe.workload))
+        read = probes.draining() if index == len(_METRICS) - 1 else probes
+        yield Family(name, metric.kind, metric.help, _points(read, index, metric.label))
+    yield from workload_families(workloads)
 
 
 def _points(probes: Iterable[ProbeSnapshot], index: int, label: str) -> Iterator[Point]:

@@ -23,9 +23,10 @@ class DetectionTurns:
 
 
 async def keep_detected(
-    target: Target, emit: Emit, tuning: TargetTuning, turns: DetectionTurns
+    target: Target, emit: Emit, tuning: TargetTuning, turns: DetectionTurns, delay: float = 0.0
 ) -> None:
-    """Runs until it is cancelled."""
+    """Begins in `delay` seconds, and runs until it is cancelled."""
+    await asyncio.sleep(delay)
     announced = None
     async with asyncio.TaskGroup() as group:
         slow_attempt: asyncio.Task[None] | None = None

@@ -18,6 +18,7 @@ from benchd import __version__
 from benchd.config.notify import Format, ReceiverConfig, receiver_names, webhook_url_problem
 from benchd.config.section import Secret
 from benchd.core.errors import UserError
+from benchd.core.tasks import in_thread
 from benchd.core.text import printable
 from benchd.notify import alertmanager, slack
 from benchd.notify.message import Message
@@ -67,7 +68,9 @@ class Webhook(NamedTuple):
         from yarl import URL
 
         is_slack = self.format == "slack"
-        body = slack.payload(message) if is_slack else alertmanager.payload(message, self.name)
+        body = await in_thread(  # an outage of a whole fleet makes it long
+            lambda: slack.payload(message) if is_slack else alertmanager.payload(message, self.name)
+        )
         own = {"Content-Type": "application/json", "User-Agent": f"benchd/{__version__}"}
         try:
             async with (

@@ -1,6 +1,6 @@
 """Which GPUs each target uses, and one energy meter per GPU across all sources. No I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -23,6 +23,9 @@ class GpuUse(NamedTuple):
     active_at: float  # the monotonic time at which the GPU was last known to have work
     idle_watts: float | None  # as configured
     pods: frozenset[str] = frozenset()  # of those targets
+
+
+UseOf = Callable[[str], GpuUse | None]  # by UUID; None for a GPU that no target uses
 
 
 class _Gpu:
@@ -51,18 +54,18 @@ class GpuTracker:
         self._gpus: dict[str, _Gpu] = {}
 
     def states(
-        self, source: str, readings: Sequence[GpuReading], uses: Mapping[str, GpuUse], at: float
+        self, source: str, readings: Sequence[GpuReading], use_of: UseOf, at: float
     ) -> tuple[GpuState, ...]:
-        """The states of the GPUs that are read from this source, and of those just released."""
-        reported = {reading.uuid: reading for reading in readings if reading.uuid in uses}
+        """The states of the GPUs that are read from this source, and of its just released ones."""
+        reported = {reading.uuid: reading for reading in readings if use_of(reading.uuid)}
         for uuid in reported:
             if uuid not in self._gpus:
                 self._gpus[uuid] = _Gpu(uuid, source)
             self._gpus[uuid].offer_source(source, at)
-        states = list(self.release(uses))
-        for uuid, gpu in self._gpus.items():
-            if gpu.source == source:
-                use = uses[uuid]
+        own = {uuid: gpu for uuid, gpu in self._gpus.items() if gpu.source == source}
+        states = list(self.release(use_of, own))
+        for uuid, gpu in own.items():
+            if use := use_of(uuid):
                 if uuid in reported:
                     state = gpu.read(reported[uuid], at, use.active_at)
                     if use.pods and reported[uuid].pods - use.pods:
@@ -73,9 +76,12 @@ class GpuTracker:
                 states.append(msgspec.structs.replace(state, targets=use.targets, idle_watts=idle))
         return tuple(states)
 
-    def release(self, uses: Mapping[str, GpuUse]) -> tuple[GpuState, ...]:
-        """Forgets the GPUs that no target uses, and returns an empty last state for each."""
-        unused = [uuid for uuid in self._gpus if uuid not in uses]
+    def uuids(self) -> list[str]:
+        return list(self._gpus)
+
+    def release(self, use_of: UseOf, uuids: Iterable[str]) -> tuple[GpuState, ...]:
+        """Forgets those that no target uses, and returns an empty last state for each."""
+        unused = [uuid for uuid in uuids if uuid in self._gpus and not use_of(uuid)]
         for uuid in unused:
             del self._gpus[uuid]
         return tuple(GpuState(uuid=uuid) for uuid in unused)

@@ -23,7 +23,7 @@ from benchd.config.target import TargetConfig
 from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.events import Emit, Restart
 from benchd.core.samples import Sample, ServerState
-from benchd.core.time_slices import in_slices
+from benchd.core.time_slices import complete
 from benchd.core.tracebacks import without_traceback
 from benchd.scrape import sources
 from benchd.scrape.endpoints import ScrapeEndpoints, scrape_endpoints
@@ -148,6 +148,7 @@ class Scraper:
         self._round = 0
         self._emit = emit
         self._gpus = GpuTracker()
+        self._users: dict[str, list[_TargetScrape]] = {}  # by GPU; some may have left it since
         self._sources: dict[object, Source] = {}
         self._polling: dict[object, asyncio.Task[None]] = {}
 
@@ -173,13 +174,13 @@ class Scraper:
             while True:
                 began = loop.time()
                 jobs: dict[object, _Job] = {}
-                async for _ in in_slices(self._add_jobs(jobs)):
-                    pass
-                self._release_unused(jobs)
+                await complete(self._add_jobs(jobs))
+                await complete(self._release_unused(jobs))
                 due = self._due(jobs)
+                await complete(jobs.popitem() for _ in range(len(jobs)))  # which frees the others
                 # Spread over the round: parsing many pages at once would delay reading replies.
-                for number, key in enumerate(due, 1):
-                    self._start(key, jobs[key])
+                for number, (key, job) in enumerate(due, 1):
+                    self._start(key, job)
                     await asyncio.sleep(began + self._poll_every * number / len(due) - loop.time())
                 await asyncio.sleep(began + self._poll_every - loop.time())
         finally:
@@ -201,12 +202,17 @@ class Scraper:
                 if any(scrape.search.amid_pass for scrape in job.for_server)
             }
 
-    def _release_unused(self, jobs: dict[object, _Job]) -> None:
-        for key in self._sources.keys() - jobs.keys():
-            del self._sources[key]
-            self._polling.pop(key).cancel()
-        if released := self._gpus.release(self._uses()):
-            self._emit(Sample(time=self._clock.wall(), source="energy", targets=(), gpus=released))
+    def _release_unused(self, jobs: dict[object, _Job]) -> Iterator[None]:
+        for key in list(self._sources):
+            if key not in jobs:
+                del self._sources[key]
+                self._polling.pop(key).cancel()
+            yield
+        for uuid in self._gpus.uuids():
+            if released := self._gpus.release(self._use_of, [uuid]):
+                time = self._clock.wall()
+                self._emit(Sample(time=time, source="energy", targets=(), gpus=released))
+            yield
 
     def _active(self, scrapes: Iterable[_TargetScrape]) -> list[_TargetScrape]:
         """Leaves out the targets that were removed, replaced or paused."""
@@ -238,7 +244,7 @@ class Scraper:
                 job(page, scrape).for_server.append(scrape)
             yield
 
-    def _due(self, jobs: dict[object, _Job]) -> list[object]:
+    def _due(self, jobs: dict[object, _Job]) -> list[tuple[object, _Job]]:
         """Of the jobs that take turns, those that have waited longest."""
         waiting = [job for job in jobs.values() if job.takes_turns]
         waiting.sort(key=lambda job: job.for_server[0].turn)
@@ -246,7 +252,7 @@ class Scraper:
         for job in waiting[: max(PAGES_PER_ROUND, math.ceil(len(waiting) / MOST_ROUNDS_BETWEEN))]:
             job.for_server[0].turn = self._round
         return [
-            key
+            (key, job)
             for key, job in jobs.items()
             if not job.takes_turns or job.for_server[0].turn == self._round
         ]
@@ -345,7 +351,11 @@ class Scraper:
             scrape: failure.message if failure else scrape.selection.update(polled.gpus)
             for scrape in scrapes
         }
-        states = self._gpus.states(source.name, polled.gpus, self._uses(), self._clock.monotonic())
+        for scrape in scrapes:
+            for uuid in scrape.selection.uuids:
+                if scrape not in (users := self._users.setdefault(uuid, [])):
+                    users.append(scrape)
+        states = self._gpus.states(source.name, polled.gpus, self._use_of, self._clock.monotonic())
         gpu_problems = {gpu.uuid: f"{gpu.uuid}: {gpu.problem}" for gpu in states if gpu.problem}
         by_problem = defaultdict(list)
         for scrape, problem in problems.items():
@@ -366,17 +376,14 @@ class Scraper:
             )
             states = ()  # only the first sample carries them, so that energy counts once
 
-    def _uses(self) -> dict[str, GpuUse]:
-        users = defaultdict(list)
-        for scrape in self._active(self._with_energy.values()):
-            for uuid in scrape.selection.uuids:
-                users[uuid].append(scrape)
-        return {
-            uuid: GpuUse(
-                tuple(scrape.name for scrape in scrapes),
-                max(scrape.active_at for scrape in scrapes),
-                next(filter(None, (each.idle_watts for each in scrapes)), None),
-                frozenset(filter(None, (each.selection.pod for each in scrapes))),
-            )
-            for uuid, scrapes in users.items()
-        }
+    def _use_of(self, uuid: str) -> GpuUse | None:
+        known = self._active(self._users.pop(uuid, ()))
+        if not (users := [each for each in known if uuid in each.selection.uuids]):
+            return None
+        self._users[uuid] = users
+        return GpuUse(
+            tuple(each.name for each in users),
+            max(each.active_at for each in users),
+            next(filter(None, (each.idle_watts for each in users)), None),
+            frozenset(filter(None, (each.selection.pod for each in users))),
+        )
