@@ -4,6 +4,8 @@ import { html } from "./dom.js";
 import { number, span, stateLabel } from "./format.js";
 import { address } from "./route.js";
 
+const ITEMS_PER_CLICK = 200; // thousands of rows would make every redraw slow
+
 export const badge = (kind, text = stateLabel(kind)) => html("span", { class: `badge ${kind}` }, text);
 export const notice = (kind, ...content) => html("p", { class: `notice ${kind}` }, content);
 export const dim = (...content) => html("span", { class: "dim" }, content);
@@ -39,9 +41,12 @@ export function currentSeconds(signal) {
   return signal.ratio && signal.baseline_seconds * signal.ratio;
 }
 
-// A list that shows its first `limit` items until the reader asks for the rest.
+// A list that shows its first `limit` items until the reader asks for more.
 export function expandable({ ui, update }, name, items, limit, rest = "more") {
-  if (ui.expanded.has(name) || items.length <= limit) return { shown: items, button: null };
-  const onclick = () => update(() => ui.expanded.add(name));
-  return { shown: items.slice(0, limit), button: html("button", { class: "more", onclick }, `Show ${number(items.length - limit)} ${rest}`) };
+  const count = ui.expanded.get(name) ?? limit;
+  if (items.length <= count) return { shown: items, button: null };
+  const onclick = () => update(() => ui.expanded.set(name, count + ITEMS_PER_CLICK));
+  const hidden = items.length - count;
+  const amount = hidden > ITEMS_PER_CLICK ? `${ITEMS_PER_CLICK} of ${number(hidden)}` : number(hidden);
+  return { shown: items.slice(0, count), button: html("button", { class: "more", onclick }, `Show ${amount} ${rest}`) };
 }

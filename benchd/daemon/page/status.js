@@ -21,7 +21,7 @@ const OVERVIEW_PERIOD = 12 * 3600; // the default range covers this, if the hist
 
 const root = document.getElementById("page");
 const page = { status: null, statusError: null, zone: new TimeZone(storedZone() === "utc"), defaultRange: null };
-const ui = { pointer: null, expanded: new Set() };
+const ui = { pointer: null, expanded: new Map() };
 const histories = new Map(); // by query: the last answer or error, and when to ask again
 let refreshTimer = null; // null during a refresh
 let isDrawDue = false;
