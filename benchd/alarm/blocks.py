@@ -115,7 +115,9 @@ class RawBlock(Struct, gc=False):
         if self.requests < MAX_REQUESTS:
             if sizes:
                 self.sizes = known = self.sizes or []
-                known += [()] * (len(self.overlaps) - len(known)) + [sizes]
+                if len(known) < len(self.overlaps):
+                    known += [()] * (len(self.overlaps) - len(known))
+                known.append(sizes)
             self.log_latencies.append(log_latency)
             self.overlaps.append(overlap)
             self.requests += 1

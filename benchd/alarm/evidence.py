@@ -38,6 +38,14 @@ OF_REQUESTS = (*SIGNALS, "cached", "cached_tokens", "reports_cached")  # which l
 Measurement = tuple[str, float, float]  # a name, a numerator and a denominator
 Sums = dict[str, tuple[float, float]]  # for each name, the sums of numerators and of denominators
 
+# A measurement, the server's counter for it, and the counter that divides it, or None for time.
+_COUNTER_RATIOS = (
+    ("preemptions", "preemptions", None),
+    ("throughput", "output_tokens", None),
+    ("server_ttft", "ttft_seconds", "first_tokens"),
+    ("prefill", "prefill_seconds", "input_tokens"),
+    ("hit_ratio", "prefix_cache_hits", "prefix_cache_queries"),
+)
 _NOTHING = 0.0, 0.0
 _pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Sums).decode
 _read_signals = operator.attrgetter(*(signal.field for signal in SIGNALS.values()))
@@ -63,8 +71,11 @@ class EvidenceBlock(Struct, frozen=True, gc=False):
     @classmethod
     def of(cls, start: float, sums: Sums) -> "EvidenceBlock":
         load = None
-        if "running" in sums and "running" in (gauges := _ratios(sums)):
-            load = round(math.log1p(max(0.0, gauges["running"] + gauges.get("waiting", 0.0))), 3)
+        running, readings = sums.get("running", _NOTHING)
+        if readings:
+            waiting, of_queue = sums.get("waiting", _NOTHING)
+            requests = running / readings + (waiting / of_queue if of_queue else 0.0)
+            load = round(math.log1p(max(0.0, requests)), 3)
         return cls(start, _pack(sums), load)
 
     @property
@@ -142,7 +153,8 @@ class RecentEvidence(Struct):
                 recomputed = max(history_tokens - cached, 0)
                 self.add([(LATER + "recomputed", recomputed, tokens - history_tokens)])
         if has_warm_prefix(record):
-            self.add([("has_prefix", 1, 1)])
+            numerators["has_prefix"] += 1.0
+            denominators["has_prefix"] += 1.0
 
     def close_block(self, now: float, healthy_evidence: HealthyEvidence | None) -> None:
         """Passes on a block that was held long enough, if it is given where to."""
@@ -170,7 +182,7 @@ class RecentEvidence(Struct):
         blocks = [block for block in last if block.start > onset + 1] or last[-2:]
         total = RecentEvidence(blocks[0].start)
         for block in blocks:
-            total.add((name, *pair) for name, pair in block.sums.items())
+            total.add([(name, above, below) for name, (above, below) in block.sums.items()])
         return _ratios(total._open_sums()), total.opened_at
 
     def _open_block(self) -> EvidenceBlock:
@@ -205,25 +217,24 @@ def diagnostic_measurements(diagnostic: Diagnostic) -> Iterator[Measurement]:
 
 def server_measurements(
     state: ServerState, previous: ServerState | None, elapsed_seconds: float
-) -> Iterator[Measurement]:
+) -> list[Measurement]:
     """The server's gauges, and the increases of its counters since the previous reading."""
+    found: list[Measurement] = []
     for name in ("running", "waiting", "kv_cache_usage"):
         if (value := getattr(state, name)) is not None:
-            yield name, value, 1
-
-    def increase(counter: str) -> float | None:
-        old, new = getattr(previous, counter, None), getattr(state, counter)
-        return None if old is None or new is None else counter_increase(old, new)
-
-    for name, numerator, denominator in (
-        ("preemptions", increase("preemptions"), elapsed_seconds),
-        ("throughput", increase("output_tokens"), elapsed_seconds),
-        ("server_ttft", increase("ttft_seconds"), increase("first_tokens")),
-        ("prefill", increase("prefill_seconds"), increase("input_tokens")),
-        ("hit_ratio", increase("prefix_cache_hits"), increase("prefix_cache_queries")),
-    ):
-        if numerator is not None and denominator is not None and denominator >= 0:
-            yield name, numerator, denominator
+            found.append((name, value, 1.0))
+    for name, counter, divisor in _COUNTER_RATIOS if previous else ():
+        if (new := getattr(state, counter)) is None or (old := getattr(previous, counter)) is None:
+            continue
+        denominator = elapsed_seconds
+        if divisor:
+            before, now = getattr(previous, divisor), getattr(state, divisor)
+            if before is None or now is None:
+                continue
+            denominator = counter_increase(before, now)
+        if denominator >= 0:
+            found.append((name, counter_increase(old, new), denominator))
+    return found
 
 
 def gpu_measurements(gpu: GpuState) -> Iterator[Measurement]:

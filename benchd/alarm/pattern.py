@@ -11,6 +11,7 @@ A slowdown need not be punctual, so each earlier day counts with its highest slo
 """
 
 from collections.abc import Iterable, Mapping
+from itertools import repeat
 
 from msgspec import Struct
 
@@ -45,8 +46,8 @@ class Pattern(Struct, gc=False):
             self.slots = {each: excess for each, excess in self.slots.items() if each >= oldest}
 
     def allowance(self, slot: int, margin: int = PUNCTUAL) -> float:
-        if not self.slots:
-            return 0.0
+        if not self.slots or min(self.slots) > slot - 2 * SLOTS_PER_DAY + margin:
+            return 0.0  # it takes two earlier days
 
         def on(days_ago: Iterable[int]) -> list[float]:
             """The excess on each of those days, the highest first."""
@@ -54,13 +55,14 @@ class Pattern(Struct, gc=False):
             return sorted(excess, reverse=True)
 
         same_weekday = on((WEEK, 2 * WEEK))
-        daily, week_before = on(range(1, WEEK + 1))[1], on(range(WEEK + 1, 2 * WEEK))[1]
-        is_day_off = week_before > 0 and not any(same_weekday)
-        return 0.0 if is_day_off else max(daily, min(same_weekday))
+        allowance = max(on(range(1, WEEK + 1))[1], min(same_weekday))
+        if allowance and not any(same_weekday) and on(range(WEEK + 1, 2 * WEEK))[1] > 0:
+            return 0.0  # this day of the week is an exception
+        return allowance
 
     def least_allowance(self, slot: int) -> float:
         """What is left of the allowance if today's slowdown begins late or ends early."""
         return min(self.allowance(slot + step) for step in (-EDGE_SLOTS, 0, EDGE_SLOTS))
 
     def _near(self, slot: int, margin: int) -> float:
-        return max(self.slots.get(each, 0.0) for each in range(slot - margin, slot + margin + 1))
+        return max(map(self.slots.get, range(slot - margin, slot + margin + 1), repeat(0.0)))

@@ -140,7 +140,8 @@ class SignalDetector(Struct):
         if not healthy:
             del self.learning_blocks[0]
             return None
-        sizes = size_costs_of([raw_blocks[index] for index in healthy])
+        if len(healthy) < len(raw_blocks):
+            sizes = size_costs_of([raw_blocks[index] for index in healthy])
         raw_blocks = [each.without_size_costs(sizes) for each in raw_blocks]
         costs = learn_overlap_costs([raw_blocks[index] for index in healthy])
         blocks = [each.summary(costs, each.controls) for each in raw_blocks]
@@ -255,8 +256,10 @@ class SignalDetector(Struct):
 
     def last_block_before(self, time: float) -> float:
         """The start of the last recent block before `time`, or `time` if there is none."""
-        starts = [start for start in self.recent.starts() if start < time]
-        return starts[-1] if starts else time
+        for count in (SUSTAINED_SPAN, KEPT_BLOCKS):  # it is nearly always among the last few
+            if starts := [start for start in self.recent.starts(count) if start < time]:
+                return starts[-1]
+        return time
 
     def level(self, baseline: Baseline) -> float:
         """The baseline's log latency at the time of day of the last value."""

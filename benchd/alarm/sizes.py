@@ -13,7 +13,8 @@ on how much the server found in its cache, so a cold cache is never explained aw
 import math
 import statistics
 from collections.abc import Sequence
-from operator import mul
+from itertools import repeat
+from operator import mul, truediv
 
 from msgspec import Struct
 
@@ -42,7 +43,7 @@ class SizeCosts(Struct, frozen=True):
         """The log latency that these sizes add."""
         if not (self.shares and sizes):
             return 0.0
-        return math.log(_factor(self.shares, _deviations(sizes, self.means))) - self.offset
+        return math.log(_factor(self.shares, sizes, self.means)) - self.offset
 
 
 NO_SIZE_COSTS = SizeCosts()
@@ -73,7 +74,7 @@ def learn_size_costs(requests: Sequence[tuple[float, Sizes]]) -> SizeCosts:
         limit = math.log(OUTLIER_RATIO) * (1 if reweighting else 2)
         ratios = [math.exp(min(max(error - typical, -limit), limit)) for error in errors]
         shares = _fit_shares(rows, factors, ratios)
-        factors = [_factor(shares, row) for row in rows]
+        factors = [_factor(shares, sizes, means) for _, sizes in fitted]
     return SizeCosts(means, tuple(shares), statistics.fmean(map(math.log, factors)))
 
 
@@ -81,8 +82,12 @@ def _deviations(sizes: Sizes, means: Sequence[float]) -> list[float]:
     return [size / mean - 1 if size else 0.0 for size, mean in zip(sizes, means, strict=True)]
 
 
-def _factor(shares: Sequence[float], deviations: Sequence[float]) -> float:
-    return max(1.0 + sum(map(mul, shares, deviations), 0.0), LEAST_FACTOR)
+def _factor(shares: Sequence[float], sizes: Sizes, means: Sequence[float]) -> float:
+    total = 0.0
+    for index, size in enumerate(sizes):
+        if size:
+            total += shares[index] * (size / means[index] - 1)
+    return factor if (factor := 1.0 + total) > LEAST_FACTOR else LEAST_FACTOR
 
 
 def _fit_shares(rows: list[list[float]], factors: list[float], ratios: list[float]) -> list[float]:
@@ -90,8 +95,9 @@ def _fit_shares(rows: list[list[float]], factors: list[float], ratios: list[floa
 
     `ratios` are the latencies divided by the last fit, whose `factors` also weight the rows.
     """
-    weighted = [[each / f for each in (1.0, *row)] for row, f in zip(rows, factors, strict=True)]
-    columns = list(zip(*weighted, strict=True))
+    columns = [
+        list(map(truediv, each, factors)) for each in (repeat(1.0), *zip(*rows, strict=True))
+    ]
     products = [[sum(map(mul, one, other)) for other in columns] for one in columns]
     targets = [sum(map(mul, column, ratios)) for column in columns]
     for index in range(1, len(columns)):

@@ -46,7 +46,7 @@ class TargetContext(Struct):
     def add_server_sample(self, state: ServerState, now: float) -> None:
         """Gives a reading of the server's metrics to each probe as evidence."""
         previous_time, previous = self.last_sample or (now, None)
-        measurements = list(server_measurements(state, previous, now - previous_time))
+        measurements = server_measurements(state, previous, now - previous_time)
         self.last_sample = now, state
         for probe in self.probes.values():
             probe.evidence.add(measurements)
