@@ -107,7 +107,7 @@ INPUTS: dict[str, Callable[[int], Iterable[Line]]] = {
     "Daemon, one probe for days": lambda size: lengthened(recording("recordings/llamacpp"), size),
     "Daemon, tens of probes": lambda size: fleet("recordings/vllm", size),
     "Daemon, hundreds of probes": young_fleet,
-    "Conversations": lambda size: fleet("router/busy-host", size),
+    "Conversations": lambda size: fleet("router/busy-host", size // 2),  # they replay slowly
     "Released, gzip": lambda size: lengthened(recording("released/records"), size),
 }
 
@@ -185,6 +185,7 @@ def main() -> int:
                     row.append(f"×{other.seconds / own.seconds:.1f}{same}")
                     least_ratio = min(least_ratio, other.seconds / own.seconds)
                 rows.append(row)
+                print(*row, sep="; ", file=sys.stderr)
     head = ["Records", "Command", "MiB a second", "Peak memory"]
     print(harness.table([*head, *(f"Speed over {commit}" for commit in options.commits)], rows))
     return 0 if least_ratio >= GOAL else 1
