@@ -60,6 +60,7 @@ _FIELDS = {
 }
 # Reading a member from an enum's class is slow, and every request needs these.
 _OK, _TIMEOUT, _CANCELLED = Outcome.OK, Outcome.TIMEOUT, Outcome.CANCELLED
+_FIRST_SIGNAL = {stream: judged_signals(stream)[0].name for stream in (False, True)}
 
 
 class ProbeDetector(Struct):
@@ -121,7 +122,7 @@ class ProbeDetector(Struct):
         outcome, session, signals = record.outcome, record.session, self.signals
         turns, timed_out = turn_kind(record) if record.turn else None, outcome is _TIMEOUT
         if turns:
-            self._expect(turns, judged_signals(record.stream)[0].name, now)
+            self._expect(turns, _FIRST_SIGNAL[record.stream], now)
         elif self.converses:  # it failed before its conversation could begin
             turns = "first"
         before = self.last_turns.get(session) if session else None

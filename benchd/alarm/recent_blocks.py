@@ -19,6 +19,7 @@ KEPT_BLOCKS = LONGEST_SPAN
 # The fields of a Block in their order, and then those of its Controls.
 _BLOCK = struct.Struct("<d3i2HI3i")
 _POINT = struct.Struct("<di28x")  # only the start and the typical latency
+_COUNTS = struct.Struct("<20xH2xI12x")  # only the requests and the failures
 _SIZE = _BLOCK.size
 _UNKNOWN = -(1 << 31)  # for a control that is None
 
@@ -63,6 +64,11 @@ class RecentBlocks(Struct, gc=False):
 
     def newest_first(self) -> Iterator[Block]:
         return map(self.from_end, range(1, len(self) + 1))
+
+    def counts_newest_first(self) -> Iterator[tuple[int, int]]:
+        """The requests and the failures of each."""
+        for offset in range(len(self.packed) - _SIZE, -1, -_SIZE):
+            yield _COUNTS.unpack_from(self.packed, offset)
 
     def last(self, count: int = KEPT_BLOCKS) -> list[Block]:
         return list(map(_block, _BLOCK.iter_unpack(self.packed[-count * _SIZE :])))

@@ -404,14 +404,13 @@ class SignalDetector(Struct):
                 self.alarm.escalate([] if name == "tail" else detector.excess, stretch)
 
     def _is_failing(self, alarm: Alarm) -> bool:
-        window: list[Block] = []
-        attempts = 0
-        for block in self.recent.newest_first():
-            if len(window) >= SHORTEST_SPAN and attempts >= LEAST_ATTEMPTS:
+        blocks = attempts = failed = 0
+        for requests, failures in self.recent.counts_newest_first():
+            if blocks >= SHORTEST_SPAN and attempts >= LEAST_ATTEMPTS:
                 break
-            window.append(block)
-            attempts += block.requests + block.failures
-        return _failure_share(window) > FAILURE_FACTOR * alarm.usual_failure_share + FAILURE_MARGIN
+            blocks, attempts, failed = blocks + 1, attempts + requests + failures, failed + failures
+        share = failed / attempts if failed else 0.0
+        return share > FAILURE_FACTOR * alarm.usual_failure_share + FAILURE_MARGIN
 
     def _looks_slow(self, baseline: Baseline) -> bool:
         for name, detector in self.statistics.items():
