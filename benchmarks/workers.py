@@ -6,7 +6,8 @@ Users send one-token requests over kept connections to the metronome, which answ
 figure is the requests for each second of CPU in the busiest process, the parent included. That is
 the rate at which the run would top out if every process had a core, so it can be measured on a
 machine that has fewer. It errs on the low side there, since processes that share a core also share
-its caches. benchd may use every core, with one process as with several.
+its caches. Where a worker must share the server's core, the workers take turns there. Otherwise
+the one with a core to itself would do more than its share, only because the machine is small.
 """
 
 import os
@@ -21,7 +22,7 @@ import psutil
 
 from benchmarks import harness
 
-ROUNDS, SECONDS = 5, 2.0
+ROUNDS, SECONDS, TURNS = 5, 2.0, 8
 USERS_FOR_EACH_WORKER = 32
 GOAL = 1.8  # with two workers, over one process
 
@@ -50,6 +51,17 @@ class Measured(NamedTuple):
         return 1 / max(self.parent, self.worker)
 
 
+def _take_turns(senders: list[psutil.Process], seconds: float) -> None:
+    """Moves each sender from core to core for that long."""
+    cores = sorted(os.sched_getaffinity(0))
+    if len(senders) < len(cores):
+        cores.remove(harness.SERVER_CORE)
+    for turn in range(TURNS):
+        for place, sender in enumerate(senders):
+            sender.cpu_affinity([cores[(place + turn) % len(cores)]])
+        time.sleep(seconds / TURNS)
+
+
 def measure(url: str, folder: Path, setup: Setup, seconds: float) -> Measured:
     """Over a time in the middle of a run, by the server's own count of its requests."""
     served, log = folder / "truth.csv", folder / "benchd.log"
@@ -67,7 +79,7 @@ def measure(url: str, folder: Path, setup: Setup, seconds: float) -> Measured:
         family = [parent := psutil.Process(process.pid), *parent.children()]
         began, start = time.monotonic(), served.stat().st_size
         before = [harness.cpu_seconds(each) for each in family]
-        time.sleep(seconds)
+        _take_turns(family[1:] or family, seconds)
         ended, end = time.monotonic(), served.stat().st_size
         after = [harness.cpu_seconds(each) for each in family]
     assert process.returncode == 130, log.read_text()  # it was interrupted, and did not fail
@@ -88,7 +100,12 @@ def main(seconds: float = SECONDS) -> int:
         setup: Measured(*map(statistics.median, zip(*each, strict=True)))
         for setup, each in rounds.items()
     }
-    ratios = {setup: each.top_rate / medians[ALONE].top_rate for setup, each in medians.items()}
+    ratios = {  # within each round, since a machine's speed drifts
+        setup: statistics.median(
+            own.top_rate / alone.top_rate for own, alone in zip(each, rounds[ALONE], strict=True)
+        )
+        for setup, each in rounds.items()
+    }
     rows = [
         [
             setup.label,
