@@ -19,6 +19,7 @@ from tests.e2e import parts
 from tests.e2e.parts import RIG
 from tests.helpers import cli, ended, eventually, read_lines, started
 from tests.test_released import RELEASED, assert_holds
+from tests.test_workers import workers_of
 from tests.test_workloads import EXAMPLES
 
 IMAGE = "benchd-test/llamacpp:1"
@@ -120,6 +121,25 @@ async def test_a_server_that_dies_fails_its_row_and_the_plan_goes_on(client, tmp
     found = results(tmp_path)
     assert (status, [run["concurrency"] for run in found["runs"]]) == (1, [2])
     assert "exited with status 137" in found["failed_rows"][0]["error"]
+
+
+async def test_workers_outlast_a_rows_failure_and_their_own_ends_the_plan(client, tmp_path):
+    records, level = tmp_path / "records.jsonl", {"duration": "10m", "workers": 2}
+
+    def has_served(users):
+        lines = records.read_bytes().splitlines() if records.exists() else []
+        return any(b'%d users"' % users in line and b'"outcome":"ok"' in line for line in lines)
+
+    arguments = plan(tmp_path, concurrency=[2, 3, 4], level=level)
+    async with started(*arguments, "--records", records) as sweep:
+        await eventually(lambda: has_served(2))
+        client.containers.list()[0].kill()
+        await eventually(lambda: has_served(3))
+        workers_of(sweep.pid)[0].kill()
+        status, output = await ended(sweep)
+    found = results(tmp_path)
+    assert status == 2 and "was killed" in output and not client.containers.list()
+    assert (found["runs"], len(found["failed_rows"])) == ([], 1)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

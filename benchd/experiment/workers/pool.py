@@ -132,6 +132,7 @@ class WorkerPool:
 
     async def take(self, count: int) -> list[Worker]:
         """For one run, with their shared counter at zero. Raises WorkerFailure."""
+        await self._reap()
         try:
             self._counter = self._counter or SharedCounter()
             while len(self._workers) < count:
@@ -155,5 +156,8 @@ class WorkerPool:
         if self._counter:
             self._counter.close()
             self._counter = None
+        await self._reap()
+
+    async def _reap(self) -> None:
         while self._killed:
             await self._killed.pop().exit_status()
