@@ -23,6 +23,7 @@ class TargetKeywords(TypedDict, total=False):
     api: Api | None
     stream: bool | None
     compression: bool | None
+    time_every_chunk: bool | None
     input_tokens: int | str | None
     prefix_tokens: int | str | None
     prefix_groups: int | str | None

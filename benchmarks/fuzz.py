@@ -69,6 +69,7 @@ with atheris.instrument_imports(include=["benchd"]) if _GUIDED else contextlib.n
     from benchd.transport.credentials import endpoint_of
     from benchd.transport.failure import MAX_RETRY_AFTER, Failure, retry_after
     from benchd.transport.http import WholeReply
+    from benchd.transport.poller import Poller
     from benchd.transport.sse import EventParser
     from benchd.transport.timing import Timing
     from benchd.workload.calibration import fit
@@ -210,7 +211,7 @@ def played(new_reply, pieces, status=200, streamed=True):
     except Failure as error:
         failure = error.outcome, error.message
     counts = reply.tokens()[0], reply.input_tokens, reply.cached_tokens, reply.chunks
-    sound(reply.seconds_left(), *counts)
+    sound(*counts)
     if reply.output_times:
         sound(pace_of(reply, reply.output_times[0] - 1, 0).seconds)
     assert all(type(count) is int for count in (*counts, *reply.token_ids) if count is not None)
@@ -321,7 +322,8 @@ def run():
 def http(data):
     async def read(pieces):
         reply = WholeReply(1 << 20)
-        open_one = exchange.Exchange(_Socket(pieces), None, reply, Timing(0))
+        channel = exchange.Channel(_Socket(pieces), None, Poller(asyncio.get_running_loop()))
+        open_one = exchange.Exchange(channel, reply, Timing(0))
         while not open_one._ended.done():
             open_one.read()
         try:

@@ -10,9 +10,9 @@ import pytest
 
 from benchd.config.probe_sections import Slo
 from benchd.config.url import Address
-from benchd.transport import dial, poller
+from benchd.transport import dial
 from benchd.transport.tuning import TransportTuning
-from tests.helpers import bench, eventually, free_port, one
+from tests.helpers import bench, free_port, one
 from tests.scripted import Answer, ScriptedServer, chat, fine, page, sse
 
 WHOLE = sse(chat("a"), chat("b", "length"), "[DONE]")
@@ -162,25 +162,3 @@ async def test_the_result_names_its_clock(server):
     assert (await bench(server.url))[0].clock == "kernel"
     run, _ = await bench(server.url, transport={"kernel_timestamps": False})
     assert (run.clock, run.requests["ok"]) == ("monotonic", 1)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux stamps TCP packets")
-@pytest.mark.parametrize("ends_early", [False, True])
-async def test_deferred_streams_lose_no_token_and_give_no_gaps(server, monkeypatch, ends_early):
-    eager = {"batch_from_requests": 0, "defer_from_streams": 0}
-    streaming, tokens = [], 50 if ends_early else 1000
-
-    async def rest():
-        await eventually(lambda: len(streaming) >= 16)
-        return sse(*[chat("a")] * (tokens - 2), chat("a", "length"), "[DONE]")
-
-    add = poller.BatchPoller.add
-    monkeypatch.setattr(
-        poller.BatchPoller, "add", lambda *a: streaming.append(add(*a)) or streaming[-1]
-    )
-    await one(server.url)  # the kernel starts stamping a moment after it is first asked
-    streaming.clear()
-    server.answer = Answer([sse(chat("a")), rest])
-    _, records = await bench(server.url, 16, concurrency=16, output_tokens=1000, transport=eager)
-    assert {(record.outcome, record.output_tokens) for record in records} == {("ok", tokens)}
-    assert streaming.count(True) == 14 <= sum(not record.detail.chunk_gaps for record in records)

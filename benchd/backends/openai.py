@@ -1,14 +1,24 @@
 """OpenAI-style chat and completions, as vLLM, llama.cpp, TGI and others speak them."""
 
-from typing import Any
+from collections.abc import Sequence
+from operator import attrgetter, itemgetter
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from benchd.backends.dialect import Dialect, Server, data_url, plain_prompt, with_extra
-from benchd.backends.reply import DEFAULT_REPLY_OPTIONS, Count, Reply, ReplyOptions, stream_error
+from benchd.backends.reply import (
+    DEFAULT_REPLY_OPTIONS,
+    MAX_COUNT,
+    Count,
+    Reply,
+    ReplyOptions,
+    stream_error,
+)
 from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
+from benchd.core.json_limits import DECODE_ERRORS
 from benchd.core.request import Attachment, Message, Request
 
 _OWNERS_WITH_RUNNING_USAGE = ("vllm", "sglang", "tensorrt_llm")
@@ -44,7 +54,7 @@ def dialect(server: Server, probe: ProbeConfig) -> Dialect:
         return msgspec.json.encode(fields)
 
     def new_reply(request: Request, options: ReplyOptions) -> Reply:
-        asked = {**request.extra, **probe.extra}.get("n")
+        asked = probe.extra.get("n", request.extra.get("n"))
         return OpenAiReply(options, asked if isinstance(asked, int) else 1)
 
     if chat:
@@ -155,6 +165,45 @@ class _Identity(Struct):
     id: Any = None
 
 
+# The same chunk in the middle of a plain answer. Anything that `event` would act on, other than
+# text and a running count, fails to decode as these.
+_Text = Annotated[str, msgspec.Meta(min_length=1)]
+_RunningCount = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]
+
+
+class _PlainDelta(Struct, gc=False):
+    content: _Text
+    tool_calls: tuple[()] | None = None
+
+
+class _PlainChoice(Struct, gc=False):
+    index: Literal[0] | None = 0
+    delta: _PlainDelta | None = None
+    message: None = None
+    text: _Text | None = None
+    finish_reason: None = None
+
+
+class _PlainUsage(Struct, gc=False):
+    completion_tokens: _RunningCount
+
+
+class _PlainTimings(Struct, gc=False):
+    predicted_n: _RunningCount
+
+
+class _PlainChunk(Struct, gc=False):
+    choices: tuple[_PlainChoice]
+    usage: _PlainUsage | None = None
+    timings: _PlainTimings | None = None
+    error: None = None
+
+
+_choices_of, _only_choice = attrgetter("choices"), itemgetter(0)
+_delta_text, _own_text = attrgetter("delta.content"), attrgetter("text")
+_usage_of, _usage_count = attrgetter("usage"), attrgetter("usage.completion_tokens")
+_timings_of, _timings_count = attrgetter("timings"), attrgetter("timings.predicted_n")
+_decode_plain = msgspec.json.Decoder(_PlainChunk).decode
 _decode = msgspec.json.Decoder(_Chunk).decode
 _decode_identity = msgspec.json.Decoder(_Identity).decode
 
@@ -162,8 +211,12 @@ _decode_identity = msgspec.json.Decoder(_Identity).decode
 class OpenAiReply(Reply):
     """Decodes a reply of the chat or completions API. `choices` is the request's `n`."""
 
+    __slots__ = ("_several_choices", "_unfinished")
+
     def __init__(self, options: ReplyOptions = DEFAULT_REPLY_OPTIONS, choices: int = 1) -> None:
-        super().__init__(options)
+        Reply.__init__(self, options)
+        if not options.keep_id:
+            self.response_id = ""
         self._several_choices = choices > 1
         self._unfinished: set[int] = set()
 
@@ -206,6 +259,24 @@ class OpenAiReply(Reply):
                 self.complete = not self._unfinished
         if usage:
             self._add_usage(usage)
+
+    def plain_output(self, events: Sequence[bytes]) -> tuple[list[str], list[int]] | None:
+        if self._several_choices:
+            return None
+        try:
+            chunks = list(map(_decode_plain, events))
+            # All must have the form of the first. In one that has not, a getter fails.
+            first, choices = chunks[0], map(_only_choice, map(_choices_of, chunks))
+            texts = list(map(_delta_text if first.choices[0].delta else _own_text, choices))
+            if first.usage or first.timings:
+                counts = list(map(_usage_count if first.usage else _timings_count, chunks))
+            elif any(map(_usage_of, chunks)) or any(map(_timings_of, chunks)):
+                return None
+            else:
+                counts = []
+        except (*DECODE_ERRORS, AttributeError):
+            return None
+        return (texts, counts) if all(texts) else None
 
     def _add_tool_calls(self, pieces: Any) -> None:
         listed = pieces if isinstance(pieces, list) else [pieces]  # TGI streams a bare object

@@ -134,7 +134,7 @@ class PoolingReply(Reply):
     noun = ""  # of one result
 
     def __init__(self, request: Request, options: ReplyOptions, fields: Mapping[str, Any]) -> None:
-        super().__init__(options._replace(streamed=False))
+        super().__init__(replace(options, streamed=False))
         self.results: dict[int, Sequence[float]] = {}
         self._inputs = self._expected = 1 + len(request.more_prompts)
         chars = len(request.text) + sum(map(len, request.more_prompts))

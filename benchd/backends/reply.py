@@ -18,8 +18,8 @@ There may be at most MAX_SEQUENCES sequences, and only MAX_ERROR_BODY bytes of a
 """
 
 import re
-from collections.abc import Iterable
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
 
 import msgspec
 
@@ -27,18 +27,20 @@ from benchd.core.json_limits import ALWAYS_SAFE_BYTES, DECODE_ERRORS, OverLimit,
 from benchd.core.record import Outcome, TokenSource
 from benchd.core.request import Request, ToolCall
 from benchd.core.text import plural
+from benchd.transport.deferral import Deferral
 from benchd.transport.failure import Failure, error_in_stream, refusal, retry_after
 from benchd.transport.http import check_not_redirected
 from benchd.transport.sse import MAX_EVENT_BYTES, EventParser
 from benchd.workload.tokenizer import Tokenizer
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=1_000_000_000)]
+MAX_COUNT = 1_000_000_000
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 MAX_ERROR_BODY = 64 << 10
 MAX_SEQUENCES = 4096
+MANY_EVENTS = 6  # from here on, decoding them together is quicker
 SPARE_CHUNKS, CHUNKS_PER_TOKEN = 10_000, 8
 SPARE_CHARS, CHARS_PER_TOKEN = 1 << 20, 64
 BODY_BYTES_PER_TOKEN = 8 << 10
-FASTEST_LIKELY_TPOT = 0.001  # seconds per token, assumed until the reply shows its own TPOT
 NOT_A_STREAM = "the reply is not a stream of events; check the URL's port and path"
 # How Anthropic and OpenAI name an overload inside a stream, where it has no HTTP status.
 _OVERLOAD_CODES = ("overloaded_error", "rate_limit_error", "rate_limit_exceeded")
@@ -50,7 +52,7 @@ _HINTS = {
 }
 
 
-class ReplyOptions(NamedTuple):
+class ReplyOptions(msgspec.Struct, frozen=True):
     """What a reply's decoder must know about the request."""
 
     asked_tokens: int = 0
@@ -58,6 +60,8 @@ class ReplyOptions(NamedTuple):
     cancel_at_tokens: int = 0  # 0 is never
     keep_text: bool = False
     keep_events: bool = False
+    keep_id: bool = True  # whether the response's ID is worth the cost of decoding it
+    deferral: Deferral | None = None
 
 
 DEFAULT_REPLY_OPTIONS = ReplyOptions()
@@ -90,6 +94,7 @@ class Reply:
         "cached_tokens",
         "cancel_at_tokens",
         "complete",
+        "deferral",
         "done",
         "echoed",
         "events",
@@ -117,11 +122,13 @@ class Reply:
 
     always_events = False  # whether even a reply that is not streamed comes as an event
     is_json = True
+    max_bytes = 0  # of the whole reply, where that may be over the transport's usual limit
 
     def __init__(self, options: ReplyOptions = DEFAULT_REPLY_OPTIONS) -> None:
-        self.asked_tokens, self.streamed, self.cancel_at_tokens, keep_text, keep_events = options
-        self.events: list[bytes] | None = [] if keep_events else None  # as they came
-        self.texts: list[str] | None = [] if keep_text else None  # the first sequence's answer
+        self.asked_tokens, self.streamed = options.asked_tokens, options.streamed
+        self.cancel_at_tokens, self.deferral = options.cancel_at_tokens, options.deferral
+        self.events: list[bytes] | None = [] if options.keep_events else None  # as they came
+        self.texts: list[str] | None = [] if options.keep_text else None  # of the first sequence
         # What the decoder has found in the reply so far.
         self.status: int | None = None
         self.headers: dict[bytes, bytes] = {}
@@ -151,19 +158,24 @@ class Reply:
         self._chunk_limit = SPARE_CHUNKS  # recomputed only when it is reached
         self._parser = EventParser()
 
-    def seconds_left(self) -> float | None:
-        """Estimated time to the last token, for the poller. None before the first output."""
-        if not (times := self.output_times):
-            return None
-        if self.cancel_at_tokens:
-            return 0.0
-        tokens = (self.tokens()[0] or 0) / self.sequences
-        tpot = (times[-1] - times[0]) / max(tokens - 1, 1) or FASTEST_LIKELY_TPOT
-        return max(0, self.asked_tokens - tokens) * tpot
+    def tokens_left(self) -> int | None:
+        """How many of the tokens that were asked for are still to come, if that can be told."""
+        counts, chunks = self.running_counts, len(self.output_times)
+        if counts and len(counts) == chunks:
+            return self.asked_tokens - counts[-1]
+        # Without counts, TPOT may need the time at which the reasoning ended.
+        return None if self.reasoning_chunks else self.asked_tokens - chunks
 
     def event(self, at: float, data: bytes) -> None:
         """Decodes one event, which arrived at the monotonic time `at`."""
         raise NotImplementedError
+
+    def plain_output(self, events: Sequence[bytes]) -> tuple[list[str], list[int]] | None:
+        """The texts and any running counts of events that hold nothing else, or else None.
+
+        A dialect may implement this for speed. It changes nothing in the reply.
+        """
+        return None
 
     def output(
         self,
@@ -290,31 +302,69 @@ class Reply:
                 if len(self.raw_body) == MAX_ERROR_BODY:
                     raise self.refused()
                 return
-        for event in self._parser.feed(data):
-            self.message(at, event)
+        if events := self._parser.feed(data):
+            self.messages(at, events)
 
     def message(self, at: float, data: bytes) -> None:
         """Takes one whole event: the data of a server-sent one, or a gRPC message."""
+        self.messages(at, (data,))
+
+    def messages(self, at: float, events: Sequence[bytes]) -> None:
+        """Takes the events of one read."""
         if self.done:
             return
         if self.first_event_at is None:
             self.first_event_at = at
-        self._event_count += 1
+        self._event_count += len(events)
         if self._event_count > self._chunk_limit:
             self._check_chunks(self._event_count)
+        kept = self.events
         try:
-            if len(data) > ALWAYS_SAFE_BYTES:
-                self._check_bytes(len(data))
-                if self.is_json:
-                    check_json(data)
-            if self.events is not None:
-                self._count_kept(len(data))
-                self.events.append(data)
-            self.event(at, data)
+            # The last is decoded in full, for whatever else a server repeats in every event.
+            if len(events) >= MANY_EVENTS and kept is None and self._took_plain(at, events[:-1]):
+                events = events[-1:]
+            for data in events:
+                if len(data) > ALWAYS_SAFE_BYTES:
+                    self._check_large(data)
+                if kept is not None:
+                    self._count_kept(len(data))
+                    kept.append(data)
+                self.event(at, data)
+                if self.done:
+                    return
         except OverLimit as error:
             raise Failure(Outcome.BAD_STREAM, f"an event {error}") from None
         except DECODE_ERRORS as error:
             raise Failure(Outcome.BAD_STREAM, f"an event is malformed: {error}") from None
+
+    def _check_large(self, event: bytes) -> None:
+        self._check_bytes(len(event))
+        if self.is_json:
+            check_json(event)
+
+    def _took_plain(self, at: float, events: Sequence[bytes]) -> bool:
+        """Does at once what `output` does for each, if all are plain. A deferred stream's are."""
+        if not self.output_times or self.cancel_at_tokens:
+            return False
+        if max(map(len, events)) > ALWAYS_SAFE_BYTES:
+            for event in events:
+                self._check_large(event)
+        if (plain := self.plain_output(events)) is None:
+            return False
+        texts, counts = plain
+        chars = list(map(len, texts))
+        self._output_count += len(texts)
+        if self._output_count > self._chunk_limit:
+            self._check_chunks(self._output_count)
+        if self.texts is not None:
+            self._count_kept(sum(chars))
+            self.texts += texts
+        self.output_times += [at] * len(texts)
+        self.output_chars += chars
+        if counts:
+            self.running_counts += counts
+            self.output_tokens = counts[-1]
+        return True
 
     def end(self, at: float) -> None:
         """Called once the transport has ended in good order. Raises unless the reply is whole."""
@@ -322,8 +372,8 @@ class Reply:
             raise self.refused()
         if self.raw_body and not (self.streamed or self.always_events):
             self.message(at, bytes(self.raw_body))
-        for event in self._parser.finish():
-            self.message(at, event)
+        if events := self._parser.finish():
+            self.messages(at, events)
         if self.first_event_at is None:
             raise _not_a_stream(bytes(self.raw_body))
         if not self.output_times and self.finish_reason == "length":

@@ -9,7 +9,7 @@ from benchd.config.distributions import (
     turns_of,
 )
 from benchd.config.keys import Fraction, Key, ListForm, ParsedBy, PathOrName, Seconds
-from benchd.config.probe_sections import Cancel, Expect, Media, Slo, SystemPrompt
+from benchd.config.probe_sections import NO_EXPECTATION, Cancel, Expect, Media, Slo, SystemPrompt
 from benchd.config.section import Headers, Section
 
 Api = Literal["chat", "completions", "native", "responses", "messages", "embeddings", "rerank"]
@@ -128,6 +128,15 @@ class ProbeKeys(Section, frozen=True):
             "Ask the server to compress its responses, as many clients do.",
             flag="--compression",
             workload=True,
+        ),
+    ] = False
+    time_every_chunk: Annotated[
+        bool,
+        Key(
+            "Time every chunk of every stream. Under heavy load, which then takes about three "
+            "times the CPU, chunk gaps otherwise come from a sample of the streams.",
+            flag="--time-every-chunk",
+            workload=False,
         ),
     ] = False
     input_tokens: Annotated[
@@ -427,4 +436,4 @@ class ProbeKeys(Section, frozen=True):
             repeatable=True,
             metavar="CHECK[=VALUE]",
         ),
-    ] = Expect()
+    ] = NO_EXPECTATION

@@ -82,6 +82,9 @@ class Expect(Section, frozen=True):
         return bool(self.text is not None or self.token_ids or self.contains or self.pattern)
 
 
+NO_EXPECTATION = Expect()
+
+
 class SystemPrompt(Section, frozen=True):
     """The system prompt of every request: its text, or a file that holds it."""
 

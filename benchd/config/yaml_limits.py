@@ -3,10 +3,13 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from benchd.core.errors import UserError
+from benchd.core.tasks import Pacer
 
 # Each limit counts aliases as if they were written out,
 # since aliases can make a small file expand without bound.
@@ -14,12 +17,13 @@ MAX_VALUES, MAX_CHARS, MAX_DEPTH = 500_000, 64 << 20, 100
 
 _TOO_DEEP = f"is nested too deeply: the limit is {MAX_DEPTH} levels"
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)  # libyaml is eight times as fast
+_COMPOSER_BASES = (_Loader,) if issubclass(_Loader, Composer) else (Composer, _Loader)
 
 
 def tree_of(data: bytes, path: Path) -> yaml.Node:
     try:
         _check_size(data)
-        root: yaml.Node | None = yaml.compose(data, _Loader)
+        root: yaml.Node | None = _Composer(data).get_single_node()
     except _Refused as refused:
         raise UserError(f"{path}:{refused.args[0] + 1}: the file {refused.args[1]}") from None
     except yaml.MarkedYAMLError as error:
@@ -40,6 +44,27 @@ def tree_of(data: bytes, path: Path) -> yaml.Node:
     return root
 
 
+class _Composer(*_COMPOSER_BASES):  # type: ignore[misc]
+    """Builds the tree in Python from libyaml's events.
+
+    libyaml's own composer is one call, which would keep the interpreter lock from a daemon's event
+    loop. It also keeps two marks for each node, where one for each line is enough.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        _Loader.__init__(self, data)
+        self.anchors: dict[str, yaml.Node] = {}
+        self._pacer = Pacer()
+        self._marks: dict[int, Any] = {}  # by line
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._pacer.pause_if_due()
+        node: Any = super().compose_node(parent, index)
+        mark = self._marks.setdefault(node.start_mark.line, node.start_mark)
+        node.start_mark = node.end_mark = mark
+        return node
+
+
 class _Refused(Exception):
     """Its arguments are the line, counted from 0, and the reason."""
 
@@ -57,7 +82,9 @@ def _check_size(data: bytes) -> None:
     anchors: dict[str | None, _Size] = {}
     within: list[tuple[str | None, _Size]] = [(None, _Size())]  # the open collections
     values = chars = 0
+    pacer = Pacer()
     for event in yaml.parse(data, _Loader):
+        pacer.pause_if_due()
         if isinstance(event, yaml.CollectionEndEvent):
             anchor, own = within.pop()
             anchors[anchor] = own

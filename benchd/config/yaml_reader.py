@@ -34,6 +34,7 @@ from benchd.config.section import Invalid, Section
 from benchd.config.yaml_limits import tree_of
 from benchd.core.errors import UserError
 from benchd.core.files import read_file, user_path
+from benchd.core.tasks import Pacer
 from benchd.core.units import parse_duration, parse_fraction
 
 MAX_WORDS = 10_000
@@ -55,14 +56,27 @@ def load(path: Path, kind: type[T]) -> T:
         return UserError(f"{path}:{node.start_mark.line + 1}: {message}")
 
     root = tree_of(read_file(path), path)
-    return typing.cast(T, NodeReader(path.parent, error_at).read(root, kind, "the file"))
+    value = NodeReader(path.parent, error_at).read(root, kind, "the file")
+    _take_apart(root)
+    return typing.cast(T, value)
+
+
+def _take_apart(root: yaml.Node) -> None:
+    """Frees the nodes one by one. Freeing a large tree at once would hold the interpreter lock."""
+    parts: list[Any] = [root]
+    while parts:
+        if isinstance(part := parts.pop(), tuple):
+            parts += part
+        elif isinstance(part, yaml.CollectionNode):
+            parts += part.value
+            part.value = []
 
 
 class NodeReader:
     """Turns YAML nodes into values of a declared type. Paths are relative to `folder`."""
 
     def __init__(self, folder: Path, error_at: Callable[[yaml.Node, str], UserError]) -> None:
-        self._folder, self._error = folder, error_at
+        self._folder, self._error, self._pacer = folder, error_at, Pacer()
 
     def read(self, node: yaml.Node, kind: Any, key: str) -> Any:
         """`key` names the node in a message."""
@@ -145,6 +159,7 @@ class NodeReader:
         if not isinstance(node, yaml.MappingNode) and (short := kind.short_key(str(node.value))):
             name = yaml.ScalarNode("", short, node.start_mark, node.end_mark)
             node = yaml.MappingNode("", [(name, node)], node.start_mark)
+        self._pacer.pause_if_due()
         fields = _fields(kind)
         if not isinstance(node, yaml.MappingNode):
             raise self._error(node, f"{key} {_NEEDS_PAIRS}; its keys are {', '.join(fields)}")

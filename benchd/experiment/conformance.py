@@ -126,7 +126,8 @@ class Conformance:
 
     async def length_limit(self) -> None:
         limit = self._calibration.adapted(Request(PROMPT, FEW_TOKENS)).output_tokens
-        record, reply, *_ = await self._answer(limit)
+        response = await self._answer(limit)
+        record, reply = response.record, response.reply
         if record.output_tokens is None:
             raise Unsupported("the answer's tokens cannot be counted")
         counted = record.output_tokens if record.token_source == "server" else 0
@@ -139,7 +140,8 @@ class Conformance:
             raise Violation("the answer contains the prompt")
 
     async def counts(self) -> None:
-        record, reply, *_ = await self._answer()
+        response = await self._answer()
+        record, reply = response.record, response.reply
         if record.token_source != "server":
             raise Unsupported("the server reports no token counts")
         least = max(reply.chunks, USUAL_TOKENS if record.finish_reason == "length" else 0)

@@ -11,6 +11,8 @@ double the wait nor reset it, but their Retry-After can extend it.
 import math
 import random
 
+from benchd.core.randomness import UNSEEDED
+
 FIRST_WAIT, MAX_WAIT = 0.25, 60.0
 JITTER = 0.25  # so that several daemons do not come back together
 
@@ -22,7 +24,7 @@ class Backoff:
         self._longest = longest
         self.until = self._refused_at = -math.inf
         self._wait = 0.0
-        self._rng = rng or random.Random()
+        self._rng = rng or UNSEEDED
 
     def refused(self, started: float, now: float, asked: float | None) -> None:
         """Notes that the request that began at `started` was refused as overload.

@@ -7,10 +7,9 @@ and it repeats a request only if that was refused for a secret that has since be
 """
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Mapping
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from benchd.backends.dialect import Server
@@ -18,25 +17,27 @@ from benchd.backends.reply import Reply, ReplyOptions
 from benchd.backends.table import CANNOT_GENERATE, dialect_for, model_cannot_generate
 from benchd.config.keys import Seconds
 from benchd.config.probe import ProbeConfig
-from benchd.config.probe_sections import Cancel, Expect
+from benchd.config.probe_sections import NO_EXPECTATION, Cancel, Expect
 from benchd.core.record import Detail, Outcome, Record
 from benchd.core.request import Request, Trace
 from benchd.core.tasks import in_thread
+from benchd.core.tracebacks import without_traceback
 from benchd.load.figures import RecentFigures, figures_of
+from benchd.load.forced_length import is_known_to_force, may_end_early
 from benchd.load.stalls import LATE_AFTER, StallMonitor
 from benchd.load.target import Target
+from benchd.load.timeouts import Timeouts
+from benchd.transport.deferral import LEAST_TOKENS, Deferral, is_full_length
 from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
 from benchd.transport.timing import Timing
 from benchd.workload.expectations import Answer, excerpt, failed_expectation
 from benchd.workload.tokenizer import Tokenizer
 
-NO_EXPECTATION = Expect()
-MOST_TIME_TO_CATCH_UP = 10 * LATE_AFTER  # seconds of extra time for a timeout inside a stall
 MOST_CHARS_ON_LOOP = 2000  # a tokenizer takes about a millisecond for these
 _LEAST_LENGTH_FIELDS = ("min_tokens", "min_length")  # these clash with asking for one token
 
 
-class Call(NamedTuple):
+class Call(Struct, frozen=True):
     """One request, and how the client is to treat it."""
 
     request: Request
@@ -55,7 +56,7 @@ class Call(NamedTuple):
     turn: int | None = None
 
 
-class Response(NamedTuple):
+class Response(Struct, frozen=True):
     """What came of a call. `started` and `ended` are monotonic times."""
 
     record: Record
@@ -86,6 +87,12 @@ class Client:
         self._target, self._server, self._probe = target, server, probe
         self._stalls, self._clock, self._workload = stalls, target.clock, workload
         self._recent = RecentFigures()
+        self._timeouts = Timeouts(probe.timeout, stalls)
+        self._deferral: Deferral | None = None
+        if probe.stream and not (probe.time_every_chunk or server.grpc):
+            trusted = is_known_to_force(server, probe) and not may_end_early(probe.extra)
+            self._deferral = Deferral(target.transport_tuning, probe.timeout, trusted)
+        self._generates = probe.generates
 
     async def send(self, call: Call, on_cancel: Callable[[Record], None] | None = None) -> Response:
         """A server's failure is returned, not raised.
@@ -96,6 +103,8 @@ class Client:
         """
         version = self._target.secrets_version
         response = await self._send_once(call, on_cancel)
+        if response.failure is None:
+            return response
         try:
             if not await self._target.has_newer_secrets(response.failure, version):
                 return response
@@ -106,7 +115,7 @@ class Client:
                 on_cancel(self._record(call, response.reply, timing, 0, failure, response.ended))
             raise
         # Without its planned time, since waiting for the secret is no lag of benchd's.
-        return await self._send_once(call._replace(planned=None), on_cancel)
+        return await self._send_once(replace(call, planned=None), on_cancel)
 
     async def _send_once(self, call: Call, on_cancel: Callable[[Record], None] | None) -> Response:
         body, reply = call.body or self.dialect.encode(call.request), self._new_reply(call)
@@ -118,15 +127,13 @@ class Client:
         others, timing = self._target.in_flight, Timing(self._clock.monotonic(), self._clock)
         failure: Failure | None = None
         try:
-            async with self._within_timeout(timing):
-                sending = self._target.send(self.dialect, body, headers, reply, timing)
-                if call.cancel and call.cancel.after:
-                    await _cancel_after(call.cancel.after, sending)
-                else:
-                    await sending
+            await self._transmit(call, body, headers, reply, timing)
             for _ in reply.decode():
                 await asyncio.sleep(0)
-            await self._check_output(call, reply)
+            if reply.finish_reason == "content_filter" != call.expect.finish_reason:
+                raise Failure(Outcome.WRONG_OUTPUT, "a content filter ended the answer")
+            if reply.texts is not None:
+                await self._check_output(call, reply)
         except OutOfResources:
             raise
         except asyncio.CancelledError:
@@ -135,7 +142,7 @@ class Client:
                 on_cancel(self._record(call, reply, timing, others, failure, now))
             raise
         except Exception as error:
-            failure = self._classify(error, reply, timing)
+            failure = without_traceback(self._classify(without_traceback(error), reply, timing))
             reply.discard_body()
         now, stalls = self._clock.monotonic(), self._stalls.loop_stalls().stalls
         ended = now
@@ -144,52 +151,63 @@ class Client:
         elif failure.outcome is Outcome.TIMEOUT and stalls.around(now):
             ended = timing.started + self._probe.timeout
         record = self._record(call, reply, timing, others, failure, max(ended, timing.sent or 0))
-        # If benchd stalled, the end is the reply's arrival, so the next lag shows the stall.
-        return Response(
-            record, reply, failure, timing.started, ended if stalls.around(ended) else now
-        )
+        if record.tpot_seconds:
+            self._stalls.note_tpot(record.tpot_seconds)
+        if reply.deferral and reply.output_times:
+            is_usual = is_full_length(reply) and not (record.buffered or timing.missed_last_output)
+            reply.deferral.note_ending(is_usual)
+        # If benchd noticed the end late, it is the reply's arrival, so the next lag shows that.
+        was_late = timing.missed_last_output or stalls.around(ended)
+        return Response(record, reply, failure, timing.started, ended if was_late else now)
 
     def _new_reply(self, call: Call) -> Reply:
+        request, cancel = call.request, call.cancel
+        has_expectation = call.expect is not NO_EXPECTATION and call.expect != NO_EXPECTATION
+        may_defer = request.force_length and request.output_tokens > LEAST_TOKENS and not cancel
         options = ReplyOptions(
-            asked_tokens=call.request.output_tokens,
-            streamed=self._probe.stream,
-            cancel_at_tokens=(call.cancel and call.cancel.tokens) or 0,
-            keep_text=bool(call.keep_text or call.tokenizer or call.expect != NO_EXPECTATION),
+            request.output_tokens,
+            self._probe.stream,
+            cancel_at_tokens=(cancel and cancel.tokens) or 0,
+            keep_text=bool(call.keep_text or call.tokenizer or has_expectation),
             keep_events=call.keep_events,
+            keep_id=call.trace is not None,
+            deferral=self._deferral if may_defer else None,
         )
-        return self.dialect.new_reply(call.request, options)
+        return self.dialect.new_reply(request, options)
 
-    @contextlib.asynccontextmanager
-    async def _within_timeout(self, timing: Timing) -> AsyncIterator[None]:
-        """Raises TimeoutError at the probe's timeout, extended by benchd's own stalls."""
-        loop = asyncio.get_running_loop()
-
-        def expire() -> None:
-            stalls, now = self._stalls.loop_stalls().stalls, loop.time()
-            before_sending = stalls.within(timing.started, timing.sent or now)
-            limit.reschedule(now + before_sending + min(stalls.around(now), MOST_TIME_TO_CATCH_UP))
-
-        timer = loop.call_at(timing.started + self._probe.timeout, expire)
+    async def _transmit(
+        self, call: Call, body: bytes, headers: Mapping[str, str], reply: Reply, timing: Timing
+    ) -> None:
+        """Raises TimeoutError at the probe's timeout."""
+        self._timeouts.start(timing)
+        self._stalls.request_opened()
+        if deferral := reply.deferral:
+            deferral.open_requests += 1
         try:
-            with self._stalls.monitoring():
-                async with asyncio.timeout(None) as limit:
-                    yield
+            sending = self._target.send(self.dialect, body, headers, reply, timing)
+            if call.cancel and call.cancel.after:
+                await _cancel_after(call.cancel.after, sending)
+            else:
+                await sending
+        except asyncio.CancelledError:
+            if self._timeouts.stop(timing):
+                raise TimeoutError from None
+            raise
         finally:
-            timer.cancel()
+            self._timeouts.stop(timing)
+            self._stalls.request_closed()
+            if deferral:
+                deferral.open_requests -= 1
 
     async def _check_output(self, call: Call, reply: Reply) -> None:
-        """For a complete reply. Raises a Failure if the output is not what was expected."""
-        if reply.finish_reason == "content_filter" != call.expect.finish_reason:
-            raise Failure(Outcome.WRONG_OUTPUT, "a content filter ended the answer")
-        if reply.texts is None:
-            return
+        """For a complete reply whose text was kept. Raises a Failure if it is not as expected."""
         request, expect, tokenizer = call.request, call.expect, call.tokenizer
         is_uncounted = tokenizer and reply.input_tokens is None
         if tokenizer and is_uncounted and request.size(streamed=True) > MOST_CHARS_ON_LOOP:
             await in_thread(lambda: reply.count_with(tokenizer, request))
         elif tokenizer:
             reply.count_with(tokenizer, request)
-        text, ids = "".join(reply.texts), reply.token_ids or None
+        text, ids = "".join(reply.texts or ()), reply.token_ids or None
         if tokenizer and expect.token_ids and not ids:
             ids = tokenizer.encode(text)
         asked = request.output_tokens * reply.sequences
@@ -260,6 +278,7 @@ class Client:
             operation=self.dialect.operation,
             request=call.request,
             chunk_gaps=figures.chunk_gaps,
+            gap_weight=timing.gap_weight,
             first_chunk_seconds=_since(timing.sent, first_event),
             response_id=identifier(reply.response_id or "") if trace else None,
             span_id=trace.span_id if trace else None,
@@ -269,7 +288,7 @@ class Client:
             ended_after=ended - timing.started,
         )
         return Record(
-            time=round(timing.started + timing.wall_offset, 6),
+            time=round((timing.started + timing.wall_offset) * 1e6) / 1e6,
             target=target.name,
             probe=probe.name,
             outcome=outcome,
@@ -288,7 +307,7 @@ class Client:
             buffered=figures.buffered,
             truncated=_is_truncated(call.request, reply),
             incomplete=incomplete,
-            inputs=None if probe.generates else 1 + len(call.request.more_prompts),
+            inputs=None if self._generates else 1 + len(call.request.more_prompts),
             session=call.session,
             turn=call.turn,
             clock=("kernel" if timing.kernel else "monotonic") if timing.received else None,
@@ -339,4 +358,4 @@ def _since(start: float | None, moment: float | None) -> float | None:
 
 
 def _rounded(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds, 9)
+    return None if seconds is None else round(seconds * 1e9) / 1e9  # quicker than round(x, 9)

@@ -85,7 +85,7 @@ class _HttpConnection:
         reply: Reply,
         timing: Timing,
     ) -> Awaitable[None]:
-        return self._client.stream(self._locate(server, path), body, headers, reply, timing)
+        return self._client.stream(self._locate(server, path), body, headers, reply, timing, reply)
 
     async def round_trip(
         self, server: Server | None, headers: Mapping[str, str], timing: Timing

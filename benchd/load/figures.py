@@ -21,13 +21,16 @@ the end of its range that is nearer to that median.
 If the wall clock jumped by over CLOCK_STEP (SUSPEND without kernel timestamps), no latency of the
 reply is reported. The exception is a timeout, which always reports how long it waited.
 
+A deferred stream that ended unexpectedly has no TPOT, since its last output has no time of its own.
+
 The SLO is judged on the low end of each range. A buffered stream never meets a bound on TPOT.
 """
 
 import bisect
 import itertools
 import statistics
-from collections import defaultdict, deque
+from array import array
+from collections import defaultdict
 from operator import sub
 
 from msgspec import Struct
@@ -35,7 +38,7 @@ from msgspec import Struct
 from benchd.backends.reply import Reply
 from benchd.config.probe_sections import Slo
 from benchd.core.record import Outcome
-from benchd.load.pace import Pace, pace_of
+from benchd.load.pace import NO_PACE, pace_of
 from benchd.load.stalls import LATE_AFTER, LoopStalls, Stalls
 from benchd.transport.timing import Timing
 
@@ -45,6 +48,7 @@ LONG_STALL = 1.0
 CLOCK_STEP, SUSPEND = 0.0002, 1.0
 SMALL_UNCERTAINTY, MODERATE_UNCERTAINTY = 0.1, 0.3
 RECENT_FIGURES = 64
+_OK, _TIMEOUT = Outcome.OK, Outcome.TIMEOUT  # on Python 3.11, looking up a member is slow
 
 
 class Figures(Struct, kw_only=True):
@@ -60,16 +64,37 @@ class Figures(Struct, kw_only=True):
     buffered: bool = False
 
 
+def _no_values() -> "array[float]":
+    return array("d")
+
+
 class RecentFigures:
     """The last exact values of each of a probe's figures, by which uncertain ones are settled."""
 
     def __init__(self) -> None:
-        self._exact = defaultdict[str, deque[float]](lambda: deque(maxlen=RECENT_FIGURES))
+        self._exact = defaultdict[str, "array[float]"](_no_values)
+
+    def report(
+        self, figures: Figures, name: str, value: float, less: float, more: float = 0.0
+    ) -> float | None:
+        """For a figure that may be `less` seconds lower, or `more` higher, than it was read."""
+        if not (less or more) and value >= 0:
+            self._keep(name, value)
+            return value
+        reported, is_late = self.settle(name, max(value - less, 0.0), value + more)
+        figures.late |= is_late
+        return reported
+
+    def _keep(self, name: str, value: float) -> None:
+        values = self._exact[name]
+        if len(values) == RECENT_FIGURES:
+            del values[0]
+        values.append(value)
 
     def settle(self, name: str, low: float, high: float) -> tuple[float | None, bool]:
         """The value to report for a figure in this range, and whether it is too uncertain."""
         if low == high:
-            self._exact[name].append(low)
+            self._keep(name, low)
             return low, False
         if high - low <= SMALL_UNCERTAINTY * high:
             return (low + high) / 2, False
@@ -81,6 +106,18 @@ class RecentFigures:
         if high - low <= MODERATE_UNCERTAINTY * high:
             return (low + high) / 2, True
         return low if typical < low else high, True
+
+
+class _Uncertainty(Struct, frozen=True):
+    """The seconds by which a request's times may be too late."""
+
+    connected: float = 0.0
+    sent: float = 0.0
+    first_output: float = 0.0
+    ended: float = 0.0
+
+
+_EXACT = _Uncertainty()
 
 
 def figures_of(
@@ -95,18 +132,12 @@ def figures_of(
     recent: RecentFigures,
 ) -> Figures:
     times, stalls, figures = reply.output_times, loop_stalls.stalls, Figures()
-    sent = timing.started if timing.sent is None else timing.sent
-
-    def settled(name: str, value: float, less: float, more: float = 0.0) -> float | None:
-        """For a figure that may be `less` seconds lower, or `more` higher, than it was read."""
-        reported, is_late = recent.settle(name, max(value - less, 0.0), value + more)
-        figures.late |= is_late
-        return reported
-
-    connect_uncertainty = stalls.within(timing.started, timing.connected or timing.started)
+    sent, is_ok = timing.started if timing.sent is None else timing.sent, outcome is _OK
+    uncertain = _uncertainty(timing, times, ended if is_ok else None, loop_stalls)
     if timing.connected is not None:
-        figures.connect = settled("connect", timing.connected - timing.started, connect_uncertainty)
-    if outcome is Outcome.TIMEOUT:
+        connect = timing.connected - timing.started
+        figures.connect = recent.report(figures, "connect", connect, uncertain.connected)
+    if outcome is _TIMEOUT:
         # A hung server must never improve a percentile, so its wait is always kept.
         figures.duration = ended - sent
         figures.ttft = None if times or not reply.streamed else figures.duration
@@ -114,52 +145,69 @@ def figures_of(
         return figures
     if abs(clock_jump) > (CLOCK_STEP if timing.kernel else SUSPEND):
         figures.late = True
-        figures.good = outcome is Outcome.OK and _meets(times[0] - sent - abs(clock_jump), slo.ttft)
+        figures.good = is_ok and _meets(times[0] - sent - abs(clock_jump), slo.ttft)
         return figures
 
-    def arrival_uncertainty(moment: float) -> float:
-        """The seconds by which an arrival time may be too late."""
-        is_exact = timing.kernel and stalls.around(moment) <= LONG_STALL
-        return 0.0 if is_exact else stalls.before(moment)
-
-    sent_uncertainty = timing.send_returned - sent
-    if sent_uncertainty <= LATE_AFTER:
-        sent_uncertainty = 0.0 if timing.kernel else stalls.after(sent)
-    first_uncertainty = arrival_uncertainty(times[0]) if times else 0.0
-    if len(times) > 1 and times[0] == times[1]:  # one read, which has only its last byte's time
-        first_uncertainty = loop_stalls.short_stalls.before(times[0])
-    end_uncertainty = arrival_uncertainty(ended) if outcome is Outcome.OK else 0.0
+    ttft_less, duration_less = (
+        uncertain.sent + uncertain.first_output,
+        uncertain.sent + uncertain.ended,
+    )
     if times and reply.streamed:
-        figures.ttft = settled("ttft", times[0] - sent, sent_uncertainty + first_uncertainty)
+        figures.ttft = recent.report(figures, "ttft", times[0] - sent, ttft_less)
     if figures.duration is None:
-        figures.duration = settled("duration", ended - sent, sent_uncertainty + end_uncertainty)
-    if reply.streamed and times and outcome.timed and not timing.deferred:
+        figures.duration = recent.report(figures, "duration", ended - sent, duration_less)
+    if timing.gap_weight and reply.streamed and times and (is_ok or outcome is _TIMEOUT):
         # A stream that never went on has stalled for at least the rest of its timeout.
-        figures.chunk_gaps = _chunk_gaps(
-            times if outcome is Outcome.OK else [*times, ended], stalls
-        )
-    if outcome is not Outcome.OK:
+        figures.chunk_gaps = _chunk_gaps(times if is_ok else [*times, ended], stalls)
+    if not is_ok:
         return figures
 
-    pace = pace_of(reply, sent, first_uncertainty) if reply.streamed else Pace()
+    pace = pace_of(reply, sent, uncertain.first_output) if reply.streamed else NO_PACE
     figures.buffered, least_tpot = pace.buffered, None
     if pace.is_known:
         # The clock starts with the last chunk of the first read, which has kept its timestamp.
-        less, more = arrival_uncertainty(times[-1]), arrival_uncertainty(times[-1] - pace.seconds)
-        least_tpot = (pace.seconds - less) / pace.tokens
+        less = _arrival_uncertainty(times[-1], timing, stalls)
+        more = _arrival_uncertainty(times[-1] - pace.seconds, timing, stalls)
         tokens = pace.tokens
-        figures.tpot = settled("tpot", pace.seconds / tokens, less / tokens, more / tokens)
+        least_tpot = (pace.seconds - less) / tokens
+        if not timing.missed_last_output:
+            tpot = pace.seconds / tokens
+            figures.tpot = recent.report(figures, "tpot", tpot, less / tokens, more / tokens)
     # The server is excused by the uncertainty and no more. The SLO's TTFT includes connecting.
-    least_ttft = (
-        times[0] - timing.started - first_uncertainty - sent_uncertainty - connect_uncertainty
-    )
     figures.good = (
-        _meets(least_ttft, slo.ttft)
+        _meets(times[0] - timing.started - ttft_less - uncertain.connected, slo.ttft)
         and _meets(least_tpot, slo.tpot)
         and not (pace.buffered and slo.tpot)
-        and _meets(ended - sent - end_uncertainty - sent_uncertainty, slo.duration)
+        and _meets(ended - sent - duration_less, slo.duration)
     )
     return figures
+
+
+def _uncertainty(
+    timing: Timing, times: list[float], ended: float | None, loop_stalls: LoopStalls
+) -> _Uncertainty:
+    """`ended` is None for a request whose end is no arrival."""
+    stalls, short_stalls = loop_stalls
+    sent = timing.started if timing.sent is None else timing.sent
+    sending = (timing.send_returned or sent) - sent
+    if sending <= LATE_AFTER:
+        if short_stalls.last_end < timing.started > stalls.last_end:
+            return _EXACT
+        sending = 0.0 if timing.kernel else stalls.after(sent)
+    first_output = _arrival_uncertainty(times[0], timing, stalls) if times else 0.0
+    if len(times) > 1 and times[0] == times[1]:  # one read, which has only its last byte's time
+        first_output = short_stalls.before(times[0])
+    return _Uncertainty(
+        connected=stalls.within(timing.started, timing.connected or timing.started),
+        sent=sending,
+        first_output=first_output,
+        ended=0.0 if ended is None else _arrival_uncertainty(ended, timing, stalls),
+    )
+
+
+def _arrival_uncertainty(moment: float, timing: Timing, stalls: Stalls) -> float:
+    is_exact = timing.kernel and stalls.around(moment) <= LONG_STALL
+    return 0.0 if is_exact else stalls.before(moment)
 
 
 def _meets(figure: float | None, bound: float | None) -> bool:
@@ -172,7 +220,7 @@ def _chunk_gaps(times: list[float], stalls: Stalls) -> list[float]:
     The gap that leads into a stall is kept up to the stall's start, if that alone is longer than
     the stall. It is then the server's own pause, which must not go missing.
     """
-    if not (overlapping := stalls.between(times[0], times[-1])):
+    if stalls.last_end < times[0] or not (overlapping := stalls.between(times[0], times[-1])):
         return list(map(sub, times[1:], times))
     edges, pauses = [0], []
     for start, end in overlapping:

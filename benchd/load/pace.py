@@ -21,10 +21,12 @@ if it has BUFFER_CHUNKS chunks, fills most of a page of memory, or is the whole 
 """
 
 import bisect
-from typing import NamedTuple
 
-from benchd.backends.reply import FASTEST_LIKELY_TPOT, Reply
+from msgspec import Struct
 
+from benchd.backends.reply import Reply
+
+FASTEST_LIKELY_TPOT = 0.001  # seconds per token
 MANY_TOKENS, TOOL_TOKENS_PER_CHUNK = 1.75, 1.1
 SUMMARY_TOKENS_PER_CHUNK = 2  # streamed reasoning with more tokens than this may be a summary
 
@@ -34,7 +36,7 @@ LEAST_BUFFERED_TOKENS, LEAST_BUFFERED_CHARS = 4, 8
 LEAST_BUFFERED_WAIT = 0.02
 
 
-class Pace(NamedTuple):
+class Pace(Struct, frozen=True):
     """`tokens` were generated in `seconds`. A buffered stream shows neither."""
 
     seconds: float = 0.0
@@ -46,21 +48,26 @@ class Pace(NamedTuple):
         return self.seconds > 0 and self.tokens >= 1
 
 
+NO_PACE = Pace()
+
+
 def pace_of(reply: Reply, sent: float, unread_seconds: float) -> Pace:
     """For a complete stream, whose first output may have waited `unread_seconds` in benchd."""
     times = reply.output_times
+    if len(times) == 1 and (reply.output_tokens or 1) == 1:
+        return NO_PACE
     wait = times[0] - sent
     burst = _first_burst(times, wait)
     hides_tokens = _hides_tool_tokens(reply)
     if hides_tokens and burst < BUFFER_CHUNKS:  # a call that comes whole met no proxy's buffer
-        return Pace()
+        return NO_PACE
     held = _tokens_held_back(reply, burst)
     # A quick reply had no time to be held back in, and benchd's own delay makes a burst too.
     seconds = held * FASTEST_LIKELY_TPOT
     if unread_seconds < seconds / 2 and wait > max(seconds, LEAST_BUFFERED_WAIT):
         return Pace(buffered=True)
     start, tokens = _timed_tokens(reply, burst - 1)
-    return Pace() if hides_tokens else Pace(times[-1] - times[start], tokens)
+    return NO_PACE if hides_tokens else Pace(times[-1] - times[start], tokens)
 
 
 def _hides_tool_tokens(reply: Reply) -> bool:

@@ -8,15 +8,18 @@ for calibration.
 import asyncio
 import contextlib
 import math
-import random
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
 from benchd.config.probe_sections import Cancel
 from benchd.core.errors import UserError
 from benchd.core.events import ConversationEnded, Emit, Skipped
+from benchd.core.randomness import lazy_random
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.request import Request, Trace
 from benchd.core.tasks import in_thread
@@ -26,6 +29,7 @@ from benchd.load.negotiation import REFUSED_FIELD
 from benchd.load.short_output import ShortOutputCheck
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import NO_ACTIVITY, Activity, Target
+from benchd.load.template import RequestTemplate
 from benchd.load.turns import Turns
 from benchd.transport.credentials import header_values
 from benchd.transport.failure import Failure, OutOfResources
@@ -36,12 +40,13 @@ from benchd.workload.source import RequestSource
 
 # The most seconds that the daemon waits, so that a hung server still gives failed requests.
 FIRST_CALIBRATION_WAIT = 3.0
+BUSY_RATE = 10  # requests per second
 _SIGNS_OF_ANOTHER_SERVER = (Outcome.UNREACHABLE, Outcome.REJECTED, Outcome.BAD_STREAM)
 
 Sampler = Callable[[], Trace | None]  # gives the IDs for the next request, if it is to be traced
 
 
-class AttemptEnd(NamedTuple):
+class AttemptEnd(Struct, frozen=True):
     """Whether an attempt went without a failure, and the monotonic time at which it ended."""
 
     ok: bool
@@ -49,7 +54,7 @@ class AttemptEnd(NamedTuple):
     conversation: Turns | None = None  # if it has another turn
 
 
-class PreparedRequest(NamedTuple):
+class PreparedRequest(Struct, frozen=True):
     """A row to send, and what was built of it ahead of its time, if anything was."""
 
     row: PlannedRow
@@ -105,7 +110,7 @@ class Probe:
         self.last_request: Request | None = None  # kept only if the server may have cached it
         self._stalls, self._sampler, self._clock = stalls, sampler, target.clock
         self.headers = header_values(config.headers)
-        self._rng = random.Random(config.seed)
+        self._rng = lazy_random(config.seed)
         self._calibrator = Calibrator(target, config, stalls, logs=unattended)
         self._preparing = asyncio.Lock()
         self._server: Server | None = None
@@ -116,6 +121,9 @@ class Probe:
         self._short_output = ShortOutputCheck(config)
         self._last_output_at = -math.inf  # of the requests that have ended
         self._whole_digest: asyncio.Future[str | None] | None = None
+        self._repeats_prompts, self._converses = self.source.repeats_prompts, config.converses
+        self._template: RequestTemplate | None = None
+        self._template_for: tuple[Client, Calibration] | None = None
 
     @property
     def in_flight(self) -> int:
@@ -232,7 +240,7 @@ class Probe:
                     call = work.call(planned, self._draw_cancellation())
                 else:
                     prepared = work or PreparedRequest(self.source.first)
-                    call, conversation = self._first_call(planned, prepared)
+                    call, conversation = self._first_call(self._client, planned, prepared)
                 response = await self._send(self._client, call, conversation, emit)
             except UserError as error:
                 emit(self._unsent(planned, Failure(Outcome.REJECTED, str(error)), conversation))
@@ -243,7 +251,8 @@ class Probe:
             conversation = None
         if response is None:
             return AttemptEnd(False, self._clock.monotonic())
-        return AttemptEnd(not response.record.outcome.failed, response.ended, conversation)
+        is_ok = response.failure is None or not response.record.outcome.failed
+        return AttemptEnd(is_ok, response.ended, conversation)
 
     def build(self, row: PlannedRow) -> PreparedRequest:
         """May be called in a thread. A row that cannot be built fails when it is attempted."""
@@ -251,7 +260,7 @@ class Probe:
         if client and not self.source.has_no_rows:
             with contextlib.suppress(UserError):
                 call, later_turns = self._content(row, calibration)
-                call = call._replace(body=client.dialect.encode(call.request))
+                call = replace(call, body=client.dialect.encode(call.request))
                 return PreparedRequest(row, call, (client, calibration), later_turns)
         return PreparedRequest(row)
 
@@ -265,25 +274,46 @@ class Probe:
         request, expect, later_turns = self.source.content(row, calibration.fit)
         return Call(calibration.adapted(request), expect=expect), later_turns
 
-    def _first_call(self, planned: float, prepared: PreparedRequest) -> tuple[Call, Turns | None]:
+    def _template_of(self, client: Client) -> RequestTemplate | None:
+        """Of the requests to this client, if they differ only in their prompts."""
+        calibration, made_for = self.calibration, self._template_for
+        if not made_for or made_for[0] is not client or made_for[1] is not calibration:
+            self._template, config = None, self.config
+            if self.source.is_uniform:
+                example = self._content(self.source.first, calibration)[0].request
+                is_busy = config.top_rate >= BUSY_RATE or not (config.open_loop or config.pace)
+                self._template = RequestTemplate.of(
+                    example, client.dialect.encode(example), is_busy
+                )
+            self._template_for = client, calibration
+        return self._template
+
+    def _first_call(
+        self, client: Client, planned: float, prepared: PreparedRequest
+    ) -> tuple[Call, Turns | None]:
         content, later_turns = prepared.call, prepared.later_turns
-        if content is None or not self.is_current(prepared):
-            content, later_turns = self._content(prepared.row, self.calibration)
-        if self.source.repeats_prompts:
-            self.last_request = content.request
+        body: bytes | None
+        if template := self._template_of(client):
+            (request, body), expect = template.next(), self.config.expect
+        else:
+            if content is None or not self.is_current(prepared):
+                content, later_turns = self._content(prepared.row, self.calibration)
+            request, body, expect = content.request, content.body, content.expect
+        if self._repeats_prompts:
+            self.last_request = request
         digest = self._whole_digest
         call = Call(
-            content.request,
+            request,
             self.headers,
-            expect=content.expect,
+            expect=expect,
             tokenizer=self.source.tokenizer,
-            cancel=self._draw_cancellation(),
+            cancel=self.config.cancel and self._draw_cancellation(),
             trace=self._sampler() if self._sampler else None,
             planned=planned,
-            body=content.body,
+            body=body,
             dataset=digest.result() if digest and digest.done() else None,
         )
-        if not self.config.converses:
+        if not self._converses:
             return call, None
         conversation = Turns(call, later_turns, self.config.session_header)
         return conversation.call(planned, call.cancel), conversation

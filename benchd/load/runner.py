@@ -20,6 +20,7 @@ from threading import Lock
 
 from benchd.config.shard import WHOLE, Shard
 from benchd.core.events import Emit
+from benchd.core.randomness import UNSEEDED
 from benchd.core.record import SkipReason
 from benchd.core.tasks import in_thread, locked
 from benchd.load.probe import AttemptEnd, PreparedRequest, Probe
@@ -28,7 +29,7 @@ from benchd.load.supply import RequestSupply
 from benchd.load.turns import Turns
 from benchd.workload.passes import PlannedRow
 
-USERS_STARTED_AT_ONCE = 4  # per turn of the event loop; more would delay reading replies
+STARTED_AT_ONCE = 4  # per turn of the event loop; more would delay reading replies
 
 
 class Runner:
@@ -40,23 +41,26 @@ class Runner:
         sink: Callable[[], Emit],
         rng: random.Random | None = None,
         shard: Shard = WHOLE,
+        may_send: Callable[[], bool] | None = None,
     ) -> None:
         """`sink` is called as each request starts, and returns where to emit its record.
 
-        That lets a benchmark tell warm-up requests from measured ones, whenever they end.
+        That lets a benchmark tell warm-up requests from measured ones, whenever they end. A closed
+        loop asks `may_send` just before each request, and stops at the first refusal.
         """
         self.requests_left = math.inf
         self.next_due = 0.0  # when one more request would have started, in any shard
-        self._sink = sink
+        self._sink, self._may_send = sink, may_send
         self._probe, self._shard = probe, shard
-        self._rng = rng or random.Random()
+        self._rng = rng or UNSEEDED
         self._times, self._supply = self._plan()
         # An open loop's next arrival, and the request for it, which outlast a warm-up.
         self._offset: float | None = None
         self._upcoming: PreparedRequest | None = None
         self._loop = asyncio.get_running_loop()
         self._schedule: asyncio.Task[None] | None = None
-        self._requests: set[asyncio.Task[AttemptEnd]] = set()
+        self._requests: set[asyncio.Task[AttemptEnd]] = set()  # of an open loop
+        self._waiting_users: set[asyncio.Task[None]] = set()  # those with no request open
 
     @property
     def next_offset(self) -> float | None:
@@ -101,6 +105,9 @@ class Runner:
         self.requests_left = 0
         if self._schedule:
             self._schedule.cancel()
+        for user in self._waiting_users:
+            user.cancel()
+        self._waiting_users.clear()
 
     async def _open_loop(self, delay: float) -> None:
         async with asyncio.TaskGroup() as conversations:
@@ -115,8 +122,11 @@ class Runner:
             start, self._offset = self._loop.time() + delay, next(self._times, None)
         else:
             start = self._loop.time() + delay - self._offset
+        arrival_numbers = itertools.count()
         while (offset := self._offset) is not None and self.requests_left:
             request = self._upcoming = self._upcoming or await self._take()
+            if next(arrival_numbers) % STARTED_AT_ONCE == 0 and start + offset < self._loop.time():
+                await asyncio.sleep(0)  # a schedule that is behind never waits
             start += await self._wait_until(start + offset)
             if await self._prepare():
                 start = self._loop.time() - offset  # shift the schedule by the time that took
@@ -169,6 +179,8 @@ class Runner:
         return times, RequestSupply(rows, build, users, rate)
 
     def _arrivals(self) -> Iterator[float]:
+        if not self._probe.config.open_loop:
+            return iter(())
         return arrivals(self._probe.config, self._rng, self._probe.unattended, self._shard)
 
     async def _take(self) -> PreparedRequest:
@@ -181,40 +193,50 @@ class Runner:
         config = self._probe.config
         await self._prepare()
         await self._supply.fill(self.requests_left)
-        async with asyncio.TaskGroup() as users:
-            for number, user in enumerate(shard_share(range(config.users), self._shard)):
-                users.create_task(self._user(delay + config.pace * user / config.users))
-                if number % USERS_STARTED_AT_ONCE == 0:
-                    await asyncio.sleep(0)
+        users = []
+        for number, user in enumerate(shard_share(range(config.users), self._shard)):
+            delayed = self._user(delay + config.pace * user / config.users)
+            users.append(self._group.create_task(delayed))
+            if number % STARTED_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        if users:
+            await asyncio.wait(users)
 
     async def _user(self, delay: float) -> None:
-        probe, pace = self._probe, self._probe.config.pace
-        planned, failures, last_duration = self._loop.time() + delay, 0, None
+        """Sends its requests in its own task, which `stop` cancels only between them."""
+        probe, loop, waiting = self._probe, self._loop, self._waiting_users
+        pace, users, task = probe.config.pace, probe.config.users, asyncio.current_task()
+        assert task is not None
+        planned, failures, last_duration = loop.time() + delay, 0, None
         request: PreparedRequest | Turns | None = None
-        while True:
+        while self.requests_left:
+            waiting.add(task)
             request = request or await self._take()
-            planned += await self._wait_until(planned)
-            if await self._prepare():
-                planned = self._loop.time()
+            # The replies that came together are all recorded before any user sends again. Doing
+            # like work together takes a fifth less CPU.
+            await asyncio.sleep(0)
+            if planned > loop.time() or probe.target.exclusive.is_held:
+                planned += await self._wait_until(planned)
+            if probe.unprepared and await self._prepare():
+                planned = loop.time()
             if not self.requests_left:
                 return
-            started = self._loop.time()
+            started = loop.time()
             if reason := probe.withheld:
                 self._skip(reason)
                 if isinstance(request, Turns):
                     probe.end_conversation(request)
                     request = None
                 backoff_ends = None if reason is SkipReason.PAUSED else probe.target.backoff.until
-                planned = next_start(
-                    started,
-                    withheld_until(started, last_duration, backoff_ends),
-                    pace,
-                    0,
-                    self._rng,
-                )
+                resumes = withheld_until(started, last_duration, backoff_ends)
+                planned = next_start(started, resumes, pace, 0, self._rng)
                 continue
-            self.next_due = started + pace / probe.config.users
-            ending = await asyncio.shield(self._launch(planned, request))
+            if self._may_send and not self._may_send():
+                self.stop()
+                return
+            self.next_due = started + pace / users
+            waiting.discard(task)
+            ending = await probe.attempt(planned, self._count_request(), request)
             request = ending.conversation
             if ending.ok:
                 failures, last_duration = 0, ending.at - started
@@ -237,13 +259,18 @@ class Runner:
         emit(self._probe.skipped(reason, count))
 
     def _launch(self, planned: float, work: PreparedRequest | Turns) -> asyncio.Task[AttemptEnd]:
-        request = self._group.create_task(self._probe.attempt(planned, self._sink(), work))
+        request = self._group.create_task(self._probe.attempt(planned, self._count_request(), work))
         self._requests.add(request)
         request.add_done_callback(self._requests.discard)
+        return request
+
+    def _count_request(self) -> Emit:
+        """For a request that starts now. Returns where its record goes."""
+        emit = self._sink()
         self.requests_left -= 1
         if not self.requests_left:
             self.stop()
-        return request
+        return emit
 
     async def _wait_until(self, moment: float) -> float:
         """Returns the seconds by which diagnostic requests have postponed that moment."""

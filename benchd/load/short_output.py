@@ -21,26 +21,19 @@ from benchd.core.record import Outcome, Record
 from benchd.core.request import Request
 from benchd.core.text import plural
 from benchd.load.client import Response
+from benchd.load.forced_length import is_known_to_force, may_end_early
 from benchd.transport.failure import Failure
 
 LEAST_FORCED_TOKENS = 4
 SINGLE_TOKENS_IN_A_ROW = 3
 LONGEST_TOKEN_CHARS = 16  # of nearly all tokens
-# Any other extra field may end an output early, as stop words, grammars and tools do.
-_SAMPLING_FIELDS = frozenset(
-    {
-        *("temperature", "top_p", "top_k", "min_p", "seed", "random_seed", "logprobs"),
-        *("repetition_penalty", "repeat_penalty", "presence_penalty", "frequency_penalty"),
-        *("cache_prompt", "chat_template_kwargs", "priority", "user"),
-    }
-)
 
 
 class ShortOutputCheck:
     """Judges the successful requests of one probe, in the order in which they end."""
 
     def __init__(self, probe: ProbeConfig) -> None:
-        self._may_end_early = not probe.extra.keys() <= _SAMPLING_FIELDS
+        self._probe = probe
         self._is_synthetic = not (probe.dataset or probe.prompt)
         self._api_can_force = probe.api != "messages"
         self._single_tokens = 0  # in a row
@@ -52,7 +45,7 @@ class ShortOutputCheck:
             return response
         wrong = Outcome.WRONG_OUTPUT
         record = replace(record, outcome=wrong, error=fault, good=False, tpot_seconds=None)
-        return response._replace(record=record, failure=Failure(wrong, fault))
+        return replace(response, record=record, failure=Failure(wrong, fault))
 
     def fault(
         self, server: Server, request: Request, record: Record, chunk_chars: Sequence[int]
@@ -61,10 +54,7 @@ class ShortOutputCheck:
         if not self._is_forced(request):
             return None
         tokens = None if record.token_source == "chunks" else record.output_tokens
-        forced, is_known_to_force = (
-            request.output_tokens,
-            self._api_can_force and _forces_length(server),
-        )
+        forced, does_force = request.output_tokens, is_known_to_force(server, self._probe)
         if tokens is None:
             is_single = len(chunk_chars) == 1 and 0 < chunk_chars[0] < min(
                 forced, LONGEST_TOKEN_CHARS
@@ -72,11 +62,11 @@ class ShortOutputCheck:
         else:
             is_single = tokens == 1
         self._single_tokens = self._single_tokens + 1 if is_single else 0
-        if is_known_to_force and tokens is not None:
+        if does_force and tokens is not None:
             is_short = 2 * tokens < forced
         else:
             may_run_on = server.backend == "openai" or not self._api_can_force
-            is_judged = is_known_to_force or (self._is_synthetic and may_run_on)
+            is_judged = does_force or (self._is_synthetic and may_run_on)
             is_short = is_judged and self._single_tokens >= SINGLE_TOKENS_IN_A_ROW
         if not is_short:
             return None
@@ -90,13 +80,5 @@ class ShortOutputCheck:
         return (
             request.force_length
             and request.output_tokens >= LEAST_FORCED_TOKENS
-            and not self._may_end_early
-            and request.extra.keys() <= _SAMPLING_FIELDS
+            and not (may_end_early(self._probe.extra) or may_end_early(request.extra))
         )
-
-
-def _forces_length(server: Server) -> bool:
-    if model := server.triton_model:
-        has_least_length = not model.inputs.keys().isdisjoint(("min_tokens", "min_length"))
-        return model.kind == "vllm" or has_least_length
-    return server.backend in ("vllm", "llamacpp")

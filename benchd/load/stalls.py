@@ -1,7 +1,8 @@
 """Detects event-loop stalls, in which benchd could not run, so the server is not blamed for them.
 
 While any request is open, a timer fires every CHECK_EVERY seconds. From BUSY_FROM open requests it
-fires every BUSY_CHECK_EVERY seconds, which costs little once the loop is busy anyway.
+fires often enough to notice any stall in which two tokens of a stream can arrive, but at most every
+BUSY_CHECK_EVERY seconds.
 
 A timer that is over LATE_AFTER seconds late marks a stall. One that is over SHORT_STALL_AFTER
 seconds late marks a short stall, in which two quick tokens can still end up in one read. The
@@ -14,11 +15,14 @@ figures.py decides what a stall does to a figure.
 import asyncio
 import collections
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 LATE_AFTER, SHORT_STALL_AFTER = 0.01, 0.002
 CHECK_EVERY, BUSY_CHECK_EVERY, BUSY_FROM = 0.01, 0.002, 8
+TIMER_ROUNDING = 0.001  # the event loop waits for whole milliseconds
+TPOT_RISE = 0.02  # the share of the way to a slower request's TPOT that the expected one moves
 MAX_SPANS = 4096  # older stalls are forgotten
 
 
@@ -27,11 +31,13 @@ class Stalls:
 
     def __init__(self) -> None:
         self._spans: collections.deque[tuple[float, float]] = collections.deque(maxlen=MAX_SPANS)
+        self.last_end = -math.inf
 
     def add(self, start: float, end: float) -> None:
         if self._spans and start <= self._spans[-1][1]:
             start = self._spans.pop()[0]
         self._spans.append((start, end))
+        self.last_end = end
 
     def between(self, start: float, end: float) -> list[tuple[float, float]]:
         """The stalls that overlap this period, oldest first."""
@@ -52,6 +58,8 @@ class Stalls:
 
     def around(self, moment: float) -> float:
         """The length of the stall that holds this moment, or 0."""
+        if moment > self.last_end:  # as for nearly every request
+            return 0.0
         start, end = self._holding(moment)
         return end - start
 
@@ -86,34 +94,49 @@ class StallMonitor:
         self._loop_stalls = LoopStalls(Stalls(), Stalls())
         self._open_requests = 0
         self._period = check_every
-        self._timer: asyncio.TimerHandle | None = None
+        self._due = math.inf  # of the timer
+        self._quick_tpot: float | None = None
+
+    def request_opened(self) -> None:
+        """Keeps the timer running until `request_closed`."""
+        self._open_requests += 1
+        if self._due == math.inf:
+            self._tick()
+
+    def request_closed(self) -> None:
+        self._open_requests -= 1
 
     @contextlib.contextmanager
     def monitoring(self) -> Iterator[None]:
         """Keeps the timer running for the duration of one request."""
-        self._open_requests += 1
-        if self._timer is None:
-            self._tick()
+        self.request_opened()
         try:
             yield
         finally:
-            self._open_requests -= 1
+            self.request_closed()
+
+    def note_tpot(self, seconds: float) -> None:
+        """Takes a request's time per output token. The quickest of them set the timer's pace."""
+        quick = self._quick_tpot or seconds
+        self._quick_tpot = min(seconds, quick + TPOT_RISE * (seconds - quick))
 
     def loop_stalls(self) -> LoopStalls:
         """The stalls so far, including one that the overdue timer has not yet recorded."""
-        if self._timer:
-            now, due = self._loop.time(), self._timer.when()
-            for spans, limit in zip(
-                self._loop_stalls, (LATE_AFTER, SHORT_STALL_AFTER), strict=True
-            ):
-                if now - due > limit:
-                    spans.add(due - self._period, now + limit)
-        return self._loop_stalls
+        now, due, found = self._loop.time(), self._due, self._loop_stalls
+        if now - due > SHORT_STALL_AFTER:
+            found.short_stalls.add(due - self._period, now + SHORT_STALL_AFTER)
+            if now - due > LATE_AFTER:
+                found.stalls.add(due - self._period, now + LATE_AFTER)
+        return found
 
     def _tick(self) -> None:
         self.loop_stalls()
-        quiet, busy = self._periods
-        self._period = busy if self._open_requests >= BUSY_FROM else quiet
-        self._timer = (
-            self._loop.call_later(self._period, self._tick) if self._open_requests else None
-        )
+        if not self._open_requests:
+            self._due = math.inf
+            return
+        self._period, busy = self._periods
+        if self._open_requests >= BUSY_FROM:
+            enough = (self._quick_tpot or 0.0) - SHORT_STALL_AFTER - TIMER_ROUNDING
+            self._period = min(max(enough, busy), self._period)
+        self._due = self._loop.time() + self._period
+        self._loop.call_at(self._due, self._tick)

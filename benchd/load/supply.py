@@ -36,6 +36,9 @@ class RequestSupply:
     ) -> None:
         """Without `build`, the rows are passed on as they are. `at_once` may be taken together."""
         self._rows, self._build = rows, build
+        self._is_idle = False
+        if build is None:  # it needs no queue, which would take 3 kB for each of a daemon's probes
+            return
         self._at_once = max(at_once, LEAST_AHEAD)
         self._first_depth = min(math.ceil(rate * AHEAD_SECONDS), MOST_AHEAD)
         self._loop = asyncio.get_running_loop()
@@ -46,7 +49,6 @@ class RequestSupply:
         self._dropping = threading.Lock()
         self._filling: asyncio.Future[None] | None = None
         self._waiting: deque[asyncio.Future[None]] = deque()
-        self._is_idle = False
 
     async def fill(self, needed: float) -> None:
         """Waits until the queue is full, or has the `needed` requests of the whole run."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import NamedTuple, Protocol
 
 from benchd.backends.detect import ModelMismatch
@@ -84,6 +84,7 @@ class Target:
         self.stale = False  # it must be detected before the next request
         self.abandoned = False  # its address may be another service's, so it stays paused
         self.secrets_version = 0  # rises whenever the target or its probes get a new secret
+        self.transport_tuning = tuning.transport
         self._tuning, self._supervisor = tuning, supervisor
         self._detecting = asyncio.Lock()
         self._given_endpoint = self.endpoint
@@ -171,17 +172,18 @@ class Target:
         self._open[reply] = dialect, timing.started
         self.exclusive.request_started()
         try:
-            await self.transmit(dialect.path, body, {**dialect.headers, **headers}, reply, timing)
+            headers = {**dialect.headers, **headers} if dialect.headers else headers
+            await self.transmit(dialect.path, body, headers, reply, timing)
         finally:
             del self._open[reply]
             self.exclusive.request_ended()
             self._last_ended = self.clock.monotonic()
         reply.end(timing.received or timing.started)
 
-    async def transmit(
+    def transmit(
         self, path: str, body: bytes, headers: Mapping[str, str], reply: Reply, timing: Timing
-    ) -> None:
-        await self._connection.send(self.server, path, body, headers, reply, timing)
+    ) -> Awaitable[None]:
+        return self._connection.send(self.server, path, body, headers, reply, timing)
 
     async def round_trip(self, headers: Mapping[str, str]) -> Timing:
         """Times a request that the server answers without its model. Any status will do."""

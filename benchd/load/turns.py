@@ -48,7 +48,8 @@ class Turns:
         first, conversation, trace = self._first, self._conversation, self.trace
         session = {self._session_header: self.session} if self._session_header else {}
         # Not a copy of the headers, which a rotated secret changes in place.
-        return first._replace(
+        return replace(
+            first,
             request=conversation.request,
             headers=ChainMap(session, first.headers),  # type: ignore[arg-type]
             cancel=cancel,
@@ -75,7 +76,7 @@ class Turns:
             status=None,
             error=None,
         )
-        return response._replace(record=record, failure=Failure(Outcome.CANCELLED, ""))
+        return replace(response, record=record, failure=Failure(Outcome.CANCELLED, ""))
 
     def follow(self, response: Response, context_tokens: int | None) -> None:
         """Moves to the next turn, or sets `ending`."""

@@ -44,9 +44,6 @@ class PageReader:
         self._partial_line = b"\n"
         self._page_bytes = self._series_count = self._series_bytes = 0
 
-    def seconds_left(self) -> None:
-        return None
-
     def head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self.headers = headers
         check_not_redirected(status, headers)

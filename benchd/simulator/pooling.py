@@ -12,7 +12,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from benchd.config.probe import MAX_BATCH
-from benchd.core.gently import collect_gently
+from benchd.core.time_slices import collect
 from benchd.simulator.engine import Fault, SimulatedEngine
 from benchd.simulator.generation import failed_reply, within_context
 from benchd.simulator.pages import MODEL
@@ -65,7 +65,7 @@ class Pooling:
             key, entries = "results", [*map(json.dumps, self._ranking(body.top_n))]
         else:
             key = "data"
-            entries = await collect_gently(json.dumps(self._embedding(body, n)) for n in places)
+            entries = await collect(json.dumps(self._embedding(body, n)) for n in places)
         usage = json.dumps({"prompt_tokens": len(tokens), "total_tokens": len(tokens)})
         text = f'{{"model": "{MODEL}", "{key}": [{", ".join(entries)}], "usage": {usage}}}'
         return web.json_response(text=text)

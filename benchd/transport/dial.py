@@ -1,4 +1,8 @@
-"""Opens TCP connections to a host, which may have several addresses."""
+"""Opens TCP connections to a host, which may have several addresses.
+
+The addresses race, as RFC 8305 describes. That costs as much CPU as the rest of a request, so once
+an address family has won quickly, an address of that family is tried by itself first.
+"""
 
 import asyncio
 import contextlib
@@ -38,6 +42,7 @@ class Dialer:
         self._connection_numbers = itertools.count()
         self._lookup: asyncio.Future[list[AddrInfoType]] | None = None
         self._looked_up_at = 0.0
+        self._quick_family: int | None = None
         self._numeric_addresses: list[AddrInfoType] = []
         with contextlib.suppress(socket.gaierror):
             self._numeric_addresses = self._look_up(socket.AI_NUMERICHOST)
@@ -47,13 +52,8 @@ class Dialer:
         try:
             while True:
                 candidates = self._numeric_addresses or self._rotated(await self._resolve())
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self._tuning.redial_after):
-                        return await aiohappyeyeballs.start_connection(
-                            candidates,
-                            happy_eyeballs_delay=HAPPY_EYEBALLS_DELAY,
-                            socket_factory=self._new_socket,
-                        )
+                if sock := await self._try_quick_family(candidates) or await self._race(candidates):
+                    return sock
         except socket.gaierror as error:
             url = "the proxy's URL" if self._is_proxy else "the URL"
             message = f"the name {self._address.host} does not resolve; check the host in {url}"
@@ -69,12 +69,53 @@ class Dialer:
             )
             raise Failure(Outcome.UNREACHABLE, message + self._advice) from error
 
+    async def _try_quick_family(self, candidates: list[AddrInfoType]) -> socket.socket | None:
+        for info in candidates:
+            if info[0] == self._quick_family:
+                break
+        else:
+            return None
+        is_alone = len(candidates) == 1
+        sock = self._new_socket(info)
+        try:
+            sock.setblocking(False)
+            error = sock.connect_ex(info[4])
+            if error == errno.EINPROGRESS:  # on the same machine, it is done by now
+                error = sock.connect_ex(info[4])
+            if error == errno.EALREADY:
+                patience = self._tuning.redial_after if is_alone else HAPPY_EYEBALLS_DELAY
+                error = await _outcome_of_connecting(sock, patience)
+        except BaseException:
+            sock.close()
+            raise
+        if error in (0, errno.EISCONN):
+            return sock
+        sock.close()
+        self._quick_family = None
+        if is_alone and error != errno.EALREADY:
+            raise OSError(error, os.strerror(error))
+        return None
+
+    async def _race(self, candidates: list[AddrInfoType]) -> socket.socket | None:
+        began = monotonic()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._tuning.redial_after):
+                sock = await aiohappyeyeballs.start_connection(
+                    candidates,
+                    happy_eyeballs_delay=HAPPY_EYEBALLS_DELAY,
+                    socket_factory=self._new_socket,
+                )
+            if monotonic() - began < HAPPY_EYEBALLS_DELAY / 2:
+                self._quick_family = sock.family
+            return sock
+        return None
+
     async def _resolve(self) -> list[AddrInfoType]:
         """Requests share one look-up, so a dead resolver holds one thread however many wait."""
         stale = monotonic() - self._looked_up_at > self._tuning.dns_cache_life
         if self._lookup is None or (stale and self._lookup.done()):
             self._lookup, self._looked_up_at = in_thread(self._look_up), monotonic()
-        return await asyncio.shield(self._lookup)
+        return self._lookup.result() if self._lookup.done() else await asyncio.shield(self._lookup)
 
     def _look_up(self, flags: int = 0) -> list[AddrInfoType]:
         host, port = self._address.host, self._address.port
@@ -94,3 +135,22 @@ class Dialer:
         if self._tuning.kernel_timestamps:
             ask_for_kernel_stamps(sock)
         return sock
+
+
+async def _outcome_of_connecting(sock: socket.socket, patience: float) -> int:
+    """0 or the number of the error, which is EALREADY if it is still connecting."""
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[int] = loop.create_future()
+
+    def settle(is_writable: bool) -> None:
+        if not outcome.done():
+            error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            outcome.set_result(error if error or is_writable else errno.EALREADY)
+
+    loop.add_writer(sock.fileno(), settle, True)
+    timer = loop.call_later(patience, settle, False)
+    try:
+        return await outcome
+    finally:
+        timer.cancel()
+        loop.remove_writer(sock.fileno())

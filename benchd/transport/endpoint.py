@@ -1,5 +1,6 @@
 """A server's address, with the credentials that are needed to connect to it."""
 
+import functools
 import ssl
 from collections.abc import Mapping
 
@@ -42,6 +43,8 @@ class Endpoint(Struct, frozen=True):
         return f"Endpoint({self.address})"
 
     def hiding_secrets_of(self, other: "Endpoint") -> "Endpoint":
+        if other.secrets <= self.secrets and other.credentials <= self.credentials:
+            return self
         secrets, credentials = self.secrets | other.secrets, self.credentials | other.credentials
         return replace(self, secrets=secrets, credentials=credentials)
 
@@ -55,7 +58,12 @@ class Endpoint(Struct, frozen=True):
 
     def identifier(self, text: str) -> str:
         """Like `printable`, for a name such as a model's, which a guess must not garble."""
-        return _short_line(redact(text, self.credentials, _MAX_RAW_CHARS))
+        return _identifier(text[: _MAX_RAW_CHARS * 2], self.credentials)
+
+
+@functools.lru_cache(maxsize=64)  # every record has a model's name and a finish reason
+def _identifier(text: str, credentials: frozenset[str]) -> str:
+    return _short_line(redact(text, credentials, _MAX_RAW_CHARS))
 
 
 def _short_line(text: str) -> str:

@@ -8,8 +8,8 @@ A kernel timestamp is used only if it lies between the previous arrival and now.
 outside that range, the wall clock has probably been stepped: the time of the read is used instead,
 and `Timing.kernel` becomes false for the rest of the request.
 
-The event loop wakes the exchange for every read until the first token. After that, a busy loop
-hands the socket to the `BatchPoller` (see poller.py).
+Every read until the first output is made at once. Under heavy load, the rest of a stream may be
+batched (see poller.py) or deferred (see deferral.py).
 
 Once the receiver has seen the API's final event, the server has LINGER seconds to end the HTTP
 message too, which makes the connection reusable. That wait is not measured, and an error during it
@@ -20,28 +20,40 @@ MAX_HEAD_BYTES in a row that are not body.
 """
 
 import asyncio
-import contextlib
 import socket
 import ssl
 from collections.abc import Callable, Mapping
 from time import monotonic
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import httptools
 
 from benchd.core.record import Outcome
+from benchd.transport.deferral import MOST_UNREAD_BYTES, Countable, Deferral, DeferredStream
 from benchd.transport.failure import Failure, NoReply
 from benchd.transport.inflate import ENCODINGS, Inflater
-from benchd.transport.poller import poller_of
+from benchd.transport.poller import Poller
 from benchd.transport.timing import STAMP_BUFFER_BYTES, TIMESPEC, Timing
 from benchd.transport.tls import TlsSession, tls_failure
 from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
-READ_BYTES = 16384
+READ_BYTES = 2 * MOST_UNREAD_BYTES
 MAX_HEAD_BYTES, MAX_HEADERS = 256 << 10, 1000  # trailers count too
 LINGER = 0.1  # seconds
 
 HeadCheck = Callable[[int, Mapping[bytes, bytes]], None]  # takes a status, and may raise a Failure
+
+
+class Channel(NamedTuple):
+    """An open socket, its TLS session if it has one, and the poller that may be watching it."""
+
+    sock: socket.socket
+    tls: TlsSession | None
+    poller: Poller
+
+    def close(self) -> None:
+        self.poller.forget(self.sock.fileno())
+        self.sock.close()
 
 
 class Receiver(Protocol):
@@ -49,109 +61,134 @@ class Receiver(Protocol):
 
     done: bool  # whether the API's final event has arrived
 
-    def seconds_left(self) -> float | None:
-        """Estimated time to the reply's end. None before the first output, to be read at once."""
-
     def head(self, status: int, headers: dict[bytes, bytes]) -> None: ...
 
     def feed(self, at: float, data: bytes) -> None: ...
 
 
+class MeasuredReceiver(Receiver, Countable, Protocol):
+    """Consumes a model's reply."""
+
+    output_times: list[float]
+    deferral: Deferral | None  # None if every chunk must be read as it arrives
+    max_bytes: int  # a batch of embeddings may be larger than the usual limit
+
+
 class Exchange:
-    """Sends one request and reads its reply. The `on_*` methods are httptools' callbacks."""
+    """Sends one request and reads its reply. The `on_*` members are httptools' callbacks."""
+
+    __slots__ = (
+        "_arrived_at",
+        "_awaits_output",
+        "_body",
+        "_check_head",
+        "_deferred",
+        "_ended",
+        "_head_limit",
+        "_headers",
+        "_headers_left",
+        "_in_body",
+        "_inflated_bytes",
+        "_inflater",
+        "_is_complete",
+        "_is_over",
+        "_linger",
+        "_max_bytes",
+        "_measured",
+        "_parser",
+        "_poller",
+        "_receiver",
+        "_tls",
+        "_tuning",
+        "bytes_read",
+        "on_body",
+        "reusable",
+        "sock",
+        "timing",
+    )
 
     def __init__(
         self,
-        sock: socket.socket,
-        tls: TlsSession | None,
+        channel: Channel,
         receiver: Receiver,
         timing: Timing,
         tuning: TransportTuning = DEFAULT_TRANSPORT,
         check_head: HeadCheck | None = None,
+        measured: MeasuredReceiver | None = None,
     ) -> None:
-        self._sock, self._tls, self._receiver, self._timing = sock, tls, receiver, timing
-        self._loop = asyncio.get_running_loop()
-        self._ended: asyncio.Future[None] = self._loop.create_future()
+        """`measured` is the receiver again, if the reply is a model's."""
+        self.sock, self._tls, self._poller = channel
+        self.timing, self._receiver, self._measured = timing, receiver, measured
+        self._tuning, self._check_head = tuning, check_head
+        self._ended: asyncio.Future[None] = self._poller.loop.create_future()
+        # One read may hold a hundred chunks, which this collects without running any Python.
+        self._body: list[bytes] = []
+        self.on_body = self._body.append
         self._parser = httptools.HttpResponseParser(self)
         self._headers: dict[bytes, bytes] = {}
-        self._in_body = False
+        self._in_body = self._is_complete = self._is_over = self.reusable = False
+        self._awaits_output = measured is not None
         self._inflater: Inflater | None = None
-        self._tuning, self._check_head = tuning, check_head
-        # A batch of embeddings may be larger than any text, and its receiver says how large.
-        self._max_bytes = max(tuning.max_reply_bytes, getattr(receiver, "max_bytes", 0))
-        self._bytes_left = self._max_bytes
-        self._head_bytes_left, self._headers_left = MAX_HEAD_BYTES, MAX_HEADERS
+        self.bytes_read = self._inflated_bytes = 0
+        self._max_bytes = tuning.max_reply_bytes
+        if measured and measured.max_bytes > self._max_bytes:
+            self._max_bytes = measured.max_bytes
+        self._head_limit, self._headers_left = MAX_HEAD_BYTES, MAX_HEADERS
         self._arrived_at = 0.0
         self._linger: asyncio.TimerHandle | None = None
-        self._poller = poller_of(self._loop)
-        self._batched = False
-        self.reusable = False
+        self._deferred: DeferredStream | None = None
 
     async def run(self, request: bytes) -> None:
-        unsent = memoryview(self._tls.encrypt(request) if self._tls else request)
-        fd, timing = self._sock.fileno(), self._timing
-        self._loop.add_reader(fd, self._read_until_streaming)
-        self._poller.request_opened()
+        """Leaves the socket watched. The caller must close the channel, or watch it anew."""
+        data = self._tls.encrypt(request) if self._tls else request
+        fd, timing, is_writing = self.sock.fileno(), self.timing, False
+        self._poller.watch(fd, self.read)
         try:
             timing.kernel = True
             timing.sent = self._arrived_at = monotonic()
-            unsent = self._send(unsent)
+            sent = self._send(data)
             timing.send_returned = monotonic()
-            if unsent:
-                self._loop.add_writer(fd, self._send_rest, unsent)
+            if is_writing := sent < len(data):
+                self._poller.loop.add_writer(fd, self._send_rest, memoryview(data)[sent:])
             await self._ended
         finally:
-            self._poller.request_closed()
-            if self._batched:
-                self._poller.remove(fd)
-            else:
-                self._loop.remove_reader(fd)
-            if unsent and self._loop.remove_writer(fd):
+            if self._deferred:
+                self.read()  # a cancelled request's tokens count too
+                self._stop_deferring()
+            self._is_over = True
+            if is_writing and self._poller.loop.remove_writer(fd):
                 self.reusable = False
             if self._linger:
                 self._linger.cancel()
             del self._parser  # breaks a reference cycle, so memory is freed at once
 
-    def _send(self, data: memoryview) -> memoryview:
-        """Returns the bytes that are still to be sent."""
+    def _send(self, data: bytes | memoryview) -> int:
+        """Returns how many bytes need not be sent again."""
         try:
-            return data[self._sock.send(data) :]
+            return self.sock.send(data)
         except BlockingIOError:
-            return data
+            return 0
         except OSError:
             # Stop sending. The read reports the error, or the server's own error reply.
-            return data[:0]
+            return len(data)
 
     def _send_rest(self, data: memoryview) -> None:
-        if rest := self._send(data):
-            self._loop.add_writer(self._sock.fileno(), self._send_rest, rest)
+        if rest := data[self._send(data) :]:
+            self._poller.loop.add_writer(self.sock.fileno(), self._send_rest, rest)
         else:
-            self._loop.remove_writer(self._sock.fileno())
+            self._poller.loop.remove_writer(self.sock.fileno())
 
-    def _read_until_streaming(self) -> None:
-        self.read()
-        busy = self._poller.open_requests >= self._tuning.batch_from_requests
-        if busy and self._timing.kernel and self.seconds_left() is not None:
-            with contextlib.suppress(OSError):  # no descriptor for epoll: stay unbatched
-                fd, defer_from = self._sock.fileno(), self._tuning.defer_from_streams
-                self._timing.deferred = self._poller.add(fd, self, defer_from)
-                self._loop.remove_reader(fd)
-                self._batched = True
-
-    def seconds_left(self) -> float | None:
-        return None if self._ended.done() or self._linger else self._receiver.seconds_left()
-
-    def read(self) -> bool:
-        """Reads once from the socket. Returns whether more data may be waiting."""
-        if self._ended.done():
-            return False
+    def read(self) -> None:
+        """Reads once from the socket."""
+        if self._is_over:
+            return
         try:
-            data, stamps, _, _ = self._sock.recvmsg(READ_BYTES, STAMP_BUFFER_BYTES)
+            data, stamps, _, _ = self.sock.recvmsg(READ_BYTES, STAMP_BUFFER_BYTES)
             now = monotonic()
             if not data:
                 self._on_close(cleanly=True)
-                return False
-            timing = self._timing
+                return
+            timing = self.timing
             at = -1.0
             if stamps:
                 seconds, nanoseconds = TIMESPEC.unpack(stamps[0][2])
@@ -162,19 +199,72 @@ class Exchange:
             self._arrived_at = at
             if not self._linger:
                 timing.received = at
-            self._bytes_left -= len(data)
-            self._head_bytes_left -= len(data)
-            if self._bytes_left < 0 or self._head_bytes_left < 0:
-                raise Failure(Outcome.BAD_STREAM, self._size_limit_message())
-            self._parser.feed_data(self._tls.decrypt(data) if self._tls else data)
-            if self._receiver.done and not self._linger:
-                self._linger = self._loop.call_later(LINGER, self._end)
-            return len(data) == READ_BYTES
+            self.bytes_read = total = self.bytes_read + len(data)
+            if total > self._max_bytes:
+                raise self._too_large()
+            self._parse(self._tls.decrypt(data) if self._tls else data)
+            if self._is_complete:
+                self._end()
+            elif self._receiver.done:
+                self._stop_deferring()
+                self._linger = self._linger or self._poller.loop.call_later(LINGER, self._end)
+            elif self._deferred:
+                self._deferred.was_read()
+            elif self._awaits_output:
+                self._on_any_output()
         except BlockingIOError:
-            pass
+            if self._deferred:
+                self._deferred.was_read()
         except Exception as error:
             self._on_error(error)
-        return False
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError:
+            if not self._is_complete:
+                raise
+            self.reusable = False  # what follows a whole reply does not fail it
+        finally:  # the body before a fault in the framing counts
+            if body := self._body:
+                whole = b"".join(body)
+                body.clear()
+                self._head_limit = self.bytes_read + MAX_HEAD_BYTES
+                if self._inflater:
+                    self._inflate(self._inflater, whole)
+                elif self._in_body:
+                    self._receiver.feed(self._arrived_at, whole)
+        if self.bytes_read > self._head_limit:
+            message = f"the reply's headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB"
+            raise Failure(Outcome.BAD_STREAM, message)
+
+    def _on_any_output(self) -> None:
+        measured = self._measured
+        if measured and measured.output_times:
+            self._awaits_output = False
+            if self.timing.kernel and measured.deferral:
+                self._deferred = measured.deferral.take(self)
+            if self._deferred:
+                self._deferred.was_read()
+            else:
+                self.read_every_chunk()
+
+    def chunks(self) -> int:
+        return len(self._measured.output_times) if self._measured else 0
+
+    def tokens_left(self) -> int | None:
+        return self._measured.tokens_left() if self._measured else None
+
+    def read_every_chunk(self) -> None:
+        self._deferred = None
+        if self.timing.kernel:
+            self._poller.watch_stream(self.sock.fileno(), self._tuning.batch_from_streams)
+
+    def _stop_deferring(self) -> None:
+        """For a stream that has ended."""
+        if self._deferred:
+            self._deferred.has_ended()
+            self._deferred = None
 
     def on_message_begin(self) -> None:
         if self._in_body:
@@ -202,29 +292,20 @@ class Exchange:
                 message = f"the response is compressed with {encoding.decode()}; turn that off"
                 raise Failure(Outcome.BAD_STREAM, message)
 
-    def on_body(self, data: bytes) -> None:
-        self._head_bytes_left = MAX_HEAD_BYTES
-        if self._inflater:
-            self._inflate(self._inflater, data)
-        elif self._in_body:
-            self._receiver.feed(self._arrived_at, data)
-
     def _inflate(self, inflater: Inflater, data: bytes) -> None:
         for piece in inflater.feed(data):
-            self._bytes_left -= len(piece)
-            if self._bytes_left < 0:
-                raise Failure(Outcome.BAD_STREAM, self._size_limit_message())
+            self._inflated_bytes += len(piece)
+            if self.bytes_read + self._inflated_bytes > self._max_bytes:
+                raise self._too_large()
             self._receiver.feed(self._arrived_at, piece)
 
     def on_message_complete(self) -> None:
         if self._in_body:
-            self.reusable = self._parser.should_keep_alive()
-            self._end()
+            self._is_complete, self.reusable = True, self._parser.should_keep_alive()
 
-    def _size_limit_message(self) -> str:
-        if self._bytes_left < 0:
-            return f"the reply is over the limit of {self._max_bytes >> 20} MiB"
-        return f"the reply's headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB"
+    def _too_large(self) -> Failure:
+        message = f"the reply is over the limit of {self._max_bytes >> 20} MiB"
+        return Failure(Outcome.BAD_STREAM, message)
 
     def _on_close(self, cleanly: bool) -> None:
         framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
@@ -253,6 +334,8 @@ class Exchange:
             self._end(error)
 
     def _end(self, error: BaseException | None = None) -> None:
+        self._is_over = True
+        self._stop_deferring()
         if self._ended.done():
             return
         if error and not self._receiver.done:

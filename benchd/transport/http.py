@@ -17,25 +17,18 @@ import functools
 import socket
 from collections.abc import Mapping
 from time import monotonic
-from typing import NamedTuple
 
 from benchd import __version__
 from benchd.transport.dial import Dialer
 from benchd.transport.endpoint import Endpoint
-from benchd.transport.exchange import Exchange, HeadCheck, Receiver
-from benchd.transport.failure import Failure, refusal
+from benchd.transport.exchange import Channel, Exchange, HeadCheck, MeasuredReceiver, Receiver
+from benchd.transport.failure import Failure, OutOfResources, refusal
+from benchd.transport.poller import running_poller
 from benchd.transport.timing import Timing
 from benchd.transport.tls import TlsSession
 from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
 MAX_PAGE_BYTES = 8 << 20
-
-
-class Connection(NamedTuple):
-    """An open socket, and its TLS session if it has one."""
-
-    sock: socket.socket
-    tls: TlsSession | None
 
 
 class WholeReply:
@@ -48,9 +41,6 @@ class WholeReply:
         self.headers: dict[bytes, bytes] = {}
         self.body = bytearray()
         self._limit = limit
-
-    def seconds_left(self) -> None:
-        return None
 
     def head(self, status: int, headers: dict[bytes, bytes]) -> None:
         self.status, self.headers = status, headers
@@ -86,7 +76,7 @@ class HttpClient:
         self._prepare_head()
         self._reuse = reuse
         self._keep_alive_proven = False
-        self._idle: list[tuple[float, Connection]] = []  # idle since when, oldest first
+        self._idle: list[tuple[float, Channel]] = []  # idle since when, oldest first
 
     def use_credentials(self, endpoint: Endpoint) -> None:
         """Takes the same address with rotated secrets or certificates."""
@@ -111,6 +101,7 @@ class HttpClient:
             "Accept-Encoding": "identity",
         }
         self._origin = ""
+        self._last_head: tuple[str, Mapping[str, str], bytes] | None = None
         self._check_head: HeadCheck | None = None
         # A proxy forwards plain HTTP itself. Inside a tunnel, nothing must be meant for the proxy.
         if proxy and not address.secure:
@@ -127,10 +118,10 @@ class HttpClient:
 
     async def get(self, path: str, receiver: Receiver, body: bytes | None = None) -> None:
         """A request that is not measured, on a connection of its own."""
-        connection = await self._connect()
-        with connection.sock:
+        channel = await self._connect()
+        with contextlib.closing(channel):
             timing = Timing(monotonic())
-            exchange = Exchange(*connection, receiver, timing, self._tuning, self._check_head)
+            exchange = Exchange(channel, receiver, timing, self._tuning, self._check_head)
             await exchange.run(self._encode(path, body, {}))
 
     async def stream(
@@ -140,49 +131,60 @@ class HttpClient:
         headers: Mapping[str, str],
         receiver: Receiver,
         timing: Timing,
+        measured: MeasuredReceiver | None = None,
     ) -> None:
-        """Sends a measured request, and fills in `timing` as the request proceeds."""
-        connection = self._take_idle() or await self._connect()
+        """Sends a timed request, and fills in `timing` as the request proceeds.
+
+        `measured` is the receiver again, if the reply is a model's.
+        """
+        channel = self._take_idle() or await self._connect()
         timing.connected = monotonic()
-        with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(connection.sock)
-            exchange = Exchange(*connection, receiver, timing, self._tuning, self._check_head)
+        try:
+            exchange = Exchange(channel, receiver, timing, self._tuning, self._check_head, measured)
             await exchange.run(self._encode(path, body, headers))
-            if self._reuse and exchange.reusable:
-                cleanup.pop_all()
-                self._keep(connection)
+        except BaseException:
+            channel.close()
+            raise
+        if self._reuse and exchange.reusable:
+            self._keep(channel)
+        else:
+            channel.close()
 
     async def close(self) -> None:
         while self._idle:
-            self._idle.pop()[1].sock.close()
+            self._idle.pop()[1].close()
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> Channel:
         sock = await self._dialer.connect()
-        self.connected_at = monotonic()
-        if self.endpoint.security is None:
-            return Connection(sock, None)
+        self.connected_at, tls = monotonic(), None
         try:
-            if proxy := self.endpoint.proxy:
-                await proxy.open_tunnel(sock, self.endpoint.address)
-            tls = TlsSession(self.endpoint.security)
-            await tls.handshake(sock)
+            if self.endpoint.security:
+                if proxy := self.endpoint.proxy:
+                    await proxy.open_tunnel(sock, self.endpoint.address)
+                tls = TlsSession(self.endpoint.security)
+                await tls.handshake(sock)
+            return Channel(sock, tls, running_poller())
+        except OSError as error:  # no descriptor is left for the poller
+            sock.close()
+            raise OutOfResources(str(error.strerror).lower()) from error
         except (Failure, asyncio.CancelledError):
             sock.close()
             raise
-        return Connection(sock, tls)
 
-    def _keep(self, connection: Connection) -> None:
-        now = monotonic()
-        while self._idle and now - self._idle[0][0] > self._tuning.longest_idle:
-            self._idle.pop(0)[1].sock.close()
-        self._idle.append((now, connection))
+    def _keep(self, channel: Channel) -> None:
+        now, idle, fd = monotonic(), self._idle, channel.sock.fileno()
+        while idle and now - idle[0][0] > self._tuning.longest_idle:
+            idle.pop(0)[1].close()
+        idle.append((now, channel))
+        # It stays watched, which saves two system calls. `_take_idle` finds out if it has closed.
+        channel.poller.watch(fd, functools.partial(channel.poller.forget, fd))
 
-    def _take_idle(self) -> Connection | None:
+    def _take_idle(self) -> Channel | None:
         """An idle connection that is safe to reuse, or None if a new one must be opened."""
         while self._idle:
             index = -1 if self._keep_alive_proven else 0
-            idle_since, connection = self._idle[index]
-            idle_for, still_open = monotonic() - idle_since, _is_open_and_idle(connection.sock)
+            idle_since, channel = self._idle[index]
+            idle_for, still_open = monotonic() - idle_since, _is_open_and_idle(channel.sock)
             too_soon = idle_for < self._tuning.keep_alive_proof
             if still_open and too_soon and not self._keep_alive_proven:
                 return None
@@ -190,18 +192,26 @@ class HttpClient:
             if idle_for <= self._tuning.longest_idle:
                 self._keep_alive_proven = still_open
                 if still_open:
-                    return connection
-            connection.sock.close()
+                    return channel
+            channel.close()
         return None
 
     def _encode(self, path: str, body: bytes | None, headers: Mapping[str, str]) -> bytes:
+        if body is None:
+            return self._head("GET", path, headers) + b"\r\n"
+        last = self._last_head
+        if last is None or last[0] != path or last[1] != headers:
+            last = self._last_head = path, dict(headers), self._head("POST", path, headers)
+        return b"%bContent-Length: %d\r\n\r\n%b" % (last[2], len(body), body)
+
+    def _head(self, method: str, path: str, headers: Mapping[str, str]) -> bytes:
+        """All of a request's head but the length of its body."""
         address, lines = self.endpoint.address, self._header_lines | _header_lines(headers)
-        if body is not None:
+        if method == "POST":
             lines.setdefault("content-type", "Content-Type: application/json\r\n")
-            lines["content-length"] = f"Content-Length: {len(body)}\r\n"
+            lines.pop("content-length", None)
         target = (address.path + path or "/") + (f"?{address.query}" if address.query else "")
-        start = f"{'GET' if body is None else 'POST'} {self._origin}{target} HTTP/1.1\r\n"
-        return "".join((start, *lines.values(), "\r\n")).encode() + (body or b"")
+        return f"{method} {self._origin}{target} HTTP/1.1\r\n{''.join(lines.values())}".encode()
 
 
 def _header_lines(headers: Mapping[str, str]) -> dict[str, str]:

@@ -1,110 +1,101 @@
-"""Reads many streams in one batch, in place of waking the event loop for every token.
+"""Calls back when a socket is readable, at less cost than the event loop's own `add_reader`.
 
-Waking up costs more than a token does, and a read costs more than decoding it. The kernel notes
-when bytes arrive, so reading them later changes neither TTFT nor TPOT. Like those timestamps, this
-works only on Linux.
+That call takes several microseconds of Python for each request, and so does each event. On Linux
+the sockets are therefore in an epoll instance of their own, and the event loop watches only that.
 
-A stream's first token is always read at once. After it, the stream is handled by how busy the
-event loop is, with the two thresholds of `TransportTuning`:
-
-- From `batch_from_requests` open requests, it is polled with all others every POLL_EVERY seconds.
-- From `defer_from_streams` streams, it is read only every DEFER seconds until its expected end is
-  near, so its last token is still timed by itself. One stream in ONE_POLLED_IN is never deferred,
-  and supplies the gaps between chunks.
-- If a deferred stream ends sooner than expected, its last token was read together with others.
-  Deferring then stops for NO_DEFERRING_AFTER_MISS seconds.
+Waking up costs more than decoding a token does. The kernel notes when bytes arrive (see timing.py),
+so reading them a moment later changes no figure. Once `batch_from_streams` streams are being read
+chunk by chunk, further ones are therefore *batched*: they are read together every BATCH_EVERY
+seconds. A stream's first output is never batched.
 """
 
 import asyncio
-import collections
+import contextlib
 import functools
-import itertools
 import select
+import sys
 import threading
-from typing import Protocol
+from collections.abc import Callable
 
-POLL_EVERY = 0.001
-DEFER = 0.05
-ONE_POLLED_IN = 8
-NO_DEFERRING_AFTER_MISS = 60.0
+BATCH_EVERY = 0.001
+MOST_EVENTS = 256  # in one turn of the event loop, so that its timers are not kept waiting
+
+Callback = Callable[[], object]
 
 _of_thread = threading.local()
 
 
-class Stream(Protocol):
-    """A reply that is being received."""
-
-    def read(self) -> bool:
-        """Reads what has arrived. Returns whether more may be waiting."""
-
-    def seconds_left(self) -> float | None:
-        """An estimate of the time to its end. None once it has ended."""
-
-
-class BatchPoller:
-    """The open requests of one event loop, and those of their streams that it reads in batches."""
+class Poller:
+    """Watches sockets through the event loop itself, which works on every system."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self.open_requests = 0
-        self._polled: dict[int, Stream] = {}
-        self._deferred: dict[int, Stream] = {}
-        self._wakeups: collections.deque[tuple[float, int, Stream]] = collections.deque()
-        self._turns = itertools.count()
-        self._no_deferring_until = 0.0
+
+    def watch(self, fd: int, on_readable: Callback) -> None:
+        """Starts to watch a socket, or replaces its callback. It is no longer batched."""
+        self.loop.add_reader(fd, on_readable)
+
+    def watch_stream(self, fd: int, batch_from_streams: int) -> None:
+        """Notes that a watched socket will be read chunk by chunk, so that it may be batched."""
+
+    def forget(self, fd: int) -> None:
+        """Must be called before a socket that may be watched is closed."""
+        self.loop.remove_reader(fd)
+
+
+class EpollPoller(Poller):
+    """Watches sockets with Linux's epoll."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self._callbacks: dict[int, Callback] = {}
+        self._streams: set[int] = set()
+        self._batched: set[int] = set()
         self._timer: asyncio.TimerHandle | None = None
+        self._epoll = select.epoll()
+        loop.add_reader(self._epoll.fileno(), self._dispatch, self._epoll, MOST_EVENTS)
 
     @functools.cached_property
-    def _epoll(self) -> "select.epoll":
+    def _batch_epoll(self) -> "select.epoll":
         return select.epoll()
 
-    def request_opened(self) -> None:
-        self.open_requests += 1
+    def watch(self, fd: int, on_readable: Callback) -> None:
+        if fd in self._batched:
+            self.forget(fd)
+        if fd not in self._callbacks:
+            self._epoll.register(fd, select.EPOLLIN)
+        self._callbacks[fd] = on_readable
+        self._streams.discard(fd)
 
-    def request_closed(self) -> None:
-        self.open_requests -= 1
+    def watch_stream(self, fd: int, batch_from_streams: int) -> None:
+        self._streams.add(fd)
+        if len(self._streams) >= batch_from_streams:
+            with contextlib.suppress(OSError):  # no descriptor for epoll: stay unbatched
+                self._batch_epoll.register(fd, select.EPOLLIN)
+                self._epoll.unregister(fd)
+                self._batched.add(fd)
+                self._timer = self._timer or self.loop.call_later(BATCH_EVERY, self._read_batch)
 
-    def add(self, fd: int, stream: Stream, defer_from: int) -> bool:
-        """Takes over the reading of a stream. Returns whether it is deferred."""
-        crowded = len(self._polled) + len(self._deferred) >= defer_from
-        self._place(fd, stream, may_defer=crowded and next(self._turns) % ONE_POLLED_IN > 0)
-        if self._timer is None:
-            self._timer = self.loop.call_later(POLL_EVERY, self._poll)
-        return fd in self._deferred
+    def forget(self, fd: int) -> None:
+        if self._callbacks.pop(fd, None):
+            (self._batch_epoll if fd in self._batched else self._epoll).unregister(fd)
+            self._streams.discard(fd)
+            self._batched.discard(fd)
 
-    def remove(self, fd: int) -> None:
-        self._deferred.pop(fd, None)
-        if self._polled.pop(fd, None):
-            self._epoll.unregister(fd)
+    def _dispatch(self, epoll: "select.epoll", most: int) -> None:
+        callbacks = self._callbacks
+        for fd, _ in epoll.poll(0, most):
+            callbacks[fd]()
 
-    def _place(self, fd: int, stream: Stream, may_defer: bool) -> None:
-        epoll = self._epoll  # made before any stream is taken, since that can fail
-        now, left = self.loop.time(), stream.seconds_left()
-        if may_defer and left and left > 1.5 * DEFER and now > self._no_deferring_until:
-            self._deferred[fd] = stream
-            self._wakeups.append((now + DEFER, fd, stream))
-        else:
-            epoll.register(fd, select.EPOLLIN)
-            self._polled[fd] = stream
-
-    def _poll(self) -> None:
-        polled, wakeups, now = self._polled, self._wakeups, self.loop.time()
-        self._timer = self.loop.call_later(POLL_EVERY, self._poll) if polled or wakeups else None
-        for fd, _ in self._epoll.poll(0, len(polled) or 1):
-            polled[fd].read()
-        while wakeups and wakeups[0][0] <= now:
-            _, fd, stream = wakeups.popleft()
-            if self._deferred.get(fd) is stream:
-                del self._deferred[fd]
-                may_defer = not stream.read()
-                if stream.seconds_left() is None:  # this server's streams end unexpectedly
-                    self._no_deferring_until = now + NO_DEFERRING_AFTER_MISS
-                self._place(fd, stream, may_defer)
+    def _read_batch(self) -> None:
+        self._timer = self.loop.call_later(BATCH_EVERY, self._read_batch) if self._batched else None
+        self._dispatch(self._batch_epoll, len(self._batched) or 1)
 
 
-def poller_of(loop: asyncio.AbstractEventLoop) -> BatchPoller:
+def running_poller() -> Poller:
     """The poller of the running loop. Benchmarks in other threads have their own."""
-    poller: BatchPoller | None = getattr(_of_thread, "poller", None)
+    loop = asyncio.get_running_loop()
+    poller: Poller | None = getattr(_of_thread, "poller", None)
     if poller is None or poller.loop is not loop:
-        poller = _of_thread.poller = BatchPoller(loop)
+        poller = _of_thread.poller = (EpollPoller if sys.platform == "linux" else Poller)(loop)
     return poller

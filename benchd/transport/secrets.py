@@ -23,6 +23,8 @@ class Secrets(NamedTuple):
     credentials: frozenset[str] = frozenset()
 
     def __or__(self, other: "Secrets") -> "Secrets":
+        if not any(other):  # a union makes new sets, and even an empty one takes 216 bytes
+            return self
         return Secrets(self.values | other.values, self.credentials | other.credentials)
 
 

@@ -2,8 +2,8 @@
 
 An event is a group of `field: value` lines that ends with a blank line. The bytes may be split
 anywhere, even between the CR and LF of one line ending, so the parser keeps the unfinished line and
-the unfinished event between calls. Nearly every chunk is exactly one `data: {...}` event, and a
-fast path returns that without touching any state.
+the unfinished event between calls. Nearly every chunk is whole events of one `data:` line each, and
+a fast path returns those without touching any state.
 
 Comments and keep-alive events are dropped. An `error` event is rewritten as `{"error": ...}`, so
 that every decoder sees errors in one form.
@@ -39,11 +39,13 @@ class EventParser:
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """Returns the data of each event that the chunk completes."""
-        # The fast path: the chunk is one whole event.
-        if self._between_events and chunk.endswith(b"}\n\n") and chunk.startswith(b"data: {"):
-            whole = chunk[6:-2]
-            if _LF not in whole and _CR not in whole:
-                return [whole]
+        # The fast path: no event has a line ending inside it.
+        if self._between_events and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n":
+            plain = chunk[6:-2].split(b"\n\ndata: ")
+            if _LF not in b"".join(plain) and _CR not in chunk:
+                plain = list(map(bytes.strip, plain))
+                if all(plain):
+                    return plain
         if self._after_cr and chunk.startswith(b"\n"):
             self._after_cr = False
             return self.feed(chunk[1:])
@@ -74,7 +76,7 @@ class EventParser:
     def finish(self) -> list[bytes]:
         """The last event, if the body ended without the blank line after it."""
         self._after_cr = False
-        return self.feed(b"\n\n")
+        return [] if self._between_events else self.feed(b"\n\n")
 
     def _parse_line(self, line: bytes) -> bytes | None:
         """Returns the event's data if this line ends an event."""

@@ -28,8 +28,9 @@ class Timing:
 
     __slots__ = (
         "connected",
-        "deferred",
+        "gap_weight",
         "kernel",
+        "missed_last_output",
         "received",
         "send_returned",
         "sent",
@@ -46,7 +47,9 @@ class Timing:
         self.send_returned: float | None = None
         self.received: float | None = None  # when the latest bytes of the reply arrived
         self.kernel = False  # whether every arrival time so far is the kernel's own
-        self.deferred = False  # whether chunks in mid-stream were read several at a time
+        # See deferral.py for these two. The weight is 0 for a stream whose gaps were not timed.
+        self.gap_weight = 1
+        self.missed_last_output = False
 
 
 def ask_for_kernel_stamps(sock: socket.socket) -> None:

@@ -18,9 +18,10 @@ class TransportTuning(NamedTuple):
     # llama.cpp also closes right after each stream, though it offers keep-alive. A server is
     # trusted to keep connections once one has stayed open for this long.
     keep_alive_proof: float = 0.1
-    # See poller.py for these two.
-    batch_from_requests: int = 32
-    defer_from_streams: int = 256
+    batch_from_streams: int = 32  # see poller.py
+    # See deferral.py for these two.
+    defer_from_requests: int = 64
+    timed_first: int = 128
 
 
 DEFAULT_TRANSPORT = TransportTuning()

@@ -78,6 +78,16 @@ class RequestBuilder:
             or longest > LONG_PROMPT_TOKENS
         )
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether its requests differ in nothing but a short synthetic prompt of one length."""
+        probe = self._probe
+        varies = probe.prompt or probe.models or probe.prefix_tokens or probe.converses
+        return (
+            not (varies or self.is_costly or probe.batch_size > 1 or probe.api == "rerank")
+            and self._input_lengths.kind == self._output_lengths.kind == "fixed"
+        )
+
     def content(self, planned: PlannedRow, fit: PromptFit) -> Content:
         row, probe = planned.row, self._probe
         expect = probe.expect

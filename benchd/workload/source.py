@@ -2,13 +2,13 @@
 
 import itertools
 import os
-import random
 import threading
 from collections.abc import Iterator
 from functools import partial
 
 from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
+from benchd.core.randomness import lazy_random
 from benchd.core.request import Attachment
 from benchd.core.tasks import locked
 from benchd.core.text import printable
@@ -38,7 +38,7 @@ class RequestSource:
         self.salt = salt or os.urandom(8).hex()
         self.stamps = file_stamps(probe)  # from before the files are read
         self._configured, probe = probe, with_system_text(probe)
-        self.probe, self.rng = probe, random.Random(probe.seed)
+        self.probe, self.rng = probe, lazy_random(probe.seed)
         if not probe.dataset and (problem := cannot_be_met(probe.expect, probe.extra)):
             raise UserError(f"expect cannot be judged: {problem}; see the probe's extra")
         self.tokenizer = tokenizer_of(probe.tokenizer)
@@ -90,6 +90,10 @@ class RequestSource:
     @property
     def is_costly(self) -> bool:
         return self._builder.is_costly
+
+    @property
+    def is_uniform(self) -> bool:
+        return self._builder.is_uniform
 
     @property
     def repeats_prompts(self) -> bool:

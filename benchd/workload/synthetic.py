@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 # Each word encodes one random byte. With 48 random bits, no two prompts start alike in practice.
 UNIQUE_WORDS = 6
@@ -10,6 +10,15 @@ UNIQUE_WORDS = 6
 
 def fresh_text(words: int) -> str:
     return _text_of(os.urandom(words))
+
+
+def fresh_prompts(like: str, at_once: int) -> Iterator[str]:
+    """Endless prompts as long as a synthetic one, of which `at_once` are drawn together."""
+    words, chars = like.count(" ") + 1, len(like)
+    while True:
+        text = fresh_text(words * at_once)
+        for start in range(0, len(text), chars + 1):
+            yield text[start : start + chars]
 
 
 def prompt(words: int, prefix_words: int = 0, prefix_seed: str = "") -> str:

@@ -72,7 +72,7 @@ class _Asker:
         request = Request(prompt, ANSWER_TOKENS, force_length=False, model=model)
         if self._side.probe.api == "rerank":  # one score alone may be near zero
             request = replace(request, query=prompt, more_prompts=PROMPTS[:OTHER_DOCUMENTS])
-        call = self._side.call(request, PURPOSE)._replace(keep_text=True, keep_events=True)
+        call = replace(self._side.call(request, PURPOSE), keep_text=True, keep_events=True)
         for _ in range(ATTEMPTS):
             response = await self._client.send(call)
             if (failure := response.real_failure) is None:

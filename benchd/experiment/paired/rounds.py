@@ -9,13 +9,14 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
+from benchd.config.probe_sections import NO_EXPECTATION
 from benchd.core.events import ConversationEnding
 from benchd.core.record import Outcome, Record
 from benchd.core.tasks import Pacer, in_thread
 from benchd.experiment.paired.round_plan import RoundPlan
 from benchd.experiment.paired.side import Side
-from benchd.load.client import NO_EXPECTATION, Call, Response
-from benchd.load.runner import USERS_STARTED_AT_ONCE
+from benchd.load.client import Call, Response
+from benchd.load.runner import STARTED_AT_ONCE
 from benchd.load.short_output import ShortOutputCheck
 from benchd.load.supply import MOST_BYTES
 from benchd.load.turns import Turns
@@ -121,8 +122,8 @@ class PairSender:
                 call = side.call(request)
                 body = client.dialect.encode(call.request)
                 size += len(body)
-                check = side.call(item.unchanged)._replace(expect=item.expect)
-                timed = call._replace(body=body, expect=expect, cancel=cancels)
+                check = replace(side.call(item.unchanged), expect=item.expect)
+                timed = replace(call, body=body, expect=expect, cancel=cancels)
                 work.append(_Work(timed, later_turns, check if is_checked_apart else None))
             pacer.pause_if_due()
         return built
@@ -150,7 +151,7 @@ class PairSender:
         )
         checked = functools.partial(self._length_checks[number].checked, server)
         if not probe.converses:
-            response = await client.send(work.call._replace(planned=planned))
+            response = await client.send(replace(work.call, planned=planned))
             return _Sent([checked(work.call.request, response)])
         turns, responses = Turns(work.call, work.later_turns, probe.session_header), []
         while not turns.ending:
@@ -204,7 +205,7 @@ async def _send_round(
     tasks = []
     async with asyncio.TaskGroup() as group:
         for number, (item, offset) in enumerate(zip(work, plan.offsets, strict=False), 1):
-            if (wait := start + offset - loop.time()) > 0 or number % USERS_STARTED_AT_ONCE == 0:
+            if (wait := start + offset - loop.time()) > 0 or number % STARTED_AT_ONCE == 0:
                 await asyncio.sleep(wait)
             await free_users.acquire()
             tasks.append(group.create_task(as_a_user(item, None if plan.users else start + offset)))

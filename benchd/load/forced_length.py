@@ -1,0 +1,31 @@
+"""Whether an answer must run to the length that was asked for. No I/O."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from benchd.backends.dialect import Server
+from benchd.config.probe import ProbeConfig
+
+# Any other extra field may end an output early, as stop words, grammars and tools do.
+_SAMPLING_FIELDS = frozenset(
+    {
+        *("temperature", "top_p", "top_k", "min_p", "seed", "random_seed", "logprobs"),
+        *("repetition_penalty", "repeat_penalty", "presence_penalty", "frequency_penalty"),
+        *("cache_prompt", "chat_template_kwargs", "priority", "user"),
+    }
+)
+
+
+def may_end_early(extra: Mapping[str, Any]) -> bool:
+    """Whether these extra fields of a request could end an answer whose length is forced."""
+    return not extra.keys() <= _SAMPLING_FIELDS
+
+
+def is_known_to_force(server: Server, probe: ProbeConfig) -> bool:
+    """Several servers accept `ignore_eos` and then ignore it, and the Messages API has none."""
+    if probe.api == "messages":
+        return False
+    if model := server.triton_model:
+        has_least_length = not model.inputs.keys().isdisjoint(("min_tokens", "min_length"))
+        return model.kind == "vllm" or has_least_length
+    return server.backend in ("vllm", "llamacpp")
