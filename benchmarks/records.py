@@ -99,7 +99,9 @@ def bench(size: int) -> Iterator[Line]:
         lines = msgspec.json.Decoder().decode_lines((folder / "records").read_bytes())
     requests = [line for line in lines if "kind" not in line]
     before = lines[: lines.index(requests[0])]
-    return itertools.chain(before, lengthened(requests, size), lines[-1:])
+    ended, copies = lines[-1], size // size_of(requests) + 1
+    ended["ending"]["elapsed_seconds"] *= copies
+    return itertools.chain(before, lengthened(requests, size), [ended])
 
 
 INPUTS: dict[str, Callable[[int], Iterable[Line]]] = {

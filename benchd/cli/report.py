@@ -61,7 +61,7 @@ def report(
     check_writable(outputs, read=paths)
     collect_garbage_rarely()
     events = RecordedEvents() if html else None
-    results = _read_all(paths, events, probe_windows=bool(json or html))
+    results = _read_all(paths, events, with_windows=bool(json or html))
     write_json(json, results)
     if not (results.runs or results.failed_rows):
         click.echo("The files hold no request to report on.", err=True)
@@ -81,7 +81,7 @@ def report(
 
 
 def _read_all(
-    paths: tuple[Path, ...], events: RecordedEvents | None, probe_windows: bool
+    paths: tuple[Path, ...], events: RecordedEvents | None, with_windows: bool
 ) -> Results:
     stems_differ = len({path.stem for path in paths}) == len(paths)
     result_paths = set(filter(holds_results, paths))
@@ -89,7 +89,7 @@ def _read_all(
         path.stem if stems_differ else str(path): (
             read_results(path)
             if path in result_paths
-            else _read_records(path, events, probe_windows)
+            else _read_records(path, events, with_windows)
         )
         for path in paths
     }
@@ -103,9 +103,9 @@ def _read_all(
     return replace(results, runs=merge_shards(results.runs, allow_partial=not result_paths))
 
 
-def _read_records(path: Path, events: RecordedEvents | None, probe_windows: bool) -> Results:
+def _read_records(path: Path, events: RecordedEvents | None, with_windows: bool) -> Results:
     reader = RecordsReader(path)
-    runs = runs_from_records(events.noting(reader) if events else reader, probe_windows)
+    runs = runs_from_records(events.noting(reader) if events else reader, with_windows)
     if reader.warning:
         click.echo(f"Warning: {printable(reader.warning)}", err=True)
     return Results(runs=runs)

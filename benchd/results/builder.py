@@ -55,14 +55,15 @@ class RunBuilder:
 
     def add(self, entry: RunEntry, ended: float | None = None) -> float:
         """Returns when the entry started. `ended` overrides its timestamp, after a clock step."""
-        lasted = seconds_open(entry) if isinstance(entry, Record) else 0.0
-        started = entry.time - self._began if ended is None else ended - lasted
         if isinstance(entry, Record):
+            lasted = seconds_open(entry)
+            started = entry.time - self._began if ended is None else ended - lasted
             self._whole.add_record(entry, started + lasted, lasted)
-        elif isinstance(entry, WindowStarted):
-            self._later = [*self._later, (started, Summary())][-AGREEING_WINDOWS:]
-            return started
         else:
+            lasted, started = 0.0, entry.time - self._began if ended is None else ended
+            if isinstance(entry, WindowStarted):
+                self._later = [*self._later, (started, Summary())][-AGREEING_WINDOWS:]
+                return started
             self._whole.add(entry, started)
         for opened, summary in self._later:
             if started >= opened:
@@ -113,10 +114,10 @@ def _assemble(
     )
 
 
-def runs_from_records(entries: Iterable[Entry], probe_windows: bool = True) -> list[Run]:
+def runs_from_records(entries: Iterable[Entry], with_windows: bool = True) -> list[Run]:
     """One run for each that `bench` or `sweep` recorded, and one for each probe of a daemon.
 
-    A table of probes needs no `probe_windows`, and is much quicker without them.
+    Unless `with_windows`, a run has them only if its figures need them, which is much quicker.
     """
     runs: list[Run] = []
     announced: dict[tuple[str, str], tuple[RunBuilder, RunSetup]] = {}
@@ -126,11 +127,11 @@ def runs_from_records(entries: Iterable[Entry], probe_windows: bool = True) -> l
     for entry in entries:
         if isinstance(entry, _COUNTED):
             key = entry.target, entry.probe
-            if key in announced:
-                announced[key][0].add(entry)
+            if announced and (run := announced.get(key)):
+                run[0].add(entry)
                 continue
             if (builder := unannounced.get(key)) is None:
-                summary = Summary(refined=False, windowed=probe_windows)
+                summary = Summary(refined=False, windowed=with_windows)
                 builder = unannounced[key] = RunBuilder("/".join(key), entry.time, summary)
             builder.extend_back_to(entry.time)
             builder.add(entry)
@@ -144,7 +145,9 @@ def runs_from_records(entries: Iterable[Entry], probe_windows: bool = True) -> l
             if (key := (entry.target, entry.probe)) in announced:
                 builder, setup = announced[key]  # it was killed, and a plan ran the row again
                 runs.append(builder.build_without_ending(setup, interrupted=True))
-            announced[key] = RunBuilder(entry.target, entry.time), entry.setup
+            # Saturation is judged by the windows, and shards are merged by them.
+            summary = Summary(windowed=bool(with_windows or entry.setup.rate or entry.setup.split))
+            announced[key] = RunBuilder(entry.target, entry.time, summary), entry.setup
         elif isinstance(entry, WindowStarted) and (entry.target, entry.probe) in announced:
             announced[entry.target, entry.probe][0].add(entry)
         elif isinstance(entry, RunEnded) and (entry.target, entry.probe) in announced:

@@ -45,19 +45,21 @@ class Histogram:
         calls no Python function. The sum does not depend on how values are divided among calls.
         """
         counts, scale = self._counts, self._buckets_per_doubling
-        count, total, least, most = self.count, self.sum, self.min, self.max
+        missing, total, least, most = 0, self.sum, self.min, self.max
+        times = float(weight)  # floats multiply faster by a float
         for value in values:
             if value is None:
+                missing += 1
                 continue
             bucket = ceil(log2(value if value > SMALLEST else SMALLEST) * scale)
             counts[bucket] = counts.get(bucket, 0) + weight
-            count += weight
-            total += value * weight
+            total += value * times
             if value < least:
                 least = value
             if value > most:
                 most = value
-        self.count, self.sum, self.min, self.max = count, total, least, most
+        self.count += weight * (len(values) - missing)
+        self.sum, self.min, self.max = total, least, most
 
     def merge(self, other: "Histogram") -> None:
         counts, same_buckets = self._counts, other._ratio == self._ratio
