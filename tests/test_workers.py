@@ -164,12 +164,28 @@ async def test_workers_send_the_parents_workload_and_hide_its_secrets(server, mo
 async def test_users_share_the_requests_so_that_a_slow_one_does_not_end_alone(server):
     async def first_waits_for_the_rest(request):
         if len(server.measured) == 1:
-            await eventually(lambda: len(server.measured) >= 19, patience=20)
+            await eventually(lambda: len(server.measured) == 20, patience=20)
         return fine(request)
 
     server.answer = first_waits_for_the_rest
     run = await benchd.aio.bench(server.url, concurrency=2, requests=20, workers=2)
     assert run.ok_requests == len(server.measured) == 20
+
+
+async def test_all_at_once_is_one_round(server):
+    async def once_all_have_come(request):
+        await eventually(lambda: len(server.measured) == 31, patience=20)
+        return fine(request)
+
+    server.answer = once_all_have_come
+    run = await benchd.aio.bench(server.url, all_at_once=True, requests=31, workers=3)
+    assert run.ok_requests == 31
+
+
+async def test_no_worker_waits_out_a_pause_after_the_last_request(server):
+    async with asyncio.timeout(60):
+        flags = {"concurrency": 2, "turns": 2, "think_time": "10m", "requests": 2}
+        assert (await benchd.aio.bench(server.url, workers=2, **flags)).ok_requests == 2
 
 
 async def test_a_steady_rate_stays_steady_and_ends_on_time(server, tmp_path):

@@ -31,6 +31,12 @@ class Shard(NamedTuple):
         """One part of this shard. Other machines may divide theirs among more or fewer workers."""
         return Shard(self.number + number * self.of, self.of * workers, workers)
 
+    @property
+    def machine(self) -> "Shard":
+        """The shard that a worker's is a part of."""
+        machines = self.of // self.workers
+        return Shard(self.number % machines, machines)
+
 
 WHOLE = Shard()
 

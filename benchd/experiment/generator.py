@@ -93,11 +93,11 @@ class LocalGenerator:
         sampler: Sampler | None,
         rng: random.Random | None = None,
         calibration: Calibration | None = None,
-        claim_request: Callable[[], bool] | None = None,
+        count_request: Callable[[], int] | None = None,
     ) -> None:
-        """With `claim_request`, a measured request is the last unless that grants one more."""
+        """`count_request` adds one to a count that the machine's workers share, and returns it."""
         self._length, self._deliver = length, deliver
-        self._sampler, self._claim_request = sampler, claim_request
+        self._sampler = sampler
         self._now, self._loop = target.clock.monotonic, asyncio.get_running_loop()
         self.probe = probe = Probe(
             target,
@@ -109,10 +109,14 @@ class LocalGenerator:
         )
         if shard.number:
             probe.reseed_for_shard(shard.number)
-        self._requests = length.requests
-        if length.requests and not claim_request:
-            self._requests = shard_requests(probe.config, length.requests, shard)
-        self._runner = Runner(probe, self._sink, rng, shard)
+        # With a fixed share each, the users of a lucky worker would stop early, and the server
+        # would end the run under less load. Arrivals need no common count: they have their times.
+        counts_together = length.requests and not probe.config.open_loop
+        self._count_request = count_request if counts_together else None
+        counted = shard.machine if self._count_request else shard
+        self._requests = length.requests and shard_requests(probe.config, length.requests, counted)
+        may_send = self._may_send if self._count_request else None
+        self._runner = Runner(probe, self._sink, rng, shard, may_send)
         self._is_measuring = self._is_running = False
         self._first_delay = 0.0
         self._timers: list[asyncio.TimerHandle] = []
@@ -195,12 +199,16 @@ class LocalGenerator:
         if self._requests is not None:
             self._runner.stop_after(self._requests)
 
-    def _sink(self) -> Emit:
-        if not self._is_measuring:
-            return self._emit_warm_up
-        if self._claim_request and not self._claim_request():
+    def _may_send(self) -> bool:
+        if not (self._is_measuring and self._count_request and self._requests):
+            return True
+        left = self._requests - self._count_request()  # after this one
+        if left == 0:
             self._runner.stop_after(1)
-        return self._emit_measured
+        return left >= 0
+
+    def _sink(self) -> Emit:
+        return self._emit_measured if self._is_measuring else self._emit_warm_up
 
     def _emit_warm_up(self, entry: Entry) -> None:
         self._deliver(entry, self._now(), True)

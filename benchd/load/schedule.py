@@ -63,7 +63,7 @@ def _is_in_shard(probe: ProbeConfig, shard: Shard) -> Iterator[bool]:
     differ. Other arrivals, and the first one of each machine, are assigned round-robin. Either way
     the owner is a remainder, so a machine's workers together get exactly the machine's arrivals.
     """
-    rng, machines = random.Random(f"{probe.seed} turns"), shard.of // shard.workers
+    rng, machines = random.Random(f"{probe.seed} turns"), shard.machine.of
     at_random = probe.arrivals == "poisson" and not probe.speed
     for index in itertools.count():
         drawn = rng.getrandbits(32) if at_random and index >= machines else index

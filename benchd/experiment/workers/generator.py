@@ -149,13 +149,8 @@ class WorkerGenerator:
             self._pool.kill()
 
     def _preparation(self, number: int) -> Prepare:
-        probe, length, spare_requests = self.probe, self._length, None
+        probe = self.probe
         assert probe.target.server is not None
-        # With a fixed share each, the users of a lucky worker would stop early, and the server
-        # would end the run under less load. Arrivals need no counter: they have their times.
-        if length.requests and not probe.config.open_loop:
-            requests = shard_requests(probe.config, length.requests, self._shard)
-            spare_requests = requests - self._count
         return Prepare(
             target=probe.target.config,
             server=probe.target.server,
@@ -163,10 +158,9 @@ class WorkerGenerator:
             calibration=replace(probe.calibration, failure=None),  # which cannot be pickled
             workload=probe.workload,
             salt=probe.source.salt,
-            length=length,
+            length=self._length,
             shard=self._shard.of_worker(number, self._count),
             is_traced=self._is_traced,
-            spare_requests=spare_requests,
         )
 
     def _tell(self, order: Order) -> None:
@@ -183,6 +177,8 @@ class WorkerGenerator:
             reports[worker] = report = await worker.receive(patience)
             self._waiting += report.records
             self._waiting += report.events
+            if not (report.is_sending or self.probe.config.open_loop):
+                self.stop()  # it has sent the last request, which paused users need not wait to see
             if report.completed == name_of(step):
                 busy.remove(worker)
             latest = max(each.until for each in reports.values())

@@ -100,7 +100,7 @@ class _Worker:
         sampler = (
             await in_thread(lambda: _sampler(order.shard.workers)) if order.is_traced else None
         )
-        target, spare = _DetectedTarget(order.target, order.server), order.spare_requests
+        target = _DetectedTarget(order.target, order.server)
         self._generator = generator = LocalGenerator(
             target,
             source,
@@ -110,7 +110,7 @@ class _Worker:
             stalls=StallMonitor(),
             sampler=sampler,
             calibration=order.calibration,
-            claim_request=None if spare is None else lambda: self._counter.increment() <= spare,
+            count_request=self._counter.increment,
         )
         if generator.probe.workload != order.workload:
             raise UserError(f"{order.probe.dataset} changed while it was being read")

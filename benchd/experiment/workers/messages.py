@@ -35,8 +35,6 @@ class Prepare(Struct, frozen=True, kw_only=True):
     length: RunLength
     shard: Shard
     is_traced: bool
-    # If the workers count their requests together: how many there are beyond one for each.
-    spare_requests: int | None
 
 
 class Send(Struct, frozen=True):
