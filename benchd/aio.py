@@ -112,8 +112,10 @@ async def bench(
     options = given({**keywords, "rate": rate, "concurrency": concurrency}, *RUN_SECTIONS)
     all_at_once = read_value("--all-at-once", all_at_once, bool)
     length = section_from(RunLength, options)
-    target = target_from(url, with_default_load(options, length, all_at_once))
     bounds = _thresholds(threshold, _path(reference), reference_key, rtol, atol)
+    if any(bound.name == "chunk_gap.max" for bound in bounds):  # a sample could miss the longest
+        options = {"time_every_chunk": True} | options
+    target = target_from(url, with_default_load(options, length, all_at_once))
     if not bounds and (markdown or junit or reference_key):
         raise UserError("--markdown, --junit and --reference-key need --threshold or --reference")
     own_shard, start = shard_from(shard), start_time_from(start_at)

@@ -301,3 +301,13 @@ def test_the_pytest_example_in_the_docs_runs(background_server, tmp_path, monkey
         [sys.executable, "-m", "pytest", "-q"], cwd=tmp_path, capture_output=True, text=True
     )
     assert "2 passed" in ran.stdout, ran.stdout
+
+
+@pytest.mark.parametrize(("figure", "times_all"), [("chunk_gap.max", True), ("ttft.max", False)])
+async def test_a_bound_on_the_longest_gap_is_not_judged_by_a_sample(
+    server, monkeypatch, figure, times_all
+):
+    probes, open_source = [], benchd.aio.open_source
+    monkeypatch.setattr(benchd.aio, "open_source", lambda p: probes.append(p) or open_source(p))
+    await benchd.aio.bench(server.url, requests=1, threshold=f"{figure}<2s")
+    assert [probe.time_every_chunk for probe in probes] == [times_all]
