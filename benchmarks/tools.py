@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,10 +13,18 @@ TOKENIZER = RIG / "smol"
 ENVIRONMENT = {"GUIDELLM__MAX_WORKER_PROCESSES": "1"}
 
 
+class Tail(NamedTuple):
+    """The 99th percentiles of the three figures, in seconds."""
+
+    ttft: float
+    tpot: float
+    duration: float
+
+
 class Tool(NamedTuple):
     name: str
     command: Callable[[str, int, Path], Command]  # from the URL, the rate and a folder
-    p99_ttft: Callable[[Path], float]  # in seconds, from what it left in the folder
+    reported: Callable[[Path], Tail]  # from what it left in the folder
 
 
 def _load(rate: int) -> list[str]:
@@ -32,9 +41,20 @@ def daemon(url: str, rate: int, port: int) -> Command:
     return [BENCHD, "run", "--target", url, *_load(rate), *own]
 
 
-def daemon_p99_ttft(folder: Path) -> float:
-    lines = map(json.loads, (folder / "records.jsonl").read_text().splitlines())
-    return percentile([line["ttft_seconds"] for line in lines if "ttft_seconds" in line], 99)
+def daemon_reported(folder: Path) -> Tail:
+    lines = list(map(json.loads, (folder / "records.jsonl").read_text().splitlines()))
+    answered = [line for line in lines if line.get("outcome") == "ok"]
+    fields = (f"{name}_seconds" for name in Tail._fields)
+    return Tail(*(percentile([line[f] for line in answered if f in line], 99) for f in fields))
+
+
+def _vllm_rs(url: str, rate: int, folder: Path) -> Command:
+    """Its chat backend stops the clock for TTFT at the chunk that has only the role."""
+    return f"""{RIG}/vllm-rs/vllm/vllm-rs bench serve --backend openai --base-url {url}
+        --model metronome --tokenizer {TOKENIZER} --dataset-name random
+        --random-input-len {INPUT_TOKENS} --random-output-len {OUTPUT_TOKENS}
+        --request-rate {rate} --num-prompts {SECONDS * rate} --disable-tqdm --save-result
+        --result-filename out.json --percentile-metrics ttft,tpot,e2el""".split()
 
 
 def _aiperf(url: str, rate: int, folder: Path) -> Command:
@@ -81,37 +101,59 @@ def _inference_perf(url: str, rate: int, folder: Path) -> Command:
     return [RIG / "inference-perf/bin/inference-perf", "-c", "config.yaml"]
 
 
-def _reported(file: str, path: str, unit: float = 1.0) -> Callable[[Path], float]:
-    def read(folder: Path) -> float:
+def _reported(
+    file: str, path: str, names: str, in_ms: tuple[bool, ...] = ()
+) -> Callable[[Path], Tail]:
+    """`path` leads to a figure in the JSON file, with {} for each of the three `names` in turn."""
+
+    def read(folder: Path, name: str, is_ms: bool) -> float:
         value = json.loads((folder / file).read_text())
-        for key in path.split():
+        for key in path.format(name).split():
             value = value[int(key) if key.isdecimal() else key]
-        return float(value) * unit
+        return float(value) * (1e-3 if is_ms else 1.0)
 
-    return read
+    figures = list(zip_longest(names.split(), in_ms, fillvalue=False))
+    return lambda folder: Tail(*(read(folder, *figure) for figure in figures))
 
 
-BENCH = Tool("`benchd bench`", _bench, _reported("out.json", "runs 0 ttft_seconds p99"))
-PEERS = [
+BENCH = Tool(
+    "`benchd bench`", _bench, _reported("out.json", "runs 0 {}_seconds p99", "ttft tpot duration")
+)
+EVERY_CHUNK = BENCH._replace(
+    name="`benchd bench --time-every-chunk`",
+    command=lambda *arguments: [*_bench(*arguments), "--time-every-chunk"],
+)
+VLLM_RS = Tool(
+    "vllm-rs 0.32.0", _vllm_rs, _reported("out.json", "p99_{}_ms", "ttft tpot e2el", (True,) * 3)
+)
+PYTHON_PEERS = [
     Tool(
         "AIPerf 0.13.0",
         _aiperf,
-        _reported("out/profile_export_aiperf.json", "time_to_first_token p99", 1e-3),
+        _reported(
+            "out/profile_export_aiperf.json",
+            "{} p99",
+            "time_to_first_token inter_token_latency request_latency",
+            (True,) * 3,
+        ),
     ),
     Tool(
         "GuideLLM 0.8.1",
         _guidellm,
         _reported(
             "out.json",
-            "benchmarks 0 metrics time_to_first_token_ms successful percentiles p99",
-            1e-3,
+            "benchmarks 0 metrics {} successful percentiles p99",
+            "time_to_first_token_ms inter_token_latency_ms request_latency",
+            (True, True, False),
         ),
     ),
     Tool(
         "inference-perf 0.7.0",
         _inference_perf,
         _reported(
-            "out/summary_lifecycle_metrics.json", "successes latency time_to_first_token p99"
+            "out/summary_lifecycle_metrics.json",
+            "successes latency {} p99",
+            "time_to_first_token time_per_output_token request_latency",
         ),
     ),
 ]

@@ -164,3 +164,19 @@ def test_a_pause_in_mid_stream_is_kept_although_its_end_made_benchd_busy():
 def test_chunks_that_benchd_itself_left_waiting_are_not_a_buffered_stream():
     assert figures([10.6] * 16).buffered
     assert not figures([10.6] * 16, (10.3, 10.61)).buffered
+
+
+@pytest.mark.parametrize("tpot", [0.004, 0.008, 0.02])
+def test_the_monitor_sees_every_stall_in_which_two_tokens_can_arrive(tpot):
+    async def scenario(phase):
+        loop, monitor = asyncio.get_running_loop(), StallMonitor()
+        for seconds in (0.05, tpot, tpot):
+            monitor.note_tpot(seconds)
+        for _ in range(100):
+            monitor.request_opened()
+        await asyncio.sleep(1 + phase)
+        loop.now += tpot + 1e-5
+        assert monitor.loop_stalls().short_stalls.around(loop.now)
+
+    for step in range(20):
+        in_virtual_time(scenario(step / 2000 + 1e-6))

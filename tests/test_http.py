@@ -10,7 +10,8 @@ import pytest
 
 from benchd.config.probe_sections import Slo
 from benchd.config.url import Address
-from benchd.transport import dial
+from benchd.transport import dial, poller
+from benchd.transport.failure import Failure
 from benchd.transport.tuning import TransportTuning
 from tests.helpers import bench, free_port, one
 from tests.scripted import Answer, ScriptedServer, chat, fine, page, sse
@@ -162,3 +163,45 @@ async def test_the_result_names_its_clock(server):
     assert (await bench(server.url))[0].clock == "kernel"
     run, _ = await bench(server.url, transport={"kernel_timestamps": False})
     assert (run.clock, run.requests["ok"]) == ("monotonic", 1)
+
+
+async def test_a_host_that_answered_quickly_is_dialled_without_a_race(server, monkeypatch):
+    real, races = dial.aiohappyeyeballs.start_connection, []
+    monkeypatch.setattr(dial, "HAPPY_EYEBALLS_DELAY", 600)
+    monkeypatch.setattr(
+        dial.aiohappyeyeballs, "start_connection", lambda *a, **k: races.append(a) or real(*a, **k)
+    )
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as listener:
+        address = Address("http", "127.0.0.1", listener.getsockname()[1])
+        dialer = dial.Dialer(address, TransportTuning(redial_after=600))
+        with await dialer.connect():
+            # The queue of connections is full, so this one must wait for its SYN to be sent again.
+            waiting = asyncio.create_task(dialer.connect())
+            await asyncio.sleep(0)
+            listener.accept()[0].close()
+            with await waiting as sock:
+                assert sock.getpeername() == listener.getsockname()
+    with pytest.raises(Failure, match="connection refused"):
+        await dialer.connect()
+    assert len(races) == 1
+
+
+async def test_a_run_works_without_epoll(server, monkeypatch):
+    monkeypatch.setattr(poller, "EpollPoller", poller.Poller)
+    options = {"target": {"reuse_connections": True}, "transport": {"keep_alive_proof": 0}}
+    run, _ = await bench(server.url, requests=20, concurrency=4, **options)
+    assert run.requests["ok"] == 20
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+async def test_batched_streams_lose_no_token(server, reuse):
+    async def rest():
+        await asyncio.sleep(0.005)
+        return sse(chat("a"), chat("a", "length"), "[DONE]")
+
+    server.answer = Answer([sse(chat("a")), rest])
+    transport = {"batch_from_streams": 0, "keep_alive_proof": 0}
+    _, records = await bench(
+        server.url, 40, 0, {"reuse_connections": reuse}, transport, concurrency=8
+    )
+    assert [(record.outcome, record.output_tokens) for record in records] == [("ok", 3)] * 40

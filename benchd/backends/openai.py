@@ -200,7 +200,7 @@ class _PlainChunk(Struct, gc=False):
 
 
 _choices_of, _only_choice = attrgetter("choices"), itemgetter(0)
-_delta_text, _own_text = attrgetter("delta.content"), attrgetter("text")
+_delta_of, _delta_text, _own_text = map(attrgetter, ("delta", "delta.content", "text"))
 _usage_of, _usage_count = attrgetter("usage"), attrgetter("usage.completion_tokens")
 _timings_of, _timings_count = attrgetter("timings"), attrgetter("timings.predicted_n")
 _decode_plain = msgspec.json.Decoder(_PlainChunk).decode
@@ -265,15 +265,14 @@ class OpenAiReply(Reply):
             return None
         try:
             chunks = list(map(_decode_plain, events))
-            # All must have the form of the first. In one that has not, a getter fails.
-            first, choices = chunks[0], map(_only_choice, map(_choices_of, chunks))
-            texts = list(map(_delta_text if first.choices[0].delta else _own_text, choices))
-            if first.usage or first.timings:
-                counts = list(map(_usage_count if first.usage else _timings_count, chunks))
-            elif any(map(_usage_of, chunks)) or any(map(_timings_of, chunks)):
-                return None
-            else:
-                counts = []
+            choices = list(map(_only_choice, map(_choices_of, chunks)))
+            # If one has a delta or a count, all must. In one that has not, the getter fails.
+            texts = list(map(_delta_text if any(map(_delta_of, choices)) else _own_text, choices))
+            counts = []
+            if any(map(_usage_of, chunks)):
+                counts = list(map(_usage_count, chunks))
+            elif any(map(_timings_of, chunks)):
+                counts = list(map(_timings_count, chunks))
         except (*DECODE_ERRORS, AttributeError):
             return None
         return (texts, counts) if all(texts) else None

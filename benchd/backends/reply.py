@@ -347,8 +347,11 @@ class Reply:
         if not self.output_times or self.cancel_at_tokens:
             return False
         if max(map(len, events)) > ALWAYS_SAFE_BYTES:
-            for event in events:
-                self._check_large(event)
+            try:
+                for event in events:
+                    self._check_large(event)
+            except (OverLimit, Failure):
+                return False  # so that the events before it count
         if (plain := self.plain_output(events)) is None:
             return False
         texts, counts = plain

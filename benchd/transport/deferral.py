@@ -19,11 +19,11 @@ Any that does not withdraws the trust until many in a row have, and more of them
 
 import asyncio
 import collections
-import random
 import socket
 from time import monotonic
 from typing import Protocol
 
+from benchd.core.randomness import UNSEEDED
 from benchd.transport.timing import Timing
 from benchd.transport.tuning import TransportTuning
 
@@ -91,7 +91,7 @@ class Deferral:
         ):
             return None
         weight = min(max(self.open_requests // SAMPLED_AT_ONCE, 2), MOST_WEIGHT)
-        is_sampled = _RANDOM.random() * weight < 1
+        is_sampled = UNSEEDED.random() * weight < 1
         stream.timing.gap_weight = weight if is_sampled else 0
         if is_sampled:
             return None
@@ -182,6 +182,3 @@ def is_full_length(reply: Countable) -> bool:
     """The last token may have no text, and so no chunk."""
     left = reply.tokens_left()
     return left is not None and left <= 1
-
-
-_RANDOM = random.Random()  # apart from a probe's, whose seed must give the same load either way

@@ -1,0 +1,195 @@
+"""Streams whose middle is left unread under heavy load, against real sockets."""
+
+import asyncio
+import random
+import socket
+import sys
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from pytest import approx
+
+from benchd.config.probe_sections import Expect
+from benchd.transport import deferral, exchange
+from benchd.transport.timing import Timing
+from benchd.transport.tuning import TransportTuning
+from tests.helpers import bench, eventually, one
+from tests.scripted import Answer, chat, sse
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux stamps TCP packets")
+
+EAGER = {"defer_from_requests": 0, "timed_first": 0}
+TOKEN, LAST = sse(chat("a")), sse(chat("a", "length"))
+DONE = sse("[DONE]")
+
+
+@pytest.fixture
+async def streams(server, monkeypatch):
+    """The exchanges that have had their first output. None is sampled, or read by the timer."""
+    await one(server.url)  # the kernel starts stamping a moment after it is first asked
+    taken, take = [], deferral.Deferral.take
+    monkeypatch.setattr(deferral.Deferral, "take", lambda *a: taken.append(a[1]) or take(*a))
+    monkeypatch.setattr(deferral, "UNSEEDED", SimpleNamespace(random=lambda: 0.99))
+    monkeypatch.setattr(deferral, "READ_EVERY", 600)
+    return taken
+
+
+def heavy(server, requests=1, target=None, **probe):
+    probe = {"output_tokens": 100, "timeout": 3600} | probe
+    target = {"backend": "vllm", **(target or {})}
+    return bench(server.url, requests, target=target, transport=EAGER, **probe)
+
+
+def when(condition, data):
+    async def part():
+        await eventually(condition)
+        return data
+
+    return part
+
+
+def mark_of(stream):
+    return stream.sock.getsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT)
+
+
+def in_full(streams, tokens=100):
+    """Each of the last two tokens comes only once all before it were read."""
+    return Answer(
+        [
+            TOKEN,
+            when(lambda: streams and streams[-1].chunks() == 1, TOKEN * (tokens - 2)),
+            when(lambda: streams[-1].chunks() == tokens - 1, LAST),
+            when(lambda: streams[-1].chunks() == tokens, DONE),
+        ]
+    )
+
+
+@pytest.mark.parametrize("tokens", [9, 100, 50_000])
+async def test_the_last_token_is_timed_by_itself_however_long_the_stream(server, streams, tokens):
+    """The longest is far more than a socket holds, and no timer reads it."""
+    server.answer = in_full(streams, tokens)
+    run, [record] = await heavy(server, output_tokens=tokens)
+    assert (record.outcome, record.output_tokens) == ("ok", tokens)
+    assert (record.detail.gap_weight, record.detail.chunk_gaps) == (0, [])
+    assert (run.chunk_gap_streams, run.streams) == (0, 1)
+    last_token = record.ttft_seconds + record.tpot_seconds * (tokens - 1)
+    assert record.ttft_seconds < last_token < record.duration_seconds
+
+
+async def test_the_middle_takes_few_reads(server, streams, monkeypatch):
+    reads, read = Counter(), exchange.Exchange.read
+    monkeypatch.setattr(exchange.Exchange, "read", lambda self: reads.update([self]) or read(self))
+
+    async def token():
+        for _ in range(3):  # in which a stream that is not deferred is read
+            await asyncio.sleep(0)
+        return TOKEN
+
+    server.answer = Answer([*[token] * 99, LAST + DONE])
+    await heavy(server)
+    await heavy(server, time_every_chunk=True)
+    assert reads[streams[0]] <= 8 and max(reads.values()) >= 99
+
+
+async def test_every_chunk_is_timed_if_asked_and_under_light_load(server, streams):
+    server.answer = Answer([TOKEN * 99, LAST + DONE])
+    _, [asked] = await heavy(server, time_every_chunk=True)
+    server.answer = in_full(streams)
+    _, [light] = await bench(server.url, output_tokens=100, target={"backend": "vllm"})
+    for record in (asked, light):
+        assert record.detail.gap_weight == 1 and record.detail.chunk_gaps
+
+
+async def test_an_early_end_keeps_its_own_time_and_ends_the_deferring(server, streams, monkeypatch):
+    monkeypatch.setattr(deferral, "READ_EVERY", 0.3)
+    loop, written = asyncio.get_running_loop(), []
+
+    async def rest():
+        await eventually(lambda: len(streams) > len(written))
+        loop.call_soon(lambda: written.append(loop.time()))
+        return TOKEN * 2 + sse(chat("", "stop")) + DONE
+
+    server.answer = Answer([TOKEN, rest])
+    _, (missed, following) = await heavy(server, 2)
+    assert (missed.outcome, missed.output_tokens, missed.tpot_seconds) == ("ok", 3, None)
+    assert streams[0].timing.sent + missed.duration_seconds <= written[0] + 0.001
+    assert following.lag_seconds > 0  # the user was kept waiting, and that is benchd's fault
+    assert following.detail.gap_weight == 1 and following.tpot_seconds
+
+
+async def test_a_lost_connection_wakes_a_deferred_stream(server, streams):
+    server.answer = Answer([TOKEN, when(lambda: streams, TOKEN)], then="reset")
+    _, [record] = await heavy(server)
+    assert (record.outcome, record.detail.gap_weight) == ("bad_stream", 0)
+
+
+async def test_a_stream_is_not_left_unread_near_its_timeout(server, streams):
+    marks = []
+    server.answer = Answer(
+        [TOKEN, when(lambda: streams and not marks.append(mark_of(streams[0])), LAST)]
+    )
+    _, [record] = await heavy(server, timeout=600)
+    assert (record.outcome, marks) == ("ok", [1])
+
+
+async def test_a_kept_connection_has_no_mark_left(server, streams, monkeypatch):
+    monkeypatch.setattr(deferral, "READ_EVERY", 0.05)
+    server.answer = Answer(
+        [TOKEN, when(lambda: len(streams) == len(server.measured) - 1, LAST + DONE)]
+    )
+    target, transport = {"backend": "vllm", "reuse_connections": True}, {"keep_alive_proof": 0}
+    run, _ = await bench(server.url, 2, 0, target, EAGER | transport, output_tokens=100)
+    assert run.requests["ok"] == 2 and streams[0].sock is streams[1].sock
+    assert streams[0].timing.missed_last_output
+
+
+async def test_a_server_that_is_not_known_to_force_lengths_must_show_that_it_does(server, streams):
+    server.answer = in_full(streams, 10)
+    _, records = await heavy(server, 18, {"backend": "openai"}, output_tokens=10)
+    assert [record.detail.gap_weight for record in records] == [1] * 16 + [0] * 2
+
+
+@pytest.mark.parametrize(
+    "probe",
+    [{"extra": {"stop": ["x"]}}, {"expect": Expect(finish_reason="stop")}, {"output_tokens": 8}],
+)
+async def test_answers_that_may_end_soon_are_not_deferred(server, streams, probe):
+    server.answer = Answer([TOKEN, when(lambda: True, sse(chat("a", "stop")) + DONE)])
+    _, [record] = await heavy(server, **probe)
+    assert (record.outcome, record.detail.gap_weight) == ("ok", 1)
+
+
+def fake_stream():
+    return SimpleNamespace(
+        timing=Timing(0), bytes_read=0, tokens_left=lambda: 100, chunks=lambda: 1
+    )
+
+
+async def test_the_weights_add_up_to_the_streams_at_every_load(monkeypatch):
+    monkeypatch.setattr(deferral, "UNSEEDED", random.Random(1))
+    policy, weights = deferral.Deferral(TransportTuning(), 60, trusted=True), {}
+    for policy.open_requests, count in ((5000, 128), (63, 100), (64, 50_000), (5000, 100_000)):
+        drawn = [fake_stream() for _ in range(count)]
+        for stream in drawn:
+            policy.take(stream)
+        weights = Counter(stream.timing.gap_weight for stream in drawn)
+        assert sum(weight * n for weight, n in weights.items()) == approx(count, rel=0.08)
+        assert (weights.keys() == {1}) == (count <= 128)
+    assert weights.keys() == {0, deferral.MOST_WEIGHT}
+    policy._reads.clear()
+
+
+async def test_trust_takes_longer_to_regain_each_time(monkeypatch):
+    monkeypatch.setattr(deferral, "UNSEEDED", SimpleNamespace(random=lambda: 0.99))
+    policy, needed = deferral.Deferral(TransportTuning(**EAGER), 60, trusted=True), []
+    for _ in range(4):
+        assert policy.take(fake_stream())
+        policy.note_ending(as_expected=False)
+        policy.note_ending(as_expected=False)
+        needed.append(0)
+        while not policy.is_trusted:
+            policy.note_ending(as_expected=True)
+            needed[-1] += 1
+    assert needed == [128, 1024, 8192, 8192]
+    policy._reads.clear()
