@@ -3,12 +3,14 @@
 import bisect
 import contextlib
 import csv
+import io
 import math
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tarfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +26,7 @@ SERVE = ROOT / "tests/e2e/rig/serve"
 BENCHD = Path(sys.executable).with_name("benchd")
 CLIENT_CORE, SERVER_CORE = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
 MIB = 1 << 20
+RELEASE = "87108f3"
 
 Command = Sequence[object]
 
@@ -72,6 +75,15 @@ def server(command: Command, port: int, log: Path) -> Iterator[None]:
                 break
             time.sleep(0.05)
         yield
+
+
+def checked_out(commit: str, folder: Path) -> Path:
+    """The package as of that commit, in a new folder that PYTHONPATH can name."""
+    archive = subprocess.check_output(["git", "archive", commit, "benchd"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(tree := folder / commit, filter="data")
+    subprocess.run([sys.executable, "-m", "compileall", "-q", tree], check=True)
+    return tree
 
 
 def fetch(url: str) -> bytes:

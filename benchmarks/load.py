@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,15 +25,27 @@ RATES = 100, 400
 RAMP = 2.0  # by then as many streams are open as will be
 PATIENCE = 240
 TRITON_USERS, TRITON_TOKENS = 512, 16
+SHORT_REQUEST_USERS, SHORT_REQUEST_SECONDS = 64, 4
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 DAEMON = "`benchd run`, scraped and tracing"
+MOST_ERROR_MS = 0.1
+MOST_OF_VLLM_RS = {100: 0.85, 400: 0.65}  # CPU per token, by rate
+LEAST_TOKENS = 5  # of a reply that ends early; shorter ones are a tool's own preparations
+IRREGULAR = {
+    "Half end early": "early=0.5",
+    "1 in 200 ends early": "early=0.005",
+    "A fifth stall for 0.5 s": "stall=0.2",
+    "The pace varies": "pace=0.3",
+}
 
 WORK = Path(tempfile.mkdtemp(prefix="benchd-benchmark-"))
 Row = tuple[str, str, str, bool]  # the measure, its target, its figure, and whether that is met
 
 
 class Measured(NamedTuple):
-    error_ms: float
+    ttft_error_ms: float
+    tpot_error_ms: float
+    duration_error_ms: float
     cpu_us: float
     memory_mib: float
     rate: float
@@ -42,32 +54,43 @@ class Measured(NamedTuple):
     def kept_up(self, rate: int) -> bool:
         return self.rate >= 0.9 * rate  # three standard deviations of Poisson arrivals
 
+    @property
+    def cells(self) -> list[str]:
+        return [*(f"{error:,.3f} ms" for error in self[:3]), f"{self.cpu_us:.1f} µs"]
+
+
+COLUMNS = ["TTFT error", "TPOT error", "Duration error", "CPU per token"]
+
 
 def new_folder() -> Path:
     return Path(tempfile.mkdtemp(dir=WORK))
 
 
-def against_truth(folder: Path, usage: Usage, reported_p99: float) -> Measured:
-    served = harness.truth(folder, tools.OUTPUT_TOKENS)
+def against_truth(folder: Path, usage: Usage, reported: tools.Tail, settings: str = "") -> Measured:
+    least = LEAST_TOKENS if "early" in settings else tools.OUTPUT_TOKENS
+    served = harness.truth(folder, least, or_more=True)
     first, last = served[0].arrived, served[-1].arrived
     start, end, cpu, memory = usage.during(first + RAMP, last)
     tokens = sum(request.tokens_by(end) - request.tokens_by(start) for request in served)
-    error = abs(reported_p99 - harness.percentile([request.ttft for request in served], 99))
+    errors = (
+        1e3 * abs(figure - harness.percentile([getattr(each, name) for each in served], 99))
+        for name, figure in reported._asdict().items()
+    )
     rate = len(served) / max(last - first, SECONDS)
-    return Measured(error * 1e3, cpu / tokens * 1e6, memory, rate, first - usage.began)
+    return Measured(*errors, cpu / tokens * 1e6, memory, rate, first - usage.began)
 
 
-def measure(tool: tools.Tool, rate: int, tls: bool = False) -> Measured:
+def measure(tool: tools.Tool, rate: int, tls: bool = False, settings: str = "") -> Measured:
     folder, pem = new_folder(), None
     if tls:
         ca, pem = trustme.CA(), folder / "server.pem"
         ca.cert_pem.write_to_path(folder / "ca.pem")
         ca.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-    with harness.metronome(folder, pem) as url:
+    with harness.metronome(folder, pem, settings) as url:
         command, usage = tool.command(url, rate, folder), Usage()
         with started(command, CLIENT_CORE, folder / "log", tools.ENVIRONMENT) as process:
             usage.watch(process, PATIENCE)
-    return against_truth(folder, usage, tool.p99_ttft(folder))
+    return against_truth(folder, usage, tool.reported(folder), settings)
 
 
 @contextlib.contextmanager
@@ -83,72 +106,98 @@ def measure_daemon(rate: int) -> Measured:
         usage = Usage()
         with started(tools.daemon(url, rate, port), CLIENT_CORE, folder / "log", otlp) as process:
             usage.watch(process, SECONDS + 1, lambda: fetch(f"http://127.0.0.1:{port}/metrics"))
-    return against_truth(folder, usage, tools.daemon_p99_ttft(folder))
+    return against_truth(folder, usage, tools.daemon_reported(folder))
 
 
 def median(runs: list[Measured]) -> Measured:
     return Measured(*map(statistics.median, zip(*runs, strict=True)))
 
 
-def streams(peers: list[tools.Tool]) -> list[Row]:
-    ways = {tool.name: functools.partial(measure, tool) for tool in (tools.BENCH, *peers)}
-    ways[DAEMON] = functools.partial(measure_daemon)
-    # A shared machine's speed drifts, so the tools take turns and each figure is a median.
+def in_turns(ways: dict[str, Callable[[int], Measured]]) -> dict[tuple[int, str], Measured]:
+    """A shared machine's speed drifts, so the ways take turns and each figure is a median."""
     runs = defaultdict(list)
     for _, rate, name in itertools.product(range(ROUNDS), RATES, ways):
-        runs[name, rate].append(ways[name](rate))
-    found = {name: [median(runs[name, rate]) for rate in RATES] for name in ways}
-    ours = {name: found[name] for name in (tools.BENCH.name, DAEMON)}
-    found = ours | found
-    head = [
-        "Tool",
-        "Requested rate, req/s",
-        "Achieved rate, req/s",
-        "Error of p99 TTFT",
-        "CPU per token",
-        "Peak memory",
-        "Startup",
-    ]
-    cells = "{:.0f}|{:,.3f} ms|{:.1f} µs|{:,.0f} MiB|{:.1f} s".format
+        runs[rate, name].append(ways[name](rate))
+    return {key: median(each) for key, each in runs.items()}
+
+
+def exactness(title: str, found: Iterable[Measured]) -> Row:
+    worst = max(max(each.ttft_error_ms, each.duration_error_ms) for each in found)
+    about = f"{title}: the worst error of TTFT or duration"
+    return about, f"{MOST_ERROR_MS} ms", f"{worst:.3f} ms", worst <= MOST_ERROR_MS
+
+
+def streams(peers: list[tools.Tool]) -> list[Row]:
+    ours = [tools.BENCH, tools.EVERY_CHUNK]
+    ways = {tool.name: functools.partial(measure, tool) for tool in ours}
+    ways[DAEMON] = functools.partial(measure_daemon)
+    ways |= {tool.name: functools.partial(measure, tool) for tool in (tools.VLLM_RS, *peers)}
+    found = in_turns(ways)
+    head = ["Tool", "Requested req/s", "Achieved req/s", *COLUMNS, "Peak memory", "Startup"]
     lines = [
         [
-            name,
-            str(rate),
-            *cells(m.rate, m.error_ms, m.cpu_us, m.memory_mib, m.start_seconds).split("|"),
+            *(name, str(rate), f"{each.rate:.0f}", *each.cells),
+            *(f"{each.memory_mib:,.0f} MiB", f"{each.start_seconds:.1f} s"),
         ]
-        for place, rate in enumerate(RATES)
-        for name, both in found.items()
-        for m in [both[place]]
+        for (rate, name), each in found.items()
     ]
     print(harness.table(head, lines), flush=True)
 
-    rows: list[Row] = []
-    for name, (light, heavy) in ours.items():
-        met = light.error_ms <= 0.1 and light.kept_up(100)
-        rows.append((f"{name}: error at 100 req/s", "0.1 ms", f"{light.error_ms:.3f} ms", met))
-        met = heavy.error_ms <= 1 and heavy.memory_mib <= 100 and heavy.kept_up(400)
-        figure = f"{heavy.error_ms:.3f} ms, {heavy.memory_mib:.0f} MiB"
-        rows.append((f"{name}: the same at 400 req/s, keeping up", "1 ms, 100 MiB", figure, met))
-    light, heavy = found[tools.BENCH.name]
-    if peers:
-        share = heavy.cpu_us / min(found[peer.name][1].cpu_us for peer in peers)
-        rows.append(
-            (
-                "CPU per token at 400 req/s, as a ratio to the lowest of the other tools",
-                "0.4",
-                f"{share:.2f}",
-                share <= 0.4,
-            )
-        )
-    start = max(light.start_seconds, heavy.start_seconds)
-    return [
-        *rows,
-        ("Start of `bench` to its first measured request", "1 s", f"{start:.2f} s", start < 1),
-    ]
+    rows = [exactness(tools.BENCH.name, (found[rate, tools.BENCH.name] for rate in RATES))]
+    light, heavy = (found[rate, DAEMON].ttft_error_ms for rate in RATES)
+    figure = f"{light:.3f} and {heavy:.3f} ms"
+    met = light <= MOST_ERROR_MS and heavy <= 1
+    rows.append((f"{DAEMON}: the error of TTFT at each rate", "0.1 and 1 ms", figure, met))
+    for name in (tools.BENCH.name, DAEMON):
+        memory = found[400, name].memory_mib
+        met = memory <= 100 and all(found[rate, name].kept_up(rate) for rate in RATES)
+        rows.append((f"{name}: memory, keeping up", "100 MiB", f"{memory:.0f} MiB", met))
+    for rate, most in MOST_OF_VLLM_RS.items():
+        share = found[rate, tools.BENCH.name].cpu_us / found[rate, tools.VLLM_RS.name].cpu_us
+        about = f"CPU per token at {rate} req/s, over vllm-rs's"
+        rows.append((about, str(most), f"{share:.2f}", share <= most))
+    start = max(found[rate, tools.BENCH.name].start_seconds for rate in RATES)
+    rows.append(
+        ("Start of `bench` to its first measured request", "1 s", f"{start:.2f} s", start < 1)
+    )
+    return rows
+
+
+def irregular() -> list[Row]:
+    """Replies that do not keep the steady pace which reading late could rely on."""
+    found = in_turns(
+        {
+            name: functools.partial(measure, tools.BENCH, settings=settings)
+            for name, settings in IRREGULAR.items()
+        }
+    )
+    lines = [[name, str(rate), *each.cells] for (rate, name), each in found.items()]
+    print(harness.table(["Replies", "Requested req/s", *COLUMNS], lines), flush=True)
+    return [exactness("Irregular replies", found.values())]
+
+
+def short_requests() -> list[Row]:
+    """One-token requests on kept connections, from a server that answers at once."""
+    trees, rates = {"now": harness.ROOT, "release": harness.checked_out(harness.RELEASE, WORK)}, {}
+    load = f"--concurrency={SHORT_REQUEST_USERS}", f"--duration={SHORT_REQUEST_SECONDS}"
+    for _, (name, tree) in itertools.product(range(ROUNDS), trees.items()):
+        folder = new_folder()
+        with harness.metronome(folder, settings="ttft_ms=0") as url:
+            command = [BENCHD, "bench", url, *load, "--output-tokens=1", "--reuse-connections"]
+            with started(
+                command, CLIENT_CORE, folder / "log", {"PYTHONPATH": str(tree)}
+            ) as process:
+                assert process.wait(PATIENCE) == 0, (folder / "log").read_text()
+        served = harness.truth(folder, 1)
+        rates.setdefault(name, []).append(len(served) / (served[-1].arrived - served[0].arrived))
+    now, release = map(statistics.median, rates.values())
+    figure = f"{now / release:.2f} ({now:,.0f} and {release:,.0f} req/s)"
+    about = "One-token requests a second on one core, over the release's"
+    return [(about, "2.2 or more", figure, now / release >= 2.2)]
 
 
 def tls() -> list[Row]:
-    error = median([measure(tools.BENCH, 100, tls=True) for _ in range(ROUNDS)]).error_ms
+    error = median([measure(tools.BENCH, 100, tls=True) for _ in range(ROUNDS)]).ttft_error_ms
     return [("Error over TLS at 100 req/s", "0.5 ms", f"{error:.3f} ms", error <= 0.5)]
 
 
@@ -232,8 +281,10 @@ def daemon() -> list[Row]:
 
 
 PARTS: dict[str, Callable[[], list[Row]]] = {
-    "peers": lambda: streams(tools.PEERS),
-    "alone": lambda: streams([]),
+    "peers": lambda: streams(tools.PYTHON_PEERS),
+    "rust": lambda: streams([]),
+    "irregular": irregular,
+    "short": short_requests,
     "tls": tls,
     "triton": triton,
     "daemon": daemon,
@@ -246,7 +297,7 @@ def main() -> int:
     print(f"Logs and reports are kept in {WORK}\n", file=sys.stderr)
     rows = [
         row
-        for part in sys.argv[1:] or ("peers", "tls", "triton", "daemon")
+        for part in sys.argv[1:] or ("peers", "irregular", "short", "tls", "triton", "daemon")
         for row in PARTS[part]()
     ]
     lines = [[*row[:3], "yes" if row[3] else "**no**"] for row in rows]

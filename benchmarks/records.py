@@ -12,12 +12,9 @@ tests/data. Each is brought to size by copies, at later times or under other tar
 import argparse
 import gzip
 import heapq
-import io
 import itertools
 import os
-import subprocess
 import sys
-import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -120,14 +117,6 @@ def write(lines: Iterable[Line], path: Path, compress: bool) -> int:
         return sum(file.write(msgspec.json.encode(line) + b"\n") for line in lines)
 
 
-def checked_out(commit: str, folder: Path) -> Path:
-    archive = subprocess.check_output(["git", "archive", commit, "benchd"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(tree := folder / commit, filter="data")
-    subprocess.run([sys.executable, "-m", "compileall", "-q", tree], check=True)
-    return tree
-
-
 class Measured(NamedTuple):
     seconds: float
     peak_mib: float
@@ -176,7 +165,7 @@ def main() -> int:
     options = parser.parse_args()
     rows, least_ratio = [], float("inf")
     with tempfile.TemporaryDirectory(prefix="benchd-records-") as folder:
-        trees = [ROOT, *(checked_out(commit, Path(folder)) for commit in options.commits)]
+        trees = [ROOT, *(harness.checked_out(commit, Path(folder)) for commit in options.commits)]
         for name in (each for each in INPUTS if each.startswith(options.only)):
             path = Path(folder, "records.jsonl.gz" if "gzip" in name else "records.jsonl")
             mib = write(INPUTS[name](options.mib * MIB), path, "gzip" in name) / MIB
