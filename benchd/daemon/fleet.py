@@ -193,7 +193,7 @@ class Fleet:
             is_new = self._is_new(each)
             share = started / starting if period and is_new else 0.0
             started += is_new
-            self._start_target(each, share * period, share)
+            self._start_target(each, share, period)
         async for name in in_slices(removed):
             self._remove_probes(name, list(self._targets[name].probes))
             self._scraper.remove_target(name)
@@ -296,8 +296,9 @@ class Fleet:
             if running.target not in staying:
                 await running.target.close()
 
-    def _start_target(self, prepared: PreparedTarget, delay: float, share: float) -> None:
-        """`share` is its place among the targets that start together, from 0 to 1."""
+    def _start_target(self, prepared: PreparedTarget, share: float, period: float) -> None:
+        """It starts after this `share` of the `period`, in which the others start too."""
+        delay = share * period
         config, target, name = prepared.config, prepared.target, prepared.config.name
         running = self._targets.get(name)
         target.reconfigure(config)
@@ -324,7 +325,7 @@ class Fleet:
         self.secrets.offer(target, prepared.secrets)  # before any of the new tasks can run
         if name not in self._diagnostics and config.diagnostics is not False:
             lender = lending_probe(prepared.probes)
-            self._diagnostics[name] = self._start_diagnostics(lender, delay, share)
+            self._diagnostics[name] = self._start_diagnostics(lender, share, period)
         self._apply_pauses_to(running)
 
     def _use_access(self, target: Target, access: Access) -> None:
@@ -336,7 +337,7 @@ class Fleet:
     def _open_source(self, page: Endpoint | None) -> Source:
         return RenewingSource(page, self.secrets.renewed_page) if page else open_source(page)
 
-    def _start_diagnostics(self, probe: Probe, delay: float, share: float) -> _RunningDiagnostics:
+    def _start_diagnostics(self, probe: Probe, share: float, period: float) -> _RunningDiagnostics:
         sender = DiagnosticSender(
             probe,
             self._stalls,
@@ -344,8 +345,10 @@ class Fleet:
             lambda: self.alarm_settings.block,
             lambda: self._detector.long_prompt_words(probe.target.config.name, probe.config.name),
         )
-        # The stagger of the targets' starts is stretched over at least one block.
-        task = self._tasks.create_task(sender.run(max(delay, share * self.alarm_settings.block)))
+        # The stagger is stretched to whole blocks, so that the rounds are spread evenly over each.
+        block = self.alarm_settings.block
+        blocks = math.ceil(period / block)
+        task = self._tasks.create_task(sender.run(share * blocks * block))
         return _RunningDiagnostics(sender, task)
 
     def _start_probe(

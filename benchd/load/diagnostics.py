@@ -80,9 +80,12 @@ class DiagnosticSender:
 
     async def run(self, delay: float = 0.0) -> None:
         """Runs until it is cancelled. The first round comes one block and `delay` seconds in."""
-        with self._target.exclusive.sending():
+        self._target.exclusive.add_senders(1)
+        try:
             await asyncio.sleep(self._block_seconds() + delay)
             await self._send_rounds()
+        finally:
+            self._target.exclusive.add_senders(-1)
 
     async def _send_rounds(self) -> None:
         while True:

@@ -7,7 +7,7 @@ their order and their spacing, and meet the server as they would have without th
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
 
 class ExclusiveUse:
@@ -40,13 +40,8 @@ class ExclusiveUse:
         """Waits until the exclusive use has ended, and returns its length in seconds."""
         return await asyncio.shield(self._held) if self._held else 0.0
 
-    @contextlib.contextmanager
-    def sending(self) -> Iterator[None]:
-        self.senders += 1
-        try:
-            yield
-        finally:
-            self.senders -= 1
+    def add_senders(self, count: int) -> None:
+        self.senders += count
 
     @contextlib.asynccontextmanager
     async def when_idle(self, patience: float) -> AsyncIterator[bool]:

@@ -28,8 +28,8 @@ async def keep_detected(
     """Begins in `delay` seconds, and runs until it is cancelled."""
     await asyncio.sleep(delay)
     announced = None
-    async with asyncio.TaskGroup() as group:
-        slow_attempt: asyncio.Task[None] | None = None
+    slow_attempt: asyncio.Task[None] | None = None
+    try:
         while True:
             if not target.paused:
                 await target.detect_if_stale()
@@ -44,10 +44,16 @@ async def keep_detected(
                 continue
             # One attempt waits for a slow server. Quick ones beside it find one that is back.
             if slow_attempt is None or slow_attempt.done():
-                slow_attempt = group.create_task(target.detect(tuning.slow_detection_timeout))
+                slow_attempt = asyncio.create_task(target.detect(tuning.slow_detection_timeout))
                 await asyncio.wait([slow_attempt], timeout=tuning.quick_detection_timeout)
             else:
                 await target.detect()
+            if slow_attempt.done():
+                slow_attempt = None
+    finally:
+        if slow_attempt:
+            slow_attempt.cancel()
+            await asyncio.wait([slow_attempt])
 
 
 def _may_detect(target: Target) -> bool:
