@@ -14,7 +14,7 @@ import statistics
 
 from msgspec import Struct, field
 
-from benchd.alarm.floats import Floats, floats
+from benchd.alarm.floats import Floats, floats, short_floats
 from benchd.alarm.noise import Pair
 
 HOURS, HOUR_SECONDS = 24, 3600.0
@@ -46,7 +46,7 @@ class DailyCycle(Struct, gc=False):
             offset = self.at(time)
             value, control = value + offset[0], control + offset[1]
         if not (hours := self.hours):
-            hours = self.hours = floats([0.0] * 3 * HOURS)
+            hours = self.hours = short_floats([0.0] * 3 * HOURS)
         row = int(time // HOUR_SECONDS) % HOURS * 3
         blocks = hours[row] = hours[row] + 1
         hours[row + 1] += (value - hours[row + 1]) / blocks

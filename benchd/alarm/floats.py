@@ -16,6 +16,11 @@ def floats(values: Iterable[float] = ()) -> Floats:
     return array("d", values)
 
 
+def short_floats(values: Iterable[float] = ()) -> Floats:
+    """In single precision, whose seven digits are enough for a log latency."""
+    return array("f", values)
+
+
 def rounded(value: float) -> float:
     """To five decimals, in a third of the time that `round(value, 5)` takes."""
     return round(value * SCALE) / SCALE

@@ -25,7 +25,7 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
-from benchd.alarm.floats import Floats, floats
+from benchd.alarm.floats import Floats, floats, short_floats
 
 SPANS = (1, 2, 4, 8, 16, 32, 64, 128)
 MEMORY_BLOCKS = 40_000  # about a week of 15-second blocks
@@ -86,7 +86,7 @@ class LastWindows(Struct, gc=False):
     window, the last window, and the window before that.
     """
 
-    means: Floats = field(default_factory=lambda: floats([0.0] * 6 * (len(SPANS) - 1)))
+    means: Floats = field(default_factory=lambda: short_floats([0.0] * 6 * (len(SPANS) - 1)))
     blocks: int = 0
 
 

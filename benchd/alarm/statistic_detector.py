@@ -11,7 +11,7 @@ from msgspec import Struct, field
 
 from benchd.alarm.baseline import StatisticBaseline
 from benchd.alarm.blocks import Block, trimmed_mean
-from benchd.alarm.floats import Floats, floats, rounded
+from benchd.alarm.floats import Floats, rounded, short_floats
 from benchd.alarm.noise import RunningMean
 from benchd.alarm.own_part import DOUBT_SPAN, OwnPart
 from benchd.alarm.pattern import LONGEST_SLOWDOWN_SECONDS, ROUGHLY, SLOTS_PER_DAY, slot_of
@@ -29,10 +29,10 @@ class StatisticDetector(Struct, gc=False):
     """The recent excess of one statistic over its baseline, and its shift if it has one."""
 
     # Of the last blocks, less the pattern's allowance.
-    excess: Floats = field(default_factory=floats)
+    excess: Floats = field(default_factory=short_floats)
     shift: Shift | None = None
     # The excess of the last few blocks, with no allowance subtracted.
-    totals: Floats = field(default_factory=floats)
+    totals: Floats = field(default_factory=short_floats)
     slots: dict[int, float] = {}  # the highest smoothed excess of each slot not yet in the pattern
     allowance: float = 0.0  # of the current slot
     blocks_without_allowance: int = 0
@@ -79,7 +79,7 @@ class StatisticDetector(Struct, gc=False):
 
     def reset(self) -> None:
         """Drops the shift, and keeps the blocks so far from beginning another."""
-        self.excess, self.totals, self.peak = floats(), floats(), 0.0
+        self.excess, self.totals, self.peak = short_floats(), short_floats(), 0.0
         self.shift, self.slots = None, {}
 
     def current_excess(self, span: int = SUSTAINED_SPAN) -> Floats:
@@ -120,8 +120,8 @@ class StatisticDetector(Struct, gc=False):
     def _add_excess(self, excess: float) -> None:
         dropped = self.excess.pop(0) if len(self.excess) >= LONGEST_SPAN else 0.0
         self.excess.append(excess)
-        if abs(excess) >= self.peak:
-            self.peak = abs(excess)
+        if (size := abs(self.excess[-1])) >= self.peak:
+            self.peak = size
         elif abs(dropped) == self.peak:
             self._find_peak()
 

@@ -7,12 +7,15 @@ and a migration, as `state_format_1` has.
 The alarm's own structs have the same field names today, so msgspec converts between the two. If
 one of those is renamed, the conversion fails in the tests, and must then map the name.
 
-`Floats` are stored as an array of numbers, and bytes as base64.
+`Floats` are stored as an array of numbers or, in single precision, as their little-endian bytes.
+Bytes are stored as base64.
 
 Times are Unix times in seconds. A "log latency" is the natural logarithm of a latency in seconds.
 The modules of `benchd.alarm` and `benchd.notify`, and probe_memory.py, explain each field.
 """
 
+import base64
+import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, TypeVar
@@ -370,7 +373,30 @@ class _Outline(StoredState):
 T = TypeVar("T")
 
 _convert = partial(msgspec.convert, from_attributes=True)
-_encode = msgspec.json.Encoder(enc_hook=Floats.tolist).encode
+
+
+def _from_floats(values: Floats) -> list[float] | bytes:
+    """As decimals, numbers in single precision would take three times the space."""
+    if values.typecode == "d":
+        return values.tolist()
+    return _little_endian(values).tobytes()
+
+
+def _to_floats(_: type, stored: list[float] | str) -> Floats:
+    if isinstance(stored, list):
+        return floats(stored)
+    return _little_endian(Floats("f", base64.b64decode(stored)))
+
+
+def _little_endian(values: Floats) -> Floats:
+    """A copy, which also has no spare capacity. Applied twice, it changes nothing."""
+    copy = values[:]
+    if sys.byteorder == "big":
+        copy.byteswap()
+    return copy
+
+
+_encode = msgspec.json.Encoder(enc_hook=_from_floats).encode
 
 
 def to_json(
@@ -432,5 +458,5 @@ def from_json(
 
 
 def _decode_each(encoded: Mapping[str, msgspec.Raw], stored: type, live: type[T]) -> dict[str, T]:
-    decoder: Any = msgspec.json.Decoder(stored, dec_hook=lambda _, values: floats(values))
+    decoder: Any = msgspec.json.Decoder(stored, dec_hook=_to_floats)
     return {key: _convert(decoder.decode(each), live) for key, each in encoded.items()}

@@ -14,7 +14,7 @@ from benchd.alarm.blocks import MIN_REQUESTS, Block, RawBlock
 from benchd.alarm.detector import RegressionDetector
 from benchd.alarm.diagnosis import UNKNOWN_CAUSE
 from benchd.alarm.evidence import EvidenceBlock, HealthyEvidence, RecentEvidence
-from benchd.alarm.floats import floats
+from benchd.alarm.floats import floats, short_floats
 from benchd.alarm.improvement import LARGE_IMPROVEMENT
 from benchd.alarm.noise import DRIFT_SPAN, SPANS, Moments, NoiseModel, RunningMean
 from benchd.alarm.probe_detector import ProbeDetector
@@ -163,7 +163,9 @@ def _signal(
             level, shift = baseline.statistics[name].level.value, None
             if alarm and stored.alarm and stored.alarm.in_tail == (name == "tail"):
                 shift = Shift(alarm.onset, 1, RunningMean(*stored.alarm.size), alarm.blocks)
-            statistics[name] = StatisticDetector(floats(value - level for value in each), shift)
+            statistics[name] = StatisticDetector(
+                short_floats(value - level for value in each), shift
+            )
     return SignalDetector(
         open_block=_raw_block(stored.open),
         learning_blocks=[_raw_block(each) for each in stored.learned],
