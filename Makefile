@@ -34,6 +34,7 @@ benchmark: $(READY)
 	for part in llamacpp triton collector; do tests/e2e/rig/serve $$part || exit; done
 	benchmarks/install-peers
 	$(BIN)/python -m benchmarks.load
+	$(BIN)/python -m benchmarks.workers
 
 $(BIN)/benchd: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

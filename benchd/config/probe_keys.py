@@ -133,8 +133,8 @@ class ProbeKeys(Section, frozen=True):
     time_every_chunk: Annotated[
         bool,
         Key(
-            "Time every chunk of every stream. Under heavy load, which then takes about three "
-            "times the CPU, chunk gaps otherwise come from a sample of the streams.",
+            "Time every chunk of every stream. Without it, heavy load takes less CPU, and its "
+            "chunk gaps come from a sample of the streams.",
             flag="--time-every-chunk",
             workload=False,
         ),
