@@ -201,8 +201,7 @@ def age(daemon: Daemon) -> None:
     records, state = daemon.folder / "records.jsonl", daemon.folder / "state"
     daemon.configure(1)
     with daemon.running("--records", records):
-        while daemon.totals()["good_requests"] < 1:
-            time.sleep(0.2)
+        wait_for(lambda: (totals := daemon.totals())["good_requests"] > totals["late_requests"])
     state.rename(state.with_name("first"))
     command = [*CHILD, "seed", records, state, daemon.probes]
     subprocess.run(list(map(str, command)), env=os.environ | daemon.version.env, check=True)
@@ -223,7 +222,8 @@ def aged_probes(version: Version, folder: Path) -> Figures:
         daemon.configure(AGED_PROBES, receiver)
         with daemon.running() as process, daemon.watched(history="6h"):
             daemon.wait_until_all_answer()
-            assert b'"learning":true' not in fetch(f"http://{daemon.address}/api/status")
+            status = json.loads(fetch(f"http://{daemon.address}/api/status"))
+            assert all(probe["state"] != "learning" for probe in status["probes"])
             figures = daemon.steady(process)
             daemon.phases["reload"] = time.time()
             daemon.configure(AGED_PROBES - 100, receiver)

@@ -34,6 +34,7 @@ def past_requests(records: Path) -> list[Any]:
     """Like a real one in the file, on a host whose speed varies."""
     record_type = importlib.import_module("benchd.record" if is_release() else "benchd.core.record")
     lines = [line for line in records.read_bytes().splitlines() if b'"tpot_seconds"' in line]
+    lines = [line for line in lines if b'"late":true' not in line]
     real, rng, requests = (
         msgspec.json.decode(lines[-1], type=record_type.Record),
         random.Random(0),

@@ -35,13 +35,13 @@ class ShiftedClock(Clock):
     """The system's clock, with a time of day that the test can move."""
 
     def __init__(self):
-        self._offset = 0.0
+        self._shift = 0.0
 
     def wall(self):
-        return super().wall() + self._offset
+        return super().wall() + self._shift
 
     def shift(self, seconds):
-        self._offset += seconds
+        self._shift += seconds
 
     def set(self, unix_time):
         self.shift(unix_time - self.wall())

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-SLICE_SECONDS = 0.0005
+SLICE_SECONDS = 0.0003
 # A loop that is overloaded has long turns, and must still get a scrape or a save done.
 LEAST_SHARE = 0.1  # of the CPU time of the last turn
 

@@ -65,19 +65,27 @@ def probe_statuses(fleet: Fleet, detector: RegressionDetector) -> Iterator[Probe
 
 def status_families(statuses: Iterable[ProbeStatus]) -> list[Family]:
     """Read their points in this order."""
-    labelled = Lazy(({**s.target.series_labels, "probe": s.probe.name}, s) for s in statuses)
+    # A paused probe has no objective to meet, and has the series of its pause's expiry instead.
+    labelled = Lazy(
+        (
+            {**each.target.series_labels, "probe": each.probe.name},
+            each.state,
+            None if each.pause else each.probe.objective,
+            each.signals,
+        )
+        for each in statuses
+    )
     states = (
-        Point({**labels, "state": name}, int(name == status.state))
-        for labels, status in labelled
+        Point({**labels, "state": name}, int(name == state))
+        for labels, state, _, _ in labelled
         for name in STATES
     )
+    objectives = (Point(labels, value) for labels, _, value, _ in labelled if value is not None)
     signals = Lazy(
         ({**labels, "signal": name}, signal)
-        for labels, status in labelled.draining()
-        for name, signal in status.signals.items()
+        for labels, _, _, by_name in labelled.draining()
+        for name, signal in by_name.items()
     )
-    # A paused probe has no objective to meet, and has the series of its pause's expiry instead.
-    objectives = (Point(labels, s.probe.objective) for labels, s in labelled if not s.pause)
     return [
         Family("benchd_probe_state", "gauge", _STATE_HELP, states),
         Family("benchd_objective_ratio", "gauge", _OBJECTIVE_HELP, objectives),

@@ -28,13 +28,14 @@ _NO_EXEMPLARS: Mapping[int, Exemplar] = {}
 class Buckets:
     """A histogram with fixed upper bounds. The last bucket is for values above them all."""
 
-    __slots__ = ("bounds", "exemplars", "filled", "sum")
+    __slots__ = ("_is_shared", "bounds", "exemplars", "filled", "sum")
 
     def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds = bounds
         self.filled: dict[int, int] = {}  # the count of each bucket that has any, which few do
         self.sum = 0.0
         self.exemplars: Mapping[int, Exemplar] = _NO_EXEMPLARS
+        self._is_shared = False  # whether a copy has the same `filled`
 
     @property
     def counts(self) -> list[int]:
@@ -45,16 +46,23 @@ class Buckets:
 
     def add(self, value: float | None, exemplar: tuple[float, str, str] | None = None) -> None:
         if value is not None:
-            bucket, filled = bisect_left(self.bounds, value), self.filled
+            bucket = bisect_left(self.bounds, value)
+            filled = self._own_counts() if self._is_shared else self.filled
             filled[bucket] = filled.get(bucket, 0) + 1
             self.sum += value
             if exemplar:
                 self.exemplars = {**self.exemplars, bucket: Exemplar(value, *exemplar)}
 
     def copy(self) -> "Buckets":
+        """The counts are copied only once either changes, which few do during a scrape."""
         copied = Buckets(self.bounds)
-        copied.filled, copied.sum, copied.exemplars = self.filled.copy(), self.sum, self.exemplars
+        copied.filled, copied.sum, copied.exemplars = self.filled, self.sum, self.exemplars
+        self._is_shared = copied._is_shared = True
         return copied
+
+    def _own_counts(self) -> dict[int, int]:
+        self.filled, self._is_shared = self.filled.copy(), False
+        return self.filled
 
     def add_all(self, values: list[float], weight: int = 1) -> None:
         """For per-token values: one sort in C is cheaper than a search for each value in Python.
@@ -62,11 +70,12 @@ class Buckets:
         Each value counts `weight` times, for a stream that stands for others in a sample.
         """
         ordered, start = sorted(values), 0
+        filled = self._own_counts() if self._is_shared else self.filled
         while start < len(ordered):
             bucket = bisect_left(self.bounds, ordered[start])
             bound = self.bounds[bucket] if bucket < len(self.bounds) else math.inf
             end = bisect_right(ordered, bound)
-            self.filled[bucket] = self.filled.get(bucket, 0) + weight * (end - start)
+            filled[bucket] = filled.get(bucket, 0) + weight * (end - start)
             start = end
         self.sum += weight * sum(values)
 

@@ -89,7 +89,11 @@ class DiagnosticSender:
 
     async def _send_rounds(self) -> None:
         while True:
-            await self._wait_for_next_round()
+            wait = self._schedule.next_round(self._block_seconds()) - self._clock.monotonic()
+            if wait <= 0:
+                await asyncio.sleep(0)
+            if await self._hurried.take(wait):
+                continue  # the next round may be sooner now
             if not self._may_send():
                 await asyncio.sleep(self._block_seconds())
             elif diagnostic := await self._round():
@@ -98,14 +102,6 @@ class DiagnosticSender:
                 now = self._clock.monotonic()
                 self._schedule.round_ended(now, cost, failed, self._block_seconds())
                 self._emit(diagnostic)
-
-    async def _wait_for_next_round(self) -> None:
-        while True:
-            wait = self._schedule.next_round(self._block_seconds()) - self._clock.monotonic()
-            if wait <= 0:
-                await asyncio.sleep(0)
-            if not await self._hurried.take(wait):
-                return
 
     def _may_send(self) -> bool:
         probe, server = self.probe, self._target.server

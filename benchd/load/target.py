@@ -86,7 +86,7 @@ class Target:
         self.secrets_version = 0  # rises whenever the target or its probes get a new secret
         self.transport_tuning = tuning.transport
         self._tuning, self._supervisor = tuning, supervisor
-        self._detecting = asyncio.Lock()
+        self._detecting: asyncio.Future[None] | None = None
         self._given_endpoint = self.endpoint
         self._last_ended = 0.0
         self._open: dict[Reply, tuple[Dialect, float]] = {}  # with the time at which each began
@@ -149,9 +149,9 @@ class Target:
         """Brings the next periodic detection forward."""
         self._change_suspected.set()
 
-    async def wait_for_suspicion(self, timeout: float) -> None:
+    def wait_for_suspicion(self, timeout: float) -> Awaitable[object]:
         """Until `suspect_change` has been called since the last wait, or this many seconds."""
-        await self._change_suspected.take(timeout)
+        return self._change_suspected.take(timeout)
 
     def update_backoff(self, failure: Failure | None, started: float) -> None:
         """Takes the outcome of a request that began at the monotonic time `started`."""
@@ -195,10 +195,17 @@ class Target:
         await self._connection.close()
 
     async def detect_if_stale(self) -> None:
-        async with self._detecting:
-            if self.stale:
+        """Callers share one detection. An `asyncio.Lock` would keep 900 bytes for that."""
+        while self._detecting:
+            await asyncio.shield(self._detecting)
+        if self.stale:
+            self._detecting = ended = asyncio.get_running_loop().create_future()
+            try:
                 await self.detect()
                 self.stale = False
+            finally:
+                self._detecting = None
+                ended.set_result(None)
 
     async def detect(self, timeout: float | None = None) -> None:
         """Never raises. A server that is down keeps its description, and its requests fail."""
