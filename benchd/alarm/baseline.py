@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from benchd.alarm.blocks import Block, OverlapCosts, trimmed_mean
 from benchd.alarm.cycle import DailyCycle
 from benchd.alarm.floats import floats
-from benchd.alarm.noise import LastWindows, NoiseModel, Pair, RunningMean
+from benchd.alarm.noise import LastWindows, NoiseModel, Pair, RunningMean, Spread
 from benchd.alarm.pattern import Pattern, slot_of
 from benchd.alarm.sizes import NO_SIZE_COSTS, SizeCosts
 from benchd.alarm.statistic import ADJUSTED, STATISTICS, Statistic, pair_of
@@ -26,11 +26,9 @@ from benchd.alarm.thresholds import (
     MAX_HOST_SLOWDOWN,
     MIN_TAIL_THRESHOLD,
     SHORTEST_SPAN,
-    Spread,
     Thresholds,
     capped_for_host,
     latency_limits,
-    spread_of,
     tail_limits,
     young_wander,
 )
@@ -131,7 +129,14 @@ class StatisticBaseline(Struct, gc=False):
         self.thresholds = thresholds
 
 
-class Baseline(Struct):
+class _Host(Struct, frozen=True, gc=False):
+    """The paired signal shows how much of the noise is the speed of the server's host."""
+
+    wander: float
+    unexplained: Spread
+
+
+class Baseline(Struct, gc=False):
     """What is healthy for one signal of one probe, or of a group of replicas."""
 
     statistics: dict[Statistic, StatisticBaseline]
@@ -216,42 +221,48 @@ class Baseline(Struct):
 
     def recompute_thresholds(self, min_slowdown: float) -> None:
         self.unrefreshed_blocks = 0
+        spreads, weights = {}, {}
+        for statistic, part in self.statistics.items():
+            weights[statistic] = weight = part.noise.control_weight()
+            spreads[statistic] = part.noise.spread(weight)
+        host = None
+        if slope := weights.get("paired"):
+            wander = self.statistics["paired"].noise.shared_wander(slope)
+            host = _Host(young_wander(wander, self.age), spreads["paired"])
         for statistic in STATISTICS:  # the raw latency first, since the others compare with it
-            if part := self.statistics.get(statistic):
-                thresholds = self._thresholds(statistic, part, min_slowdown)
+            if statistic in self.statistics:
+                part, spread = self.statistics[statistic], spreads[statistic]
+                thresholds = self._thresholds(
+                    statistic, weights[statistic], spread, host, min_slowdown
+                )
                 if statistic in ADJUSTED and thresholds.limits and not part.thresholds.limits:
                     part.pattern.add(self.latency.pattern.slots)  # it has yet to learn its own
                 part.set_thresholds(thresholds)
 
-    def _latency_limits(
-        self, statistic: Statistic, noise: NoiseModel, spread: Spread, level_blocks: float
-    ) -> dict[int, float]:
-        """The paired signal shows how much of the noise is the speed of the server's host."""
-        paired = self.statistics.get("paired")
-        if statistic == "paired" or not paired or not (slope := paired.noise.control_weight()):
-            return latency_limits(spread, level_blocks, least_wander=0.0)
-        wander = young_wander(paired.noise.shared_wander(slope), self.age)
-        limits = latency_limits(spread, level_blocks, wander)
-        if max(limits.values()) <= MAX_HOST_SLOWDOWN:
-            return limits
-        without_host = latency_limits(spread_of(paired.noise, slope), level_blocks, 0.0)
-        return capped_for_host(limits, without_host, noise)
-
     def _thresholds(
-        self, statistic: Statistic, part: StatisticBaseline, min_slowdown: float
+        self,
+        statistic: Statistic,
+        weight: float,
+        spread: Spread,
+        host: _Host | None,
+        min_slowdown: float,
     ) -> Thresholds:
-        noise, level_blocks = part.noise, max(part.level.weight, 1)
-        weight, floor = noise.control_weight(), math.log(min_slowdown)
-        spread, limits = spread_of(noise, weight), {}
+        part = self.statistics[statistic]
+        level_blocks, floor, limits = max(part.level.weight, 1), math.log(min_slowdown), {}
         if statistic == "tail":
             floor = MIN_TAIL_THRESHOLD
             limits = tail_limits(spread, part.level.value, level_blocks, self.block_requests.value)
-        elif statistic == "latency" or (weight > 0 and noise.blocks >= LEAST_CONTROL_BLOCKS):
-            limits = self._latency_limits(statistic, noise, spread, level_blocks)
+        elif statistic == "latency" or (weight > 0 and spread.blocks >= LEAST_CONTROL_BLOCKS):
+            host = None if statistic == "paired" else host
+            limits = latency_limits(spread, level_blocks, host.wander if host else 0.0)
+            if host and max(limits.values()) > MAX_HOST_SLOWDOWN:
+                without_host = latency_limits(host.unexplained, level_blocks, 0.0)
+                unadjusted = part.noise.spread(0.0) if weight else spread
+                limits = capped_for_host(limits, without_host, unadjusted.sigmas[1])
         limits = {span: limit if limit > floor else floor for span, limit in limits.items()}
         if limits and statistic in ADJUSTED:
             raw_limit = self.latency.thresholds.limits[SHORTEST_SPAN]
             if limits[SHORTEST_SPAN] > CONTROL_BENEFIT * raw_limit:
                 limits = {}
         sigmas = floats(spread.sigmas.values())
-        return Thresholds(limits, sigmas, weight, floor, noise.blocks, min_slowdown)
+        return Thresholds(limits, sigmas, weight, floor, spread.blocks, min_slowdown)

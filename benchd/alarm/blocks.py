@@ -155,8 +155,7 @@ class RawBlock(Struct, gc=False):
     def without_size_costs(self, costs: SizeCosts) -> "RawBlock":
         if not (costs.shares and self.sizes):
             return self
-        requests = zip(self.log_latencies, self._all_sizes(), strict=True)
-        adjusted = floats([value - costs.cost(sizes) for value, sizes in requests])
+        adjusted = floats(costs.subtracted_from(self.log_latencies, self._all_sizes()))
         return replace(self, log_latencies=adjusted, sizes=None)
 
     def typical(self) -> float:
@@ -172,7 +171,7 @@ class RawBlock(Struct, gc=False):
             costs = {overlap: _nearest_cost(overlap_costs, overlap) for overlap in set(overlaps)}
             around = [value - costs[each] for value, each in zip(around, overlaps, strict=True)]
         values = sorted(around[-count:])
-        around.sort()
+        around = sorted(around) if len(around) > count else values
         tail_starts_at = around[(len(around) - 1) // 2] + TAIL_LOG_RATIO
         in_tail = count - bisect.bisect_right(values, tail_starts_at)
         return Block(
@@ -203,8 +202,15 @@ def overlap_class(in_flight: int) -> int:
 
 
 def size_costs_of(blocks: Sequence[RawBlock]) -> SizeCosts:
-    requests = (each for block in blocks if block.sizes for each in block.own_requests())
-    return learn_size_costs([(value, sizes) for value, _, sizes in requests if sizes])
+    return learn_size_costs(
+        [
+            (value, sizes)
+            for block in blocks
+            if block.sizes
+            for value, _, sizes in block.own_requests()
+            if sizes
+        ]
+    )
 
 
 def learn_overlap_costs(blocks: Sequence[RawBlock]) -> OverlapCosts:

@@ -104,7 +104,7 @@ class HealthyEvidence(Struct):
         return _ratios(self.sums)
 
 
-class RecentEvidence(Struct):
+class RecentEvidence(Struct, gc=False):
     """A probe's measurements in the block that is open, and in each of the last closed ones."""
 
     opened_at: float
@@ -180,10 +180,12 @@ class RecentEvidence(Struct):
         last = [*self.closed[-CURRENT_BLOCKS:], self._open_block()]
         # The block in which the slowdown began is partly healthy.
         blocks = [block for block in last if block.start > onset + 1] or last[-2:]
-        total = RecentEvidence(blocks[0].start)
+        total: Sums = {}
         for block in blocks:
-            total.add([(name, above, below) for name, (above, below) in block.sums.items()])
-        return _ratios(total._open_sums()), total.opened_at
+            for name, (numerator, denominator) in block.sums.items():
+                numerators, denominators = total.get(name, _NOTHING)
+                total[name] = numerators + numerator, denominators + denominator
+        return _ratios(total), blocks[0].start
 
     def _open_block(self) -> EvidenceBlock:
         return EvidenceBlock.of(self.opened_at, self._open_sums())

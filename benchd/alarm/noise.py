@@ -42,6 +42,7 @@ WANDER_SPANS = (2, 4, 8)
 # Each span above 1, its place in `NoiseModel.moments` and in `LastWindows.means`, and its memory.
 _LONGER_SPANS = [(span, 4 * n + 4, 6 * n, MEMORY_BLOCKS / span) for n, span in enumerate(SPANS[1:])]
 _TOTAL, _LATER_TOTAL = 4 * len(SPANS), 4 * len(SPANS) + 4
+_WEIGHT_PLACES = [_TOTAL, *(4 * SPANS.index(span) for span in WEIGHT_SPANS)]
 _SQRT_2 = math.sqrt(2)
 
 Pair = tuple[float, float]  # a value and its control
@@ -68,15 +69,14 @@ class Moments(Struct, frozen=True, gc=False):
     control: float = 0.0
     count: float = 0.0
 
-    @property
-    def correlation(self) -> float:
-        scale = math.sqrt(self.value * self.control)
-        return self.product / scale if scale else 0.0
 
-    def variance(self, control_weight: float) -> float:
-        """Of the value less `control_weight` times the control."""
-        explained = control_weight * (2 * self.product - control_weight * self.control)
-        return self.value - explained if self.value > explained else 0.0
+class Spread(Struct, frozen=True, gc=False):
+    """What a noise model says for one weight of the control."""
+
+    sigmas: dict[int, float]  # the standard deviation of a window's mean, for each span
+    drift: float  # also a standard deviation
+    persistence: float  # 1 if consecutive blocks are independent, and up to 2 the more alike
+    blocks: float
 
 
 class LastWindows(Struct, gc=False):
@@ -109,23 +109,12 @@ class NoiseModel(Struct, gc=False):
     @property
     def total(self) -> Moments:
         """Of DRIFT_SPAN means, about the level."""
-        return self._at(_TOTAL)
-
-    @property
-    def later_total(self) -> Moments:
-        """The same, once the level is fixed."""
-        return self._at(_LATER_TOTAL)
+        return Moments(*self.moments[_TOTAL:_LATER_TOTAL])
 
     @property
     def blocks(self) -> float:
         """About how many blocks it has learned from."""
         return self.moments[3] + 1
-
-    def _at(self, place: int) -> Moments:
-        return Moments(*self.moments[place : place + 4])
-
-    def _of_span(self, span: int) -> Moments:
-        return self._at(4 * SPANS.index(span))
 
     def learn(
         self,
@@ -185,56 +174,65 @@ class NoiseModel(Struct, gc=False):
         the host's speed would then be only partly removed. So the slope is the ratio of the two
         standard deviations, which is called reduced major axis regression.
         """
-        if not self._at(0).control:
+        moments = self.moments.tolist()
+        values, products, controls, counts = (moments[field:_TOTAL:4] for field in range(4))
+        if not controls[0]:
             return 0.0
-        allan = self.allan
-        counts = sum(moments.count for moments in allan)
-        evidence = sum(moments.correlation * moments.count for moments in allan)
-        if evidence <= CONTROL_SIGMAS * math.sqrt(counts):
+        evidence = [
+            product / scale * count
+            for value, product, control, count in zip(values, products, controls, counts)  # noqa: B905
+            if (scale := math.sqrt(value * control))
+        ]
+        if sum(evidence) <= CONTROL_SIGMAS * math.sqrt(sum(counts)):
             return 0.0
-        pooled = [self.total, *(allan[SPANS.index(span)] for span in WEIGHT_SPANS)]
-        control = sum(moments.control for moments in pooled)
-        value = sum(moments.value for moments in pooled)
+        control = sum([moments[place + 2] for place in _WEIGHT_PLACES])
+        value = sum([moments[place] for place in _WEIGHT_PLACES])
         return min(math.sqrt(value / control), MAX_CONTROL_WEIGHT) if control else 0.0
 
-    def sigmas(self, control_weight: float) -> dict[int, float]:
-        """The standard deviation of a window's mean, for each span."""
-        persistence = self.persistence(control_weight)
-        prior_windows = PRIOR_WINDOWS if persistence > 1 else INDEPENDENT_PRIOR_WINDOWS
-        variances: list[float] = []
-        sigmas = {}
-        for span, moments in zip(SPANS, self.allan, strict=True):
-            measured, count = moments.variance(control_weight), moments.count
-            prior = _extrapolate(variances, persistence) if variances else measured
-            variance = (count * measured + prior_windows * prior) / (count + prior_windows)
-            if span >= RARE_SPAN:
-                variance = max(variance, INDEPENDENT_RATIO * variances[-1])
-            variances.append(variance)
-            sigmas[span] = math.sqrt(variance)
-        return sigmas
-
-    def persistence(self, control_weight: float) -> float:
-        """1 if consecutive blocks are independent, and up to 2 the more alike they are."""
-        single = self._of_span(1).variance(control_weight)
-        double = self._of_span(2).variance(control_weight)
-        chance = CHANCE_PERSISTENCE / math.sqrt(self.blocks)
-        return min(max(2 * double / single - chance, 1.0), 2.0) if single else 1.0
-
-    def drift_sigma(self, control_weight: float) -> float:
-        """What chance could explain of it, about one standard error, is left out."""
-        allan = self._of_span(DRIFT_SPAN).variance(control_weight)
-        chance = 1 + 1 / math.sqrt(max(self.total.count, 1))
-        total = self.total.variance(control_weight)
-        if self.later_total.count >= LEAST_LATER_WINDOWS:
-            total = min(total, self.later_total.variance(control_weight))
-        return math.sqrt(max(0.0, total - chance * allan))
+    def spread(self, control_weight: float) -> Spread:
+        """Of the value less `control_weight` times the control."""
+        variances, counts, fields = [], self.moments[3::4], iter(self.moments)
+        for value, product, control, _ in zip(fields, fields, fields, fields):  # noqa: B905
+            explained = control_weight * (2 * product - control_weight * control)
+            variances.append(value - explained if value > explained else 0.0)
+        *allan, total, later_total = variances
+        *allan_counts, total_count, later_count = counts
+        if later_count >= LEAST_LATER_WINDOWS:
+            total = min(total, later_total)
+        # What chance could explain of the drift, about one standard error, is left out.
+        chance = 1 + 1 / math.sqrt(max(total_count, 1))
+        drift = math.sqrt(max(0.0, total - chance * allan[SPANS.index(DRIFT_SPAN)]))
+        blocks = self.blocks
+        persistence = _persistence(allan[0], allan[1], blocks)
+        return Spread(_sigmas(allan, allan_counts, persistence), drift, persistence, blocks)
 
     def shared_wander(self, control_weight: float) -> float:
         """The standard deviation, over a minute or two, of what moves the value and its control
         together and does not average out as independent noise does."""
-        white = self._of_span(1).product
-        lasting = [self._of_span(span).product - white / span for span in WANDER_SPANS]
+        products = self.moments[1::4]
+        lasting = [products[SPANS.index(span)] - products[0] / span for span in WANDER_SPANS]
         return math.sqrt(max(0.0, control_weight * sum(lasting) / len(lasting)))
+
+
+def _persistence(single: float, double: float, blocks: float) -> float:
+    """From the Allan variances of the spans 1 and 2."""
+    chance = CHANCE_PERSISTENCE / math.sqrt(blocks)
+    return min(max(2 * double / single - chance, 1.0), 2.0) if single else 1.0
+
+
+def _sigmas(allan: list[float], counts: list[float], persistence: float) -> dict[int, float]:
+    """Blends the measured variance of each span with what the shorter spans suggest."""
+    prior_windows = PRIOR_WINDOWS if persistence > 1 else INDEPENDENT_PRIOR_WINDOWS
+    variances: list[float] = []
+    sigmas = {}
+    for span, measured, count in zip(SPANS, allan, counts):  # noqa: B905
+        prior = _extrapolate(variances, persistence) if variances else measured
+        variance = (count * measured + prior_windows * prior) / (count + prior_windows)
+        if span >= RARE_SPAN:
+            variance = max(variance, INDEPENDENT_RATIO * variances[-1])
+        variances.append(variance)
+        sigmas[span] = math.sqrt(variance)
+    return sigmas
 
 
 def _add(
@@ -255,6 +253,8 @@ def _extrapolate(variances: list[float], persistence: float) -> float:
     the first, which is measured best, if that is faster."""
     if persistence == 1 or len(variances) < 2 or not all(variances):
         return variances[-1] * persistence / 2
-    last = variances[-3:]
-    ratio: float = (last[-1] / last[0]) ** (1 / (len(last) - 1))
-    return variances[-1] * max(INDEPENDENT_RATIO, min(ratio, persistence / 2))
+    doublings = 2 if len(variances) > 2 else 1
+    ratio: float = (variances[-1] / variances[-1 - doublings]) ** (1 / doublings)
+    if ratio > persistence / 2:
+        ratio = persistence / 2
+    return variances[-1] * (ratio if ratio > INDEPENDENT_RATIO else INDEPENDENT_RATIO)

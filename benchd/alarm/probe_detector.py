@@ -63,7 +63,7 @@ _OK, _TIMEOUT, _CANCELLED = Outcome.OK, Outcome.TIMEOUT, Outcome.CANCELLED
 _FIRST_SIGNAL = {stream: judged_signals(stream)[0].name for stream in (False, True)}
 
 
-class ProbeDetector(Struct):
+class ProbeDetector(Struct, gc=False):
     """A probe's detector for each signal, and its recent measurements for diagnosis."""
 
     workload_key: str  # which of the `WorkloadBaselines` it is judged by

@@ -49,7 +49,7 @@ END_SIGMAS, END_SIGMAS_PER_DOUBLING = 4.0, 0.4  # doublings of its length beyond
 ROUGH_NOISE_BLOCKS = 24
 
 
-class Shift(Struct):
+class Shift(Struct, gc=False):
     """One statistic has been above or below its level since `onset`."""
 
     onset: float

@@ -54,7 +54,7 @@ MAX_FED_BLOCKS = 2  # after each block, so that a backlog drains gradually
 _RATIO_ORDER: tuple[Statistic, ...] = ("latency", *ADJUSTED, "tail")
 
 
-class SignalDetector(Struct):
+class SignalDetector(Struct, gc=False):
     """The blocks and the alarm of one signal of one probe. Replicas may share its baseline."""
 
     open_block: RawBlock = field(default_factory=RawBlock)

@@ -10,11 +10,11 @@ The shares are fitted once, with the baseline, by least squares on relative erro
 on how much the server found in its cache, so a cold cache is never explained away.
 """
 
-import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
-from operator import mul, truediv
+from math import exp, log
+from operator import mul, sub, truediv
 
 from msgspec import Struct
 
@@ -41,9 +41,15 @@ class SizeCosts(Struct, frozen=True):
 
     def cost(self, sizes: Sizes) -> float:
         """The log latency that these sizes add."""
-        if not (self.shares and sizes):
-            return 0.0
-        return math.log(_factor(self.shares, sizes, self.means)) - self.offset
+        return -self.subtracted_from([0.0], [sizes])[0]
+
+    def subtracted_from(self, log_latencies: Iterable[float], turns: list[Sizes]) -> list[float]:
+        """Each log latency, less the cost of its turn's sizes."""
+        factors, offset = _factors(self.shares, self.means, turns), self.offset
+        return [
+            value - (log(factor) - offset) if sizes else value
+            for value, sizes, factor in zip(log_latencies, turns, factors)  # noqa: B905
+        ]
 
 
 NO_SIZE_COSTS = SizeCosts()
@@ -63,49 +69,61 @@ def learn_size_costs(requests: Sequence[tuple[float, Sizes]]) -> SizeCosts:
         return NO_SIZE_COSTS
     # A fixed stride could pick the same turn of every conversation.
     fitted = sorted(requests, key=hash)[:MAX_FITTED]
-    columns = zip(*(sizes for _, sizes in fitted), strict=True)
+    values, turns = zip(*fitted, strict=True)
+    columns = list(zip(*turns, strict=True))
     means = tuple(statistics.fmean([size for size in each if size] or [1]) for each in columns)
-    rows = [_deviations(sizes, means) for _, sizes in fitted]
-    shares, factors = [0.0] * len(means), [1.0] * len(rows)
+    # A size that is never known can get no share, so it is left out of the fit.
+    known = [index for index, column in enumerate(columns) if any(column)]
+    deviations = [[size / means[n] - 1 if size else 0.0 for size in columns[n]] for n in known]
+    shares, factors = [0.0] * len(means), [1.0] * len(turns)
     for reweighting in range(REWEIGHTINGS):
-        errors = [value - math.log(f) for (value, _), f in zip(fitted, factors, strict=True)]
+        errors = list(map(sub, values, map(log, factors)))
         typical = statistics.median(errors)
         # Before the first fit, a request that is far from the others may just be a large one.
-        limit = math.log(OUTLIER_RATIO) * (1 if reweighting else 2)
-        ratios = [math.exp(min(max(error - typical, -limit), limit)) for error in errors]
-        shares = _fit_shares(rows, factors, ratios)
-        factors = [_factor(shares, sizes, means) for _, sizes in fitted]
-    return SizeCosts(means, tuple(shares), statistics.fmean(map(math.log, factors)))
+        limit = log(OUTLIER_RATIO) * (1 if reweighting else 2)
+        ratios = [
+            exp(limit if error > limit else -limit if error < -limit else error)
+            for error in map(sub, errors, repeat(typical))
+        ]
+        for index, share in zip(known, _fit_shares(deviations, factors, ratios), strict=True):
+            shares[index] = share
+        factors = _factors(shares, means, turns)
+    return SizeCosts(means, tuple(shares), statistics.fmean(map(log, factors)))
 
 
-def _deviations(sizes: Sizes, means: Sequence[float]) -> list[float]:
-    return [size / mean - 1 if size else 0.0 for size, mean in zip(sizes, means, strict=True)]
+def _factors(
+    shares: Sequence[float], means: Sequence[float], turns: Sequence[Sizes]
+) -> list[float]:
+    """By how much each turn's sizes multiply the latency."""
+    # Most sizes are never known or cost nothing.
+    terms = [(index, share, means[index]) for index, share in enumerate(shares) if share]
+    factors = []
+    for sizes in turns:
+        total = 0.0
+        for index, share, mean in terms if sizes else ():
+            if size := sizes[index]:
+                total += share * (size / mean - 1)
+        factors.append(factor if (factor := 1.0 + total) > LEAST_FACTOR else LEAST_FACTOR)
+    return factors
 
 
-def _factor(shares: Sequence[float], sizes: Sizes, means: Sequence[float]) -> float:
-    total = 0.0
-    for index, size in enumerate(sizes):
-        if size:
-            total += shares[index] * (size / means[index] - 1)
-    return factor if (factor := 1.0 + total) > LEAST_FACTOR else LEAST_FACTOR
-
-
-def _fit_shares(rows: list[list[float]], factors: list[float], ratios: list[float]) -> list[float]:
+def _fit_shares(
+    deviations: list[list[float]], factors: list[float], ratios: list[float]
+) -> list[float]:
     """Non-negative least squares, by coordinate descent on the normal equations.
 
-    `ratios` are the latencies divided by the last fit, whose `factors` also weight the rows.
+    `deviations` has a column for each size: its ratio to the mean, less 1. `ratios` are the
+    latencies divided by the last fit, whose `factors` also weight the rows.
     """
-    columns = [
-        list(map(truediv, each, factors)) for each in (repeat(1.0), *zip(*rows, strict=True))
-    ]
+    columns = [list(map(truediv, each, factors)) for each in (repeat(1.0), *deviations)]
     products = [[sum(map(mul, one, other)) for other in columns] for one in columns]
     targets = [sum(map(mul, column, ratios)) for column in columns]
     for index in range(1, len(columns)):
-        products[index][index] += RIDGE * len(rows)
+        products[index][index] += RIDGE * len(ratios)
     fit = [1.0] + [0.0] * (len(columns) - 1)
     for _ in range(SWEEPS):
         for index, row in enumerate(products):
             step = (targets[index] - sum(map(mul, row, fit))) / row[index]
-            fit[index] = max(fit[index] + step, 0.0)
+            fit[index] = moved if (moved := fit[index] + step) >= 0 else 0.0
     scale = max(fit[0], sum(fit[1:]))  # the fixed part cannot be negative
     return [each / scale for each in fit[1:]]

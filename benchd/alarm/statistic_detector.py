@@ -181,7 +181,7 @@ class StatisticDetector(Struct, gc=False):
                 for value, pair in zip(own, pairs, strict=True)
             ]
             own = [value - self.allowance for value in own]
-            sigma = baseline.noise.sigmas(control_weight=0.0)[DOUBT_SPAN]
+            sigma = baseline.noise.spread(control_weight=0.0).sigmas[DOUBT_SPAN]
             own_part = OwnPart.at_onset(own, explained, len(step), mean, sigma)
         self.shift = Shift(
             onset=recent.from_end(len(step)).start,

@@ -12,7 +12,7 @@ from benchd.core.samples import GpuState, ServerState
 KEPT_CHANGES = 8
 
 
-class TargetContext(Struct):
+class TargetContext(Struct, gc=False):
     """A target's probes, and what they share: the settings and what is known of the server."""
 
     settings: AlarmSettings = field(default_factory=AlarmSettings)

@@ -8,12 +8,11 @@ noise. A steady server therefore has tight thresholds from the start.
 """
 
 import math
-from typing import NamedTuple
 
 from msgspec import Struct, field
 
 from benchd.alarm.floats import Floats, floats
-from benchd.alarm.noise import SPANS, NoiseModel
+from benchd.alarm.noise import SPANS, Spread
 
 LATENCY_SPANS, TAIL_SPANS = (8, 16, 32, 64, 128), (32, 64, 128)
 SHORTEST_SPAN, SUSTAINED_SPAN, LONGEST_SPAN = LATENCY_SPANS[0], 32, LATENCY_SPANS[-1]
@@ -57,41 +56,24 @@ class Thresholds(Struct, frozen=True, gc=False):
         return max(self.limits.values(), default=self.floor)
 
 
-class Spread(NamedTuple):
-    """What a noise model says for one weight of the control. It is costly to compute."""
-
-    sigmas: dict[int, float]
-    drift: float
-    persistence: float
-    blocks: float
-
-
 def young_wander(shared_wander: float, age: int) -> float:
     return shared_wander * math.sqrt(YOUNG_BLOCKS / age)
 
 
-def spread_of(noise: NoiseModel, control_weight: float) -> Spread:
-    sigmas, persistence = noise.sigmas(control_weight), noise.persistence(control_weight)
-    return Spread(sigmas, noise.drift_sigma(control_weight), persistence, noise.blocks)
-
-
 def latency_limits(spread: Spread, level_blocks: float, least_wander: float) -> dict[int, float]:
     drift, wander = spread.drift, max(spread.drift, least_wander)
-    sigmas = _widened_sigmas(spread, level_blocks)
-    return {
-        span: max(
-            THRESHOLD_SIGMAS * sigmas[span] + DRIFT_SIGMAS * drift,
-            WANDER_SIGMAS * math.hypot(sigmas[span], wander),
-        )
-        for span in LATENCY_SPANS
-    }
+    limits = {}
+    for span, sigma in _widened_sigmas(spread, level_blocks).items():
+        bounded = THRESHOLD_SIGMAS * sigma + DRIFT_SIGMAS * drift
+        wandering = WANDER_SIGMAS * math.hypot(sigma, wander)
+        limits[span] = wandering if wandering > bounded else bounded
+    return limits
 
 
 def capped_for_host(
-    limits: dict[int, float], without_host: dict[int, float], noise: NoiseModel
+    limits: dict[int, float], without_host: dict[int, float], block_sigma: float
 ) -> dict[int, float]:
     """`without_host` are the limits of the noise that the host's speed does not explain."""
-    block_sigma = noise.sigmas(0.0)[1]
     capped = {}
     for span, limit in limits.items():
         independent = THRESHOLD_SIGMAS * block_sigma / math.sqrt(span)

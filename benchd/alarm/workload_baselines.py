@@ -20,7 +20,7 @@ from benchd.core.signals import ALARM_SIGNALS, AlarmSignalName
 MAX_PEERS, PEER_BLOCKS = 16, 5
 
 
-class WorkloadBaselines(Struct):
+class WorkloadBaselines(Struct, gc=False):
     """A workload's baseline for each signal, and the healthy values that diagnosis compares."""
 
     baselines: dict[AlarmSignalName, Baseline] = {}
