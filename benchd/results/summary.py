@@ -15,37 +15,32 @@ from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.runs import ChunkGaps
 from benchd.core.signals import (
     DURATION,
-    SIGNALS,
-    TURN_KINDS,
     TURN_SIGNALS,
-    TurnKind,
     judged_signals,
 )
 from benchd.results.chunk_gaps import CHUNK_GAP, GapCounts
 from benchd.results.histogram import Histogram, RefinedHistogram, latency, merged
+from benchd.results.latency_batch import (
+    BATCH_REQUESTS,
+    SIGNAL_FIELDS,
+    LatencyBatch,
+    Row,
+    count_columns,
+)
 from benchd.results.saturation import saturation
 from benchd.results.schema import Run, Saturation
 from benchd.results.turns import ConversationCounts, InputTokens
 from benchd.results.windows import OpenWindow, Windows
 
 MAX_ERROR_KINDS = 10
-# Latencies wait until there are this many requests, because histograms take them faster together.
-# More would hold the event loop of a live run for too long at once.
-BATCH_REQUESTS = 128
 
-_SIGNAL_FIELDS = tuple(signal.field for signal in SIGNALS.values())
 _OVERHEADS = ("connect_seconds", "lag_seconds")  # counted for failed requests too
-_FIELDS = (*_SIGNAL_FIELDS, *_OVERHEADS)
-_HISTOGRAMS = (*_SIGNAL_FIELDS, *(signal.key for signal in TURN_SIGNALS), *_OVERHEADS)
+_FIELDS = (*SIGNAL_FIELDS, *_OVERHEADS)
+_HISTOGRAMS = (*SIGNAL_FIELDS, *(signal.key for signal in TURN_SIGNALS), *_OVERHEADS)
 _DURATIONS = [name for name in _HISTOGRAMS if name.endswith(DURATION.field)]
-_TURN_KEYS = {
-    kind: [signal.key for signal in TURN_SIGNALS if signal.turns == kind] for kind in TURN_KINDS
-}
-_read_signals, _read_overheads = attrgetter(*_SIGNAL_FIELDS), attrgetter(*_OVERHEADS)
+_read_signals, _read_overheads = attrgetter(*SIGNAL_FIELDS), attrgetter(*_OVERHEADS)
 # Looking up a member of an enum is slow, and every request would do it several times.
 _OK, _TIMEOUT, _CANCELLED = Outcome.OK, Outcome.TIMEOUT, Outcome.CANCELLED
-
-_Rows = list[tuple[float | None, ...]]  # the latencies of one request in each
 
 
 def seconds_open(record: Record) -> float:
@@ -68,10 +63,9 @@ class Summary:
         self._histograms = {name: Histogram() for name in _HISTOGRAMS}
         if refined:
             self._histograms |= {name: RefinedHistogram() for name in _DURATIONS}
-        # The batch that is in no histogram yet. All of its requests are in the open window.
-        self._signals: _Rows = []
-        self._overheads: _Rows = []
-        self._turn_signals: dict[TurnKind, _Rows] = {kind: [] for kind in TURN_KINDS}
+        # What is in no histogram yet.
+        self._batch = LatencyBatch()
+        self._overheads: list[Row] = []
         self._good = self._late = self.output_tokens = self._inputs = 0
         self._buffered = self._truncated = self._incomplete = 0
         self.input_tokens, self._conversations = InputTokens(), ConversationCounts()
@@ -160,7 +154,6 @@ class Summary:
         if outcome is not _CANCELLED:
             window = self._window
             if window.requests == window.size:
-                self._count_batch()
                 window = self._window = self._windows.open()
             window.end = self._last_end
             window.requests += 1
@@ -169,9 +162,9 @@ class Summary:
             if outcome is not _OK:
                 window.failed += 1
             if outcome is _OK or outcome.timed:
-                self._signals.append(latencies := _read_signals(record))
-                if turns:
-                    self._turn_signals[turns].append(latencies)
+                self._batch.add(latencies := _read_signals(record), turns)
+                if self._windowed:
+                    window.batch.add(latencies, turns)
         self._overheads.append(_read_overheads(record))
         if len(self._overheads) == BATCH_REQUESTS:
             self._count_batch()
@@ -185,20 +178,10 @@ class Summary:
             self._errors[record.error] += 1
 
     def _count_batch(self) -> None:
-        self._count_signals(_SIGNAL_FIELDS, self._signals)
-        if self._conversations.has_turns:
-            for kind, rows in self._turn_signals.items():
-                self._count_signals(_TURN_KEYS[kind], rows)
-        for name, values in zip(_OVERHEADS, zip(*self._overheads, strict=True), strict=False):
-            self._histograms[name].add_all(values)
+        self._batch.move_to(self._histograms)
+        count_columns(self._overheads, _OVERHEADS, self._histograms)
         self._overheads.clear()
-
-    def _count_signals(self, keys: Sequence[str], rows: _Rows) -> None:
-        for key, values in zip(keys, zip(*rows, strict=True), strict=False):
-            self._histograms[key].add_all(values)
-            if self._windowed:
-                self._window.histograms[key].add_all(values)
-        rows.clear()
+        self._window.count_if_large()
 
     @property
     def histograms(self) -> dict[str, Histogram]:

@@ -9,6 +9,8 @@ from benchd.core.record import Outcome, Record
 from benchd.core.signals import SIGNALS, TURN_KINDS, TurnKind
 from benchd.results.schema import Latency, Run, TurnFigures
 
+_OK = Outcome.OK  # looking up a member of an enum is slow
+
 
 class InputTokens:
     """A total of input tokens and of cached ones. Each is None until a server reports it."""
@@ -53,7 +55,7 @@ class ConversationCounts:
             self._first_turns += 1
             self._first_start = min(self._first_start, started)
             self._last_start = max(self._last_start, started)
-        self._ok[kind] = self._ok.get(kind, 0) + (record.outcome is Outcome.OK)
+        self._ok[kind] = self._ok.get(kind, 0) + (record.outcome is _OK)
         self._tokens[kind].add(record)
         return kind
 

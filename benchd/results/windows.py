@@ -5,28 +5,42 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from benchd.core.signals import SIGNALS, TURN_SIGNALS
+from benchd.core.signals import TURN_SIGNALS
 from benchd.results.histogram import Histogram, latency
+from benchd.results.latency_batch import BATCH_REQUESTS, SIGNAL_FIELDS, LatencyBatch
 from benchd.results.schema import Window
 
 # Windows double in size whenever there are this many, so 100 requests or more make 20 to 40.
 MAX_WINDOWS, FIRST_WINDOW_REQUESTS = 40, 5
 WINDOW_RATIO = 1.005
 
-_FIELDS = [signal.field for signal in SIGNALS.values()]
-_KEYS = [*_FIELDS, *(signal.key for signal in TURN_SIGNALS)]
+_KEYS = [*SIGNAL_FIELDS, *(signal.key for signal in TURN_SIGNALS)]
 _new_histogram = functools.partial(Histogram, WINDOW_RATIO)
 
 
 class OpenWindow:
-    """A `Window` that can still be filled, until it has `size` requests, or be merged."""
+    """A `Window` that can still be filled, until it has `size` requests, or be merged.
 
-    __slots__ = ("end", "failed", "good", "histograms", "output_tokens", "requests", "size")
+    A small one keeps its latencies as they are. That takes no more memory than its histograms
+    would, and makes it quick to merge.
+    """
+
+    __slots__ = (
+        "batch",
+        "end",
+        "failed",
+        "good",
+        "histograms",
+        "output_tokens",
+        "requests",
+        "size",
+    )
 
     def __init__(self, size: int) -> None:
         self.size, self.end = size, 0.0
         self.requests = self.good = self.failed = self.output_tokens = 0
         self.histograms = defaultdict[str, Histogram](_new_histogram)
+        self.batch = LatencyBatch()
 
     @classmethod
     def restored(cls, stored: Window, offset: float) -> "OpenWindow":
@@ -45,10 +59,19 @@ class OpenWindow:
         self.output_tokens += later.output_tokens
         for name, histogram in later.histograms.items():
             self.histograms[name].merge(histogram)
+        self.batch.extend(later.batch)
+        self.count_if_large()
         return self
 
+    def count_if_large(self) -> None:
+        if self.requests >= BATCH_REQUESTS:
+            self.batch.move_to(self.histograms)
+
     def stored(self) -> Window:
+        self.count_if_large()
         own = self.histograms
+        if self.batch.rows:  # it stays as it is, or reading it would change how its sums round
+            self.batch.count_in(own := defaultdict(_new_histogram))
         filled = {key: own[key].stored() for key in _KEYS if key in own and own[key].count}
         return Window(
             end_seconds=round(self.end, 6),
@@ -57,7 +80,7 @@ class OpenWindow:
             failed=self.failed,
             output_tokens=self.output_tokens,
             histograms=filled,
-            **{name: latency(filled[name]) for name in _FIELDS if name in filled},
+            **{name: latency(filled[name]) for name in SIGNAL_FIELDS if name in filled},
         )
 
 
@@ -87,6 +110,8 @@ class Windows:
 
     def open(self) -> OpenWindow:
         """Call it when the last window is full."""
+        if self._windows:
+            self._windows[-1].count_if_large()
         if len(self._windows) == MAX_WINDOWS and not self._unmerged:
             self._size, self._unmerged = 2 * self._size, MAX_WINDOWS // 2
         if self._unmerged:
