@@ -22,8 +22,8 @@ ODD_NUMBERS = (0, 0.0, -0.0, -1, 1, 2, 1e-9, 1e-31, 1e11, 2e11, 10**12, 10**19, 
 ODD_VALUES = (*ODD_NUMBERS, "1", None, True, {}, [])
 
 
-def read(path):
-    reader = RecordsReader(path)
+def read(path, **options):
+    reader = RecordsReader(path, **options)
     try:
         return list(reader), reader.requests, reader.warning
     except UserError as error:
@@ -89,6 +89,17 @@ def test_odd_values_read_the_same_either_way(tmp_path, monkeypatch):
     assert found == read_in_general(path, monkeypatch) and len(entries) > 500 and warning
     path.write_bytes(newer[0])
     assert "from a newer benchd" in read(path)
+
+
+def test_skimming_samples_loses_no_other_entry_and_counts_torn_lines(tmp_path):
+    request = encode_line(record())
+    sample = encode_line(Sample(time=1, source="server", targets=("t",)))
+    deep = sample[:-2] + b',"unknown":' + b"[" * 100_000 + b"]" * 100_000 + b"}\n"
+    lines = [sample, request, sample[:30] + request, sample[:30] + b"\n", deep, sample, request]
+    (path := tmp_path / "r").write_bytes(b"".join(lines))
+    entries, requests, warning = read(path, needs_samples=False)
+    assert entries == [record()] * 2 and (requests, warning) == read(path)[1:]
+    assert f"3 unreadable lines, the first at {path}:3:" in warning
 
 
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])

@@ -104,7 +104,7 @@ def _read_all(
 
 
 def _read_records(path: Path, events: RecordedEvents | None, with_windows: bool) -> Results:
-    reader = RecordsReader(path)
+    reader = RecordsReader(path, needs_samples=False)
     runs = runs_from_records(events.noting(reader) if events else reader, with_windows)
     if reader.warning:
         click.echo(f"Warning: {printable(reader.warning)}", err=True)

@@ -21,10 +21,13 @@ from benchd.core.diagnostic import Diagnostic
 from benchd.core.events import RECORDS_VERSION, ConversationEnded, Entry, Skipped
 from benchd.core.record import Detail, Record
 from benchd.core.samples import Sample
-from benchd.results.plausibility import greatest
+from benchd.core.signals import SIGNALS
+from benchd.results.plausibility import LEAST, greatest
 
 # Every float from 1e-9 up is a multiple of this, and no float between 0 and plausibility.LEAST is.
 _STEP = 2.0**-82
+# That test is slow, so the common figures that are hardly ever 0 have a lower bound instead.
+_RARELY_ZERO = ("time", "started_at", "connect_seconds", *(each.field for each in SIGNALS.values()))
 
 
 def _bounded(kind: Any, name: str) -> Any:
@@ -45,6 +48,8 @@ def _bounded(kind: Any, name: str) -> Any:
 def _number(kind: type, name: str, least: int) -> Any:
     if kind is int:
         return Annotated[int, Meta(ge=least, lt=int(greatest(name)))]
+    if name in _RARELY_ZERO:
+        return Annotated[float, Meta(ge=max(least, LEAST), lt=greatest(name))]
     return Annotated[float, Meta(ge=least, lt=greatest(name), multiple_of=_STEP)]
 
 
@@ -76,15 +81,30 @@ def _decoder(kind: Any) -> Callable[[bytes], Entry]:
     return msgspec.json.Decoder(kind).decode
 
 
+def _prefix(kind: bytes) -> bytes:
+    return (b'{"v":%d,"kind":"%s' % (RECORDS_VERSION, kind))[:PREFIX_BYTES]
+
+
+class _AnySample(Struct, gc=False):
+    v: Literal[RECORDS_VERSION]  # type: ignore[valid-type]
+    kind: Literal["sample"]
+
+
+# Only makes sure that the line is JSON and a sample. The line must be too short to nest deeply.
+skim_sample = msgspec.json.Decoder(_AnySample).decode
+
 _EVENT = {"v": RECORDS_VERSION, "kind": "event"}
 PREFIX_BYTES = len('{"v":1,"kind":"e')
-decode_request = _decoder(_checked(Record, v=RECORDS_VERSION))
+# Comparing an entry's type with these takes a fraction of the time that `isinstance` takes.
+CheckedRecord: type[Record] = _checked(Record, v=RECORDS_VERSION)
+CheckedSample: type[Sample] = _checked(Sample, v=RECORDS_VERSION)
+decode_request = _decoder(CheckedRecord)
 # By how benchd begins their lines. Any other line is most likely a request's.
 DECODERS = {
-    (b'{"v":%d,"kind":"%s' % (RECORDS_VERSION, name))[:PREFIX_BYTES]: _decoder(kind)
-    for name, kind in {
-        b"sample": _checked(Sample, v=RECORDS_VERSION),
-        b"diagnostic": _checked(Diagnostic, v=RECORDS_VERSION),
-        b"event": _checked(Skipped, **_EVENT) | _checked(ConversationEnded, **_EVENT),
-    }.items()
+    _prefix(b"sample"): _decoder(CheckedSample),
+    _prefix(b"diagnostic"): _decoder(_checked(Diagnostic, v=RECORDS_VERSION)),
+    _prefix(b"event"): _decoder(
+        _checked(Skipped, **_EVENT) | _checked(ConversationEnded, **_EVENT)
+    ),
 }
+SAMPLE_PREFIX = _prefix(b"sample")

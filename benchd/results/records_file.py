@@ -23,7 +23,15 @@ from benchd.core.json_limits import ALWAYS_SAFE_BYTES, DECODE_ERRORS, OverLimit,
 from benchd.core.record import Record
 from benchd.core.samples import Sample
 from benchd.results.plausibility import check_plausible
-from benchd.results.record_decoders import DECODERS, PREFIX_BYTES, decode_request
+from benchd.results.record_decoders import (
+    DECODERS,
+    PREFIX_BYTES,
+    SAMPLE_PREFIX,
+    CheckedRecord,
+    CheckedSample,
+    decode_request,
+    skim_sample,
+)
 
 MAX_LINE_CHARS = 1 << 20
 BLOCK_BYTES = 128 << 10
@@ -53,8 +61,9 @@ class RecordsReader:
     A daemon that was killed leaves a torn line, so unreadable lines are skipped and counted.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, needs_samples: bool = True) -> None:
+        """Unless it `needs_samples`, it leaves out those that are quicker to skim than to read."""
+        self._path, self._skimmed = path, None if needs_samples else SAMPLE_PREFIX
         self.requests = self.skipped = 0
         self._first_problem = ""
         self._names: set[tuple[str | None, ...]] = set()
@@ -66,25 +75,31 @@ class RecordsReader:
 
     def __iter__(self) -> Iterator[Entry]:
         number = last_entry = 0
-        names, decoder_for = self._names, DECODERS.get
+        names, decoder_for, skimmed = self._names, DECODERS.get, self._skimmed
         for lines in self._blocks():
             for number, line in enumerate(lines, number + 1):  # noqa: B020
                 entry: Entry | None
                 try:
-                    entry = decoder_for(line[:PREFIX_BYTES], decode_request)(line)
+                    if (prefix := line[:PREFIX_BYTES]) == skimmed and len(
+                        line
+                    ) <= ALWAYS_SAFE_BYTES:
+                        skim_sample(line)
+                        last_entry = number
+                        continue
+                    entry = decoder_for(prefix, decode_request)(line)
                     # Nearly every entry has names that were seen before, which is quick to tell.
-                    if isinstance(entry, Record):
+                    if type(entry) is CheckedRecord:
                         if (entry.target, entry.probe, entry.group, entry.workload) not in names:
                             self._note_names(entry)
                         self.requests += 1
-                    elif isinstance(entry, Sample):
+                    elif type(entry) is CheckedSample:
                         if (
                             entry.gpus
                             or len(entry.targets) != 1
                             or (entry.targets[0], None) not in names
                         ):
                             self._note_names(entry)
-                    elif (entry.target, getattr(entry, "probe", None)) not in names:
+                    elif (entry.target, entry.probe) not in names:  # type: ignore[union-attr]
                         self._note_names(entry)
                 except _DAMAGE:
                     entry = self._unusual_entry(line, number)
