@@ -1,6 +1,8 @@
 import itertools
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 from msgspec.structs import replace
@@ -114,3 +116,10 @@ async def test_workers_report_a_bad_file_once_and_refuse_a_pipe(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     status, output = await cli("replay", pipe, "--workers=2")
     assert status == 2 and "save it as a file first" in output
+
+
+def test_replay_and_report_start_without_the_code_for_configuration_and_load() -> None:
+    code = "import sys, benchd.cli.replay, benchd.cli.report; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "benchd.results.records_file" in loaded
+    assert not {"asyncio", "yaml", "benchd.config.probe"} & set(loaded)

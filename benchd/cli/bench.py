@@ -6,14 +6,8 @@ import click
 
 from benchd import aio
 from benchd.cli import exit_status, output, process
-from benchd.cli.options import (
-    FILE,
-    key_flags,
-    output_flag,
-    server_argument,
-    url_or_file,
-    verdict_flags,
-)
+from benchd.cli.options import key_flags, server_argument, url_or_file, verdict_flags
+from benchd.cli.path_flags import FILE, output_flag
 from benchd.cli.progress import ProgressLine
 from benchd.config.options import RUN_SECTIONS
 from benchd.core.errors import UserError

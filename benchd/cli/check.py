@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from benchd import aio
 from benchd.cli import exit_status, output
 from benchd.cli.notify import notify_flags, receivers_from
-from benchd.cli.options import key_flags, output_flag, server_argument, url_or_file
+from benchd.cli.options import key_flags, server_argument, url_or_file
+from benchd.cli.path_flags import output_flag
 from benchd.config.notify import ReceiverConfig
 from benchd.config.options import TARGET_SECTIONS, config_path
 from benchd.config.yaml_reader import load_config

@@ -6,7 +6,8 @@ import click
 
 from benchd import aio
 from benchd.cli import exit_status, output, process
-from benchd.cli.options import F, key_flag, output_flag, verdict_flags
+from benchd.cli.options import key_flag, verdict_flags
+from benchd.cli.path_flags import F, output_flag
 from benchd.cli.progress import ProgressLine
 from benchd.config.options import flag_of
 from benchd.config.server_pair import NEW, pair_options

@@ -10,7 +10,8 @@ import click
 import msgspec
 
 from benchd.cli import exit_status
-from benchd.cli.options import ADDRESS, DURATION, state_dir_flag
+from benchd.cli.options import ADDRESS, DURATION
+from benchd.cli.path_flags import state_dir_flag
 from benchd.config.url import Address
 from benchd.core.errors import UserError
 from benchd.core.signals import ALARM_SIGNALS

@@ -9,16 +9,8 @@ from msgspec.structs import asdict, replace
 
 from benchd.cli import process
 from benchd.cli.notify import notify_flags, receivers_from
-from benchd.cli.options import (
-    ADDRESS,
-    DURATION,
-    FILE,
-    Parsed,
-    key_flags,
-    server_argument,
-    state_dir_flag,
-    url_or_file,
-)
+from benchd.cli.options import ADDRESS, DURATION, Parsed, key_flags, server_argument, url_or_file
+from benchd.cli.path_flags import FILE, state_dir_flag
 from benchd.config.notify import parse_external_url
 from benchd.config.options import TARGET_SECTIONS, config_from, config_path, given, section_from
 from benchd.config.root import Config

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from benchd.cli.options import F, key_flag
+from benchd.cli.options import key_flag
+from benchd.cli.path_flags import F
 from benchd.config.notify import ReceiverConfig, webhook_url_problem
 from benchd.config.options import config_path, flag_of, given, options_of, section_from
 from benchd.core.errors import UserError

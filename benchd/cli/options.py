@@ -7,21 +7,18 @@ import re
 import typing
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import click
 
+from benchd.cli.path_flags import F, output_flag
 from benchd.config.keys import Fraction, Seconds, bare_type
 from benchd.config.options import Option, flag_of, options_of
 from benchd.config.section import Section
 from benchd.config.url import server_url
 from benchd.core.errors import UserError
-from benchd.core.files import default_state_dir
 from benchd.core.units import parse_duration
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-FILE = click.Path(dir_okay=False, path_type=Path)
 _METAVARS: dict[Any, str] = {
     Seconds: "DURATION",
     Fraction: "SHARE",
@@ -54,18 +51,6 @@ def _parse_address(text: str) -> tuple[str, int]:
 
 
 DURATION, ADDRESS = Parsed(parse_duration, "duration"), Parsed(_parse_address, "host:port")
-
-state_dir_flag = click.option(
-    "--state-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=default_state_dir,
-    help="The state directory, which holds the daemon's baselines and the progress of plans. "
-    "Default: benchd under $XDG_STATE_HOME or ~/.local/state.",
-)
-
-
-def output_flag(flag: str, what: str) -> Callable[[F], F]:
-    return click.option(flag, type=FILE, help=f"Write {what} to this file; - is standard output.")
 
 
 def verdict_flags(command: F) -> F:

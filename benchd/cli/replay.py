@@ -8,7 +8,7 @@ from benchd.alarm.description import ENDINGS, describe
 from benchd.alarm.replay import PastAlarm
 from benchd.cli import exit_status, output
 from benchd.cli.garbage import collect_garbage_rarely
-from benchd.cli.options import FILE, output_flag
+from benchd.cli.path_flags import FILE, output_flag
 from benchd.cli.replay_workers import MAX_WORKERS, replay_files
 from benchd.core import files
 from benchd.core.errors import UserError

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from benchd.cli import exit_status, output
 from benchd.cli.garbage import collect_garbage_rarely
-from benchd.cli.options import FILE, output_flag, state_dir_flag
+from benchd.cli.path_flags import FILE, output_flag, state_dir_flag
 from benchd.core.errors import UserError
 from benchd.core.files import check_writable, write_output
 from benchd.core.text import printable

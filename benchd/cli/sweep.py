@@ -8,7 +8,8 @@ import click
 
 from benchd import aio
 from benchd.cli import exit_status, output, process
-from benchd.cli.options import key_flags, output_flag, server_argument, state_dir_flag, url_or_file
+from benchd.cli.options import key_flags, server_argument, url_or_file
+from benchd.cli.path_flags import output_flag, state_dir_flag
 from benchd.cli.progress import ProgressLine
 from benchd.config.options import RUN_SECTIONS, options_of
 from benchd.config.plan import Plan

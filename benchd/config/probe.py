@@ -22,6 +22,7 @@ from benchd.config.probe_sections import Expect
 from benchd.config.section import Invalid, check_headers, check_name
 from benchd.config.shard import WHOLE, Shard
 from benchd.core.constraints import is_constrained
+from benchd.core.request import POOLING_APIS
 from benchd.core.units import describe_load
 
 DEFAULT_INTERVAL = Seconds(2.0)
@@ -29,7 +30,6 @@ DEFAULT_INPUT_TOKENS, DEFAULT_OUTPUT_TOKENS = 64, 16
 NATURAL_OUTPUT_TOKENS = 256  # room for an answer that is left to end by itself
 MAX_LOAD, MAX_BATCH, MAX_TURNS, MAX_PREFIX_GROUPS = 100_000, 1024, 1000, 100_000
 TYPICAL_TURNS = 10  # assumed of a dataset's conversations, before they are read
-POOLING_APIS = ("embeddings", "rerank")  # these generate nothing
 CAP_SIGMAS = 5
 LOWEST_OBJECTIVE, HIGHEST_OBJECTIVE = 0.6, 0.999991  # with room for the rounding of 99.999%
 

@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from benchd.config.keys import Fraction, Key, Seconds
 from benchd.config.probe import ProbeConfig
 from benchd.config.section import Section
+from benchd.core.runs import AGREEING_WINDOWS
 
 DEFAULT_DURATION = DEFAULT_WINDOW = Seconds(10.0)
-# A level is stable once this many windows in a row agree, so no run can settle in fewer.
-AGREEING_WINDOWS = 3
 DEFAULT_WINDOWS = 10
 MAX_WORKERS = 64
 

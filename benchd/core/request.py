@@ -11,6 +11,7 @@ _TEMPLATE_CHARS, _CHARS_PER_TOKEN, _ATTACHMENT_CHARS, _OUTPUT_CHARS = 100, 4, 40
 
 _Part = TypeVar("_Part")
 
+POOLING_APIS = ("embeddings", "rerank")  # these generate nothing
 FEW_TOKENS = 16  # the least output that OpenAI's Responses API can be asked for
 NEW_LIMIT_FIELD = "max_completion_tokens"  # the only name for `max_tokens` that some models take
 

@@ -12,6 +12,8 @@ from benchd.core.samples import TokenBasis
 from benchd.core.secret_names import CREDENTIAL_NAME
 from benchd.core.stored_histogram import StoredHistogram
 
+# A level is stable once this many windows in a row agree, so no run can settle in fewer.
+AGREEING_WINDOWS = 3
 LONGEST_RECORDED_SETTING = 64 << 10  # bytes; a line of a records file is limited to 1 MiB
 _FREE_TEXT_SETTINGS = ("prompt", "system", "extra")
 _DIGEST = re.compile(r"sha256:[0-9a-f]{64}")

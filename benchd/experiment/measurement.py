@@ -11,10 +11,11 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from benchd import __version__
-from benchd.config.run_length import AGREEING_WINDOWS, RunLength
+from benchd.config.run_length import RunLength
 from benchd.core.events import Emit, Entry, RunEnded, RunStarted, WindowStarted
 from benchd.core.record import Outcome, Record
 from benchd.core.runs import (
+    AGREEING_WINDOWS,
     Energy,
     PlanRow,
     RunEnding,

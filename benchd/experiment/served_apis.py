@@ -17,11 +17,11 @@ from benchd.backends.dialect import Server
 from benchd.backends.reply import Reply
 from benchd.backends.table import CANNOT_GENERATE, DIALECTS
 from benchd.config.keys import Seconds
-from benchd.config.probe import POOLING_APIS, ProbeConfig
+from benchd.config.probe import ProbeConfig
 from benchd.config.probe_keys import Api
 from benchd.core.errors import UserError
 from benchd.core.record import Outcome, Record
-from benchd.core.request import Request
+from benchd.core.request import POOLING_APIS, Request
 from benchd.load.client import Call, Client
 from benchd.load.negotiation import REFUSED_FIELD
 from benchd.load.stalls import StallMonitor

@@ -16,7 +16,6 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from benchd import __version__
-from benchd.config.run_length import AGREEING_WINDOWS
 from benchd.core.errors import UserError
 from benchd.core.events import (
     ConversationEnded,
@@ -30,7 +29,7 @@ from benchd.core.events import (
     WindowStarted,
 )
 from benchd.core.record import Record
-from benchd.core.runs import RunEnding, RunSetup, Split, recorded_settings
+from benchd.core.runs import AGREEING_WINDOWS, RunEnding, RunSetup, Split, recorded_settings
 from benchd.core.text import printable
 from benchd.results.scaling import level, with_scaling
 from benchd.results.schema import Run

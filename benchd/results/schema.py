@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from benchd.config.probe import POOLING_APIS
 from benchd.core.record import ClockSource, Outcome, SkipReason, TokenSource
+from benchd.core.request import POOLING_APIS
 from benchd.core.runs import Energy, PlanRow, Split
 from benchd.core.signals import SIGNALS, TPOT, Signal, TurnKind
 from benchd.core.stored_histogram import StoredHistogram

@@ -1,7 +1,7 @@
 """Whether a level has settled: its last three windows of time agree. No I/O."""
 
-from benchd.config.run_length import AGREEING_WINDOWS
 from benchd.core.record import Record
+from benchd.core.runs import AGREEING_WINDOWS
 from benchd.core.signals import DURATION
 
 

@@ -1,6 +1,7 @@
 """Decides whether a probe can send a row of its dataset, and whether it wants to."""
 
-from benchd.config.probe import POOLING_APIS, ProbeConfig
+from benchd.config.probe import ProbeConfig
+from benchd.core.request import POOLING_APIS
 from benchd.workload import media
 from benchd.workload.expectations import cannot_be_met
 from benchd.workload.formats.reading import Reading

@@ -12,7 +12,8 @@ from benchd.config.dataset_fields import (
     POOLING_FIELDS,
 )
 from benchd.config.flag_syntax import plain_value
-from benchd.config.probe import MAX_TURNS, POOLING_APIS
+from benchd.config.probe import MAX_TURNS
+from benchd.core.request import POOLING_APIS
 from benchd.workload.formats.reading import Reading
 from benchd.workload.formats.values import structured
 from benchd.workload.rows import Unusable

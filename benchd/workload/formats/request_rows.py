@@ -7,8 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from benchd.config.dataset_fields import GENERATION_FIELDS, OVERRULED_FIELDS, POOLING_FIELDS
-from benchd.config.probe import POOLING_APIS
-from benchd.core.request import Message
+from benchd.core.request import POOLING_APIS, Message
 from benchd.workload.formats import traces
 from benchd.workload.formats.attachments import RowMedia
 from benchd.workload.formats.conversations import first_request, joined, last_request
