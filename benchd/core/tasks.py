@@ -12,6 +12,7 @@ from benchd.core.errors import UserError
 T = TypeVar("T")
 
 _WORKER = "benchd worker"
+LONG_REST = 0.0015  # seconds, for a Pacer
 
 
 class Pacer:
@@ -23,13 +24,15 @@ class Pacer:
 
     WORK_SECONDS = 0.0003
 
-    def __init__(self) -> None:
+    def __init__(self, rest_seconds: float = 1e-6) -> None:
+        """Work that is in no hurry can rest longer, so that a busy loop seldom waits for it."""
+        self._rest_seconds = rest_seconds
         self._due = time.monotonic() + self.WORK_SECONDS
 
     def pause_if_due(self) -> None:
         if time.monotonic() > self._due:
             if threading.current_thread().name == _WORKER:
-                time.sleep(1e-6)
+                time.sleep(self._rest_seconds)
             self._due = time.monotonic() + self.WORK_SECONDS
 
 

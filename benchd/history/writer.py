@@ -11,12 +11,14 @@ import os
 import shutil
 import sqlite3
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from benchd.core.files import FileStamp, file_stamp
-from benchd.core.tasks import Pacer
+from benchd.core.tasks import LONG_REST, Pacer
 from benchd.history.errors import DamagedHistory, HistoryError, as_history_errors
 from benchd.history.rows import Batch, Interval, ProbeKey
 from benchd.history.schema import (
@@ -41,6 +43,8 @@ MAX_ROWS = {"alarms": 20_000, "events": 100_000, "failures": 20_000}
 RESERVED_BYTES, RESERVED_SHARE = 64 << 20, 0.05
 KEPT_DAMAGED_FILES = 3
 MAX_FREE_SHARE, PAGES_AT_A_TIME = 0.25, 2500
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -159,15 +163,19 @@ def _prepare(connection: sqlite3.Connection) -> None:
             connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
+def _paced(rows: list[T], pacer: Pacer) -> Iterator[T]:
+    for row in rows:
+        yield row
+        pacer.pause_if_due()
+
+
 def _add_intervals(connection: sqlite3.Connection, intervals: list[Interval]) -> None:
-    pacer = Pacer()
-    for key, start, summary in intervals:
+    for key, start, summary in _paced(intervals, Pacer()):
         probe = _probe_id(connection, key, start)
         # The finest level takes the start as it is, since the demo's intervals are shorter.
         _add_summary(connection, LEVELS[0], start, probe, summary)
         for level in LEVELS[1:]:
             _add_summary(connection, level, start - start % level.step, probe, summary)
-        pacer.pause_if_due()
 
 
 def _probe_id(connection: sqlite3.Connection, key: ProbeKey, start: int) -> int:
@@ -199,16 +207,17 @@ def _add_summary(
 
 
 def _add_lists(connection: sqlite3.Connection, batch: Batch) -> None:
+    pacer = Pacer(LONG_REST)  # an outage of a large fleet brings thousands, and a busy event loop
     connection.executemany(
         "REPLACE INTO alarms VALUES (?, ?, ?, ?, ?, ?)",
         (
             (a.target, a.probe, a.signal, a.onset, a.seen_at, msgspec.json.encode(a))
-            for a in batch.alarms
+            for a in _paced(batch.alarms, pacer)
         ),
     )
     connection.executemany(
         "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
-        ((e.target, e.probe, e.time, e.kind, e.state, e.text) for e in batch.events),
+        ((e.target, e.probe, e.time, e.kind, e.state, e.text) for e in _paced(batch.events, pacer)),
     )
     connection.executemany(
         """INSERT INTO failures VALUES (?, ?, ?, ?, ?, ?, ?, ?)
@@ -216,7 +225,7 @@ def _add_lists(connection: sqlite3.Connection, batch: Batch) -> None:
         DO UPDATE SET first = min(first, ?6), time = max(time, ?7), count = count + ?8""",
         (
             (f.target, f.probe, f.first // HOUR, f.outcome, f.error, f.first, f.last, f.count)
-            for f in batch.failures
+            for f in _paced(batch.failures, pacer)
         ),
     )
     for table, limit in MAX_ROWS.items():

@@ -72,7 +72,7 @@ class RecentFigures:
     """The last exact values of each of a probe's figures, by which uncertain ones are settled."""
 
     def __init__(self) -> None:
-        self._exact = defaultdict[str, "array[float]"](_no_values)
+        self._exact: dict[str, array[float]] = defaultdict(_no_values)
 
     def report(
         self, figures: Figures, name: str, value: float, less: float, more: float = 0.0

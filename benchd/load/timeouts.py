@@ -21,7 +21,7 @@ class Timeouts:
     def __init__(self, seconds: float, stalls: StallMonitor) -> None:
         self._seconds, self._stalls = seconds, stalls
         self._loop = asyncio.get_running_loop()
-        self._running = OrderedDict[Timing, asyncio.Task[Any]]()  # oldest first
+        self._running: OrderedDict[Timing, asyncio.Task[Any]] = OrderedDict()  # oldest first
         self._extended: dict[Timing, asyncio.TimerHandle] = {}
         self._cancelled: dict[Timing, asyncio.Task[Any]] = {}
         self._timer: asyncio.TimerHandle | None = None
