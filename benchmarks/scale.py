@@ -226,7 +226,7 @@ def aged_probes(version: Version, folder: Path) -> Figures:
             assert all(probe["state"] != "learning" for probe in status["probes"])
             figures = daemon.steady(process)
             daemon.phases["reload"] = time.time()
-            daemon.configure(AGED_PROBES - 100, receiver)
+            daemon.configure(AGED_PROBES - AGED_PROBES // 20, receiver)
             process.send_signal(signal.SIGHUP)
             wait_for(lambda: "reloaded" in (folder / "log").read_text())
             if not version.is_release:
