@@ -11,7 +11,7 @@ import pytest
 from pytest import approx
 
 from benchd.config.probe_sections import Expect
-from benchd.transport import deferral, exchange
+from benchd.transport import deferral, deferred_stream, exchange
 from benchd.transport.timing import Timing
 from benchd.transport.tuning import TransportTuning
 from tests.helpers import bench, eventually, one
@@ -32,6 +32,8 @@ async def streams(server, monkeypatch):
     monkeypatch.setattr(deferral.Deferral, "take", lambda *a: taken.append(a[1]) or take(*a))
     monkeypatch.setattr(deferral, "UNSEEDED", SimpleNamespace(random=lambda: 0.99))
     monkeypatch.setattr(deferral, "READ_EVERY", 600)
+    for margin in ("LOOSE_SECONDS", "TIGHT_SECONDS"):  # the tests' tokens take no time
+        monkeypatch.setattr(deferred_stream, margin, 0)
     return taken
 
 
@@ -89,7 +91,7 @@ async def test_the_middle_takes_few_reads(server, streams, monkeypatch):
     server.answer = Answer([*[token] * 99, LAST + DONE])
     await heavy(server)
     await heavy(server, time_every_chunk=True)
-    assert reads[streams[0]] <= 8 and max(reads.values()) >= 99
+    assert reads[streams[0]] <= 16 and max(reads.values()) >= 99
 
 
 async def test_every_chunk_is_timed_if_asked_and_under_light_load(server, streams):
@@ -141,7 +143,7 @@ async def test_a_kept_connection_has_no_mark_left(server, streams, monkeypatch):
     target, transport = {"backend": "vllm", "reuse_connections": True}, {"keep_alive_proof": 0}
     run, _ = await bench(server.url, 2, 0, target, EAGER | transport, output_tokens=100)
     assert run.requests["ok"] == 2 and streams[0].sock is streams[1].sock
-    assert streams[0].timing.missed_last_output
+    assert streams[0].timing.untimed_chunks == 2
 
 
 async def test_a_server_that_is_not_known_to_force_lengths_must_show_that_it_does(server, streams):
@@ -160,9 +162,88 @@ async def test_answers_that_may_end_soon_are_not_deferred(server, streams, probe
     assert (record.outcome, record.detail.gap_weight) == ("ok", 1)
 
 
+def separately(*parts):
+    """Each in a packet of its own."""
+
+    def later(data):
+        async def part():
+            await asyncio.sleep(0.0001)
+            return data
+
+        return part
+
+    return Answer([later(data) for data in parts])
+
+
+def counted(*counts):
+    return [sse(chat("a", usage={"completion_tokens": count})) for count in counts]
+
+
+@pytest.mark.parametrize(
+    ("parts", "is_steady"),
+    [
+        (counted(*range(1, 100)), True),
+        (counted(*range(1, 30), *range(31, 100)), False),  # two tokens in a chunk
+        ([*counted(*range(1, 30)), b"".join(counted(30, 31)), *counted(*range(32, 100))], False),
+    ],
+)
+async def test_only_a_steady_server_gets_a_mark_near_the_end(
+    server, streams, monkeypatch, parts, is_steady
+):
+    """The last has two chunks in a packet, as a server with Nagle's algorithm has."""
+    monkeypatch.setattr(deferred_stream, "FIRST_STEADY_AFTER", 1)
+    reads, read = Counter(), exchange.Exchange.read
+    monkeypatch.setattr(exchange.Exchange, "read", lambda self: reads.update([self]) or read(self))
+    server.answer = separately(*parts, *counted(100), sse(chat("", "length")) + DONE)
+    run, _ = await heavy(server, 2)
+    assert run.requests["ok"] == 2 and (reads[streams[1]] <= 8) == is_steady
+
+
+def test_the_end_of_an_unsteady_stream_is_read_as_it_comes_for_longer_than_an_ack_is_delayed():
+    for seconds in (0.001, 0.01, 0.1):
+        habits = deferred_stream.StreamHabits()
+        habits.note(100, 100, 100 * seconds, was_steady=False)
+        for left in filter(habits.unread_bytes, range(1000)):
+            assert (left - habits.unread_bytes(left)) * seconds >= 0.08
+        assert habits.unread_bytes(1000)
+
+
+async def test_a_last_token_that_did_not_pass_the_mark_gives_no_tpot(server, streams):
+    """What follows it does, and would lend it its time."""
+    trailer = sse(chat("", "length", padding="a" * 9000)) + DONE
+    first, last = counted(1, 100)
+    server.answer = Answer([first, when(lambda: streams, last), when(lambda: True, trailer)])
+    _, [record] = await heavy(server)
+    assert (record.outcome, record.output_tokens, record.tpot_seconds) == ("ok", 100, None)
+
+
+async def test_an_error_in_a_deferred_stream_has_its_own_time(server, streams, monkeypatch):
+    monkeypatch.setattr(deferral, "READ_EVERY", 0.2)
+    server.answer = Answer([TOKEN, when(lambda: streams, sse({"error": "no"}))], then="hang")
+    _, [record] = await heavy(server)
+    timing = streams[0].timing
+    assert record.outcome == "server_error"
+    assert record.duration_seconds == approx(timing.received - timing.sent, abs=1e-8)
+
+
+async def test_the_first_early_end_releases_every_deferred_stream(server, streams):
+    """No timer would read the second."""
+    ending = sse(chat("a", "stop")) + DONE
+
+    def answer(request):
+        is_first = len(server.measured) == 2
+        padding = sse(chat("a", padding="a" * 9000)) if is_first else b""
+        return Answer([TOKEN, when(lambda: len(streams) == 2, padding + ending)])
+
+    server.answer = answer
+    run, _ = await heavy(server, 2, concurrency=2)
+    assert run.requests["ok"] == 2
+
+
 def fake_stream():
+    sock = SimpleNamespace(getsockopt=lambda *_: b"")
     return SimpleNamespace(
-        timing=Timing(0), bytes_read=0, tokens_left=lambda: 100, chunks=lambda: 1
+        sock=sock, timing=Timing(0), bytes_read=0, tokens_left=lambda: 100, chunks=lambda: 1
     )
 
 
@@ -185,11 +266,11 @@ async def test_trust_takes_longer_to_regain_each_time(monkeypatch):
     policy, needed = deferral.Deferral(TransportTuning(**EAGER), 60, trusted=True), []
     for _ in range(4):
         assert policy.take(fake_stream())
-        policy.note_ending(as_expected=False)
-        policy.note_ending(as_expected=False)
+        policy.note_ending(was_usual=False)
+        policy.note_ending(was_usual=False)
         needed.append(0)
         while not policy.is_trusted:
-            policy.note_ending(as_expected=True)
+            policy.note_ending(was_usual=True)
             needed[-1] += 1
     assert needed == [128, 1024, 8192, 8192]
     policy._reads.clear()

@@ -180,3 +180,10 @@ def test_the_monitor_sees_every_stall_in_which_two_tokens_can_arrive(tpot):
 
     for step in range(20):
         in_virtual_time(scenario(step / 2000 + 1e-6))
+
+
+def test_a_first_burst_that_took_several_reads_is_noted_since_deferring_would_hide_it():
+    rest = [10.3, 10.4]
+    assert figures([10.2, 10.2002, 10.2004, *rest]).began_with_burst
+    assert not figures([10.2, 10.2, 10.2, *rest]).began_with_burst
+    assert not figures([10.2, 10.25, *rest]).began_with_burst

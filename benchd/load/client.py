@@ -22,18 +22,19 @@ from benchd.core.record import Detail, Outcome, Record
 from benchd.core.request import Request, Trace
 from benchd.core.tasks import in_thread
 from benchd.core.tracebacks import without_traceback
-from benchd.load.figures import RecentFigures, figures_of
+from benchd.load.figures import Figures, RecentFigures, figures_of
 from benchd.load.forced_length import is_known_to_force, may_end_early
 from benchd.load.stalls import LATE_AFTER, StallMonitor
 from benchd.load.target import Target
 from benchd.load.timeouts import Timeouts
-from benchd.transport.deferral import LEAST_TOKENS, Deferral, is_full_length
+from benchd.transport.deferral import LEAST_TOKENS, Deferral
 from benchd.transport.failure import Failure, OutOfResources, unexpected_failure
 from benchd.transport.timing import Timing
 from benchd.workload.expectations import Answer, excerpt, failed_expectation
 from benchd.workload.tokenizer import Tokenizer
 
 MOST_CHARS_ON_LOOP = 2000  # a tokenizer takes about a millisecond for these
+_REPORTED_IN_STREAM = (Outcome.SERVER_ERROR, Outcome.OVERLOADED)
 _LEAST_LENGTH_FIELDS = ("min_tokens", "min_length")  # these clash with asking for one token
 
 
@@ -146,18 +147,18 @@ class Client:
             reply.discard_body()
         now, stalls = self._clock.monotonic(), self._stalls.loop_stalls().stalls
         ended = now
-        if failure is None or failure.outcome is Outcome.WRONG_OUTPUT:
+        ended_unread = 0 < len(reply.output_times) <= timing.untimed_chunks
+        if (
+            failure is None
+            or failure.outcome is Outcome.WRONG_OUTPUT
+            or (ended_unread and failure.outcome in _REPORTED_IN_STREAM)
+        ):
             ended = timing.received or now
         elif failure.outcome is Outcome.TIMEOUT and stalls.around(now):
             ended = timing.started + self._probe.timeout
         record = self._record(call, reply, timing, others, failure, max(ended, timing.sent or 0))
-        if record.tpot_seconds:
-            self._stalls.note_tpot(record.tpot_seconds)
-        if reply.deferral and reply.output_times:
-            is_usual = is_full_length(reply) and not (record.buffered or timing.missed_last_output)
-            reply.deferral.note_ending(is_usual)
         # If benchd noticed the end late, it is the reply's arrival, so the next lag shows that.
-        was_late = timing.missed_last_output or stalls.around(ended)
+        was_late = ended_unread or stalls.around(ended)
         return Response(record, reply, failure, timing.started, ended if was_late else now)
 
     def _new_reply(self, call: Call) -> Reply:
@@ -254,7 +255,10 @@ class Client:
         failure: Failure | None,
         ended: float,
     ) -> Record:
-        """`others` is the number of requests that were already open on the target."""
+        """`others` is the number of requests that were already open on the target.
+
+        The figures also tell how closely later streams must be watched.
+        """
         probe, target, trace = self._probe, self._target.config, call.trace
         printable, identifier = self._target.endpoint.printable, self._target.endpoint.identifier
         outcome = failure.outcome if failure else Outcome.OK
@@ -268,6 +272,10 @@ class Client:
             slo=probe.slo,
             recent=self._recent,
         )
+        if figures.tpot:
+            self._stalls.note_tpot(figures.tpot)
+        if reply.deferral and reply.output_times and outcome is not Outcome.CANCELLED:
+            reply.deferral.note_ending(_was_safe_to_defer(reply, timing, figures), figures.tpot)
         lag = 0.0 if call.planned is None else max(0.0, timing.started - call.planned)
         output_tokens, token_source = reply.tokens()
         first_event = reply.first_event_at if figures.ttft is not None else None
@@ -338,6 +346,14 @@ async def _cancel_after(seconds: float, sending: Awaitable[None]) -> None:
             await sending
     except TimeoutError:
         raise Failure(Outcome.CANCELLED, "") from None
+
+
+def _was_safe_to_defer(reply: Reply, timing: Timing, figures: Figures) -> bool:
+    """Whether a stream like this has the same figures if its middle is read in one piece."""
+    left = reply.tokens_left()
+    has_full_length = left is not None and left <= 1  # the last token may have no chunk
+    is_paced = not (figures.buffered or figures.began_with_burst)
+    return has_full_length and is_paced and len(reply.output_times) > timing.untimed_chunks
 
 
 def _met_length_limit(call: Call, reply: Reply) -> bool:

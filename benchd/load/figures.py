@@ -62,6 +62,7 @@ class Figures(Struct, kw_only=True):
     good: bool = False  # whether the request succeeded and met the SLO
     late: bool = False  # whether benchd's own delay made a figure too uncertain
     buffered: bool = False
+    began_with_burst: bool = False  # which only timing every chunk shows
 
 
 def _no_values() -> "array[float]":
@@ -164,13 +165,14 @@ def figures_of(
 
     pace = pace_of(reply, sent, uncertain.first_output) if reply.streamed else NO_PACE
     figures.buffered, least_tpot = pace.buffered, None
+    figures.began_with_burst = pace.has_spread_burst
     if pace.is_known:
         # The clock starts with the last chunk of the first read, which has kept its timestamp.
         less = _arrival_uncertainty(times[-1], timing, stalls)
         more = _arrival_uncertainty(times[-1] - pace.seconds, timing, stalls)
         tokens = pace.tokens
         least_tpot = (pace.seconds - less) / tokens
-        if not timing.missed_last_output:
+        if len(times) > timing.untimed_chunks:
             tpot = pace.seconds / tokens
             figures.tpot = recent.report(figures, "tpot", tpot, less / tokens, more / tokens)
     # The server is excused by the uncertainty and no more. The SLO's TTFT includes connecting.

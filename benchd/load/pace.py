@@ -42,6 +42,7 @@ class Pace(Struct, frozen=True):
     seconds: float = 0.0
     tokens: float = 0.0
     buffered: bool = False
+    has_spread_burst: bool = False  # the first output is a burst that took several reads
 
     @property
     def is_known(self) -> bool:
@@ -67,7 +68,9 @@ def pace_of(reply: Reply, sent: float, unread_seconds: float) -> Pace:
     if unread_seconds < seconds / 2 and wait > max(seconds, LEAST_BUFFERED_WAIT):
         return Pace(buffered=True)
     start, tokens = _timed_tokens(reply, burst - 1)
-    return NO_PACE if hides_tokens else Pace(times[-1] - times[start], tokens)
+    if hides_tokens:
+        return NO_PACE
+    return Pace(times[-1] - times[start], tokens, has_spread_burst=times[burst - 1] > times[0])
 
 
 def _hides_tool_tokens(reply: Reply) -> bool:

@@ -29,7 +29,8 @@ from typing import NamedTuple, Protocol
 import httptools
 
 from benchd.core.record import Outcome
-from benchd.transport.deferral import MOST_UNREAD_BYTES, Countable, Deferral, DeferredStream
+from benchd.transport.deferral import Deferral
+from benchd.transport.deferred_stream import MOST_UNREAD_BYTES, DeferredStream
 from benchd.transport.failure import Failure, NoReply
 from benchd.transport.inflate import ENCODINGS, Inflater
 from benchd.transport.poller import Poller
@@ -66,12 +67,15 @@ class Receiver(Protocol):
     def feed(self, at: float, data: bytes) -> None: ...
 
 
-class MeasuredReceiver(Receiver, Countable, Protocol):
+class MeasuredReceiver(Receiver, Protocol):
     """Consumes a model's reply."""
 
     output_times: list[float]
     deferral: Deferral | None  # None if every chunk must be read as it arrives
     max_bytes: int  # a batch of embeddings may be larger than the usual limit
+
+    def tokens_left(self) -> int | None:
+        """Of those that were asked for. None if that cannot be told."""
 
 
 class Exchange:
@@ -257,14 +261,13 @@ class Exchange:
 
     def read_every_chunk(self) -> None:
         self._deferred = None
-        if self.timing.kernel:
+        if self.timing.kernel and not self._is_over:
             self._poller.watch_stream(self.sock.fileno(), self._tuning.batch_from_streams)
 
     def _stop_deferring(self) -> None:
         """For a stream that has ended."""
         if self._deferred:
-            self._deferred.has_ended()
-            self._deferred = None
+            self._deferred.was_read(has_ended=True)
 
     def on_message_begin(self) -> None:
         if self._in_body:

@@ -30,11 +30,11 @@ class Timing:
         "connected",
         "gap_weight",
         "kernel",
-        "missed_last_output",
         "received",
         "send_returned",
         "sent",
         "started",
+        "untimed_chunks",
         "wall_offset",
     )
 
@@ -47,9 +47,9 @@ class Timing:
         self.send_returned: float | None = None
         self.received: float | None = None  # when the latest bytes of the reply arrived
         self.kernel = False  # whether every arrival time so far is the kernel's own
-        # See deferral.py for these two. The weight is 0 for a stream whose gaps were not timed.
-        self.gap_weight = 1
-        self.missed_last_output = False
+        # See deferral.py for these two.
+        self.gap_weight = 1  # 0 for a stream whose gaps were not timed
+        self.untimed_chunks = 0  # the chunks up to this one, but the first, lack their own times
 
 
 def ask_for_kernel_stamps(sock: socket.socket) -> None:
