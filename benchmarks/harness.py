@@ -82,7 +82,8 @@ def checked_out(commit: str, folder: Path) -> Path:
     archive = subprocess.check_output(["git", "archive", commit, "benchd"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(tree := folder / commit, filter="data")
-    subprocess.run([sys.executable, "-m", "compileall", "-q", tree], check=True)
+    # Both, since a comparison is unfair if only one tree must be compiled at each start.
+    subprocess.run([sys.executable, "-m", "compileall", "-q", tree, ROOT / "benchd"], check=True)
     return tree
 
 

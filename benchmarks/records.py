@@ -10,7 +10,6 @@ tests/data. Each is brought to size by copies, at later times or under other tar
 """
 
 import argparse
-import compileall
 import gzip
 import heapq
 import itertools
@@ -165,7 +164,6 @@ def main() -> int:
     parser.add_argument("--mib", type=int, default=100)
     options = parser.parse_args()
     # As the other trees are, since Python may have been told not to write bytecode.
-    compileall.compile_dir(ROOT / "benchd", quiet=1)
     rows, least_ratio = [], float("inf")
     with tempfile.TemporaryDirectory(prefix="benchd-records-") as folder:
         trees = [ROOT, *(harness.checked_out(commit, Path(folder)) for commit in options.commits)]

@@ -244,13 +244,6 @@ def wait_for(has_happened: Callable[[], bool]) -> None:
         time.sleep(0.5)
 
 
-def checked_out(commit: str, folder: Path) -> Version:
-    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True, check=True)
-    folder.mkdir()
-    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
-    return Version(commit, folder)
-
-
 def comparison(title: str, results: dict[str, Figures]) -> str:
     now, *earlier = results.values()
     rows = []
@@ -275,7 +268,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         versions = [Version("This tree", ROOT)]
         if arguments.commit:
-            versions.append(checked_out(arguments.commit, Path(temporary, "tree")))
+            versions.append(
+                Version(arguments.commit, harness.checked_out(arguments.commit, Path(temporary)))
+            )
         for case in [arguments.only] if arguments.only else cases:
             (title, measure), results = cases[case], {}
             for number, version in enumerate(versions):

@@ -48,7 +48,13 @@ async def test_the_time_between_two_runs_is_a_gap(daemon, server):
     clock.shift(1800)
     async with daemon(options) as live:
         await live.sees("ok", 10)
-        seen = await view(live)
+
+        async def view_with_this_run():
+            seen = await view(live)
+            last_quarter = seen["states"][-len(seen["states"]) // 4 :]
+            return seen if any(last_quarter) else None  # once a state was sampled
+
+        seen = await eventually(view_with_this_run)
     observed = [time for time, states in zip(seen["times"], seen["states"], strict=True) if states]
     assert observed[-1] - observed[0] >= 1790 and len(observed) <= 6
     assert sum(value is not None for value in seen["signals"]["ttft"]["p50"]) <= 6

@@ -82,19 +82,14 @@ class Runner:
     async def run(self, delay: float = 0.0) -> None:
         """Returns once stopped, when every request has ended. Cancelling it cancels them."""
         with contextlib.closing(self._probe), self._supply.in_use():
-            async with asyncio.TaskGroup() as self._group:
-                schedule = (
-                    self._open_loop(delay)
-                    if self._probe.config.open_loop
-                    else self._closed_loop(delay)
-                )
-                self._schedule = self._group.create_task(schedule)
-                try:
-                    await asyncio.wait([self._schedule])
-                finally:
-                    # On cancellation the group stops taking tasks before the users are
-                    # cancelled, so they must be told now to launch no more.
-                    self.stop()
+            try:
+                async with asyncio.TaskGroup() as self._group:
+                    if self._probe.config.open_loop:
+                        await self._run_open_loop(delay)
+                    else:
+                        self._schedule = self._group.create_task(self._start_users(delay))
+            finally:
+                self.stop()
 
     def stop_after(self, requests: int) -> None:
         """Starts at most this many more requests."""
@@ -108,6 +103,15 @@ class Runner:
         for user in self._waiting_users:
             user.cancel()
         self._waiting_users.clear()
+
+    async def _run_open_loop(self, delay: float) -> None:
+        self._schedule = self._group.create_task(self._open_loop(delay))
+        try:
+            await asyncio.wait([self._schedule])
+        finally:
+            # On cancellation the group stops taking tasks before the schedule is cancelled, so it
+            # must be told now to launch no more.
+            self.stop()
 
     async def _open_loop(self, delay: float) -> None:
         async with asyncio.TaskGroup() as conversations:
@@ -189,18 +193,14 @@ class Runner:
             return await in_thread(lambda: self._probe.build(request.row))
         return request
 
-    async def _closed_loop(self, delay: float) -> None:
+    async def _start_users(self, delay: float) -> None:
         config = self._probe.config
         await self._prepare()
         await self._supply.fill(self.requests_left)
-        users = []
         for number, user in enumerate(shard_share(range(config.users), self._shard)):
-            delayed = self._user(delay + config.pace * user / config.users)
-            users.append(self._group.create_task(delayed))
+            self._group.create_task(self._user(delay + config.pace * user / config.users))
             if number % STARTED_AT_ONCE == 0:
                 await asyncio.sleep(0)
-        if users:
-            await asyncio.wait(users)
 
     async def _user(self, delay: float) -> None:
         """Sends its requests in its own task, which `stop` cancels only between them."""

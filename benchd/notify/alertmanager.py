@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlsplit
 
+from benchd.core.tasks import LONG_REST, Pacer
 from benchd.notify.message import Message, Report
 
 MAX_ALERTS = 500
@@ -22,7 +23,10 @@ def payload(message: Message, receiver: str) -> dict[str, Any]:
     instance = urlsplit(message.base_url).netloc
     group_labels = {"job": "benchd"} | ({"instance": instance} if instance else {})
     reports = sorted(message.reports, key=lambda each: (not each.is_news, each.ended is not None))
-    alerts = [_alert(each, group_labels) for each in reports[:MAX_ALERTS]]
+    alerts, pacer = [], Pacer(LONG_REST)
+    for report in reports[:MAX_ALERTS]:
+        alerts.append(_alert(report, group_labels))
+        pacer.pause_if_due()
     return {
         "version": "4",
         "groupKey": f'{{}}:{{batch="{message.batch}"}}',
