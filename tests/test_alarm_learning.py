@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pytest import approx
 
 from benchd.alarm.detector import RegressionDetector
-from benchd.alarm.pattern import ROUGHLY, SLOTS_PER_DAY, Pattern
+from benchd.alarm.pattern import KEPT_DAYS, ROUGHLY, SLOTS_PER_DAY, Pattern
 from benchd.alarm.replay import replay
 from benchd.alarm.status import signal_statuses
 from benchd.config.probe import ProbeConfig
@@ -306,3 +306,13 @@ def test_the_allowance_of_a_slot(days_ago, allowance):
     assert pattern.allowance(now + 4) == 0
     pattern.forget_before(now + 15 * SLOTS_PER_DAY)
     assert not pattern.slots
+
+
+def test_an_allowance_that_was_asked_for_follows_changes_of_the_pattern():
+    pattern, slot = Pattern(), 100 * SLOTS_PER_DAY
+    pattern.add({slot - SLOTS_PER_DAY: 0.5})
+    assert pattern.allowance(slot) == 0
+    pattern.add({slot - 2 * SLOTS_PER_DAY: 0.4})
+    assert pattern.allowance(slot) == 0.4 and pattern == Pattern(dict(pattern.slots))
+    pattern.forget_before(slot + (KEPT_DAYS - 1) * SLOTS_PER_DAY)
+    assert pattern.allowance(slot) == 0

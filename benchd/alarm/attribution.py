@@ -24,6 +24,8 @@ def change_before(
     onset: float, detector: SignalDetector, changes: list[tuple[float, str]], target: TargetContext
 ) -> str | None:
     """The one of the target's `changes` that a shift with this onset followed, if any."""
+    if not changes:
+        return None
     margin = CHANGE_WITHIN_BLOCKS * target.settings.block
     # The server may have been down for a while between its last block and the onset.
     earliest = detector.last_block_before(onset) - margin

@@ -11,6 +11,7 @@ A slowdown need not be punctual, so each earlier day counts with its highest slo
 """
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from itertools import repeat
 
 from msgspec import Struct
@@ -24,13 +25,14 @@ PUNCTUAL, ROUGHLY = 1, 5
 EDGE_SLOTS = 2 * PUNCTUAL + 1  # the margin on either side of the slot in which a slowdown ends
 LONGEST_SLOWDOWN_SECONDS = 23 * 3600.0  # a longer one does not come and go with the day
 DIGITS = 3
+KEPT_ALLOWANCES = 8
 
 
 def slot_of(time: float) -> int:
     return int(time // SLOT_SECONDS)
 
 
-class Pattern(Struct, gc=False):
+class Pattern(Struct, dict=True):
     """The excess of one statistic over its level, in each past slot in which it was slow."""
 
     slots: dict[int, float] = {}
@@ -38,15 +40,32 @@ class Pattern(Struct, gc=False):
     def add(self, slots: Mapping[int, float]) -> None:
         for slot, excess in slots.items():
             self.slots[slot] = max(round(excess, DIGITS), self.slots.get(slot, 0.0))
+            self._allowances.clear()
 
     def forget_before(self, slot: int) -> None:
         """Drops what can no longer matter at this slot."""
         oldest = slot - KEPT_DAYS * SLOTS_PER_DAY
         if self.slots and min(self.slots) < oldest:
             self.slots = {each: excess for each, excess in self.slots.items() if each >= oldest}
+            self._allowances.clear()
 
     def allowance(self, slot: int, margin: int = PUNCTUAL) -> float:
-        if not self.slots or min(self.slots) > slot - 2 * SLOTS_PER_DAY + margin:
+        if not self.slots:
+            return 0.0
+        known = self._allowances
+        if (slot, margin) not in known:
+            if len(known) == KEPT_ALLOWANCES:
+                known.clear()
+            known[slot, margin] = self._work_out_allowance(slot, margin)
+        return known[slot, margin]
+
+    @cached_property
+    def _allowances(self) -> dict[tuple[int, int], float]:
+        """By slot and margin. Every block of a slot asks for the same few."""
+        return {}
+
+    def _work_out_allowance(self, slot: int, margin: int) -> float:
+        if min(self.slots) > slot - 2 * SLOTS_PER_DAY + margin:
             return 0.0  # it takes two earlier days
 
         def on(days_ago: Iterable[int]) -> list[float]:

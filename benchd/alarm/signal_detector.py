@@ -395,6 +395,8 @@ class SignalDetector(Struct, gc=False):
     def escalate(self, baseline: Baseline, now: float, block_seconds: float) -> None:
         """Raises the alarm's severity if that is due. Call it once the alarm has its cause."""
         assert self.alarm is not None
+        if self.alarm.severity == "critical":
+            return
         starts = self.recent.starts(SUSTAINED_SPAN)
         gaps = [later - earlier for earlier, later in itertools.pairwise(starts)]
         stretch = max(1.0, trimmed_mean(gaps or [0.0]) / block_seconds)  # trimmed of any pause
