@@ -63,7 +63,7 @@ from benchd.experiment.sweep import (
 from benchd.keywords import CompareKeywords, RunKeywords, TargetKeywords
 from benchd.results import shortfall, thresholds
 from benchd.results.comparison import Comparison, compare_results
-from benchd.results.report.formats import write_verdicts
+from benchd.results.report.formats import withdraw_verdicts, write_unfinished, write_verdicts
 from benchd.results.result_files import read_reference, read_results, write_json
 from benchd.results.schema import Results, Run
 from benchd.results.thresholds import Threshold
@@ -125,6 +125,7 @@ async def bench(
     probe = source.probe  # which has the timing of its trace, if it replays one
     check_divisible(target, probe, length, own_shard, judged=bool(bounds))
 
+    withdraw_verdicts("benchd bench", _path(markdown), _path(junit))
     announcement = await _describe_bench_time(probe, length, start)
     async with run_sequence(_path(records), stop, observer, announcement) as sequence:
         run = await sequence.measure(
@@ -137,6 +138,8 @@ async def bench(
         if run.verdicts:
             notes = [shortfall.NOTE] * run.inconclusive
             write_verdicts("benchd bench", run.verdicts, notes, _path(markdown), _path(junit))
+        else:
+            write_unfinished("benchd bench", _path(markdown), _path(junit))
         sequence.check_workers()
         sequence.check_records()
     return run
@@ -264,11 +267,13 @@ async def compare(
         length = section_from(RunLength, {"duration": DEFAULT_COMPARE_SECONDS} | options)
         targets = targets_from(urls[0], urls[1], with_default_load(options, length, False))
         check_writable(outputs, read=[targets[0].probes[0].dataset])
+        withdraw_verdicts("benchd compare", _path(markdown), _path(junit))
         comparison = await compare_live(targets, Gate(length, share, same_answers), observer, stop)
     else:
         if stray := [*options, *["same_answers"] * same_answers]:
             raise UserError(f"{flag_of(stray[0])} works only with two servers' URLs")
         check_writable(outputs, read=files)
+        withdraw_verdicts("benchd compare", _path(markdown), _path(junit))
         names = str(files[0] or "the base"), str(files[1] or "the new result")
         comparison = await in_thread(
             lambda: compare_results(_results(base), _results(new), share, names)

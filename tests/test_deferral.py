@@ -11,6 +11,7 @@ import pytest
 from pytest import approx
 
 from benchd.config.probe_sections import Expect
+from benchd.results.report.notes import notes_on
 from benchd.transport import deferral, deferred_stream, exchange
 from benchd.transport.timing import Timing
 from benchd.transport.tuning import TransportTuning
@@ -31,7 +32,7 @@ async def streams(server, monkeypatch):
     taken, take = [], deferral.Deferral.take
     monkeypatch.setattr(deferral.Deferral, "take", lambda *a: taken.append(a[1]) or take(*a))
     monkeypatch.setattr(deferral, "UNSEEDED", SimpleNamespace(random=lambda: 0.99))
-    monkeypatch.setattr(deferral, "READ_EVERY", 600)
+    monkeypatch.setattr(deferral, "READ_EVERY", 2400)
     for margin in ("LOOSE_SECONDS", "TIGHT_SECONDS"):  # the tests' tokens take no time
         monkeypatch.setattr(deferred_stream, margin, 0)
     return taken
@@ -113,7 +114,8 @@ async def test_an_early_end_keeps_its_own_time_and_ends_the_deferring(server, st
         return TOKEN * 2 + sse(chat("", "stop")) + DONE
 
     server.answer = Answer([TOKEN, rest])
-    _, (missed, following) = await heavy(server, 2)
+    run, (missed, following) = await heavy(server, 2)
+    assert run.missed_streams == 1 and "1 stream ended sooner" in " ".join(notes_on(run))
     assert (missed.outcome, missed.output_tokens, missed.tpot_seconds) == ("ok", 3, None)
     assert streams[0].timing.sent + missed.duration_seconds <= written[0] + 0.001
     assert following.lag_seconds > 0  # the user was kept waiting, and that is benchd's fault
@@ -131,7 +133,7 @@ async def test_a_stream_is_not_left_unread_near_its_timeout(server, streams):
     server.answer = Answer(
         [TOKEN, when(lambda: streams and not marks.append(mark_of(streams[0])), LAST)]
     )
-    _, [record] = await heavy(server, timeout=600)
+    _, [record] = await heavy(server, timeout=800)
     assert (record.outcome, marks) == ("ok", [1])
 
 
@@ -146,8 +148,11 @@ async def test_a_kept_connection_has_no_mark_left(server, streams, monkeypatch):
     assert streams[0].timing.untimed_chunks == 2
 
 
-async def test_a_server_that_is_not_known_to_force_lengths_must_show_that_it_does(server, streams):
+async def test_a_server_that_is_not_known_to_force_lengths_must_show_that_it_does(
+    server, streams, monkeypatch
+):
     server.answer = in_full(streams, 10)
+    monkeypatch.setattr(deferral, "FIRST_TRUST_AFTER", 2)  # and eight times that if users wait
     _, records = await heavy(server, 18, {"backend": "openai"}, output_tokens=10)
     assert [record.detail.gap_weight for record in records] == [1] * 16 + [0] * 2
 

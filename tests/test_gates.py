@@ -1,5 +1,6 @@
 """`compare`, thresholds and references."""
 
+import asyncio
 import json
 import random
 from xml.etree import ElementTree
@@ -8,6 +9,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from benchd import aio
 from benchd.core.errors import UserError
 from benchd.core.runs import Energy, PlanRow
 from benchd.core.signals import TTFT
@@ -19,7 +21,7 @@ from benchmarks.gate import healthy_pairs
 from benchmarks.recordings import Recording
 from tests.helpers import cli, record
 from tests.runs import run, run_of, saved
-from tests.scripted import DATA
+from tests.scripted import DATA, Answer
 
 
 def quiet(**fields):
@@ -241,3 +243,21 @@ def test_two_results_of_conversations_are_judged_by_turn():
         "pass",
         "FAIL",
     )
+
+
+async def test_a_gate_that_does_not_finish_leaves_no_earlier_verdict(server, tmp_path):
+    junit, markdown, stop = tmp_path / "gate.xml", tmp_path / "gate.md", asyncio.Event()
+    gate = {"threshold": "ttft.p95<50s", "requests": 3, "junit": junit}
+    await aio.bench(server.url, **gate)
+    assert 'failures="0"' in junit.read_text()
+    while_running = []
+
+    def answer(request):
+        while_running.append(junit.read_text())
+        stop.set()
+        return Answer(then="hang")
+
+    server.answer = answer
+    await aio.bench(server.url, **gate, markdown=markdown, stop=stop)
+    assert 'failures="1"' in while_running[0] and junit.read_text() == while_running[0]
+    assert "the run did not finish" in markdown.read_text()

@@ -157,6 +157,12 @@ def test_a_saved_row_that_had_the_wrong_flags_is_measured_again(
     assert (row_key(loaded, loaded.expanded()[0]) == released_key) is resumes
 
 
+def test_a_saved_row_whose_setting_lost_to_the_arguments_is_measured_again(plan):
+    server = "server: {preset: vllm, image: i, model: m, args: [--max-num-seqs=1]}"
+    loaded = plan(f"{server}\nsettings: {{batch_limit: 8}}")
+    assert row_key(loaded, loaded.expanded()[0]) != "191973938ad0afd0"  # its key without the flags
+
+
 async def test_a_dry_run_shows_plain_variables_power_limits_and_the_time(plan, tmp_path):
     server = VLLM.replace("revision: abc", "ipc: host, env: {MODE: a b, KEY: {file: key}}")
     axes = "settings: {batch_limit: [8, 16]}\npower_limit: [200, 300]\n"

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
 from benchd.config.probe import ProbeConfig
@@ -40,6 +41,12 @@ def test_the_ideal_the_knee_and_saturation():
         run.scaling.knee
         for run in swept(sweep.sweep_levels, users(1, 2), RunLength(requests=8)).runs
     )
+
+
+def test_an_interrupted_level_has_no_ideal_and_makes_no_knee():
+    runs = swept(sweep.sweep_levels, users(1, 2, 8), RunLength(requests=64)).runs
+    *whole, cut = with_scaling([*runs[:2], replace(runs[2], interrupted=True)])
+    assert cut.scaling is None and not any(run.scaling.knee for run in whole)
 
 
 def test_a_level_runs_until_stable_and_reports_its_stable_part():

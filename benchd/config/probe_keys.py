@@ -319,7 +319,8 @@ class ProbeKeys(Section, frozen=True):
     seed: Annotated[
         int,
         Key(
-            "Seeds the order of dataset rows and the drawn lengths. Default: 0.",
+            "Seeds the order of dataset rows, the drawn lengths and, with --workers or --shard, "
+            "the arrival times. Default: 0.",
             flag="--seed",
             workload=True,
         ),

@@ -72,6 +72,7 @@ class Detail(Struct, frozen=True, kw_only=True):
     # Under heavy load only a random sample of streams has its chunks timed. This is how many
     # streams this one's gaps stand for: 1 if all were being timed, and 0 outside the sample.
     gap_weight: int = 1
+    ended_unread: bool = False  # it was outside the sample, and ended sooner than expected
     first_chunk_seconds: float | None
     response_id: str | None
     span_id: str | None

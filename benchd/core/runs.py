@@ -121,6 +121,7 @@ class ChunkGaps(Struct, frozen=True):
     histogram: StoredHistogram | None  # weighted, so that it stands for all streams
     count: int = 0  # of the gaps that were measured
     all_streams: int = 0
+    missed_streams: int = 0  # outside the sample, that ended sooner than expected
 
 
 class RunEnding(Struct, frozen=True, kw_only=True):

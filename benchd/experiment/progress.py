@@ -74,6 +74,8 @@ def describe_sending_time(
         text += f": {'up to ' if may_stop else ''}{len(probes):,} {parts}, each {each}"
     elif longest.until:
         text += f": until {longest.until}"
+    if length.wait:
+        text = f"Waiting up to {format_span(length.wait)} for the server. {text}"
     return f"{text}. Slow replies can add time; the timeout is {format_span(probes[0].timeout)}."
 
 

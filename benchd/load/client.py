@@ -92,7 +92,8 @@ class Client:
         self._deferral: Deferral | None = None
         if probe.stream and not (probe.time_every_chunk or server.grpc):
             trusted = is_known_to_force(server, probe) and not may_end_early(probe.extra)
-            self._deferral = Deferral(target.transport_tuning, probe.timeout, trusted)
+            users_wait = probe.converses or not probe.open_loop
+            self._deferral = Deferral(target.transport_tuning, probe.timeout, trusted, users_wait)
         self._generates = probe.generates
 
     async def send(self, call: Call, on_cancel: Callable[[Record], None] | None = None) -> Response:
@@ -147,7 +148,7 @@ class Client:
             reply.discard_body()
         now, stalls = self._clock.monotonic(), self._stalls.loop_stalls().stalls
         ended = now
-        ended_unread = 0 < len(reply.output_times) <= timing.untimed_chunks
+        ended_unread = _ended_unread(reply, timing)
         if (
             failure is None
             or failure.outcome is Outcome.WRONG_OUTPUT
@@ -287,6 +288,7 @@ class Client:
             request=call.request,
             chunk_gaps=figures.chunk_gaps,
             gap_weight=timing.gap_weight,
+            ended_unread=not failure and _ended_unread(reply, timing),
             first_chunk_seconds=_since(timing.sent, first_event),
             response_id=identifier(reply.response_id or "") if trace else None,
             span_id=trace.span_id if trace else None,
@@ -348,12 +350,17 @@ async def _cancel_after(seconds: float, sending: Awaitable[None]) -> None:
         raise Failure(Outcome.CANCELLED, "") from None
 
 
+def _ended_unread(reply: Reply, timing: Timing) -> bool:
+    """Whether its last output came while it was deferred."""
+    return 0 < len(reply.output_times) <= timing.untimed_chunks
+
+
 def _was_safe_to_defer(reply: Reply, timing: Timing, figures: Figures) -> bool:
     """Whether a stream like this has the same figures if its middle is read in one piece."""
     left = reply.tokens_left()
     has_full_length = left is not None and left <= 1  # the last token may have no chunk
     is_paced = not (figures.buffered or figures.began_with_burst)
-    return has_full_length and is_paced and len(reply.output_times) > timing.untimed_chunks
+    return has_full_length and is_paced and not _ended_unread(reply, timing)
 
 
 def _met_length_limit(call: Call, reply: Reply) -> bool:

@@ -18,13 +18,14 @@ CHUNK_GAP = "chunk_gap_seconds"
 class GapCounts:
     def __init__(self) -> None:
         self._histogram = Histogram(WINDOW_RATIO)
-        self._gaps = self._timed_streams = self._streams = 0
+        self._gaps = self._timed_streams = self._streams = self._missed = 0
 
     def add(self, record: Record, detail: Detail) -> None:
         """For a request that had more than one token, and so could have gaps."""
         if not (record.stream and record.outcome.timed):
             return
         self._streams += 1
+        self._missed += detail.ended_unread
         if detail.gap_weight:
             self._timed_streams += 1
             self._gaps += len(detail.chunk_gaps)
@@ -34,6 +35,7 @@ class GapCounts:
         self._gaps += run.chunk_gap_count
         self._timed_streams += run.chunk_gap_streams
         self._streams += run.streams
+        self._missed += run.missed_streams
         if CHUNK_GAP in run.histograms:
             self._histogram.merge(Histogram.restored(run.histograms[CHUNK_GAP]))
 
@@ -41,4 +43,4 @@ class GapCounts:
         histogram = self._histogram.stored() if self._histogram.count else None
         if not (histogram or self._streams):
             return None
-        return ChunkGaps(self._timed_streams, histogram, self._gaps, self._streams)
+        return ChunkGaps(self._timed_streams, histogram, self._gaps, self._streams, self._missed)

@@ -27,9 +27,12 @@ def curves(runs: Sequence[Run]) -> list[list[Run]]:
 
 
 def with_scaling(runs: Sequence[Run]) -> list[Run]:
-    """Gives each level its ideal throughput, and marks the knee and the saturated levels."""
+    """Gives each level its ideal throughput, and marks the knee and the saturated levels.
+
+    An interrupted level was not measured like the others, and is left out.
+    """
     scalings = {}
-    for curve in curves([run for run in runs if level(run)]):
+    for curve in curves([run for run in runs if level(run) and not run.interrupted]):
         first = curve[0]
         if not first.throughput:
             continue

@@ -147,6 +147,7 @@ class Run(Struct, frozen=True, kw_only=True):
     chunk_gap_count: int = 0  # that were measured; in their histogram, one may stand for many
     chunk_gap_streams: int = 0  # whose chunks were all timed
     streams: int = 0  # that could have had gaps, whether or not they were in the sample
+    missed_streams: int = 0  # outside the sample, that ended sooner than expected
     conversations: dict[str, int] = {}  # by how they ended
     first_turns: TurnFigures | None = None
     later_turns: TurnFigures | None = None

@@ -284,6 +284,7 @@ class Summary:
             "chunk_gap_count": gaps.count if gaps else 0,
             "chunk_gap_streams": gaps.streams if gaps else 0,
             "streams": gaps.all_streams if gaps else 0,
+            "missed_streams": gaps.missed_streams if gaps else 0,
             "histograms": histograms | ({CHUNK_GAP: gap_histogram} if gap_histogram else {}),
             "windows": self._windows.stored(),
         }

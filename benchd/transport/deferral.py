@@ -26,6 +26,7 @@ from benchd.transport.deferred_stream import DeferredStream, Stream, StreamHabit
 from benchd.transport.tuning import TransportTuning
 
 READ_EVERY, TIMER_STEP, LONGEST_TURN = 1.0, 0.05, 0.0005  # seconds
+USERS_READ_FACTOR = 4
 LEAST_TOKENS = 8  # a shorter stream has no middle to speak of
 SAMPLED_AT_ONCE, MOST_WEIGHT = 2, 64
 FIRST_TRUST_AFTER, TRUST_FACTOR, LONGEST_TRUST_AFTER = 16, 8, 8192  # streams in a row
@@ -34,14 +35,21 @@ FIRST_TRUST_AFTER, TRUST_FACTOR, LONGEST_TRUST_AFTER = 16, 8, 8192  # streams in
 class Deferral:
     """Decides which streams of one client are deferred, and reads those now and then."""
 
-    def __init__(self, tuning: TransportTuning, timeout: float, trusted: bool) -> None:
-        """`trusted` is for a server that is known to generate as many tokens as are asked for."""
+    def __init__(
+        self, tuning: TransportTuning, timeout: float, trusted: bool, users_wait: bool = False
+    ) -> None:
+        """`trusted` is for a server that is known to generate as many tokens as are asked for.
+
+        If `users_wait` for a stream's end to send again, noticing it late also lowers the load. So
+        trust then takes longer, and streams are read more often.
+        """
         self.open_requests = 0  # which the client keeps current
         self._tuning, self._timeout = tuning, timeout
         self._habits = StreamHabits()
         self._streams_seen = 0
-        self._trust_after = FIRST_TRUST_AFTER
-        self._usual_in_a_row = FIRST_TRUST_AFTER if trusted else 0
+        self._read_every = READ_EVERY / (USERS_READ_FACTOR if users_wait else 1)
+        self._trust_after = FIRST_TRUST_AFTER * (TRUST_FACTOR if users_wait else 1)
+        self._usual_in_a_row = self._trust_after if trusted else 0
         # When each stream is to be read next, soonest first. A light probe never needs it.
         self._reads: deque[tuple[float, DeferredStream]] | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -65,12 +73,12 @@ class Deferral:
         stream.timing.gap_weight = weight if is_sampled else 0
         if is_sampled:
             return None
-        before_timeout = stream.timing.started + self._timeout - 1.5 * READ_EVERY
+        before_timeout = stream.timing.started + self._timeout - 1.5 * self._read_every
         deferred = DeferredStream(stream, self._habits, before_timeout)
         if self._reads is None:
             self._reads = deque()
-            self._read_after(READ_EVERY)
-        self._reads.append((monotonic() + READ_EVERY, deferred))
+            self._read_after(self._read_every)
+        self._reads.append((monotonic() + self._read_every, deferred))
         return deferred
 
     def note_ending(self, was_usual: bool, tpot: float | None = None) -> None:
@@ -100,7 +108,7 @@ class Deferral:
             _, deferred = reads.popleft()
             if deferred.stream:
                 deferred.stream.read()
-                reads.append((now + READ_EVERY, deferred))
+                reads.append((now + self._read_every, deferred))
         if reads:
             self._read_after(max(reads[0][0] - now, TIMER_STEP) if reads[0][0] > now else 0)
         else:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -56,9 +56,19 @@ def row_key(plan: Plan, row: RowConfig) -> str:
     parts = [plan.server, changed, row, plan.model, plan.probe, plan.level, plan.energy]
     # Version 0.1.0 gave these settings the wrong flags, so the rows that it saved must not match.
     preset = plan.server.preset
-    if has_booleans(row.settings) or (preset == "tgi" and BATCH_LIMIT in row.settings):
-        parts.append(flags_of(preset, row.settings))
+    flags = flags_of(preset, row.settings)
+    lost_to_args = _flag_names(flags) & _flag_names(plan.server.args)
+    if (
+        lost_to_args
+        or has_booleans(row.settings)
+        or (preset == "tgi" and BATCH_LIMIT in row.settings)
+    ):
+        parts.append(flags)
     return digest(_digested(parts))
+
+
+def _flag_names(arguments: Iterable[str]) -> set[str]:
+    return {each.partition("=")[0] for each in arguments if each.startswith("--")}
 
 
 def with_same_dataset(runs: dict[str, Run], source: RequestSource) -> dict[str, Run]:

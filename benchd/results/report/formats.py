@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 from benchd.core.files import write_output
 from benchd.core.text import printable
-from benchd.results.verdict import Verdict
+from benchd.results.verdict import ThresholdVerdict, Verdict
 
 
 class Table(NamedTuple):
@@ -114,3 +114,17 @@ def write_verdicts(
         write_output(markdown, as_markdown(verdict_table(verdicts, notes)).encode())
     if junit:
         write_output(junit, as_junit(suite, verdicts, passed))
+
+
+def write_unfinished(suite: str, markdown: Path | None, junit: Path | None) -> None:
+    """For a gate that has reached no verdict, so that a CI system shows no earlier one."""
+    row = ThresholdVerdict(
+        measure="finished runs", result="inconclusive", unit="number", value=0, at_least=1
+    )
+    write_verdicts(suite, [row], ["Inconclusive: the run did not finish."], markdown, junit)
+
+
+def withdraw_verdicts(suite: str, markdown: Path | None, junit: Path | None) -> None:
+    """Overwrites an earlier run's files as a gate starts, in case it is killed or fails."""
+    earlier = [path if path and path.is_file() else None for path in (markdown, junit)]
+    write_unfinished(suite, *earlier)

@@ -109,6 +109,7 @@ def _notes(results: Results) -> list[str]:
     if (
         len(runs) > 1
         and any(run.scaling for run in runs)
+        and not any(run.interrupted for run in runs)
         and not any(run.scaling and run.scaling.knee for run in runs)
     ):
         notes.append(

@@ -10,6 +10,7 @@ from benchd.results.shortfall import HICCUP_REQUESTS, LEAST_TOGETHER, MOST_UNSEN
 
 LENGTH_TOLERANCE = 0.05
 MOST_LATE = 0.05  # of the requests, before the note says what to do about it
+LEAST_LAG_SHOWN = 0.01  # seconds; a request with less was late for another reason
 MOST_UNFINISHED = 0.2  # of the conversations, which leaves the load about 10% short
 _SEQUENCE_FIELDS = ("n", "num_return_sequences", "beam_width")
 
@@ -60,7 +61,8 @@ def _split(run: Run) -> list[str]:
 def _own_lateness(run: Run, brief: bool) -> list[str]:
     notes = []
     if run.late_requests and not brief:
-        lag = f" (lag up to {format_duration(run.lag_seconds.max)})" if run.lag_seconds else ""
+        longest = run.lag_seconds.max if run.lag_seconds else 0
+        lag = f" (lag up to {format_duration(longest)})" if longest >= LEAST_LAG_SHOWN else ""
         notes.append(
             f"benchd itself was late for {run.late_requests:,} of {sum(run.requests.values()):,} "
             f"requests{lag}. A latency is left out if that made it too uncertain."
@@ -77,6 +79,11 @@ def _own_lateness(run: Run, brief: bool) -> list[str]:
         )
     elif notes and run.late_requests > MOST_LATE * sum(run.requests.values()) > HICCUP_REQUESTS:
         notes[-1] += f" {_more_cores(run)}"
+    if missed := run.missed_streams:
+        notes.append(
+            f"{plural(missed, 'stream')} ended sooner than expected, so benchd noticed up to 1 s "
+            "late and has no TPOT for that. --time-every-chunk avoids it."
+        )
     if unsent := run.skipped[SkipReason.RESOURCES]:
         notes.append(
             f"benchd itself ran out of file descriptors or local ports and skipped "
@@ -88,6 +95,8 @@ def _own_lateness(run: Run, brief: bool) -> list[str]:
 def _more_cores(run: Run) -> str:
     if not run.settings:  # a daemon's records
         return "Give benchd a core of its own."
+    if run.missed_streams > run.late_requests / 2:
+        return "Use --time-every-chunk."
     if run.workers == 1:
         return "Give benchd a core of its own, or use several cores with --workers."
     return (

@@ -26,10 +26,12 @@ def describe(run: Run) -> str:
         [name, *(format_seconds(getattr(found, c, None)) for c in columns)]
         for name, (_, found) in latencies_of(run).items()
     ]
+    workers = f", from {run.workers} workers" if run.workers > 1 else ""
+    lasted = format_seconds(run.elapsed_seconds)
     return "\n".join(
         [
             f"{run.model} on {name_server(run)} at {run.url}",
-            f"{load_of(run)}, {lengths_of(run)}, for {format_seconds(run.elapsed_seconds)}\n",
+            f"{load_of(run)}, {lengths_of(run)}, for {lasted}{workers}\n",
             *(f"{name:{width}}  {text}" for name, text in totals.items()),
             "",
             as_text(Table(["", *columns], rows, notes_on(run))),
