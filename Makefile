@@ -33,6 +33,7 @@ keywords: $(READY)
 benchmark: $(READY)
 	for part in llamacpp triton collector; do tests/e2e/rig/serve $$part || exit; done
 	benchmarks/install-peers
+	$(BIN)/python -m compileall -q benchd
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.workers
 
