@@ -25,9 +25,9 @@ import msgspec
 
 from benchmarks import harness
 from benchmarks.cost import benchd_in, cost_of
-from benchmarks.harness import MIB, ROOT
+from benchmarks.harness import MIB, RELEASE, ROOT
 
-RELEASE, GOAL = "87108f3", 3
+GOAL = 3
 COMMANDS = {
     "report": ["report"],
     "report --json --csv --markdown": [

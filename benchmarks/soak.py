@@ -136,13 +136,13 @@ def soak(folder: Path, requests: int) -> tuple[list[list[float]], int]:
         time.sleep(5)
         for second in itertools.count(1):
             assert daemon.poll() is None, (folder / "benchd.log").read_text()[-3000:]
-            assert second < 60 + 4 * requests / (PODS * RATE), "the load has stalled"
+            assert second < 60 + 4 * served / (PODS * RATE), "the load has stalled"
             sample = measure_daemon(psutil.Process(daemon.pid), listen, folder)
             due = second % PAUSE_EVERY == 1
             samples.append(
                 [*sample, scrape_while_paused(listen, folder) if due else samples[-1][-1]]
             )
-            if (served := served + truth.read().count(b",%d\n" % TOKENS)) >= requests:
+            if (served := served + truth.read().count(b",%d," % TOKENS)) >= requests:
                 break
             if second % RELOAD_EVERY == 0:
                 configure(folder, second // RELOAD_EVERY, *addresses)

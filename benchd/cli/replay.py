@@ -9,10 +9,11 @@ from benchd.alarm.replay import PastAlarm
 from benchd.cli import exit_status, output
 from benchd.cli.garbage import collect_garbage_rarely
 from benchd.cli.path_flags import FILE, output_flag
-from benchd.cli.replay_workers import MAX_WORKERS, replay_files
+from benchd.cli.replay_workers import replay_files
 from benchd.core import files
 from benchd.core.errors import UserError
 from benchd.core.events import AlarmSettings
+from benchd.core.process_setup import MAX_WORKERS
 from benchd.core.record import Record
 from benchd.core.text import format_time, plural, printable
 from benchd.results.records_file import RecordsReader

@@ -16,7 +16,6 @@ from benchd.results.records_file import RecordsReader
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-MAX_WORKERS = 64
 ONE_PROCESS = "a target changed its group in these records, so one process replayed them all"
 
 

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from benchd.config.keys import Fraction, Key, Seconds
 from benchd.config.probe import ProbeConfig
 from benchd.config.section import Section
+from benchd.core.process_setup import MAX_WORKERS
 from benchd.core.runs import AGREEING_WINDOWS
 
 DEFAULT_DURATION = DEFAULT_WINDOW = Seconds(10.0)
 DEFAULT_WINDOWS = 10
-MAX_WORKERS = 64
 
 
 class RunLength(Section, frozen=True):

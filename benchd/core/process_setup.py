@@ -5,6 +5,8 @@ import gc
 import resource
 import sys
 
+MAX_WORKERS = 64  # processes, for any command
+
 
 def set_up_for_measuring() -> None:
     """Call it once the imports are done."""
