@@ -16,22 +16,22 @@ from benchd.alarm.detector import RegressionDetector
 from benchd.config.probe import ProbeConfig
 from benchd.config.target import TargetConfig
 from benchd.core.clock import Clock
-from benchd.core.events import AlarmSettings, Emit, Entry, Event, Paused, Removed, Resumed, Started
+from benchd.core.events import AlarmSettings, Emit, Entry, Event, Removed, Started
 from benchd.core.time_slices import in_slices
 from benchd.daemon.access import Access
+from benchd.daemon.applied_pauses import AppliedPauses
 from benchd.daemon.pauses import Pauses, ProbePause
 from benchd.daemon.preparation import PreparedTarget, TargetPreparer
 from benchd.daemon.probe_health import ProbeHealth
 from benchd.daemon.probe_memory import ProbeMemories, ProbeMemory
 from benchd.daemon.renewing_source import RenewingSource
-from benchd.daemon.request_history import RequestHistory
+from benchd.daemon.running_diagnostics import RunningDiagnostics
+from benchd.daemon.running_probe import RunningProbe
 from benchd.daemon.secret_rotation import SecretRotation, SecretState
 from benchd.daemon.tuning import DaemonTuning
 from benchd.export.outputs import Outputs
-from benchd.load.diagnostics import DiagnosticSender, lending_probe
 from benchd.load.probe import Probe
 from benchd.load.redetection import DetectionTurns, keep_detected
-from benchd.load.runner import Runner
 from benchd.load.server_loss import loss_in_stream
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
@@ -45,39 +45,10 @@ TARGETS_PER_TURN = 3  # of the event loop, since the tasks that they start or en
 log = logging.getLogger(__name__)
 
 
-class _RunningProbe(NamedTuple):
-    probe: Probe
-    runner: Runner
-    task: asyncio.Task[None]
-    health: ProbeHealth
-
-
-class _Sink:
-    """Takes one probe's entries. The runner calls it whenever a request falls due."""
-
-    __slots__ = ("_clock", "_emit", "_history")
-
-    def __init__(self, history: RequestHistory, emit: Emit, clock: Clock) -> None:
-        self._history, self._emit, self._clock = history, emit, clock
-
-    def __call__(self) -> Emit:
-        self._history.request_due(self._clock.monotonic())
-        return self._add
-
-    def _add(self, entry: Entry) -> None:
-        self._history.add(entry, self._clock.monotonic())
-        self._emit(entry)
-
-
-class _RunningDiagnostics(NamedTuple):
-    sender: DiagnosticSender
-    task: asyncio.Task[None]
-
-
 class _RunningTarget(NamedTuple):
     target: Target
     detection: asyncio.Task[None]
-    probes: dict[str, _RunningProbe]
+    probes: dict[str, RunningProbe]
 
 
 class Fleet:
@@ -104,14 +75,15 @@ class Fleet:
         self.secrets = SecretRotation(self._use_access, catch_up, clock, tuning.keep_secret_for)
         self._tasks, self._outputs = tasks, outputs
         self._emit_to_outputs, self._on_lost = emit, on_lost
-        self._pauses, self._clock, self._tuning = pauses, clock, tuning
-        self._detector, self._stalls = detector, StallMonitor()
-        self._memories = memories
-        self._preparer = TargetPreparer(outputs, self._stalls, clock, tuning.target, self)
+        self._memories, self._clock, self._tuning = memories, clock, tuning
+        self._pauses = AppliedPauses(pauses, self._emit, clock)
+        stalls = StallMonitor()
+        self._preparer = TargetPreparer(outputs, stalls, clock, tuning.target, self)
         self._scraper = Scraper([], self._emit, clock, tuning.scrape_every, self._open_source)
         self._targets: dict[str, _RunningTarget] = {}
-        self._diagnostics: dict[str, _RunningDiagnostics] = {}  # by target
-        self._paused: dict[tuple[str, str], ProbePause] = {}
+        self._diagnostics = RunningDiagnostics(
+            tasks, stalls, self._emit, detector, lambda: self.alarm_settings.block
+        )
         self._detection_turns = DetectionTurns()
         self._sizes = Counter[str]()  # by the part of the targets' names up to a slash
         self._with_datasets: dict[tuple[str, str], Probe] = {}
@@ -137,7 +109,7 @@ class Fleet:
                 yield running.target.config, each.probe.config
 
     def pause_of(self, target: str, probe: str) -> ProbePause | None:
-        return self._paused.get((target, probe))
+        return self._pauses.of(target, probe)
 
     def health_of(self, target: str, probe: str) -> ProbeHealth | None:
         """None if the probe has been removed."""
@@ -174,19 +146,18 @@ class Fleet:
         """Stops before it starts, so that each open request counts for the probe that sent it."""
         affected = {name for name in removed if name in self._targets}
         staying: set[object] = set()
+        still_diagnosed: set[str] = set()
         starting = 0  # the targets that have anything new
         async for each in in_slices(prepared):
             name = each.config.name
             staying |= {each.target, *each.probes}
-            diagnostics = self._diagnostics.get(name)
-            if diagnostics and diagnostics.sender.probe is lending_probe(each.probes):
-                staying.add(diagnostics.sender)
+            if self._diagnostics.can_go_on(name, each.probes):
+                still_diagnosed.add(name)
             if name in self._targets:
                 affected.add(name)
             starting += self._is_new(each)
-        await self._stop(
-            [each for name, each in self._targets.items() if name in affected], staying
-        )
+        changing = [each for name, each in self._targets.items() if name in affected]
+        await self._stop(changing, staying, still_diagnosed)
         # Spread out, so that targets neither start nor stay in step.
         period, started = self._tuning.stagger * math.ceil(starting / TARGETS_PER_STAGGER), 0
         async for each in in_slices(prepared):
@@ -221,12 +192,10 @@ class Fleet:
             for each in running.probes.values():
                 each.runner.stop()
                 each.task.cancel()
-            if diagnostics := self._diagnostics.get(name):
-                diagnostics.task.cancel()
+            self._diagnostics.cancel(name)
 
     def diagnose_now(self, target: str) -> None:
-        if diagnostics := self._diagnostics.get(target):
-            diagnostics.sender.hurry()
+        self._diagnostics.hurry(target)
 
     async def use_alarm_settings(self, settings: AlarmSettings) -> None:
         if settings != self.alarm_settings:
@@ -242,27 +211,13 @@ class Fleet:
     def _apply_pauses_to(self, running: _RunningTarget) -> None:
         target, all_paused = running.target, True
         for each in running.probes.values():
-            self._apply_pause(target.config, each)
+            self._pauses.apply(each)
             all_paused &= each.probe.paused
         if all_paused != target.paused:
             target.set_paused(all_paused)
             self._outputs.metrics.forget_readings(target.config.name)
             if not all_paused:
                 self._on_lost(target.config.name, "it was not watched during its pause")
-
-    def _apply_pause(self, target: TargetConfig, running: _RunningProbe) -> None:
-        config = running.probe.config
-        key, pause = (target.name, config.name), self._pauses.of_probe(target, config)
-        running.probe.set_paused(pause is not None)
-        if pause == self._paused.get(key):
-            return
-        if pause is None:
-            del self._paused[key]
-            running.health.history.clear(self._clock.monotonic())
-            self._emit_event(Resumed, target.name, probe=config.name)
-        else:
-            self._paused[key] = pause
-            self._emit_event(Paused, target.name, probe=config.name, until=pause.until)
 
     async def drain(self) -> None:
         """Gives the open requests a short time to end, and then stops everything."""
@@ -271,18 +226,22 @@ class Fleet:
             each.runner.stop()
         if probes:
             await asyncio.wait([each.task for each in probes], timeout=self._tuning.drain_timeout)
-        await self._stop(list(self._targets.values()), staying=())
+        await self._stop(list(self._targets.values()), staying=(), still_diagnosed=())
 
-    async def _stop(self, targets: list[_RunningTarget], staying: Collection[object]) -> None:
+    async def _stop(
+        self,
+        targets: list[_RunningTarget],
+        staying: Collection[object],
+        still_diagnosed: Collection[str],
+    ) -> None:
         tasks: set[asyncio.Task[None]] = set()
         stopped = 0
         async for running in in_slices(targets):
             own = {each.task for each in running.probes.values() if each.probe not in staying}
             if running.target not in staying:
                 own.add(running.detection)
-            diagnostics = self._diagnostics.get(name := running.target.config.name)
-            if diagnostics and diagnostics.sender not in staying:
-                own.add(self._diagnostics.pop(name).task)
+            if (name := running.target.config.name) not in still_diagnosed:
+                own.update(self._diagnostics.pop(name))
             for task in own:
                 task.cancel()
             tasks |= own
@@ -323,9 +282,8 @@ class Fleet:
                     probe, previous, delay, offset
                 )
         self.secrets.offer(target, prepared.secrets)  # before any of the new tasks can run
-        if name not in self._diagnostics and config.diagnostics is not False:
-            lender = lending_probe(prepared.probes)
-            self._diagnostics[name] = self._start_diagnostics(lender, share, period)
+        if config.diagnostics is not False:
+            self._diagnostics.start(name, prepared.probes, share, period)
         self._apply_pauses_to(running)
 
     def _use_access(self, target: Target, access: Access) -> None:
@@ -337,23 +295,9 @@ class Fleet:
     def _open_source(self, page: Endpoint | None) -> Source:
         return RenewingSource(page, self.secrets.renewed_page) if page else open_source(page)
 
-    def _start_diagnostics(self, probe: Probe, share: float, period: float) -> _RunningDiagnostics:
-        sender = DiagnosticSender(
-            probe,
-            self._stalls,
-            self._emit,
-            lambda: self.alarm_settings.block,
-            lambda: self._detector.long_prompt_words(probe.target.config.name, probe.config.name),
-        )
-        # The stagger is stretched to whole blocks, so that the rounds are spread evenly over each.
-        block = self.alarm_settings.block
-        blocks = math.ceil(period / block)
-        task = self._tasks.create_task(sender.run(share * blocks * block))
-        return _RunningDiagnostics(sender, task)
-
     def _start_probe(
-        self, probe: Probe, previous: _RunningProbe | None, delay: float, first_request_after: float
-    ) -> _RunningProbe:
+        self, probe: Probe, previous: RunningProbe | None, delay: float, first_request_after: float
+    ) -> RunningProbe:
         self._outputs.add_probe(probe.target.config, probe.config, lambda: probe.in_flight)
         for note in probe.source.notes:
             log.warning("%s/%s: %s", probe.target.config.name, probe.config.name, note)
@@ -365,21 +309,20 @@ class Fleet:
             memories = self._memories.setdefault(probe.target.config.name, {})
             memory = memories.setdefault(probe.config.name, ProbeMemory())
             health = ProbeHealth(probe, memory, self._clock, self._tuning)
-        health.history.expect_start(self._clock.monotonic() + delay)
         key = probe.target.config.name, probe.config.name
         self._names.add(key)
         self._with_datasets.pop(key, None)
         if probe.config.dataset:
             self._with_datasets[key] = probe
-        runner = Runner(probe, _Sink(health.history, self._emit, self._clock))
-        task = self._tasks.create_task(_run(runner, delay, first_request_after))
-        return _RunningProbe(probe, runner, task, health)
+        return RunningProbe(
+            probe, health, self._emit, self._clock, self._tasks, delay, first_request_after
+        )
 
     def _remove_probes(self, target: str, names: Collection[str]) -> None:
         for name in names:
             del self._targets[target].probes[name]
             self._names.remove((target, name))
-            self._paused.pop((target, name), None)
+            self._pauses.forget(target, name)
             self._with_datasets.pop((target, name), None)
             self._memories.get(target, {}).pop(name, None)
             self._emit_event(Removed, target, probe=name)
@@ -391,12 +334,6 @@ class Fleet:
 
     def _emit_event(self, kind: Callable[..., Event], target: str, **fields: Any) -> None:
         self._emit(kind(time=self._clock.wall(), target=target, **fields))
-
-
-async def _run(runner: Runner, delay: float, first_request_after: float) -> None:
-    await asyncio.sleep(delay)
-    if runner.requests_left:
-        await runner.run(first_request_after)
 
 
 def _prefix(target: str) -> str:

@@ -18,7 +18,8 @@ from benchd.core.files import lock_folder, replace_file
 from benchd.core.json_limits import DECODE_ERRORS
 from benchd.daemon.pauses import Pause
 from benchd.daemon.probe_memory import ProbeMemories
-from benchd.daemon.state_format import FORMAT_VERSION, from_json, to_json
+from benchd.daemon.state_format import FORMAT_VERSION
+from benchd.daemon.state_json import from_json, to_json
 from benchd.daemon.state_migration import from_format_1
 from benchd.notify.incidents import IncidentsByReceiver, TimersByReceiver
 
