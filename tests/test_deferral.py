@@ -1,6 +1,7 @@
 """Streams whose middle is left unread under heavy load, against real sockets."""
 
 import asyncio
+import json
 import random
 import socket
 import sys
@@ -145,7 +146,7 @@ async def test_a_kept_connection_has_no_mark_left(server, streams, monkeypatch):
     target, transport = {"backend": "vllm", "reuse_connections": True}, {"keep_alive_proof": 0}
     run, _ = await bench(server.url, 2, 0, target, EAGER | transport, output_tokens=100)
     assert run.requests["ok"] == 2 and streams[0].sock is streams[1].sock
-    assert streams[0].timing.untimed_chunks == 2
+    assert streams[0].timing.ended_unread
 
 
 async def test_a_server_that_is_not_known_to_force_lengths_must_show_that_it_does(
@@ -279,3 +280,14 @@ async def test_trust_takes_longer_to_regain_each_time(monkeypatch):
             needed[-1] += 1
     assert needed == [128, 1024, 8192, 8192]
     policy._reads.clear()
+
+
+async def test_rows_with_stop_words_are_not_deferred_and_the_others_are(server, streams, tmp_path):
+    rows = [{"prompt": "a", "extra": {"stop": ["x"]}}, {"prompt": "b"}]
+    (dataset := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    short = Answer([TOKEN, when(lambda: True, sse(chat("a", "stop")) + DONE)])
+    server.answer = lambda asked: short if "stop" in asked.body else in_full(streams)
+    _, records = await heavy(server, 4, dataset=dataset)
+    found = Counter((each.output_tokens, each.detail.gap_weight) for each in records)
+    assert found == {(2, 1): 2, (100, 0): 2}
+    assert all(asked.body["ignore_eos"] for asked in server.measured)

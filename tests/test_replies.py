@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
+from benchd.backends.error_messages import error_text
 from benchd.backends.llamacpp import NativeReply
 from benchd.backends.openai import OpenAiReply
-from benchd.backends.reply import error_text
 from benchd.backends.triton import HttpReply
 from benchd.backends.triton_grpc import GrpcReply
 from benchd.backends.triton_model import ModelConfig

@@ -64,7 +64,7 @@ async def test_the_queue_keeps_order_skips_what_is_discarded_and_bounds_its_memo
         built.append(row)
         return PreparedRequest(row, Call(None, body=bytes(8 << 20)))
 
-    queue = supply.RequestSupply(iter(range(1000)), build, at_once=1, rate=1000)
+    queue = supply.QueuedSupply(iter(range(1000)), build, at_once=1, rate=1000)
     await queue.fill(1000)
     assert supply.LEAST_AHEAD <= len(built) <= supply.MOST_BYTES // (16 << 20)
     assert [(await queue.take()).row for _ in range(20)] == list(range(20))
@@ -73,7 +73,7 @@ async def test_the_queue_keeps_order_skips_what_is_discarded_and_bounds_its_memo
 
 
 async def test_an_error_in_the_thread_is_raised():
-    queue = supply.RequestSupply(iter(range(9)), lambda row: 1 / 0, at_once=1, rate=0)
+    queue = supply.QueuedSupply(iter(range(9)), lambda row: 1 / 0, at_once=1, rate=0)
     with pytest.raises(ZeroDivisionError):
         await queue.take()
 

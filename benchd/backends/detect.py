@@ -20,7 +20,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from benchd.backends.dialect import Server
-from benchd.backends.reply import error_text
+from benchd.backends.error_messages import error_text
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.api_paths import ApiPaths
 from benchd.config.target import Backend

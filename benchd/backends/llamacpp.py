@@ -6,7 +6,8 @@ import msgspec
 from msgspec import Struct
 
 from benchd.backends.dialect import Dialect, Server, plain_prompt, with_extra
-from benchd.backends.reply import Count, Reply, stream_error
+from benchd.backends.error_messages import stream_error
+from benchd.backends.reply import Count, Reply
 from benchd.config.probe import ProbeConfig
 from benchd.core.request import Request
 

@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Struct
 
 from benchd.backends.dialect import Dialect, Server, with_extra
+from benchd.backends.error_messages import stream_error
 from benchd.backends.history import checked_messages
-from benchd.backends.reply import DEFAULT_REPLY_OPTIONS, Count, Reply, ReplyOptions, stream_error
+from benchd.backends.reply import DEFAULT_REPLY_OPTIONS, Count, Reply, ReplyOptions
 from benchd.config.probe import ProbeConfig
 from benchd.core.constraints import answer_schema
 from benchd.core.json_limits import DECODE_ERRORS

@@ -8,14 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from benchd.backends.dialect import Dialect, Server, data_url, plain_prompt, with_extra
-from benchd.backends.reply import (
-    DEFAULT_REPLY_OPTIONS,
-    MAX_COUNT,
-    Count,
-    Reply,
-    ReplyOptions,
-    stream_error,
-)
+from benchd.backends.error_messages import stream_error
+from benchd.backends.reply import DEFAULT_REPLY_OPTIONS, MAX_COUNT, Count, Reply, ReplyOptions
 from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
 from benchd.core.json_limits import DECODE_ERRORS

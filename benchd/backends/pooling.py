@@ -12,7 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from benchd.backends.dialect import Dialect, Server, plain_prompt, with_extra
-from benchd.backends.reply import Count, Reply, ReplyOptions, stream_error
+from benchd.backends.error_messages import stream_error
+from benchd.backends.reply import Count, Reply, ReplyOptions
 from benchd.backends.vector_json import Vector, VectorJson
 from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError

@@ -17,39 +17,30 @@ overruns, plus an amount per requested token:
 There may be at most MAX_SEQUENCES sequences, and only MAX_ERROR_BODY bytes of an error are read.
 """
 
-import re
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
+from benchd.backends.error_messages import MAX_ERROR_BODY, not_a_stream, status_error
+from benchd.backends.error_messages import error_text as error_text
 from benchd.core.json_limits import ALWAYS_SAFE_BYTES, DECODE_ERRORS, OverLimit, check_json
 from benchd.core.record import Outcome, TokenSource
 from benchd.core.request import Request, ToolCall
 from benchd.core.text import plural
 from benchd.transport.deferral import Deferral
-from benchd.transport.failure import Failure, error_in_stream, refusal, retry_after
+from benchd.transport.failure import Failure, error_in_stream
 from benchd.transport.http import check_not_redirected
 from benchd.transport.sse import MAX_EVENT_BYTES, EventParser
 from benchd.workload.tokenizer import Tokenizer
 
 MAX_COUNT = 1_000_000_000
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
-MAX_ERROR_BODY = 64 << 10
 MAX_SEQUENCES = 4096
 MANY_EVENTS = 6  # from here on, decoding them together is quicker
 SPARE_CHUNKS, CHUNKS_PER_TOKEN = 10_000, 8
 SPARE_CHARS, CHARS_PER_TOKEN = 1 << 20, 64
 BODY_BYTES_PER_TOKEN = 8 << 10
-NOT_A_STREAM = "the reply is not a stream of events; check the URL's port and path"
-# How Anthropic and OpenAI name an overload inside a stream, where it has no HTTP status.
-_OVERLOAD_CODES = ("overloaded_error", "rate_limit_error", "rate_limit_exceeded")
-_TRY_WITHOUT_STREAM = "; if the server cannot stream, set stream to false (--no-stream)"
-_STREAMING = re.compile(r"\bstream(ing)?\b", re.IGNORECASE)
-_HINTS = {
-    **dict.fromkeys((401, 403), "; check the token or password"),
-    **dict.fromkeys((404, 405), "; check the URL's path, the API and the model"),
-}
 
 
 class ReplyOptions(msgspec.Struct, frozen=True):
@@ -378,7 +369,7 @@ class Reply:
         if events := self._parser.finish():
             self.messages(at, events)
         if self.first_event_at is None:
-            raise _not_a_stream(bytes(self.raw_body))
+            raise not_a_stream(bytes(self.raw_body))
         if not self.output_times and self.finish_reason == "length":
             limit = plural(self.asked_tokens, "token")
             problem = (
@@ -406,12 +397,7 @@ class Reply:
 
     def refused(self) -> Failure:
         """The failure for a reply with an error status."""
-        status = self.status or 0
-        message = f"HTTP {status}: {error_text(bytes(self.raw_body))}".rstrip(":. ")
-        hint = _HINTS.get(status, "")
-        if status in (400, 422) and self.streamed and _STREAMING.search(message):
-            hint = _TRY_WITHOUT_STREAM
-        return refusal(status, message + hint, retry_after(self.headers))
+        return status_error(self.status or 0, self.headers, bytes(self.raw_body), self.streamed)
 
     def count_with(self, tokenizer: Tokenizer, request: Request) -> None:
         """Fills in the token counts, and the text, that the server left out of a complete reply."""
@@ -441,49 +427,3 @@ class Reply:
 def _over_limit(limit: str, asked: int | None = None) -> Failure:
     reason = f" for the {asked:,} tokens asked" if asked else ""
     return Failure(Outcome.BAD_STREAM, f"the reply is over the limit of {limit}{reason}")
-
-
-def stream_error(error: Any) -> Failure:
-    """The failure for the `error` member of an event, whatever its shape."""
-    innermost = error
-    while isinstance(innermost, dict) and isinstance(innermost.get("error"), dict):
-        innermost = innermost["error"]
-    code = (innermost.get("code") or innermost.get("type")) if isinstance(innermost, dict) else None
-    return error_in_stream(_error_message(error), 429 if code in _OVERLOAD_CODES else code)
-
-
-def error_text(body: bytes) -> str:
-    """The server's own message in the body of an error reply."""
-    text = body[:MAX_ERROR_BODY].strip().removeprefix(b"data:")
-    try:
-        return _error_message(msgspec.json.decode(text))
-    except DECODE_ERRORS:
-        return "an HTML page" if text.startswith(b"<") else text.decode(errors="replace")
-
-
-def _error_message(error: Any) -> str:
-    if isinstance(error, list) and len(error) == 1 and isinstance(error[0], dict):
-        error = error[0] if "error" in error[0] else error  # Gemini wraps its error in a list
-    while isinstance(error, dict):
-        metadata = error.get("metadata")  # OpenRouter's has the provider's own words
-        if isinstance(metadata, dict) and isinstance(metadata.get("raw"), str):
-            return f"{error.get('message')}: {metadata['raw']}"
-        inner = error.get("error") or error.get("message") or error.get("detail")
-        if not inner:
-            break
-        error = inner
-    return error if isinstance(error, str) else msgspec.json.encode(error).decode()
-
-
-def _not_a_stream(body: bytes) -> Failure:
-    try:
-        whole = msgspec.json.decode(body, type=dict[str, Any])
-        if error := whole.get("error"):
-            return stream_error(error)
-        if whole.keys() & {"choices", "output", "content"}:
-            return Failure(Outcome.BAD_STREAM, f"the reply came whole{_TRY_WITHOUT_STREAM}")
-    except DECODE_ERRORS:
-        pass
-    if not body.strip():
-        return Failure(Outcome.BAD_STREAM, "the reply is empty")
-    return Failure(Outcome.BAD_STREAM, NOT_A_STREAM)

@@ -8,8 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from benchd.backends.dialect import Dialect, Server, data_url, with_extra
+from benchd.backends.error_messages import stream_error
 from benchd.backends.history import checked_messages
-from benchd.backends.reply import DEFAULT_REPLY_OPTIONS, Count, Reply, ReplyOptions, stream_error
+from benchd.backends.reply import DEFAULT_REPLY_OPTIONS, Count, Reply, ReplyOptions
 from benchd.config.probe import ProbeConfig
 from benchd.core.request import Attachment, Message, Request
 

@@ -8,14 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from benchd.backends.dialect import Dialect, Server
-from benchd.backends.reply import (
-    DEFAULT_REPLY_OPTIONS,
-    Count,
-    Reply,
-    ReplyOptions,
-    error_text,
-    stream_error,
-)
+from benchd.backends.error_messages import error_text, stream_error
+from benchd.backends.reply import DEFAULT_REPLY_OPTIONS, Count, Reply, ReplyOptions
 from benchd.backends.triton_inputs import flat_list, inputs_for, token_ids
 from benchd.backends.triton_model import ModelConfig
 from benchd.config.probe import ProbeConfig

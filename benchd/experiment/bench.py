@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 
 from msgspec.structs import replace
 
-from benchd.backends.reply import NOT_A_STREAM
+from benchd.backends.error_messages import NOT_A_STREAM
 from benchd.config.run_length import RunLength
 from benchd.config.shard import WHOLE, Shard
 from benchd.core.events import Entry

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from benchd.backends.dialect import ESSENTIAL_FIELDS, Dialect, Server
-from benchd.backends.reply import MAX_ERROR_BODY
+from benchd.backends.error_messages import MAX_ERROR_BODY
 from benchd.config.probe import ProbeConfig
 from benchd.core.record import Outcome
 from benchd.core.request import AS_IT_IS, FEW_TOKENS, NEW_LIMIT_FIELD, Adaptation, Request
@@ -181,9 +181,16 @@ class Calibrator:
     """Keeps one probe's calibration current, in a task that runs beside the probe's load."""
 
     def __init__(
-        self, target: Target, probe: ProbeConfig, stalls: StallMonitor, logs: bool
+        self,
+        target: Target,
+        probe: ProbeConfig,
+        stalls: StallMonitor,
+        logs: bool,
+        given: Calibration | None = None,
     ) -> None:
-        self.calibration = Calibration(fit(round(probe.input_lengths.mean), {}))
+        """A `given` calibration is kept, and no other is made."""
+        self.calibration = given or Calibration(fit(round(probe.input_lengths.mean), {}))
+        self._is_given = given is not None
         self._target, self._probe, self._stalls, self._logs = target, probe, stalls, logs
         self._task: asyncio.Task[None] | None = None
         self._model: tuple[str, str] | None = None  # the backend and model last calibrated for
@@ -199,7 +206,7 @@ class Calibrator:
         ends it would refuse the probe's requests as well.
         """
         before, self._model = self._model, (server.backend, server.model)
-        if before != self._model:
+        if before != self._model and not self._is_given:
             task = self._start(server, headers)
             if before is None:
                 await asyncio.wait([task], timeout=longest_wait)
@@ -208,7 +215,7 @@ class Calibrator:
 
     def retry_if_failed(self, server: Server, headers: Mapping[str, str]) -> None:
         """Call it for each answer. It retries after the 1st, 2nd, 4th, 8th and so on."""
-        if self.calibration.failure and not (self._task and not self._task.done()):
+        if self.calibration.failure and self._task and self._task.done():
             self._answers_since_failure += 1
             if self._answers_since_failure.bit_count() == 1:
                 self._start(server, headers)

@@ -23,8 +23,8 @@ from benchd.core.request import Request, Trace
 from benchd.core.tasks import in_thread
 from benchd.core.tracebacks import without_traceback
 from benchd.load.figures import Figures, RecentFigures, figures_of
-from benchd.load.forced_length import is_known_to_force, may_end_early
-from benchd.load.stalls import LATE_AFTER, StallMonitor
+from benchd.load.forced_length import is_forced, is_known_to_force
+from benchd.load.stalls import LATE_AFTER, LoopStalls, StallMonitor
 from benchd.load.target import Target
 from benchd.load.timeouts import Timeouts
 from benchd.transport.deferral import LEAST_TOKENS, Deferral
@@ -91,7 +91,7 @@ class Client:
         self._timeouts = Timeouts(probe.timeout, stalls)
         self._deferral: Deferral | None = None
         if probe.stream and not (probe.time_every_chunk or server.grpc):
-            trusted = is_known_to_force(server, probe) and not may_end_early(probe.extra)
+            trusted = is_known_to_force(server, probe)
             users_wait = probe.converses or not probe.open_loop
             self._deferral = Deferral(target.transport_tuning, probe.timeout, trusted, users_wait)
         self._generates = probe.generates
@@ -112,9 +112,8 @@ class Client:
                 return response
         except asyncio.CancelledError:
             if on_cancel:
-                failure = Failure(Outcome.CANCELLED, "")
                 timing = Timing(response.started, self._clock)
-                on_cancel(self._record(call, response.reply, timing, 0, failure, response.ended))
+                on_cancel(self._cancelled(call, response.reply, timing, 0, response.ended))
             raise
         # Without its planned time, since waiting for the secret is no lag of benchd's.
         return await self._send_once(replace(call, planned=None), on_cancel)
@@ -140,32 +139,38 @@ class Client:
             raise
         except asyncio.CancelledError:
             if on_cancel:
-                failure, now = Failure(Outcome.CANCELLED, ""), self._clock.monotonic()
-                on_cancel(self._record(call, reply, timing, others, failure, now))
+                on_cancel(self._cancelled(call, reply, timing, others, self._clock.monotonic()))
             raise
         except Exception as error:
             failure = without_traceback(self._classify(without_traceback(error), reply, timing))
             reply.discard_body()
-        now, stalls = self._clock.monotonic(), self._stalls.loop_stalls().stalls
-        ended = now
-        ended_unread = _ended_unread(reply, timing)
+        now, loop_stalls = self._clock.monotonic(), self._stalls.loop_stalls()
+        ended, outcome = now, failure.outcome if failure else Outcome.OK
         if (
             failure is None
-            or failure.outcome is Outcome.WRONG_OUTPUT
-            or (ended_unread and failure.outcome in _REPORTED_IN_STREAM)
+            or outcome is Outcome.WRONG_OUTPUT
+            or (timing.ended_unread and outcome in _REPORTED_IN_STREAM)
         ):
-            ended = timing.received or now
-        elif failure.outcome is Outcome.TIMEOUT and stalls.around(now):
-            ended = timing.started + self._probe.timeout
-        record = self._record(call, reply, timing, others, failure, max(ended, timing.sent or 0))
+            ended = max(timing.received or now, timing.sent or 0)
+        elif outcome is Outcome.TIMEOUT and loop_stalls.stalls.around(now):
+            ended = max(timing.started + self._probe.timeout, timing.sent or 0)
+        figures = self._figures(outcome, reply, timing, ended, loop_stalls)
+        # The figures tell how closely later streams must be watched.
+        if figures.tpot:
+            self._stalls.note_tpot(figures.tpot)
+        if reply.deferral and reply.output_times:
+            reply.deferral.note_ending(_was_safe_to_defer(reply, timing, figures), figures.tpot)
+        record = self._record(call, reply, timing, others, failure, ended, figures)
         # If benchd noticed the end late, it is the reply's arrival, so the next lag shows that.
-        was_late = ended_unread or stalls.around(ended)
+        was_late = timing.ended_unread or loop_stalls.stalls.around(ended)
         return Response(record, reply, failure, timing.started, ended if was_late else now)
 
     def _new_reply(self, call: Call) -> Reply:
         request, cancel = call.request, call.cancel
         has_expectation = call.expect is not NO_EXPECTATION and call.expect != NO_EXPECTATION
-        may_defer = request.force_length and request.output_tokens > LEAST_TOKENS and not cancel
+        may_defer = (
+            request.output_tokens > LEAST_TOKENS and not cancel and is_forced(request, self._probe)
+        )
         options = ReplyOptions(
             request.output_tokens,
             self._probe.stream,
@@ -186,7 +191,7 @@ class Client:
         if deferral := reply.deferral:
             deferral.open_requests += 1
         try:
-            sending = self._target.send(self.dialect, body, headers, reply, timing)
+            sending = self._target.send(self.dialect, call.request, body, headers, reply, timing)
             if call.cancel and call.cancel.after:
                 await _cancel_after(call.cancel.after, sending)
             else:
@@ -247,6 +252,27 @@ class Client:
         timeout = self._probe.timeout
         return Failure(Outcome.TIMEOUT, f"{missing} within the timeout of {timeout:g} s")
 
+    def _figures(
+        self, outcome: Outcome, reply: Reply, timing: Timing, ended: float, loop_stalls: LoopStalls
+    ) -> Figures:
+        return figures_of(
+            outcome,
+            timing,
+            reply,
+            ended,
+            loop_stalls=loop_stalls,
+            clock_jump=self._clock.wall_offset() - timing.wall_offset,
+            slo=self._probe.slo,
+            recent=self._recent,
+        )
+
+    def _cancelled(
+        self, call: Call, reply: Reply, timing: Timing, others: int, ended: float
+    ) -> Record:
+        failure = Failure(Outcome.CANCELLED, "")
+        figures = self._figures(failure.outcome, reply, timing, ended, self._stalls.loop_stalls())
+        return self._record(call, reply, timing, others, failure, ended, figures)
+
     def _record(
         self,
         call: Call,
@@ -255,28 +281,11 @@ class Client:
         others: int,
         failure: Failure | None,
         ended: float,
+        figures: Figures,
     ) -> Record:
-        """`others` is the number of requests that were already open on the target.
-
-        The figures also tell how closely later streams must be watched.
-        """
+        """`others` is the number of requests that were already open on the target."""
         probe, target, trace = self._probe, self._target.config, call.trace
         printable, identifier = self._target.endpoint.printable, self._target.endpoint.identifier
-        outcome = failure.outcome if failure else Outcome.OK
-        figures = figures_of(
-            outcome,
-            timing,
-            reply,
-            ended,
-            loop_stalls=self._stalls.loop_stalls(),
-            clock_jump=self._clock.wall_offset() - timing.wall_offset,
-            slo=probe.slo,
-            recent=self._recent,
-        )
-        if figures.tpot:
-            self._stalls.note_tpot(figures.tpot)
-        if reply.deferral and reply.output_times and outcome is not Outcome.CANCELLED:
-            reply.deferral.note_ending(_was_safe_to_defer(reply, timing, figures), figures.tpot)
         lag = 0.0 if call.planned is None else max(0.0, timing.started - call.planned)
         output_tokens, token_source = reply.tokens()
         first_event = reply.first_event_at if figures.ttft is not None else None
@@ -288,7 +297,7 @@ class Client:
             request=call.request,
             chunk_gaps=figures.chunk_gaps,
             gap_weight=timing.gap_weight,
-            ended_unread=not failure and _ended_unread(reply, timing),
+            ended_unread=timing.ended_unread and not failure,
             first_chunk_seconds=_since(timing.sent, first_event),
             response_id=identifier(reply.response_id or "") if trace else None,
             span_id=trace.span_id if trace else None,
@@ -301,7 +310,7 @@ class Client:
             time=round((timing.started + timing.wall_offset) * 1e6) / 1e6,
             target=target.name,
             probe=probe.name,
-            outcome=outcome,
+            outcome=failure.outcome if failure else Outcome.OK,
             ttft_seconds=_rounded(figures.ttft),
             tpot_seconds=_rounded(figures.tpot),
             duration_seconds=_rounded(figures.duration),
@@ -350,17 +359,12 @@ async def _cancel_after(seconds: float, sending: Awaitable[None]) -> None:
         raise Failure(Outcome.CANCELLED, "") from None
 
 
-def _ended_unread(reply: Reply, timing: Timing) -> bool:
-    """Whether its last output came while it was deferred."""
-    return 0 < len(reply.output_times) <= timing.untimed_chunks
-
-
 def _was_safe_to_defer(reply: Reply, timing: Timing, figures: Figures) -> bool:
     """Whether a stream like this has the same figures if its middle is read in one piece."""
     left = reply.tokens_left()
     has_full_length = left is not None and left <= 1  # the last token may have no chunk
     is_paced = not (figures.buffered or figures.began_with_burst)
-    return has_full_length and is_paced and not _ended_unread(reply, timing)
+    return has_full_length and is_paced and not timing.ended_unread
 
 
 def _met_length_limit(call: Call, reply: Reply) -> bool:

@@ -172,7 +172,7 @@ def figures_of(
         more = _arrival_uncertainty(times[-1] - pace.seconds, timing, stalls)
         tokens = pace.tokens
         least_tpot = (pace.seconds - less) / tokens
-        if len(times) > timing.untimed_chunks:
+        if not timing.ended_unread:
             tpot = pace.seconds / tokens
             figures.tpot = recent.report(figures, "tpot", tpot, less / tokens, more / tokens)
     # The server is excused by the uncertainty and no more. The SLO's TTFT includes connecting.

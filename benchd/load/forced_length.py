@@ -1,24 +1,27 @@
 """Whether an answer must run to the length that was asked for. No I/O."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from benchd.backends.dialect import Server
 from benchd.config.probe import ProbeConfig
+from benchd.core.request import Request
 
 # Any other extra field may end an output early, as stop words, grammars and tools do.
 _SAMPLING_FIELDS = frozenset(
     {
-        *("temperature", "top_p", "top_k", "min_p", "seed", "random_seed", "logprobs"),
+        *("temperature", "top_p", "top_k", "min_p", "seed", "random_seed"),
+        *("logprobs", "top_logprobs", "n_probs"),
         *("repetition_penalty", "repeat_penalty", "presence_penalty", "frequency_penalty"),
         *("cache_prompt", "chat_template_kwargs", "priority", "user"),
     }
 )
 
 
-def may_end_early(extra: Mapping[str, Any]) -> bool:
-    """Whether these extra fields of a request could end an answer whose length is forced."""
-    return not extra.keys() <= _SAMPLING_FIELDS
+def is_forced(request: Request, probe: ProbeConfig) -> bool:
+    """Whether it asks for its full length, and no extra field of its own or the probe's objects."""
+    return (
+        request.force_length
+        and _SAMPLING_FIELDS.issuperset(probe.extra)
+        and _SAMPLING_FIELDS.issuperset(request.extra)
+    )
 
 
 def is_known_to_force(server: Server, probe: ProbeConfig) -> bool:

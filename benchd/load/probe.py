@@ -7,7 +7,9 @@ for calibration.
 
 import asyncio
 import contextlib
+import functools
 import math
+import random
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -19,7 +21,6 @@ from benchd.config.probe import ProbeConfig
 from benchd.config.probe_sections import Cancel
 from benchd.core.errors import UserError
 from benchd.core.events import ConversationEnded, Emit, Skipped
-from benchd.core.randomness import lazy_random
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.request import Request, Trace
 from benchd.core.tasks import in_thread
@@ -100,23 +101,21 @@ class Probe:
 
         A probe that is given a `calibration` makes none of its own.
         """
-        self._given_calibration = calibration
         self.target, self.source = target, source or RequestSource(as_its_file_says(config))
         self.config = config = self.source.probe
         self.workload = config.fingerprint(self.source.digest)
         self.unattended, self._checks_length = unattended, unattended or checks_length
         self.paused = False
+        self.in_flight = 0  # without the requests of calibration and diagnosis
         self.last_duration = 0.0  # seconds, of the last request that succeeded
         self.last_request: Request | None = None  # kept only if the server may have cached it
         self._stalls, self._sampler, self._clock = stalls, sampler, target.clock
         self.headers = header_values(config.headers)
-        self._rng = lazy_random(config.seed)
-        self._calibrator = Calibrator(target, config, stalls, logs=unattended)
+        self._calibrator = Calibrator(target, config, stalls, logs=unattended, given=calibration)
         self._preparing = asyncio.Lock()
         self._server: Server | None = None
         self._client: Client | None = None
         self._unusable: Failure | None = None
-        self._open: dict[int, Request] = {}  # by the identity of the call
         self._conversations: dict[Turns, _OpenConversation] = {}
         self._short_output = ShortOutputCheck(config)
         self._last_output_at = -math.inf  # of the requests that have ended
@@ -125,13 +124,14 @@ class Probe:
         self._template: RequestTemplate | None = None
         self._template_for: tuple[Client, Calibration] | None = None
 
-    @property
-    def in_flight(self) -> int:
-        return len(self._open)
+    @functools.cached_property
+    def _rng(self) -> random.Random:
+        """Made when it is first needed: it takes 2.9 kB, and most probes never draw from it."""
+        return random.Random(self.config.seed)
 
     @property
     def calibration(self) -> Calibration:
-        return self._given_calibration or self._calibrator.calibration
+        return self._calibrator.calibration
 
     @property
     def problem(self) -> Failure | None:
@@ -153,8 +153,7 @@ class Probe:
 
     def activity(self) -> Activity:
         own = self.target.activity(self._client.dialect) if self._client else NO_ACTIVITY
-        size = max((each.size(self.config.stream) for each in self._open.values()), default=0.0)
-        return Activity(own.open_since, max(own.last_output_at, self._last_output_at), size)
+        return Activity(own.open_since, max(own.last_output_at, self._last_output_at), own.size)
 
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
@@ -211,9 +210,8 @@ class Probe:
                 self._unusable = Failure(Outcome.REJECTED, str(error))
                 return
             self._client = client
-            if self._given_calibration is None:
-                longest_wait = FIRST_CALIBRATION_WAIT if self.unattended else None
-                await self._calibrator.follow(server, self.headers, longest_wait)
+            longest_wait = FIRST_CALIBRATION_WAIT if self.unattended else None
+            await self._calibrator.follow(server, self.headers, longest_wait)
 
     def skipped(self, reason: SkipReason, count: int = 1) -> Skipped:
         target, probe = self.target.config.name, self.config.name
@@ -266,7 +264,10 @@ class Probe:
 
     def is_current(self, prepared: PreparedRequest) -> bool:
         """Whether neither the server nor the calibration has changed since it was built."""
-        return prepared.built_for == (self._client, self.calibration)
+        return self._is_current(prepared.built_for)
+
+    def _is_current(self, built_for: tuple[Client, Calibration] | None) -> bool:
+        return built_for == (self._client, self._calibrator.calibration)
 
     def _content(
         self, row: PlannedRow, calibration: Calibration
@@ -276,8 +277,8 @@ class Probe:
 
     def _template_of(self, client: Client) -> RequestTemplate | None:
         """Of the requests to this client, if they differ only in their prompts."""
-        calibration, made_for = self.calibration, self._template_for
-        if not made_for or made_for[0] is not client or made_for[1] is not calibration:
+        if not self._is_current(self._template_for):
+            calibration = self.calibration
             self._template, config = None, self.config
             if self.source.is_uniform:
                 example = self._content(self.source.first, calibration)[0].request
@@ -329,11 +330,11 @@ class Probe:
             known = self._conversations.get(conversation)
             started = known.started if known else round(self._clock.wall(), 6)
             self._conversations[conversation] = _OpenConversation(started, conversation.turn, emit)
-        self._open[id(call)] = call.request
+        self.in_flight += 1
         try:
             response = await client.send(call, on_cancel=emit)
         finally:
-            del self._open[id(call)]
+            self.in_flight -= 1
         context_tokens = self._server.context_tokens if self._server else None
         if conversation:
             response = conversation.excused(response, context_tokens)

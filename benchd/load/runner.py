@@ -25,7 +25,7 @@ from benchd.core.record import SkipReason
 from benchd.core.tasks import in_thread, locked
 from benchd.load.probe import AttemptEnd, PreparedRequest, Probe
 from benchd.load.schedule import arrivals, next_arrival, next_start, shard_share, withheld_until
-from benchd.load.supply import RequestSupply
+from benchd.load.supply import QueuedSupply, RequestSupply
 from benchd.load.turns import Turns
 from benchd.workload.passes import PlannedRow
 
@@ -178,9 +178,10 @@ class Runner:
             times, rows = (time for time, _ in for_times), (row for _, row in for_rows)
         else:
             times, rows = self._arrivals(), shard_share(probe.source.planned, shard)
-        build = probe.build if probe.source.is_costly else None
+        if not probe.source.is_costly:
+            return times, RequestSupply(rows)
         users, rate = shard.share(config.users), config.top_rate / shard.of
-        return times, RequestSupply(rows, build, users, rate)
+        return times, QueuedSupply(rows, probe.build, users, rate)
 
     def _arrivals(self) -> Iterator[float]:
         if not self._probe.config.open_loop:

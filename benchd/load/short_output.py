@@ -21,7 +21,7 @@ from benchd.core.record import Outcome, Record
 from benchd.core.request import Request
 from benchd.core.text import plural
 from benchd.load.client import Response
-from benchd.load.forced_length import is_known_to_force, may_end_early
+from benchd.load.forced_length import is_forced, is_known_to_force
 from benchd.transport.failure import Failure
 
 LEAST_FORCED_TOKENS = 4
@@ -51,7 +51,7 @@ class ShortOutputCheck:
         self, server: Server, request: Request, record: Record, chunk_chars: Sequence[int]
     ) -> str | None:
         """What is wrong with the length of the output, if anything is."""
-        if not self._is_forced(request):
+        if request.output_tokens < LEAST_FORCED_TOKENS or not is_forced(request, self._probe):
             return None
         tokens = None if record.token_source == "chunks" else record.output_tokens
         forced, does_force = request.output_tokens, is_known_to_force(server, self._probe)
@@ -75,10 +75,3 @@ class ShortOutputCheck:
             chars = plural(chunk_chars[0], "character")
             return f"the server returned {chars} where {forced:,} tokens were {demanded}"
         return f"the server returned {plural(tokens, 'token')} where {forced:,} were {demanded}"
-
-    def _is_forced(self, request: Request) -> bool:
-        return (
-            request.force_length
-            and request.output_tokens >= LEAST_FORCED_TOKENS
-            and not (may_end_early(self._probe.extra) or may_end_early(request.extra))
-        )

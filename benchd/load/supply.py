@@ -25,20 +25,41 @@ LARGE_BYTES = 64 << 20  # beyond this, only what is needed at once is worth its 
 
 
 class RequestSupply:
-    """The requests for one runner's rows, in their order."""
+    """The requests for one runner's rows, in their order. Each is built only when it is sent."""
+
+    def __init__(self, rows: Iterator[PlannedRow]) -> None:
+        self._rows = rows
+
+    async def fill(self, needed: float) -> None:
+        """Waits until enough requests are ready, or the `needed` ones of the whole run."""
+
+    async def take(self, needed: float = math.inf) -> PreparedRequest:
+        """The next request. At most `needed` more will be taken, this one included."""
+        return PreparedRequest(next(self._rows))
+
+    def discard(self, count: int) -> None:
+        """Drops the next requests, whose arrivals in a trace were skipped."""
+        for _ in range(count):
+            next(self._rows, None)
+
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        """Afterwards no more is built. What has been built is kept for the next `fill`."""
+        return contextlib.nullcontext()
+
+
+class QueuedSupply(RequestSupply):
+    """Builds the requests ahead of their time, in a thread."""
 
     def __init__(
         self,
         rows: Iterator[PlannedRow],
-        build: Callable[[PlannedRow], PreparedRequest] | None,
+        build: Callable[[PlannedRow], PreparedRequest],
         at_once: int,
         rate: float,
     ) -> None:
-        """Without `build`, the rows are passed on as they are. `at_once` may be taken together."""
-        self._rows, self._build = rows, build
-        self._is_idle = False
-        if build is None:  # it needs no queue, which would take 3 kB for each of a daemon's probes
-            return
+        """`at_once` requests may be taken together."""
+        super().__init__(rows)
+        self._build, self._is_idle = build, False
         self._at_once = max(at_once, LEAST_AHEAD)
         self._first_depth = min(math.ceil(rate * AHEAD_SECONDS), MOST_AHEAD)
         self._loop = asyncio.get_running_loop()
@@ -51,15 +72,11 @@ class RequestSupply:
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     async def fill(self, needed: float) -> None:
-        """Waits until the queue is full, or has the `needed` requests of the whole run."""
         self._is_idle = False
-        if self._build and (filling := self._refill(needed)):
+        if filling := self._refill(needed):
             await asyncio.shield(filling)
 
     async def take(self, needed: float = math.inf) -> PreparedRequest:
-        """The next request. At most `needed` more will be taken, this one included."""
-        if self._build is None:
-            return PreparedRequest(next(self._rows))
         while (request := self._pop()) is None:
             filling = self._refill(max(needed, 1))
             assert filling is not None
@@ -72,13 +89,10 @@ class RequestSupply:
         return request
 
     def discard(self, count: int) -> None:
-        """Drops the next requests, whose arrivals in a trace were skipped."""
-        assert self._build is not None  # a trace is a file
         self._unwanted += count
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Afterwards the thread stops. What it has built is kept for the next `fill`."""
         try:
             yield
         finally:
@@ -116,7 +130,6 @@ class RequestSupply:
         return self._filling
 
     def _build_until(self, depth: float) -> None:
-        assert self._build is not None
         pacer, ready = Pacer(), self._ready
         while len(ready) < depth and not self._is_idle:
             if self._bytes > (MOST_BYTES if len(ready) < self._at_once else LARGE_BYTES):

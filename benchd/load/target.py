@@ -12,6 +12,7 @@ from benchd.config.target import TargetConfig
 from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.events import ServerEvent
 from benchd.core.record import Outcome
+from benchd.core.request import Request
 from benchd.core.tracebacks import without_traceback
 from benchd.core.wakeup import Wakeup
 from benchd.load.backoff import MAX_WAIT, Backoff
@@ -89,7 +90,7 @@ class Target:
         self._detecting: asyncio.Future[None] | None = None
         self._given_endpoint = self.endpoint
         self._last_ended = 0.0
-        self._open: dict[Reply, tuple[Dialect, float]] = {}  # with the time at which each began
+        self._open: dict[Reply, tuple[Dialect, Request, float]] = {}  # with when each began
         self._change_suspected = Wakeup()
         self._connection = connection_to(config, self.endpoint, tuning.transport)
 
@@ -100,9 +101,19 @@ class Target:
 
     def activity(self, dialect: Dialect) -> Activity:
         """Of the open requests of one client, which its `dialect` object identifies."""
-        own = [(reply, began) for reply, (each, began) in self._open.items() if each is dialect]
-        outputs = (reply.output_times[-1] for reply, _ in own if reply.output_times)
-        return Activity(own[0][1], max(outputs, default=-math.inf)) if own else NO_ACTIVITY
+        own = [
+            (
+                began,
+                reply.output_times[-1] if reply.output_times else -math.inf,
+                request.size(reply.streamed),
+            )
+            for reply, (each, request, began) in self._open.items()
+            if each is dialect
+        ]
+        if not own:
+            return NO_ACTIVITY
+        starts, last_outputs, sizes = zip(*own, strict=True)
+        return Activity(min(starts), max(last_outputs), max(sizes))
 
     @property
     def active_at(self) -> float:
@@ -163,13 +174,14 @@ class Target:
     async def send(
         self,
         dialect: Dialect,
+        request: Request,
         body: bytes,
         headers: Mapping[str, str],
         reply: Reply,
         timing: Timing,
     ) -> None:
-        """Carries an encoded request over the transport. Only the client calls this."""
-        self._open[reply] = dialect, timing.started
+        """Carries a request, encoded as `body`, over the transport. Only the client calls this."""
+        self._open[reply] = dialect, request, timing.started
         self.exclusive.request_started()
         try:
             headers = {**dialect.headers, **headers} if dialect.headers else headers

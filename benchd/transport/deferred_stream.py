@@ -44,8 +44,8 @@ class Stream(Protocol):
     def read(self) -> object:
         """Reads what has arrived, and calls `DeferredStream.was_read` if it is deferred."""
 
-    def read_every_chunk(self) -> None:
-        """It is no longer deferred."""
+    def read_every_chunk(self, untimed_chunks: int) -> None:
+        """It is no longer deferred. So many chunks, but the first, may lack their own times."""
 
 
 class StreamHabits:
@@ -105,11 +105,9 @@ class DeferredStream:
             return
         # If a steady stream's output passed the mark, it was read as promptly as any other.
         was_prompt = is_steady and left <= 0 and stream.bytes_read >= self._bytes_at_mark
-        if self._bytes_at_mark and not was_prompt:
-            stream.timing.untimed_chunks = stream.chunks()
         stream.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
         self.stream = None
-        stream.read_every_chunk()
+        stream.read_every_chunk(stream.chunks() if self._bytes_at_mark and not was_prompt else 0)
 
 
 def _progress(stream: Stream) -> tuple[int, int, int, int, float]:

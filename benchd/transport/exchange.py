@@ -104,6 +104,7 @@ class Exchange:
         "_receiver",
         "_tls",
         "_tuning",
+        "_untimed_chunks",
         "bytes_read",
         "on_body",
         "reusable",
@@ -133,7 +134,7 @@ class Exchange:
         self._in_body = self._is_complete = self._is_over = self.reusable = False
         self._awaits_output = measured is not None
         self._inflater: Inflater | None = None
-        self.bytes_read = self._inflated_bytes = 0
+        self.bytes_read = self._inflated_bytes = self._untimed_chunks = 0
         self._max_bytes = tuning.max_reply_bytes
         if measured and measured.max_bytes > self._max_bytes:
             self._max_bytes = measured.max_bytes
@@ -159,6 +160,8 @@ class Exchange:
             if self._deferred:
                 self.read()  # a cancelled request's tokens count too
                 self._stop_deferring()
+            if self._untimed_chunks:
+                timing.ended_unread = self.chunks() == self._untimed_chunks
             self._is_over = True
             if is_writing and self._poller.loop.remove_writer(fd):
                 self.reusable = False
@@ -259,8 +262,8 @@ class Exchange:
     def tokens_left(self) -> int | None:
         return self._measured.tokens_left() if self._measured else None
 
-    def read_every_chunk(self) -> None:
-        self._deferred = None
+    def read_every_chunk(self, untimed_chunks: int = 0) -> None:
+        self._deferred, self._untimed_chunks = None, untimed_chunks
         if self.timing.kernel and not self._is_over:
             self._poller.watch_stream(self.sock.fileno(), self._tuning.batch_from_streams)
 

@@ -28,13 +28,13 @@ class Timing:
 
     __slots__ = (
         "connected",
+        "ended_unread",
         "gap_weight",
         "kernel",
         "received",
         "send_returned",
         "sent",
         "started",
-        "untimed_chunks",
         "wall_offset",
     )
 
@@ -49,7 +49,7 @@ class Timing:
         self.kernel = False  # whether every arrival time so far is the kernel's own
         # See deferral.py for these two.
         self.gap_weight = 1  # 0 for a stream whose gaps were not timed
-        self.untimed_chunks = 0  # the chunks up to this one, but the first, lack their own times
+        self.ended_unread = False  # its last output waited unread, and so lacks its own time
 
 
 def ask_for_kernel_stamps(sock: socket.socket) -> None:

@@ -6,6 +6,7 @@ the probe's own system prompt and, with `warm_system`, after the row's. Rows of 
 prefixes as recorded, but only within one pass.
 """
 
+import functools
 import os
 import random
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from benchd.config.distributions import Lengths
 from benchd.config.probe import MAX_TURNS, NATURAL_OUTPUT_TOKENS, ProbeConfig
 from benchd.config.probe_sections import Expect
 from benchd.core.constraints import is_constrained
@@ -57,16 +59,24 @@ def _within_limit(extra: Mapping[str, Any], output_tokens: int) -> Mapping[str, 
 class RequestBuilder:
     """Builds the requests of one probe, whose system prompt is already read."""
 
-    def __init__(self, probe: ProbeConfig, rng: random.Random, tokenizer: Tokenizer | None) -> None:
-        self._probe, self._rng, self._tokenizer = probe, rng, tokenizer
+    def __init__(self, probe: ProbeConfig, tokenizer: Tokenizer | None) -> None:
+        self._probe, self._tokenizer = probe, tokenizer
         self._turn_counts, self._is_constrained = probe.turn_counts, is_constrained(probe.extra)
         self._system = (probe.system and probe.system.text) or ""
         self._least_system_tokens = least_tokens([Message("system", self._system)])
         self._input_lengths, self._output_lengths = probe.input_lengths, probe.output_lengths
         kinds = {"image": probe.images, "audio": probe.audio}
         self._media = [
-            media.Attachments(config, kind, rng) for kind, config in kinds.items() if config
+            media.Attachments(config, kind, self.rng) for kind, config in kinds.items() if config
         ]
+
+    @functools.cached_property
+    def rng(self) -> random.Random:
+        """Made when it is first needed: it takes 2.9 kB, and most probes never draw from it."""
+        return random.Random(self._probe.seed)
+
+    def _draw(self, lengths: Lengths) -> int:
+        return round(lengths.mean) if lengths.kind == "fixed" else lengths.draw(self.rng)
 
     @property
     def is_costly(self) -> bool:
@@ -101,7 +111,7 @@ class RequestBuilder:
         ends_by_itself = is_bound or expect.ends_by_itself
         first, *others = self._batch(planned, fit, expect)
         models = (
-            self._rng.choices(list(probe.models), list(probe.models.values()))
+            self.rng.choices(list(probe.models), list(probe.models.values()))
             if probe.models
             else [None]
         )
@@ -157,12 +167,12 @@ class RequestBuilder:
 
     def _synthetic_prompt(self, planned: PlannedRow, fit: PromptFit) -> str:
         row, probe = planned.row, self._probe
-        words = fit.words_for(row.input_tokens or self._input_lengths.draw(self._rng))
+        words = fit.words_for(row.input_tokens or self._draw(self._input_lengths))
         if row.blocks or probe.repeat:
             block_words = row.block_tokens / fit.tokens_per_word if row.blocks else words
             blocks = row.blocks or [hash((row.at or 0, words))]  # None's varies by process
             return synthetic.prompt_of_blocks(words, blocks, block_words, planned.salt)
-        group = self._rng.randrange(probe.prefix_groups) if probe.prefix_groups > 1 else 0
+        group = self.rng.randrange(probe.prefix_groups) if probe.prefix_groups > 1 else 0
         prefix_words = round(probe.prefix_tokens / fit.tokens_per_word)
         return synthetic.prompt(
             words, prefix_words, f"{probe.name}\n{group}" if group else probe.name
@@ -189,13 +199,13 @@ class RequestBuilder:
         self, row: DatasetRow, fit: PromptFit, ends_by_itself: bool
     ) -> tuple[LaterTurn, ...]:
         probe, counts = self._probe, self._turn_counts
-        most = min(counts.draw(self._rng) if counts else MAX_TURNS, MAX_TURNS) - 1
+        most = min(self._draw(counts) if counts else MAX_TURNS, MAX_TURNS) - 1
         if probe.dataset:
             turns = row.later_turns[:most]
         elif probe.prompt:
             turns = (DatasetTurn(messages=(Message("user", probe.prompt),)),) * most
         else:
-            lengths = (self._input_lengths.draw(self._rng) for _ in range(most))
+            lengths = (self._draw(self._input_lengths) for _ in range(most))
             turns = tuple(DatasetTurn(input_tokens=n - probe.prefix_tokens) for n in lengths)
         return tuple(
             LaterTurn(
@@ -219,7 +229,7 @@ class RequestBuilder:
                 return NATURAL_OUTPUT_TOKENS
             if row.answer:
                 return counted_tokens(row.answer, self._tokenizer)
-        return self._output_lengths.draw(self._rng)
+        return self._draw(self._output_lengths)
 
     def _attachments(self, row: DatasetRow) -> tuple[Attachment, ...]:
         try:

@@ -2,13 +2,13 @@
 
 import itertools
 import os
+import random
 import threading
 from collections.abc import Iterator
 from functools import partial
 
 from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
-from benchd.core.randomness import lazy_random
 from benchd.core.request import Attachment
 from benchd.core.tasks import locked
 from benchd.core.text import printable
@@ -38,11 +38,11 @@ class RequestSource:
         self.salt = salt or os.urandom(8).hex()
         self.stamps = file_stamps(probe)  # from before the files are read
         self._configured, probe = probe, with_system_text(probe)
-        self.probe, self.rng = probe, lazy_random(probe.seed)
+        self.probe = probe
         if not probe.dataset and (problem := cannot_be_met(probe.expect, probe.extra)):
             raise UserError(f"expect cannot be judged: {problem}; see the probe's extra")
         self.tokenizer = tokenizer_of(probe.tokenizer)
-        self._builder = RequestBuilder(probe, self.rng, self.tokenizer)
+        self._builder = RequestBuilder(probe, self.tokenizer)
         self.dataset: Dataset | None = None
         self.reading: str | None = None  # one line on how the dataset is read
         self.first = PlannedRow(DatasetRow(prompt=probe.prompt or ""))
@@ -76,6 +76,11 @@ class RequestSource:
 
     def files_have_changed(self) -> bool:
         return file_stamps(self._configured) != self.stamps
+
+    @property
+    def rng(self) -> random.Random:
+        """Draws the lengths, the models and the attachments."""
+        return self._builder.rng
 
     @property
     def read_error(self) -> str | None:
