@@ -29,13 +29,24 @@ async def test_it_waits_for_the_list_and_then_for_the_model(server):
     server.calibration = at_first(3, page({}, 502), fine)
     run = await aio.bench(server.url, wait="1m", requests=2)
     assert (run.ok_requests, run.failed_requests, run.input_tokens) == (2, 0, 128)
-    assert "wait" not in run.settings
+    assert "wait" not in run.settings and run.calibration_note is None
 
 
 async def test_a_server_that_never_comes_fails_with_its_error(server):
     server.pages["/v1/models"] = page({"error": "Loading model"}, 503)
     run = await aio.bench(server.url, wait="50ms", requests=2)
     assert not run.passed and "Loading model" in next(iter(run.errors))
+    async with ScriptedServer() as old:
+        for command in (["bench"], ["compare", old.url]):
+            _, output = await cli(*command, server.url, "--wait", "50ms")
+            [line] = (line for line in output.splitlines() if "Loading model" in line)
+            assert "the server was not ready after benchd had waited" in line
+
+
+async def test_a_run_that_began_before_the_server_was_ready_says_so(server):
+    server.calibration = page({}, 503)
+    run = await aio.bench(server.url, wait="50ms", requests=2)
+    assert run.ok_requests == 2 and "benchd had waited" in describe(run)
 
 
 async def test_refused_credentials_are_not_waited_for(server):

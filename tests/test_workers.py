@@ -86,7 +86,13 @@ def test_workers_send_their_machines_arrivals_however_many_the_others_have(load)
 )
 def test_no_worker_is_started_that_would_have_nothing_to_do(probe, requests, shard, useful):
     length = RunLength(requests=requests, workers=4)
-    assert useful_workers(ProbeConfig(**probe), length, shard) == useful
+    count, note = useful_workers(ProbeConfig(**probe), length, shard)
+    assert count == useful and (note is None) == (useful == 4)
+
+
+async def test_the_user_is_told_of_workers_that_are_not_used(server):
+    _, output = await cli("bench", server.url, "--concurrency=1", "--requests=2", "--workers=4")
+    assert "Using 1 of the 4 workers, since each needs a user of its own." in output
 
 
 def test_the_shared_counter_gives_no_number_twice():

@@ -72,13 +72,16 @@ class Bench:
         config = source.probe
         self._length = length.for_probe(config)
         self._requests = length.requests and shard_requests(config, length.requests, shard)
-        self._workers = useful_workers(config, length, shard) if pool else 1
+        self._workers, self._fewer_workers = (
+            useful_workers(config, length, shard) if pool else (1, None)
+        )
         self._generator = generator = self._new_generator(source, rng, pool)
         self._probe = generator.probe
         self._scraper = Scraper([target], self._on_scraped, target.clock)
         self._energy_before = RunEnergy(kind="output" if config.generates else "input")
         self._measurement: Measurement | None = None
         self._calibration_failure: Failure | None = None
+        self._wait_note: str | None = None
         self._stage = "connecting"
         self._tasks = asyncio.TaskGroup()
         self._cleanup = contextlib.ExitStack()
@@ -117,7 +120,9 @@ class Bench:
         if source.dataset and finished and not self.misconfigured:
             digest = await in_thread(source.whole_digest)
         next_due = generator.next_due if sent_all else None
-        return measurement.result(next_due, not finished, digest, generator.dataset_notes)
+        return measurement.result(
+            next_due, not finished, digest, generator.dataset_notes, self._wait_note
+        )
 
     async def _send_until(self, stop: asyncio.Event) -> bool:
         """Returns whether the run came to its own end."""
@@ -134,7 +139,9 @@ class Bench:
         generator, clock = self._generator, self._target.clock
         if wait := self._length.wait:
             self._stage = f"waiting up to {format_span(wait)} for the server"
-            await wait_until_ready(self._target, self._probe.config, self._stalls, wait)
+            self._wait_note = await wait_until_ready(
+                self._target, self._probe.config, self._stalls, wait
+            )
         await self._target.detect()
         if event := self._target.server_event():
             self._outputs.emit(event)
@@ -151,6 +158,8 @@ class Bench:
                 clock.monotonic(), lambda entry: self._on_entry(entry, clock.monotonic(), False)
             )
             return
+        if self._observer and self._fewer_workers:
+            self._observer.announce(self._fewer_workers)
         if self._workers > 1:
             self._stage = f"preparing {self._workers} workers"
         await generator.prepare()

@@ -181,6 +181,7 @@ class Measurement:
         interrupted: bool,
         dataset_digest: str | None,
         dataset_notes: list[str],
+        wait_note: str | None,
     ) -> Run:
         """For a run that sent all of `--requests`, `next_due` is when one more was due."""
         assert self._ended is not None
@@ -204,17 +205,20 @@ class Measurement:
             exceeded_error_rate=self._length.max_error_rate if is_over else None,
             stopped_early=self._stopped_early,
             dataset_reading=self._probe.source.reading,
-            calibration_note=self._calibration_note(),
+            calibration_note=self._preparation_note(wait_note),
         )
         name, now = self._probe.config.name, round(self._clock.wall(), 6)
         self._emit(RunEnded(time=now, target=self._target, probe=name, ending=ending))
         return self._builder.build(self._setup, ending)
 
-    def _calibration_note(self) -> str | None:
+    def _preparation_note(self, wait_note: str | None) -> str | None:
+        """What went wrong or was changed before the load began."""
         calibration = self._probe.calibration
         if self.summary.requests[Outcome.OK]:
-            return calibration.caveat
-        return "; ".join(calibration.hints(self.summary.commonest_error)) or None
+            notes = [calibration.caveat]
+        else:
+            notes = [*calibration.hints(self.summary.commonest_error)]
+        return "; ".join(filter(None, [wait_note, *notes])) or None
 
     def _energy(self, window: MeasurementWindow, seconds: float) -> Energy | None:
         if not self._probe.target.config.energy:

@@ -33,7 +33,7 @@ class Observer(Protocol):
     """Is told how a benchmark is going. Its methods run on the event loop, and must be quick."""
 
     def announce(self, text: str) -> None:
-        """Called once, with a sentence that says how long the load may last."""
+        """Takes a sentence about what is to come, such as how long the load may last."""
 
     def start(self, label: str) -> None:
         """A level of a sweep, or a row of a plan, begins."""

@@ -7,6 +7,7 @@ from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
 from benchd.core.record import Outcome
 from benchd.core.request import Request
+from benchd.core.units import format_span
 from benchd.load.client import Call, Client, for_one_token
 from benchd.load.stalls import StallMonitor
 from benchd.load.target import Target
@@ -21,16 +22,20 @@ _NOT_READY = (Outcome.UNREACHABLE, Outcome.OVERLOADED, Outcome.SERVER_ERROR, Out
 
 async def wait_until_ready(
     target: Target, probe: ProbeConfig, stalls: StallMonitor, seconds: float
-) -> None:
+) -> str | None:
     """Returns once the model answers, once waiting cannot help, or after `seconds`.
 
     A gateway lists a model that is still loading, so only an answer shows that it is ready. The run
-    that follows reports whatever is still wrong.
+    that follows reports whatever is still wrong. If the time ran out, this returns a note for it.
     """
-    with contextlib.suppress(TimeoutError, UserError, OutOfResources):
-        async with asyncio.timeout(seconds):
-            while failure := await _why_not_ready(target, probe, stalls):
-                await asyncio.sleep(max(RETRY_AFTER, failure.wait or 0))
+    try:
+        with contextlib.suppress(UserError, OutOfResources):
+            async with asyncio.timeout(seconds):
+                while failure := await _why_not_ready(target, probe, stalls):
+                    await asyncio.sleep(max(RETRY_AFTER, failure.wait or 0))
+    except TimeoutError:
+        return f"the server was not ready after benchd had waited {format_span(seconds)} (--wait)"
+    return None
 
 
 async def _why_not_ready(

@@ -20,10 +20,8 @@ from benchd.experiment.paired.round_plan import RoundPlan, round_plans
 from benchd.experiment.paired.rounds import PairSender
 from benchd.experiment.paired.side import Side
 from benchd.experiment.progress import Observer, Progress
-from benchd.experiment.readiness import wait_until_ready
 from benchd.experiment.sweep import REAL_ENVIRONMENT, Environment, open_source
 from benchd.load.schedule import CATCH_UP_LIMIT, next_start
-from benchd.load.stalls import StallMonitor
 from benchd.results.comparison import ComparedServer, Comparison
 from benchd.results.live_comparison import Findings, conclude
 from benchd.results.paired.answers import Answers
@@ -73,7 +71,7 @@ async def compare_live(
             sides.append(Side(name, target, stalls))
         stop = stop or asyncio.Event()
         if gate.length.wait:
-            await run_until(stop, _wait_for(sides, stalls, gate.length.wait, observer))
+            await run_until(stop, _wait_for(sides, gate.length.wait, observer))
         comparison = _LiveComparison(Both(*sides), source, gate, observer, environment)
         try:
             return await comparison.run(stop)
@@ -89,12 +87,10 @@ def _with_api_of(source: RequestSource, old: TargetConfig, config: TargetConfig)
     return replace(config, probes=(replace(probe, api=source.probe.api),))
 
 
-async def _wait_for(
-    sides: list[Side], stalls: StallMonitor, seconds: float, observer: Observer | None
-) -> None:
+async def _wait_for(sides: list[Side], seconds: float, observer: Observer | None) -> None:
     if observer:
         observer.announce(f"Waiting up to {format_span(seconds)} for both servers.")
-    await asyncio.gather(*(wait_until_ready(s.target, s.probe, stalls, seconds) for s in sides))
+    await asyncio.gather(*(side.wait_until_ready(seconds) for side in sides))
 
 
 class _LiveComparison:
@@ -182,7 +178,8 @@ class _LiveComparison:
         for side in self._sides:
             self._awaited = side.name
             if failure := await side.prepare():
-                self._problems[side.name] = side.target.endpoint.printable(failure.message)
+                problem = side.target.endpoint.printable(failure.message)
+                self._problems[side.name] = "; ".join(filter(None, [problem, side.wait_note]))
         self._awaited = None
         # Both must be asked for the same, so what one refuses is not asked of either.
         if not all(side.calibration.force_length for side in self._sides):

@@ -12,6 +12,7 @@ from benchd.config.probe import ProbeConfig
 from benchd.core.errors import UserError
 from benchd.core.record import Outcome
 from benchd.core.request import Request
+from benchd.experiment.readiness import wait_until_ready
 from benchd.load.calibrate import Calibration, calibrate
 from benchd.load.client import Call, Client, for_one_token
 from benchd.load.stalls import StallMonitor
@@ -36,6 +37,7 @@ class Side:
         self.probe = target.config.probes[0]
         self.calibration = Calibration(fit(round(self.probe.input_lengths.mean), {}))
         self.caveat: str | None = None  # of its own calibration
+        self.wait_note: str | None = None  # if it was waited for in vain
         self._headers = header_values(self.probe.headers)
         self._tokenizer = tokenizer_of(self.probe.tokenizer)
 
@@ -43,6 +45,9 @@ class Side:
     def server(self) -> Server:
         assert self.target.server is not None
         return self.target.server
+
+    async def wait_until_ready(self, seconds: float) -> None:
+        self.wait_note = await wait_until_ready(self.target, self.probe, self._stalls, seconds)
 
     async def prepare(self) -> Failure | None:
         """Returns why the server cannot be used, if it cannot."""

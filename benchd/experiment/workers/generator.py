@@ -40,16 +40,20 @@ from benchd.transport.credentials import secret_files
 _MOMENT = itemgetter(1)
 
 
-def useful_workers(probe: ProbeConfig, length: RunLength, shard: Shard) -> int:
-    """Of those asked for. Each needs a user or a place under the in-flight cap, and a request."""
-    limits = [length.workers or 1]
+def useful_workers(probe: ProbeConfig, length: RunLength, shard: Shard) -> tuple[int, str | None]:
+    """How many of those asked for have work, and a sentence for the user if that is not all."""
+    asked = length.workers or 1
+    needs: dict[str, int] = {}
     if not probe.open_loop:
-        limits.append(shard.share(probe.users))
+        needs["a user of its own"] = shard.share(probe.users)
     elif probe.max_in_flight:
-        limits.append(probe.in_flight_cap(shard))
-    if length.requests and limits[0] > 1:
-        limits.append(shard_requests(probe, length.requests, shard))
-    return max(1, min(limits))
+        needs["a share of --max-in-flight"] = probe.in_flight_cap(shard)
+    if length.requests and asked > 1:
+        needs["one of the --requests"] = shard_requests(probe, length.requests, shard)
+    need, most = min(needs.items(), key=itemgetter(1), default=("", asked))
+    if (count := max(1, most)) >= asked:
+        return asked, None
+    return count, f"Using {count} of the {asked} workers, since each needs {need}."
 
 
 def check_readable_by_workers(target: TargetConfig) -> None:
