@@ -105,6 +105,9 @@ class CompareKeywords(TypedDict, total=False):
     output_tokens: int | str | None
     prompt: str | None
     dataset: str | PathLike[str] | None
+    field: str | Sequence[str] | Mapping[str, Any] | None
+    time_unit: Literal["s", "ms", "us", "ns"] | None
+    block_tokens: int | str | None
     min_input_tokens: int | str | None
     max_input_tokens: int | str | None
     min_output_tokens: int | str | None

@@ -373,6 +373,16 @@ async def test_the_command(server, tmp_path):
     assert (await cli("compare", nothing, server.url))[0] == 3
 
 
+async def test_it_takes_the_flags_that_say_how_to_read_a_dataset(server, tmp_path):
+    """Without any one of them, this trace is refused."""
+    rows = [{"when": 5 * n, "size": 9, "hash_ids": [n]} for n in range(4)]
+    (trace := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    reading = "--field=timestamp=when", "--field=input_tokens=size", "--time-unit=ms"
+    flags = "--dataset", trace, *reading, "--block-tokens=16", "--requests=2", "--json=-"
+    status, out, err = await cli_streams("compare", server.url, server.url, *flags)
+    assert (status, json.loads(out)["requests"]) == (3, 2), err
+
+
 CONVERSATIONS = {"turns": 3, "input_tokens": 100, "output_tokens": 4}
 
 

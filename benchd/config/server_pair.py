@@ -17,7 +17,9 @@ _AUTH, _TLS = options_of(Auth).keys(), options_of(TlsConfig).keys()
 # These say how to talk to a server, so the new one may need its own.
 _PER_SERVER = {*("backend", "model", "header", "proxy", "reuse_connections"), *_AUTH, *_TLS}
 _PER_SERVER |= {"api", "extra", "tokenizer"}
-_OTHER_SHARED = {"duration", "requests", "warmup", "wait", "timeout", "expect", "image_folder"}
+_OTHER_SHARED = {"duration", "requests", "warmup", "wait", "timeout", "expect"}
+# These say how to read a dataset. They count in a workload only through the rows' digest.
+_OTHER_SHARED |= {"field", "time_unit", "block_tokens", "image_folder"}
 _CLIENT_CERTIFICATE = {"cert_file", "key_file"}
 
 
