@@ -66,6 +66,15 @@ def test_every_probe_key_is_in_the_docs_and_every_flag_has_help():
         assert [flag.name for flag in flags if not flag.help] == [], command.name
 
 
+def test_every_flag_is_in_the_docs_by_its_name_or_its_key():
+    context = click.Context(benchd)
+    commands = [benchd.get_command(context, name) for name in benchd.list_commands(context)]
+    flags = {flag for command in commands for each in command.params for flag in each.opts}
+    names = {flag.removeprefix("--").removeprefix("new-") for flag in flags if flag[0] == "-"}
+    patterns = {name: rf"--{name}(?![\w-])|[`.]{name.replace('-', '_')}[`:]" for name in names}
+    assert [name for name, pattern in patterns.items() if not re.search(pattern, DOCS)] == []
+
+
 def test_the_apis_keywords_are_up_to_date():
     assert keywords.PATH.read_text() == keywords.source(), "run `make keywords`"
 
