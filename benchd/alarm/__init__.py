@@ -6,7 +6,7 @@ From the bottom up:
   `sizes` makes the later turns of conversations comparable, and `uncached` measures the cache.
   `recent_blocks` and `floats` keep blocks and numbers in little memory.
 - `baseline` holds what is healthy for each statistic: its level, its `noise`, the `thresholds` that
-  follow from the noise, its daily `cycle` and its `pattern`. `learning` chooses its first blocks.
+  follow from the noise, its daily `cycle` and its `pattern`. `learning` makes the first one.
 - `shift` finds and ends a lasting move of one statistic, and `own_part` says whether the signal or
   its control made it. `statistic_detector` applies both to one replica's blocks.
 - `signal_detector` has an `active_alarm` while any statistic has regressed, and `improvement` lets
@@ -15,5 +15,6 @@ From the bottom up:
   `server_changes` name the change that the alarm followed, and `description` words both.
 - `probe_detector`, `workload_baselines` and `target_context` hold the state of a probe, of the
   replicas that share a workload, and of a target.
-- `detector` routes the record stream to them. `alarm_events`, `status` and `replay` report results.
+- `detector` routes the record stream to them, and `closed_blocks` acts on each block that closes.
+  `alarm_events`, `status` and `replay` report results.
 """

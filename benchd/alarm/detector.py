@@ -6,30 +6,24 @@ Detectors belong to a probe, but baselines belong to a workload: a probe's name,
 its requests and the block length, on one target or one group. So the replicas of a group share
 their baselines, and a probe whose workload is edited learns new ones. Its alarms carry over.
 
-When blocks close:
-
-1. Each gets its controls, and its signal's detector learns from it or judges it.
-2. An alarm is explained, and made critical if that is due.
-3. If the probe has no alarm, its baselines learn from earlier blocks and follow improvements.
-
 `forget` drops a probe that is no longer configured after FORGET_AFTER_SECONDS. A replica goes after
 FORGET_REPLICA_AFTER_SECONDS, because its baseline lives on in its group.
 """
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from msgspec import Struct
 
-from benchd.alarm import alarm_events, improvement
+from benchd.alarm import alarm_events
 from benchd.alarm.alarm_events import Place, snapshot
-from benchd.alarm.attribution import change_before, explain
 from benchd.alarm.baseline import Baseline
+from benchd.alarm.closed_blocks import judge_closed_blocks
 from benchd.alarm.context_endings import Shortening
-from benchd.alarm.probe_detector import ClosedBlocks, ProbeDetector
+from benchd.alarm.probe_detector import ProbeDetector
 from benchd.alarm.signal_detector import SignalDetector
 from benchd.alarm.target_context import TargetContext
-from benchd.alarm.thresholds import LONGEST_SPAN, SHORTEST_SPAN, SUSTAINED_SPAN
+from benchd.alarm.thresholds import SHORTEST_SPAN
 from benchd.alarm.workload_baselines import WorkloadBaselines
 from benchd.core.diagnostic import Diagnostic
 from benchd.core.events import (
@@ -122,7 +116,11 @@ class RegressionDetector(Struct):
         self._forget_workloads(now)
 
     def _forget_workloads(self, now: float) -> None:
-        in_use = {probe.workload_key for _, probe in self._all_probes()}
+        in_use = {
+            probe.workload_key
+            for target in self.targets.values()
+            for probe in target.probes.values()
+        }
         for key in self.workloads.keys() - in_use:
             workload = self.workloads[key]
             # An unused baseline is kept, so that reverting an edit does not hide a regression.
@@ -130,11 +128,6 @@ class RegressionDetector(Struct):
             is_expired = now - workload.used_at > FORGET_AFTER_SECONDS
             if is_expired or not is_worth_keeping:
                 del self.workloads[key]
-
-    def _all_probes(self) -> Iterator[tuple[TargetContext, ProbeDetector]]:
-        for target in self.targets.values():
-            for probe in target.probes.values():
-                yield target, probe
 
     def _find_probe(self, target: str, probe: str) -> ProbeDetector | None:
         context = self.targets.get(target)
@@ -165,7 +158,9 @@ class RegressionDetector(Struct):
         if record.outcome is _UNREACHABLE:
             target.note_outage(now)
         if closed := probe.add_request(record, now, block_seconds, self.workloads[key].baselines):
-            events += self._close_blocks(record.target, record.probe, closed, now)
+            events += judge_closed_blocks(
+                self.targets, self.workloads, record.target, record.probe, closed, now
+            )
         for name, abandoned in probe.pop_abandoned():
             if abandoned.alarm:
                 place = Place(record.target, record.probe, name)
@@ -195,7 +190,9 @@ class RegressionDetector(Struct):
         if prefill and not self._takes_long_prompt(probe, diagnostic.extra_words):
             prefill = None
         if closed := probe.add_prefill(prefill, now, target.settings.block):
-            return self._close_blocks(diagnostic.target, diagnostic.probe, closed, now)
+            return judge_closed_blocks(
+                self.targets, self.workloads, diagnostic.target, diagnostic.probe, closed, now
+            )
         return []
 
     def _takes_long_prompt(self, probe: ProbeDetector, words: int | None) -> bool:
@@ -234,99 +231,6 @@ class RegressionDetector(Struct):
             place = Place(record.target, record.probe, name)
             events += alarm_events.change(place, before[name], detector.alarm, now)
         return probe, events
-
-    def _close_blocks(
-        self, target_name: str, probe_name: str, closed: ClosedBlocks, now: float
-    ) -> list[AlarmEvent]:
-        target = self.targets[target_name]
-        probe, block_seconds = target.probes[probe_name], target.settings.block
-        workload, had_alarm, events = self.workloads[probe.workload_key], probe.has_alarm, []
-        for signal, block in closed.items():
-            if block.sizes:
-                closed[signal] = workload.without_size_costs(signal, block)
-        probe.note_closed(closed, now)
-        # First and later turns each close a block for the same time, which has one of evidence.
-        is_new_time = now // block_seconds != probe.evidence.opened_at // block_seconds
-        main = probe.main_signals
-        if not closed.keys().isdisjoint(main) and (is_new_time or not probe.converses):
-            self._close_evidence(target, probe, main, now)
-        predecessor = self.workloads.get(workload.predecessor or "")
-        for signal, block in closed.items():
-            detector, peers = probe.signals[signal], None
-            before = snapshot(detector.alarm)
-            if workload.shared:
-                own = probe.last_closed[signal]
-                peers = workload.exchange_with_peers(signal, target_name, own, block_seconds)
-            controls = probe.controls(signal, peers, now, block_seconds)
-            workload.add_block(signal, detector, block, controls, target.settings, now, predecessor)
-            if (alarm := detector.alarm) and (baseline := workload.baselines.get(signal)):
-                is_slow = detector.is_still_slow() or detector.is_slow_after_hang(baseline)
-                if not before or (is_slow and not alarm.is_explained):
-                    explain(signal, target, probe, workload, now, self._measures_prefill(target))
-                if signal != "uncached":  # if that slows requests, their own alarm pages
-                    detector.escalate(baseline, now, block_seconds)
-            if before or alarm:
-                place = Place(target_name, probe_name, signal)
-                events += alarm_events.change(place, before, alarm, now)
-        if had_alarm or probe.has_alarm:
-            probe.discard_pending(evidence_too=not probe.has_alarm)
-        else:
-            for signal in closed:
-                if baseline := workload.baselines.get(signal):
-                    probe.signals[signal].feed(baseline, block_seconds)
-            for signal in closed:
-                if probe.signals[signal].has_shift():
-                    self._follow_improvements(target, probe, signal, now)
-        return events
-
-    def _measures_prefill(self, target: TargetContext) -> bool:
-        """One probe has the signal `prefill`, but its rounds are evidence for all of them."""
-        workloads = (self.workloads[probe.workload_key] for probe in target.probes.values())
-        return any(workload.long_prompt_words for workload in workloads)
-
-    def _close_evidence(
-        self, target: TargetContext, probe: ProbeDetector, main: list[AlarmSignalName], now: float
-    ) -> None:
-        workload = self.workloads[probe.workload_key]
-        teaches = is_healthy = not probe.has_alarm
-        for name in main if is_healthy else ():
-            detector = probe.signals[name]
-            teaches = teaches and not detector.is_unusual()
-            # A replica proves healthy by teaching the baseline, or by passing the longest window.
-            if detector.learning_blocks or detector.judged_blocks >= LONGEST_SPAN:
-                workload.mark_healthy(target.identity)
-        probe.evidence.close_block(now, workload.healthy_evidence if teaches else None)
-
-    def _follow_improvements(
-        self, target: TargetContext, probe: ProbeDetector, signal: AlarmSignalName, now: float
-    ) -> None:
-        workload = self.workloads[probe.workload_key]
-        if (baseline := workload.baselines.get(signal)) is None:
-            return
-        for statistic, detector in list(probe.signals[signal].statistics.items()):
-            if detector.shift is None:
-                continue
-            onset = detector.shift.onset
-            change = change_before(onset, probe.signals[signal], target.changes, target)
-            is_shared = probe.is_partner_faster(signal)
-            if improvement.is_due(detector, baseline, now, is_shared, after_change=bool(change)):
-                replicas = self._live_replicas(probe, signal, now)
-                moved = improvement.follow(statistic, detector.shift.direction, baseline, replicas)
-                if moved and statistic == "latency":
-                    workload.relearn_evidence()
-
-    def _live_replicas(
-        self, probe: ProbeDetector, signal: AlarmSignalName, now: float
-    ) -> list[SignalDetector]:
-        if not self.workloads[probe.workload_key].shared:
-            return [probe.signals[signal]]
-        return [
-            each.signals[signal]
-            for target, each in self._all_probes()
-            if each.workload_key == probe.workload_key
-            and signal in each.signals
-            and now - target.seen_at < SUSTAINED_SPAN * target.settings.block
-        ]
 
     def _add_sample(self, sample: Sample) -> None:
         if sample.server:

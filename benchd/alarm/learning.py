@@ -1,4 +1,4 @@
-"""Chooses the blocks of a learning period from which the first baseline is made.
+"""Makes the first baseline from the healthy blocks of a learning period.
 
 Timeouts never enter those blocks. Two more things are left out here:
 
@@ -14,7 +14,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from benchd.alarm.baseline import LEARNING_CLIP_SIGMAS, MIN_LEARNING_CLIP
+from benchd.alarm.baseline import LEARNING_CLIP_SIGMAS, MIN_LEARNING_CLIP, Baseline, Windows
+from benchd.alarm.blocks import Block, RawBlock, learn_overlap_costs, size_costs_of
 
 NEIGHBOURS = 2  # on each side of a block
 FASTEST_STRETCH_BLOCKS = 6
@@ -22,6 +23,24 @@ SLOW_LOG_RATIO, SLOW_SIGMAS = math.log(1.5), 5.0
 LEAST_SHARE = 0.5
 # For normal noise, the median distance between two values is this many standard deviations.
 _MEDIAN_DISTANCE_SIGMAS = 0.954
+
+
+def learn_baseline(
+    raw_blocks: Sequence[RawBlock], windows: Windows, predecessor: Baseline | None
+) -> tuple[Baseline, list[Block]] | None:
+    """The baseline and the summary of every block, or None if learning must go on."""
+    sizes = size_costs_of(raw_blocks)
+    adjusted = [each.without_size_costs(sizes) for each in raw_blocks]
+    healthy = healthy_indices([each.typical() for each in adjusted])
+    if not healthy:
+        return None
+    if len(healthy) < len(raw_blocks):
+        sizes = size_costs_of([raw_blocks[index] for index in healthy])
+        adjusted = [each.without_size_costs(sizes) for each in raw_blocks]
+    overlaps = learn_overlap_costs([adjusted[index] for index in healthy])
+    blocks = [each.summary(overlaps, each.controls) for each in adjusted]
+    chosen = [blocks[index] for index in healthy]
+    return Baseline.from_learning(chosen, overlaps, sizes, windows, predecessor), blocks
 
 
 def healthy_indices(log_latencies: Sequence[float]) -> list[int]:

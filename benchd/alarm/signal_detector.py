@@ -17,18 +17,11 @@ from msgspec.structs import replace
 
 from benchd.alarm.active_alarm import Alarm, average_for
 from benchd.alarm.baseline import Baseline, Windows
-from benchd.alarm.blocks import (
-    Block,
-    Controls,
-    RawBlock,
-    learn_overlap_costs,
-    size_costs_of,
-    trimmed_mean,
-)
+from benchd.alarm.blocks import Block, Controls, RawBlock, trimmed_mean
 from benchd.alarm.comparison import Slowdown
 from benchd.alarm.description import ratio_notes
 from benchd.alarm.diagnosis import HUNG
-from benchd.alarm.learning import healthy_indices
+from benchd.alarm.learning import learn_baseline
 from benchd.alarm.recent_blocks import KEPT_BLOCKS, RecentBlocks
 from benchd.alarm.shift import Shift
 from benchd.alarm.sizes import Sizes
@@ -135,19 +128,11 @@ class SignalDetector(Struct, gc=False):
         )
         if len(self.learning_blocks) < settings.learning_blocks:
             return None
-        raw_blocks, sizes = self.learning_blocks, size_costs_of(self.learning_blocks)
-        healthy = healthy_indices([each.without_size_costs(sizes).typical() for each in raw_blocks])
-        if not healthy:
+        learned = learn_baseline(self.learning_blocks, self.windows, predecessor)
+        if learned is None:
             del self.learning_blocks[0]
             return None
-        if len(healthy) < len(raw_blocks):
-            sizes = size_costs_of([raw_blocks[index] for index in healthy])
-        raw_blocks = [each.without_size_costs(sizes) for each in raw_blocks]
-        costs = learn_overlap_costs([raw_blocks[index] for index in healthy])
-        blocks = [each.summary(costs, each.controls) for each in raw_blocks]
-        baseline = Baseline.from_learning(
-            [blocks[index] for index in healthy], costs, sizes, self.windows, predecessor
-        )
+        baseline, blocks = learned
         baseline.recompute_thresholds(settings.min_slowdown)
         self._keep_inherited_regressions(baseline, blocks[:SHORTEST_SPAN])
         self.recent, self.learning_blocks = RecentBlocks.of(blocks[-KEPT_LEARNING_BLOCKS:]), []
@@ -317,9 +302,8 @@ class SignalDetector(Struct, gc=False):
             excess = [part.excess(pair) for pair in pairs]
             seen = statistics.fmean(excess or [0.0])
             for span in (1, 2, 4):
-                if (mean := sum(excess[:span]) / span) > THRESHOLD_SIGMAS * part.thresholds.sigma(
-                    span
-                ):
+                mean = sum(excess[:span]) / span
+                if mean > THRESHOLD_SIGMAS * part.thresholds.sigma(span):
                     seen = max(seen, mean)
             has_recovered = seen > RECOVERING_SHARE * known
             part.lower_level(max(0.0, known - (seen if has_recovered else 0.0)))
