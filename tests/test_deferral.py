@@ -1,7 +1,9 @@
 """Streams whose middle is left unread under heavy load, against real sockets."""
 
 import asyncio
+import gzip
 import json
+import math
 import random
 import socket
 import sys
@@ -36,6 +38,7 @@ async def streams(server, monkeypatch):
     monkeypatch.setattr(deferral, "READ_EVERY", 2400)
     for margin in ("LOOSE_SECONDS", "TIGHT_SECONDS"):  # the tests' tokens take no time
         monkeypatch.setattr(deferred_stream, margin, 0)
+    monkeypatch.setattr(deferral.Deferral, "_has_seen_ending", True)
     return taken
 
 
@@ -223,13 +226,108 @@ async def test_a_last_token_that_did_not_pass_the_mark_gives_no_tpot(server, str
     assert (record.outcome, record.output_tokens, record.tpot_seconds) == ("ok", 100, None)
 
 
-async def test_an_error_in_a_deferred_stream_has_its_own_time(server, streams, monkeypatch):
+@pytest.mark.parametrize(
+    ("ending", "then", "outcome"),
+    [
+        (sse({"error": "no"}), "hang", "server_error"),
+        (sse("{no"), "hang", "bad_stream"),
+        (TOKEN, "end", "bad_stream"),
+    ],
+)
+async def test_a_failure_in_a_deferred_stream_has_its_own_time(
+    server, streams, monkeypatch, ending, then, outcome
+):
     monkeypatch.setattr(deferral, "READ_EVERY", 0.2)
-    server.answer = Answer([TOKEN, when(lambda: streams, sse({"error": "no"}))], then="hang")
+    server.answer = Answer([TOKEN, when(lambda: streams, ending)], then=then)
     _, [record] = await heavy(server)
     timing = streams[0].timing
-    assert record.outcome == "server_error"
+    assert record.outcome == outcome and timing.ended_unread
     assert record.duration_seconds == approx(timing.received - timing.sent, abs=1e-8)
+
+
+async def test_a_lost_connection_has_the_time_of_its_loss(server, streams):
+    lost_after = []
+
+    async def silence():
+        await eventually(lambda: streams)
+        await asyncio.sleep(0.02)
+        lost_after.append(asyncio.get_running_loop().time())
+        raise ConnectionError  # which closes it
+
+    server.answer = Answer([TOKEN, silence])
+    _, [record] = await heavy(server)
+    assert record.outcome == "bad_stream"
+    assert streams[0].timing.sent + record.duration_seconds >= lost_after[0]
+
+
+async def test_a_later_close_does_not_add_to_an_early_ends_duration(server, streams, monkeypatch):
+    loop, close, closed = asyncio.get_running_loop(), asyncio.StreamWriter.close, []
+
+    def close_later(writer):
+        if streams:
+            closed.append(loop.call_later(0.2, close, writer).when())
+        else:
+            close(writer)
+
+    monkeypatch.setattr(asyncio.StreamWriter, "close", close_later)
+    server.answer = Answer([TOKEN, when(lambda: streams, LAST + DONE)], then="close")
+    _, [record] = await heavy(server)
+    ended = streams[0].timing.sent + record.duration_seconds
+    assert record.outcome == "ok" and ended < closed[-1] - 0.15
+
+
+async def test_a_steady_streams_last_token_does_not_take_the_time_of_what_follows(
+    server, streams, monkeypatch
+):
+    monkeypatch.setattr(deferred_stream, "SMALLEST_LIKELY_TOKEN_BYTES", 1000)  # too far a mark
+    trailer = sse(chat("", "length", padding="a" * 9000)) + DONE
+    server.answer = Answer(
+        [TOKEN, when(lambda: streams, TOKEN), *separately(*[TOKEN] * 7, trailer).body]
+    )
+    _, [record] = await heavy(server, output_tokens=9)
+    assert (record.outcome, record.output_tokens, record.tpot_seconds) == ("ok", 9, None)
+
+
+async def test_output_that_passes_the_mark_has_its_time_though_a_token_is_still_due(
+    server, streams, monkeypatch
+):
+    """As when the last token has no text."""
+    monkeypatch.setattr(deferred_stream, "LOOSE_TOKENS", 1)
+    large = sse(chat("a", padding="a" * 9000))
+    ending = when(lambda: streams[0].chunks() == 9, sse(chat("", "length")) + DONE)
+    server.answer = separately(*[TOKEN] * 2, *[large] * 7)
+    server.answer.body.append(ending)
+    run, [record] = await heavy(server, output_tokens=10)
+    assert record.detail.gap_weight == 0 and record.tpot_seconds and not run.missed_streams
+
+
+async def test_a_compressed_stream_is_never_steady(server, streams, monkeypatch):
+    """Its chunks differ too much in size to aim at one of them."""
+    monkeypatch.setattr(deferred_stream, "FIRST_STEADY_AFTER", 1)
+    reads, read = Counter(), exchange.Exchange.read
+    monkeypatch.setattr(exchange.Exchange, "read", lambda self: reads.update([self]) or read(self))
+    server.answer = separately(*map(gzip.compress, [*[TOKEN] * 99, LAST, DONE]))
+    server.answer.headers["Content-Encoding"] = "gzip"
+    run, _ = await heavy(server, 2)
+    assert run.requests["ok"] == 2 and 8 < reads[streams[1]] < 30
+
+
+async def test_a_burst_is_seen_before_any_stream_has_ended(monkeypatch):
+    monkeypatch.setattr(deferral, "UNSEEDED", SimpleNamespace(random=lambda: 0.99))
+    policy, stream = deferral.Deferral(TransportTuning(**EAGER), 1e9, trusted=True), fake_stream()
+    marks, chunks = [], 1
+    stream.sock.setsockopt = lambda *option: marks.append((chunks, option[-1]))
+    stream.chunks, stream.tokens_left = lambda: chunks, lambda: 100 - chunks
+    stream.timing.kernel, stream.timing.received, stream.is_compressed = True, 1.0, False
+    deferred = policy.take(stream)
+    for gap in [0.0003] * 11 + [0.03]:
+        deferred.was_read()
+        chunks += 1
+        stream.bytes_read += 100
+        stream.timing.received += gap
+    deferred.was_read()
+    assert marks == [(13, 87 * 100 // 2)]
+    policy._reads.clear()
 
 
 async def test_the_first_early_end_releases_every_deferred_stream(server, streams):
@@ -291,3 +389,12 @@ async def test_rows_with_stop_words_are_not_deferred_and_the_others_are(server, 
     found = Counter((each.output_tokens, each.detail.gap_weight) for each in records)
     assert found == {(2, 1): 2, (100, 0): 2}
     assert all(asked.body["ignore_eos"] for asked in server.measured)
+
+
+@pytest.mark.parametrize(("tokens", "is_backlog"), [(100, False), (2000, True)])
+async def test_a_read_of_nearly_all_that_a_socket_holds_is_noted(
+    server, streams, tokens, is_backlog
+):
+    server.answer = Answer([TOKEN, when(lambda: streams, TOKEN * (tokens - 2) + LAST + DONE)])
+    await heavy(server, output_tokens=tokens, timeout=800)
+    assert (streams[0].timing.backlog_from < math.inf) == is_backlog

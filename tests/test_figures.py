@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 
 import pytest
 from pytest import approx
@@ -16,10 +17,20 @@ from tests.helpers import in_virtual_time
 
 
 def figures(
-    times, *spans, kernel=True, jump=0.0, handed=10.02, outcome=Outcome.OK, usual_ttft=None, **slo
+    times,
+    *spans,
+    kernel=True,
+    jump=0.0,
+    handed=10.02,
+    outcome=Outcome.OK,
+    usual_ttft=None,
+    recent=None,
+    ended=None,
+    backlog_from=math.inf,
+    **slo,
 ):
     """A request that began at 10 s and was sent 20 ms later."""
-    recent = RecentFigures()
+    recent = recent or RecentFigures()
     if usual_ttft:
         recent.settle("ttft", usual_ttft, usual_ttft)
     timing, reply, stalls = Timing(10.0), Reply(), Stalls()
@@ -33,7 +44,7 @@ def figures(
         reply.output(time, "a")
     for span in spans:
         stalls.add(*span)
-    ended = times[-1] if times else 12.0
+    timing.backlog_from, ended = backlog_from, ended or (times[-1] if times else 12.0)
     return figures_of(
         outcome,
         timing,
@@ -187,3 +198,17 @@ def test_a_first_burst_that_took_several_reads_is_noted_since_deferring_would_hi
     assert figures([10.2, 10.2002, 10.2004, *rest]).began_with_burst
     assert not figures([10.2, 10.2, 10.2, *rest]).began_with_burst
     assert not figures([10.2, 10.25, *rest]).began_with_burst
+
+
+def test_a_stall_in_which_the_socket_filled_makes_even_the_kernels_time_uncertain():
+    assert not figures([10.12, 10.6], (10.3, 10.61)).late
+    found = figures([10.12, 10.6], (10.3, 10.61), backlog_from=10.4)
+    assert (found.ttft, found.tpot, found.duration, found.late) == (approx(0.1), None, None, True)
+
+
+def test_a_last_token_read_together_with_the_end_may_be_earlier_by_the_usual_time_between():
+    recent, times = RecentFigures(), [10.1, 10.35, 10.6]
+    assert figures(times, (10.4, 10.61), recent=recent).tpot == approx(0.25)
+    figures(times, ended=10.62, recent=recent)
+    assert figures(times, recent=recent).tpot == approx(0.25)
+    assert figures(times, (10.4, 10.61), recent=recent).tpot == approx(0.245)

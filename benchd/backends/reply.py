@@ -37,6 +37,7 @@ from benchd.workload.tokenizer import Tokenizer
 MAX_COUNT = 1_000_000_000
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 MAX_SEQUENCES = 4096
+MOST_FRAMING_BYTES = 48  # that SSE, HTTP and TLS add to an event
 MANY_EVENTS = 6  # from here on, decoding them together is quicker
 SPARE_CHUNKS, CHUNKS_PER_TOKEN = 10_000, 8
 SPARE_CHARS, CHARS_PER_TOKEN = 1 << 20, 64
@@ -82,6 +83,7 @@ class Reply:
         "_parser",
         "_tool_calls",
         "asked_tokens",
+        "bytes_after_output",
         "cached_tokens",
         "cancel_at_tokens",
         "complete",
@@ -127,6 +129,7 @@ class Reply:
         self.output_times: list[float] = []  # of the first sequence
         self.output_chars: list[int] = []  # for each of those chunks
         self.running_counts: list[int] = []  # the server's, for each chunk that came with one
+        self.bytes_after_output = 0  # at most, in the events since the last of those chunks
         self.reasoning_chunks = 0  # how many of those chunks came before the answer
         self.reasoning_tokens = 0  # how many of the output tokens the server says were reasoning
         self.stopped_after_output = False  # an end-of-sequence token followed the last chunk
@@ -195,6 +198,7 @@ class Reply:
         # A token may have no text, such as half a character.
         if text or (times and tokens_so_far and 0 < (self.output_tokens or 0) < tokens_so_far):
             times.append(at)
+            self.bytes_after_output = 0
             if isinstance(text, str):
                 self.output_chars.append(len(text))
             else:
@@ -315,10 +319,11 @@ class Reply:
             if len(events) >= MANY_EVENTS and kept is None and self._took_plain(at, events[:-1]):
                 events = events[-1:]
             for data in events:
-                if len(data) > ALWAYS_SAFE_BYTES:
+                self.bytes_after_output += (size := len(data)) + MOST_FRAMING_BYTES
+                if size > ALWAYS_SAFE_BYTES:
                     self._check_large(data)
                 if kept is not None:
-                    self._count_kept(len(data))
+                    self._count_kept(size)
                     kept.append(data)
                 self.event(at, data)
                 if self.done:
@@ -355,6 +360,7 @@ class Reply:
             self.texts += texts
         self.output_times += [at] * len(texts)
         self.output_chars += chars
+        self.bytes_after_output = 0
         if counts:
             self.running_counts += counts
             self.output_tokens = counts[-1]

@@ -34,7 +34,6 @@ from benchd.workload.expectations import Answer, excerpt, failed_expectation
 from benchd.workload.tokenizer import Tokenizer
 
 MOST_CHARS_ON_LOOP = 2000  # a tokenizer takes about a millisecond for these
-_REPORTED_IN_STREAM = (Outcome.SERVER_ERROR, Outcome.OVERLOADED)
 _LEAST_LENGTH_FIELDS = ("min_tokens", "min_length")  # these clash with asking for one token
 
 
@@ -146,11 +145,9 @@ class Client:
             reply.discard_body()
         now, loop_stalls = self._clock.monotonic(), self._stalls.loop_stalls()
         ended, outcome = now, failure.outcome if failure else Outcome.OK
-        if (
-            failure is None
-            or outcome is Outcome.WRONG_OUTPUT
-            or (timing.ended_unread and outcome in _REPORTED_IN_STREAM)
-        ):
+        # The bytes that ended it, whether well or badly, may have waited in the kernel.
+        end_waited = timing.ended_unread and not (timing.was_closed or outcome is Outcome.TIMEOUT)
+        if failure is None or end_waited or outcome is Outcome.WRONG_OUTPUT:
             ended = max(timing.received or now, timing.sent or 0)
         elif outcome is Outcome.TIMEOUT and loop_stalls.stalls.around(now):
             ended = max(timing.started + self._probe.timeout, timing.sent or 0)
@@ -162,7 +159,7 @@ class Client:
             reply.deferral.note_ending(_was_safe_to_defer(reply, timing, figures), figures.tpot)
         record = self._record(call, reply, timing, others, failure, ended, figures)
         # If benchd noticed the end late, it is the reply's arrival, so the next lag shows that.
-        was_late = timing.ended_unread or loop_stalls.stalls.around(ended)
+        was_late = end_waited or loop_stalls.stalls.around(ended)
         return Response(record, reply, failure, timing.started, ended if was_late else now)
 
     def _new_reply(self, call: Call) -> Reply:

@@ -7,9 +7,10 @@ uncertainty: the seconds by which it may be off, which is normally zero.
 - The send time is uncertain if the send call took over LATE_AFTER or, without kernel timestamps, if
   it falls in a stall.
 - An arrival time that falls in a stall may be as early as the stall's start. With kernel
-  timestamps, only a stall of over LONG_STALL counts.
+  timestamps, only a stall of over LONG_STALL counts, unless the reply has nearly filled its socket.
 - If the first two chunks came in one read, the first has lost its own timestamp, so even a short
-  stall makes it uncertain.
+  stall makes it uncertain. So it does for a last chunk that came in one read with the end, by no
+  more than the time that the server last took between the two.
 
 So a figure is a range. If that is under SMALL_UNCERTAINTY of its value, its middle is reported.
 Otherwise the request is marked late. Leaving all those figures out would be a bias too, since a
@@ -74,6 +75,7 @@ class RecentFigures:
 
     def __init__(self) -> None:
         self._exact: dict[str, array[float]] = defaultdict(_no_values)
+        self.seconds_after_output = 0.0  # to the end, of the last reply in which they were apart
 
     def report(
         self, figures: Figures, name: str, value: float, less: float, more: float = 0.0
@@ -169,6 +171,11 @@ def figures_of(
     if pace.is_known:
         # The clock starts with the last chunk of the first read, which has kept its timestamp.
         less = _arrival_uncertainty(times[-1], timing, stalls)
+        if ended > times[-1]:
+            recent.seconds_after_output = ended - times[-1]
+        elif recent.seconds_after_output:
+            unread = loop_stalls.short_stalls.before(ended)
+            less = max(less, min(unread, recent.seconds_after_output))
         more = _arrival_uncertainty(times[-1] - pace.seconds, timing, stalls)
         tokens = pace.tokens
         least_tpot = (pace.seconds - less) / tokens
@@ -208,7 +215,9 @@ def _uncertainty(
 
 
 def _arrival_uncertainty(moment: float, timing: Timing, stalls: Stalls) -> float:
-    is_exact = timing.kernel and stalls.around(moment) <= LONG_STALL
+    is_exact = (
+        timing.kernel and moment < timing.backlog_from and stalls.around(moment) <= LONG_STALL
+    )
     return 0.0 if is_exact else stalls.before(moment)
 
 

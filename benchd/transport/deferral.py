@@ -14,7 +14,9 @@ first `timed_first` streams are all timed, so that a short run has enough of the
 A stream that ends early never has those bytes. It is found by the read that each deferred stream
 gets every READ_EVERY seconds. The kernel has the time of its end, but not of its last output. So
 streams are deferred only while they are trusted to run to the length asked for. Any that does not
-withdraws the trust until many in a row have, and more of them each time.
+withdraws the trust until many in a row have, and more of them each time. So does
+a stream that opens with a burst, which only the times of its chunks show. Until the first stream
+has ended, each is therefore watched for one before it is left alone.
 """
 
 import asyncio
@@ -34,6 +36,8 @@ FIRST_TRUST_AFTER, TRUST_FACTOR, LONGEST_TRUST_AFTER = 16, 8, 8192  # streams in
 
 class Deferral:
     """Decides which streams of one client are deferred, and reads those now and then."""
+
+    _has_seen_ending = False
 
     def __init__(
         self, tuning: TransportTuning, timeout: float, trusted: bool, users_wait: bool = False
@@ -74,7 +78,7 @@ class Deferral:
         if is_sampled:
             return None
         before_timeout = stream.timing.started + self._timeout - 1.5 * self._read_every
-        deferred = DeferredStream(stream, self._habits, before_timeout)
+        deferred = DeferredStream(stream, self._habits, before_timeout, not self._has_seen_ending)
         if self._reads is None:
             self._reads = deque()
             self._read_after(self._read_every)
@@ -84,6 +88,7 @@ class Deferral:
     def note_ending(self, was_usual: bool, tpot: float | None = None) -> None:
         """Takes every stream that could have been deferred, and whether that was safe for it."""
         self._habits.token_seconds = tpot or self._habits.token_seconds
+        self._has_seen_ending = True
         if was_usual:
             self._usual_in_a_row += 1
             return

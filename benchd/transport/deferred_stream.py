@@ -1,7 +1,8 @@
 """Decides how much of one deferred stream may wait unread, and sets its low-water mark to that.
 
 The mark (SO_RCVLOWAT) must be passed before the last output comes. How close to the end it can lie
-depends on whether the server is *steady*, which is to send each token as one chunk in one packet:
+depends on whether the server is *steady*, which is to send each token as one uncompressed chunk in
+one packet:
 
 - A steady server's chunks are nearly all of a size, so the mark is aimed at the last token but one.
 - Any other may put more tokens into its next chunk. Or it may hold its packets back until earlier
@@ -9,6 +10,9 @@ depends on whether the server is *steady*, which is to send each token as one ch
   read. Its mark is half of what is to come, and its last LOOSE_SECONDS are read as they come.
 
 A server counts as steady once many reads in a row have found it so.
+
+A read has only the time of its last packet. So the last output keeps its own time only if it comes
+after the stream's release, or if output passed the mark, which makes the read as prompt as any.
 """
 
 import socket
@@ -24,8 +28,11 @@ LOOSE_SHARE, LOOSE_TOKENS, LOOSE_SECONDS = 0.5, 6, 0.2
 BORROWED_SHARE = 0.9  # for a stream that has yet to show its own bytes for each token
 FIRST_STEADY_AFTER, STEADY_AGAIN_AFTER = 64, 1024  # reads in a row
 TELLING_TOKENS = 32  # Linux acknowledges the first packets at once, which hides Nagle's algorithm
-SMALLEST_LIKELY_TOKEN_BYTES = 32
-_PACKETS_RECEIVED = struct.Struct("@152xI")  # tcpi_data_segs_in, in Linux's struct tcp_info
+SMALLEST_LIKELY_TOKEN_BYTES = 16  # of a compressed stream
+LONGEST_BURST_GAP = 0.001  # seconds; at least the BURST_GAP of load/pace.py
+LONGEST_KERNEL_TICK = 0.01  # seconds
+# tcpi_last_data_recv (milliseconds ago) and tcpi_data_segs_in, in Linux's struct tcp_info
+_TCP_INFO = struct.Struct("@52xI96xI")
 
 
 class Stream(Protocol):
@@ -35,11 +42,17 @@ class Stream(Protocol):
     timing: Timing
     bytes_read: int
 
+    @property
+    def is_compressed(self) -> bool: ...
+
     def chunks(self) -> int:
         """Of output, so far."""
 
     def tokens_left(self) -> int | None:
         """Of those that were asked for. None if that cannot be told."""
+
+    def bytes_after_output(self) -> int:
+        """At most how many of the bytes that were read came after the last output."""
 
     def read(self) -> object:
         """Reads what has arrived, and calls `DeferredStream.was_read` if it is deferred."""
@@ -79,12 +92,17 @@ class StreamHabits:
 class DeferredStream:
     """A stream from its first output until it is released, to be read chunk by chunk."""
 
-    __slots__ = ("_bytes_at_mark", "_first", "_habits", "release_at", "stream")
+    __slots__ = ("_bytes_at_mark", "_first", "_habits", "_may_burst", "release_at", "stream")
 
-    def __init__(self, stream: Stream, habits: StreamHabits, release_at: float) -> None:
-        """It is released by the first read after the monotonic time `release_at`."""
+    def __init__(
+        self, stream: Stream, habits: StreamHabits, release_at: float, may_burst: bool
+    ) -> None:
+        """It is released by the first read after the monotonic time `release_at`.
+
+        If it `may_burst`, it gets no mark until the chunks that open it have slowed down.
+        """
         self.stream: Stream | None = stream  # None once it is released
-        self._habits, self.release_at = habits, release_at
+        self._habits, self.release_at, self._may_burst = habits, release_at, may_burst
         self._first, self._bytes_at_mark = _progress(stream), 0
 
     def was_read(self, has_ended: bool = False) -> None:
@@ -92,28 +110,49 @@ class DeferredStream:
         stream, habits = self.stream, self._habits
         assert stream is not None
         first_left, first_chunks, first_packets, first_bytes, first_time = self._first
-        left, is_steady, share = first_left, True, BORROWED_SHARE
-        if stream.bytes_read > first_bytes:
-            left, chunks, packets, size, time = _progress(stream)
-            if (tokens := first_left - left) > 0:
-                is_steady, share = packets - first_packets >= tokens == chunks - first_chunks, 1.0
-                habits.note(tokens, size - first_bytes, time - first_time, is_steady)
-        mark = int(min(share * habits.unread_bytes(left), MOST_UNREAD_BYTES))
-        if mark and not has_ended and stream.timing.kernel and monotonic() < self.release_at:
+        has_more = stream.bytes_read > first_bytes
+        left, chunks, packets, size, time = _progress(stream) if has_more else self._first
+        tokens, chunks, packets = first_left - left, chunks - first_chunks, packets - first_packets
+        may_wait = not has_ended and stream.timing.kernel and monotonic() < self.release_at
+        if self._may_burst:
+            if may_wait and time - first_time <= LONGEST_BURST_GAP * chunks:
+                return
+            self._may_burst = False
+        is_steady = packets >= tokens == chunks and not stream.is_compressed
+        if tokens > 0:
+            habits.note(tokens, size - first_bytes, time - first_time, is_steady)
+        share = 1.0 if tokens > 0 else BORROWED_SHARE
+        if may_wait and (mark := int(min(share * habits.unread_bytes(left), MOST_UNREAD_BYTES))):
             stream.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, mark)
-            self._bytes_at_mark = stream.bytes_read + mark
+            self._bytes_at_mark = size + mark
             return
-        # If a steady stream's output passed the mark, it was read as promptly as any other.
-        was_prompt = is_steady and left <= 0 and stream.bytes_read >= self._bytes_at_mark
+        if packets > tokens:  # what follows the output may have come later, and passed the mark
+            size -= stream.bytes_after_output()
+        was_prompt = not self._bytes_at_mark or (is_steady and size >= self._bytes_at_mark)
+        if has_ended and not was_prompt:
+            self._correct_for_close(stream)
         stream.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
         self.stream = None
-        stream.read_every_chunk(stream.chunks() if self._bytes_at_mark and not was_prompt else 0)
+        stream.read_every_chunk(0 if was_prompt else stream.chunks())
+
+    def _correct_for_close(self, stream: Stream) -> None:
+        """Linux gives the time of a connection's close to the bytes that were waiting then.
+
+        It also knows when the last bytes came, though only to one tick of its clock.
+        """
+        milliseconds_ago, _ = _tcp_info(stream.sock)
+        last_bytes_at = monotonic() - milliseconds_ago / 1000
+        if (stream.timing.received or 0.0) > last_bytes_at + LONGEST_KERNEL_TICK:
+            *_, first_time = self._first
+            stream.timing.received = max(last_bytes_at, first_time)
 
 
 def _progress(stream: Stream) -> tuple[int, int, int, int, float]:
     """The tokens left; the chunks, packets and bytes so far; and when the last of them came."""
-    size = _PACKETS_RECEIVED.size
-    info = stream.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, size)
-    [packets] = _PACKETS_RECEIVED.unpack(info.ljust(size, b"\0"))  # an old kernel's is shorter
     left, time = stream.tokens_left() or 0, stream.timing.received or 0.0
-    return left, stream.chunks(), packets, stream.bytes_read, time
+    return left, stream.chunks(), _tcp_info(stream.sock)[1], stream.bytes_read, time
+
+
+def _tcp_info(sock: socket.socket) -> tuple[int, ...]:
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    return _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))  # an old kernel's is shorter

@@ -39,6 +39,7 @@ from benchd.transport.tls import TlsSession, tls_failure
 from benchd.transport.tuning import DEFAULT_TRANSPORT, TransportTuning
 
 READ_BYTES = 2 * MOST_UNREAD_BYTES
+BACKLOG_BYTES = 48 << 10  # a new connection's window closes at a little under 64 KiB
 MAX_HEAD_BYTES, MAX_HEADERS = 256 << 10, 1000  # trailers count too
 LINGER = 0.1  # seconds
 
@@ -72,6 +73,7 @@ class MeasuredReceiver(Receiver, Protocol):
 
     output_times: list[float]
     deferral: Deferral | None  # None if every chunk must be read as it arrives
+    bytes_after_output: int  # at most, with their framing
     max_bytes: int  # a batch of embeddings may be larger than the usual limit
 
     def tokens_left(self) -> int | None:
@@ -206,7 +208,9 @@ class Exchange:
             self._arrived_at = at
             if not self._linger:
                 timing.received = at
-            self.bytes_read = total = self.bytes_read + len(data)
+            if (size := len(data)) > BACKLOG_BYTES:
+                timing.backlog_from = min(timing.backlog_from, at)
+            self.bytes_read = total = self.bytes_read + size
             if total > self._max_bytes:
                 raise self._too_large()
             self._parse(self._tls.decrypt(data) if self._tls else data)
@@ -262,6 +266,13 @@ class Exchange:
     def tokens_left(self) -> int | None:
         return self._measured.tokens_left() if self._measured else None
 
+    def bytes_after_output(self) -> int:
+        return self._measured.bytes_after_output if self._measured else 0
+
+    @property
+    def is_compressed(self) -> bool:
+        return self._inflater is not None
+
     def read_every_chunk(self, untimed_chunks: int = 0) -> None:
         self._deferred, self._untimed_chunks = None, untimed_chunks
         if self.timing.kernel and not self._is_over:
@@ -314,6 +325,7 @@ class Exchange:
         return Failure(Outcome.BAD_STREAM, message)
 
     def _on_close(self, cleanly: bool) -> None:
+        self.timing.was_closed = not self._receiver.done
         framed = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if self._receiver.done or (cleanly and self._in_body and not framed):
             self._end()

@@ -12,6 +12,7 @@ started. load/figures.py discards the latencies if that difference changes durin
 
 import atexit
 import functools
+import math
 import socket
 import struct
 import sys
@@ -27,6 +28,7 @@ class Timing:
     """The times of one request. The transport fills them in, so they survive any failure."""
 
     __slots__ = (
+        "backlog_from",
         "connected",
         "ended_unread",
         "gap_weight",
@@ -36,6 +38,7 @@ class Timing:
         "sent",
         "started",
         "wall_offset",
+        "was_closed",
     )
 
     def __init__(self, started: float, clock: Clock = SYSTEM_CLOCK) -> None:
@@ -47,6 +50,8 @@ class Timing:
         self.send_returned: float | None = None
         self.received: float | None = None  # when the latest bytes of the reply arrived
         self.kernel = False  # whether every arrival time so far is the kernel's own
+        self.backlog_from = math.inf  # from this arrival on, a full socket may have held bytes up
+        self.was_closed = False  # the connection ended the reply, which is noticed at once
         # See deferral.py for these two.
         self.gap_weight = 1  # 0 for a stream whose gaps were not timed
         self.ended_unread = False  # its last output waited unread, and so lacks its own time
