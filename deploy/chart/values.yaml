@@ -7,7 +7,8 @@ imagePullSecrets: []
 # The contents of benchd's configuration file (see docs/configuration.md). The chart deploys the
 # daemon only if this is set. The daemon reloads the configuration when it changes.
 config: {}
-# Extra flags for `benchd run`, such as --records=/var/lib/benchd/records.jsonl.
+# Extra flags for `benchd run`, such as --records=/var/lib/benchd/records.jsonl. Records take up to
+# 1 GiB, so with that flag, raise persistence.size or set --records-limit.
 flags: []
 # The number of daemon pods. Targets are divided among the pods by a hash of the target's group, or
 # of its name if it has no group.
@@ -21,16 +22,16 @@ web:
   # the pod's index, as in https://benchd-$(SHARD).example.org. Default: the pod's own DNS name.
   externalUrl: ""
 
-# A persistent volume for the latency baselines. Without the volume, the daemon has to learn its
-# baselines again whenever its pod is replaced.
+# A persistent volume for the latency baselines and the history. Without the volume, the daemon loses
+# both whenever its pod is replaced.
 persistence:
   enabled: true
   size: 1Gi
   storageClass: ""
 
 # There is deliberately no CPU limit. Once a container has used its CPU quota, the kernel suspends
-# it for the rest of the 100 ms period, even on an idle node. benchd would then send requests late,
-# and the latency alarm ignores late requests.
+# it for the rest of the 100 ms period, even on an idle node. benchd would then send and read
+# requests late, and lose some of their latencies.
 resources:
   requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 512Mi}
