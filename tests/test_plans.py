@@ -8,7 +8,8 @@ from benchd.core.errors import UserError
 from benchd.experiment.plans import power
 from benchd.experiment.plans.flags import flags_of
 from benchd.experiment.plans.presets import container_for
-from benchd.experiment.plans.state import PlanState, row_key, with_same_dataset
+from benchd.experiment.plans.runner import open_workload
+from benchd.experiment.plans.state import PlanState, row_key, with_same_files
 from benchd.workload.source import RequestSource
 from tests.helpers import cli
 from tests.runs import run
@@ -247,10 +248,26 @@ def test_rows_are_measured_again_once_their_dataset_is_edited(plan, tmp_path):
     source = RequestSource(config.probe)
     settings = {"dataset_rows": source.digest}
     saved = {"key": run(settings=settings, dataset_digest=source.whole_digest())}
-    assert with_same_dataset(saved, RequestSource(config.probe)) == saved
+    assert with_same_files(saved, RequestSource(config.probe)) == saved
     for edited in ("b\n" + "a\n" * 1499, "a\n" * 1501):
         rows.write_text(edited)
-        assert with_same_dataset(saved, RequestSource(config.probe)) == {}
+        assert with_same_files(saved, RequestSource(config.probe)) == {}
+
+
+def test_rows_are_measured_again_once_their_system_prompt_is_edited(plan, tmp_path):
+    (system := tmp_path / "system.txt").write_text("Be brief.")
+    config = plan(VLLM + "probe: {system: {file: system.txt}}")
+    saved = {"key": run(settings=open_workload(config).probe.workload())}
+    assert with_same_files(saved, open_workload(config)) == saved
+    system.write_text("Be thorough.")
+    assert with_same_files(saved, open_workload(config)) == {}
+
+
+async def test_a_dataset_is_checked_as_the_rows_will_read_it(plan, tmp_path):
+    (tmp_path / "rows.txt").write_text("a\n")
+    plan(VLLM + "probe: {dataset: rows.txt, turns: all}")
+    status, output = await cli("sweep", tmp_path / "plan.yaml", "--dry-run")
+    assert status == 2 and "has a second turn" in output
 
 
 async def test_a_dry_run_hides_keys_that_are_written_into_the_plan(plan, tmp_path):

@@ -17,11 +17,12 @@ from benchd.experiment.plans import power
 from benchd.experiment.plans.docker_engine import DockerEngine, ServerFailed
 from benchd.experiment.plans.presets import container_for
 from benchd.experiment.plans.server import ManagedServer
-from benchd.experiment.plans.state import PlanState, row_key, with_same_dataset
+from benchd.experiment.plans.state import PlanState, row_key, with_same_files
 from benchd.experiment.progress import describe_sending_time
 from benchd.experiment.sweep import RunSequence
 from benchd.results.scaling import with_scaling
 from benchd.results.schema import FailedRow, Results, Run
+from benchd.workload.resolve import as_its_file_says
 from benchd.workload.source import RequestSource
 
 SHOWN_PORT = 8000
@@ -36,7 +37,7 @@ def label(plan: Plan, row: RowConfig) -> str:
 
 def open_workload(plan: Plan) -> RequestSource:
     """Opens the probe's dataset and other files. Raises UserError."""
-    return RequestSource(plan.probe_for(plan.expanded()[0]))
+    return RequestSource(as_its_file_says(plan.probe_for(plan.expanded()[0])))
 
 
 def describe_time(plan: Plan, rows: Sequence[RowConfig]) -> str | None:
@@ -78,7 +79,7 @@ class PlanRun:
         # A tag such as :latest may have been built again.
         image, earlier = self._engine.image_id(plan.server.image), state.finished(path)
         same_image = {k: r for k, r in earlier.items() if r.row and r.row.image_id == image}
-        self._finished = with_same_dataset(same_image, source)
+        self._finished = with_same_files(same_image, source)
         self.resumes = bool(self._finished)
         self._failed: list[FailedRow] = []
 

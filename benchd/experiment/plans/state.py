@@ -71,14 +71,14 @@ def _flag_names(arguments: Iterable[str]) -> set[str]:
     return {each.partition("=")[0] for each in arguments if each.startswith("--")}
 
 
-def with_same_dataset(runs: dict[str, Run], source: RequestSource) -> dict[str, Run]:
-    """A row's key has only the name of its dataset, which may have been edited since."""
-    if not (runs and source.dataset):
-        return runs
+def with_same_files(runs: dict[str, Run], source: RequestSource) -> dict[str, Run]:
+    """A row's key only names its dataset and system prompt, which may have been edited since."""
+    system = source.probe.system.text if source.probe.system else None
     return {
         key: run
         for key, run in runs.items()
-        if run.settings.get("dataset_rows") == source.digest
+        if run.settings.get("system") == system
+        and run.settings.get("dataset_rows") == source.digest
         and run.dataset_digest in (None, source.whole_digest())
     }
 
