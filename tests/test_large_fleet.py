@@ -122,7 +122,9 @@ def test_a_probes_series_agree_though_requests_end_and_targets_go_during_the_scr
 def test_a_sampled_stream_counts_for_those_that_it_stands_for():
     buckets = Buckets((1.0, 2.0))
     buckets.add_all([0.5, 0.5, 1.5], weight=4)
-    assert (buckets.counts, buckets.sum) == ([8, 4, 0], 10)
+    snapshot = buckets.snapshot()
+    buckets.add(0.5)
+    assert (snapshot.counts, snapshot.sum) == ([8, 4, 0], 10)
 
 
 def test_a_large_fleet_gets_a_full_collection_only_when_its_memory_has_grown():

@@ -63,7 +63,7 @@ def test_quantiles_of_ttft_are_within_5_percent(values, percent):
     buckets = Buckets(TTFT.buckets)
     buckets.add_all(values)
     exact = sorted(values)[-(-percent * len(values) // 100) - 1]
-    assert histogram_quantile(percent / 100, buckets) == approx(exact, rel=0.05)
+    assert histogram_quantile(percent / 100, buckets.snapshot()) == approx(exact, rel=0.05)
 
 
 def test_no_ttft_bucket_in_range_is_wider_than_5_percent():
@@ -79,6 +79,7 @@ def test_adding_many_is_adding_each(values):
     many.add_all(values)
     for value in values:
         each.add(value)
+    each, many = each.snapshot(), many.snapshot()
     assert (many.counts, many.sum) == (each.counts, approx(each.sum))
 
 
@@ -87,7 +88,9 @@ def test_every_bucket_has_its_line_whichever_are_empty(values, traced):
     buckets = Buckets((1.0, 2.0, 3.0))
     for value in values:
         buckets.add(value, (7, "t", "s") if traced else None)
-    family = Family("h", "histogram", "Help.", [Point({"a1": "x", "a": 'y"\n'}, buckets)])
+    family = Family(
+        "h", "histogram", "Help.", [Point({"a1": "x", "a": 'y"\n'}, buckets.snapshot())]
+    )
     text = b"".join(prometheus.render([family], "application/openmetrics-text; version=1.0.0")[1])
     labels, lines = r'a="y\"\n",a1="x"', ["# HELP h Help.", "# TYPE h histogram"]
     for bound, inside in {"1.0": 0.5, "2.0": 1.5, "3.0": 2.5, "+Inf": 3.5}.items():

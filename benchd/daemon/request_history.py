@@ -230,9 +230,9 @@ class RequestHistory:
         self._restart_waiting(now)
 
     def clear(self, now: float) -> None:
-        # Tuples, since even an empty deque takes 760 bytes.
-        self._failed: tuple[bool, ...] = ()
-        self._notes: tuple[tuple[str, ...], ...] = ()
+        # Not deques, since even an empty one takes 760 bytes.
+        self._failed = bytearray()
+        self._notes: tuple[tuple[str, ...], ...] = ()  # empty while none of those has any
         self._wrong_answers: tuple[tuple[float, FailedRequest], ...] = ()
         self._errors = _ShareWindow(ERRORS, self._recovery_seconds)
         self._misses = _ShareWindow(self._miss_rule, self._recovery_seconds)
@@ -280,8 +280,11 @@ class RequestHistory:
                 self._result_at = now
             return
         failed = record.outcome.failed
-        self._failed = (*self._failed[1 - KEPT_OUTCOMES :], failed)
-        self._notes = (*self._notes[1 - KEPT_OUTCOMES :], tuple(record.notes))
+        self._failed.append(failed)
+        del self._failed[:-KEPT_OUTCOMES]
+        if record.notes or self._notes:
+            notes = *self._notes[1 - KEPT_OUTCOMES :], tuple(record.notes)
+            self._notes = notes if any(notes) else ()
         self._errors.add(failed, 1, now)
         if record.outcome is not Outcome.TIMEOUT:
             self._answered_at, self._timeouts_since = now, None
@@ -334,9 +337,9 @@ class RequestHistory:
         self._slow_burn.add(is_miss, count, elapsed, self._probe.objective, self._miss_rule.limit)
 
     def recent(self, now: float, activity: Activity = NO_ACTIVITY) -> RecentRequests:
-        notes = Counter(itertools.chain.from_iterable(self._notes)) if any(self._notes) else {}
+        notes = Counter(itertools.chain.from_iterable(self._notes)) if self._notes else {}
         return RecentRequests(
-            failed=self._failed,
+            failed=tuple(map(bool, self._failed)),
             errors=self._errors.share(now),
             errors_in_a_row=self._errors_in_a_row,
             last_failure=self._last_failure,
@@ -362,7 +365,7 @@ class RequestHistory:
             seconds_since_miss=now - self._miss_at,
             seconds_since_error=now - self._error_at,
             seconds_waiting=0.0 if self._due_at is None else now - self._due_at,
-            notes=tuple(note for note, n in notes.items() if n > NOTED_SHARE * len(self._notes)),
+            notes=tuple(note for note, n in notes.items() if n > NOTED_SHARE * len(self._failed)),
             is_in_conversation=bool(self._sessions),
             seconds_since_turn={turns: now - at for turns, at in self._turn_at.items()},
         )

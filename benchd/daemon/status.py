@@ -1,7 +1,7 @@
 """The data behind the status page, as `/api/status` returns it."""
 
 from collections import Counter, deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,7 +14,7 @@ from benchd.core.events import AlarmCleared, Entry, Removed
 from benchd.core.record import Record
 from benchd.core.samples import Sample
 from benchd.core.signals import ALARM_SIGNALS, TTFT, AlarmSignalName
-from benchd.core.time_slices import in_slices
+from benchd.core.time_slices import draining, in_slices
 from benchd.daemon.fleet import Fleet
 from benchd.daemon.history import HistoryKeeper
 from benchd.daemon.probe_state import STATES
@@ -26,6 +26,13 @@ KEPT_ROWS = 20  # of failures, and of past alarms
 
 Json = dict[str, Any]
 _Blocks = list[tuple[float, float]]
+
+
+class _EncodedProbe(NamedTuple):
+    target: str
+    probe: str
+    plotted_signal: AlarmSignalName
+    json: bytes  # without the points of its plot
 
 
 class RecentProblems:
@@ -82,13 +89,23 @@ class StatusReport:
         self._history = history
 
     async def build(self, with_points: bool = True) -> Json:
-        """The points of the plots are most of the answer's size."""
+        """Its `probes` are an iterator, which gives the worst first.
+
+        The points of the plots are most of the answer's size, so each probe gets them only in its
+        turn, and a large fleet's are never in memory at once.
+        """
         counts = Counter[str]()
-        by_worst_state: dict[str, list[msgspec.Raw]] = {state: [] for state in STATES}
+        by_worst_state: dict[str, list[_EncodedProbe]] = {state: [] for state in STATES}
         async for status in in_slices(probe_statuses(self._fleet, self._detector)):
-            probe = self._probe(status, with_points)
+            probe = self._probe(status)
             counts[status.state] += 1
-            by_worst_state[probe["worst_state"]].append(msgspec.Raw(msgspec.json.encode(probe)))
+            encoded = _EncodedProbe(
+                status.target.name,
+                status.probe.name,
+                probe["plotted_signal"],
+                msgspec.json.encode(probe),
+            )
+            by_worst_state[probe["worst_state"]].append(encoded)
         probes = [probe for each in by_worst_state.values() for probe in each]
         states = list(counts)
         empty_groups = self._self_metrics.empty_groups()
@@ -114,20 +131,22 @@ class StatusReport:
                 }
                 for name, signal in ALARM_SIGNALS.items()
             },
-            "probes": probes,
+            "probes": (
+                msgspec.Raw(self._with_points(each) if with_points else each.json)
+                for each in draining(probes)
+            ),
             "past_alarms": [_past_alarm(event) for event in self._recent.past_alarms],
             "failures": list(self._recent.failures),
         }
 
-    def _probe(self, status: ProbeStatus, with_points: bool) -> Json:
+    def _probe(self, status: ProbeStatus) -> Json:
         target, probe = status.target, status.probe
         server = self._metrics.detected(target.name)
         blocks = {
-            name: recent_blocks(self._detector, target.name, probe.name, name, not with_points)
-            for name in {TTFT.name, *status.signals}
+            name: recent_blocks(self._detector, target.name, probe.name, name, last_only=True)
+            for name in status.signals
         }
-        plotted = next(iter(status.signals))
-        report: Json = {
+        return {
             "target": target.name,
             "group": target.group,
             "probe": probe.name,
@@ -154,13 +173,17 @@ class StatusReport:
             "signals": {
                 name: _signal(name, signal, blocks[name]) for name, signal in status.signals.items()
             },
-            "plotted_signal": plotted,
+            "plotted_signal": next(iter(status.signals)),
             "energy": self._energy(target.name) if target.energy else None,
         }
-        # The points of the plot are under the signal's name. Clients rely on TTFT's being there.
-        for name in (TTFT.name, plotted) if with_points else ():
-            report[name] = blocks[name]
-        return report
+
+    def _with_points(self, encoded: _EncodedProbe) -> bytes:
+        """They are under the signal's name. Clients rely on TTFT's being there."""
+        points = {
+            name: recent_blocks(self._detector, encoded.target, encoded.probe, name)
+            for name in dict.fromkeys((TTFT.name, encoded.plotted_signal))
+        }
+        return b"%s,%s" % (encoded.json[:-1], msgspec.json.encode(points)[1:])
 
     def _energy(self, target: str) -> Json:
         costs = self._metrics.costs

@@ -12,6 +12,7 @@ from benchd.notify.findings import Finding, ProbeName, Subject
 
 MAX_REASON_CHARS = 1000
 BRIEF_OUTAGE = 45.0  # seconds; outages as short as this add up as a share of failed requests
+_NO_PROBES = frozenset[ProbeName]()
 
 
 class GroupHealth(NamedTuple):
@@ -74,15 +75,21 @@ def _subject(probes: list[ProbeStatus], now: float) -> Subject:
         for each in measured
         if (each.problems[0].severity if _is_out(each) else not each.last_failed)
     }
+    unsettled = frozenset(_name(each) for each in probes if _is_out(each) or not each.is_settled)
     return Subject(
         name=target.group or target.name,
         labels=common_pairs(each.target.series_labels for each in probes),
         findings=findings,
         probes=names,
-        unknown=names - known,
-        unsettled=frozenset(_name(each) for each in probes if _is_out(each) or not each.is_settled),
+        unknown=_part_of(names, names - known),
+        unsettled=_part_of(names, unsettled),
         is_unknown=not known,
     )
+
+
+def _part_of(names: frozenset[ProbeName], part: frozenset[ProbeName]) -> frozenset[ProbeName]:
+    """The same as `part`. Even an empty set takes 216 bytes, so the usual ones are shared."""
+    return names if part == names else part or _NO_PROBES
 
 
 def _findings(status: ProbeStatus, now: float) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from importlib import resources
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from aiohttp.typedefs import Handler
 
 from benchd.core.errors import UserError
 from benchd.core.json_limits import DECODE_ERRORS
-from benchd.core.time_slices import chunks_of
+from benchd.core.time_slices import chunks_of, collect
 from benchd.daemon.admin import AdminApi, PauseRequest
 from benchd.daemon.auth import WebAuth, has_admin_token
 from benchd.daemon.history import HistoryKeeper
@@ -149,13 +150,17 @@ async def _stream(
 
 async def _json_of_probes(request: web.Request, content: dict[str, Any]) -> web.StreamResponse:
     """A long list under `probes` is megabytes, and is encoded and compressed a little at a time."""
-    if len(content.get("probes", ())) < _STREAMED_FROM:
+    if "probes" not in content:
         return _json(content)
+    probes = iter(content.pop("probes"))
+    first = await collect(itertools.islice(probes, _STREAMED_FROM))
+    if len(first) < _STREAMED_FROM:
+        return _json(content | {"probes": first})
 
     def pieces() -> Iterator[bytes]:
-        probes, separator = content.pop("probes"), b',"probes":['
+        separator = b',"probes":['
         yield msgspec.json.encode(content).removesuffix(b"}")
-        for probe in probes:
+        for probe in itertools.chain(first, probes):
             yield separator + msgspec.json.encode(probe)
             separator = b","
         yield b"]}"

@@ -25,59 +25,63 @@ class Exemplar(NamedTuple):
 _NO_EXEMPLARS: Mapping[int, Exemplar] = {}
 
 
-class Buckets:
-    """A histogram with fixed upper bounds. The last bucket is for values above them all."""
+class BucketCounts(Struct, frozen=True, gc=False):
+    """A histogram at one moment. A scrape holds six for each probe, so it is compact."""
 
-    __slots__ = ("_is_shared", "bounds", "exemplars", "filled", "sum")
+    bounds: tuple[float, ...]
+    sparse: tuple[int, ...]  # the index of each bucket that has any values, and then their counts
+    sum: float
+    exemplars: Mapping[int, Exemplar]
 
-    def __init__(self, bounds: tuple[float, ...]) -> None:
-        self.bounds = bounds
-        self.filled: dict[int, int] = {}  # the count of each bucket that has any, which few do
-        self.sum = 0.0
-        self.exemplars: Mapping[int, Exemplar] = _NO_EXEMPLARS
-        self._is_shared = False  # whether a copy has the same `filled`
+    def filled(self) -> Iterator[tuple[int, int]]:
+        """The index and the count of each bucket that has any values, in no particular order."""
+        half = len(self.sparse) // 2
+        return zip(self.sparse[:half], self.sparse[half:], strict=True)
 
     @property
     def counts(self) -> list[int]:
         counts = [0] * (len(self.bounds) + 1)
-        for bucket, count in self.filled.items():
+        for bucket, count in self.filled():
             counts[bucket] = count
         return counts
 
+
+class Buckets:
+    """A histogram with fixed upper bounds. The last bucket is for values above them all."""
+
+    __slots__ = ("_bounds", "_exemplars", "_filled", "_sum")
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds = bounds
+        self._filled: dict[int, int] = {}  # the count of each bucket that has any, which few do
+        self._sum = 0.0
+        self._exemplars = _NO_EXEMPLARS  # replaced and never changed, since snapshots share it
+
+    def snapshot(self) -> BucketCounts:
+        sparse = *self._filled, *self._filled.values()
+        return BucketCounts(self._bounds, sparse, self._sum, self._exemplars)
+
     def add(self, value: float | None, exemplar: tuple[float, str, str] | None = None) -> None:
         if value is not None:
-            bucket = bisect_left(self.bounds, value)
-            filled = self._own_counts() if self._is_shared else self.filled
+            bucket, filled = bisect_left(self._bounds, value), self._filled
             filled[bucket] = filled.get(bucket, 0) + 1
-            self.sum += value
+            self._sum += value
             if exemplar:
-                self.exemplars = {**self.exemplars, bucket: Exemplar(value, *exemplar)}
-
-    def copy(self) -> "Buckets":
-        """The counts are copied only once either changes, which few do during a scrape."""
-        copied = Buckets(self.bounds)
-        copied.filled, copied.sum, copied.exemplars = self.filled, self.sum, self.exemplars
-        self._is_shared = copied._is_shared = True
-        return copied
-
-    def _own_counts(self) -> dict[int, int]:
-        self.filled, self._is_shared = self.filled.copy(), False
-        return self.filled
+                self._exemplars = {**self._exemplars, bucket: Exemplar(value, *exemplar)}
 
     def add_all(self, values: list[float], weight: int = 1) -> None:
         """For per-token values: one sort in C is cheaper than a search for each value in Python.
 
         Each value counts `weight` times, for a stream that stands for others in a sample.
         """
-        ordered, start = sorted(values), 0
-        filled = self._own_counts() if self._is_shared else self.filled
+        ordered, start, bounds, filled = sorted(values), 0, self._bounds, self._filled
         while start < len(ordered):
-            bucket = bisect_left(self.bounds, ordered[start])
-            bound = self.bounds[bucket] if bucket < len(self.bounds) else math.inf
+            bucket = bisect_left(bounds, ordered[start])
+            bound = bounds[bucket] if bucket < len(bounds) else math.inf
             end = bisect_right(ordered, bound)
             filled[bucket] = filled.get(bucket, 0) + weight * (end - start)
             start = end
-        self.sum += weight * sum(values)
+        self._sum += weight * sum(values)
 
 
 Labels = Mapping[str, str | int]
@@ -87,7 +91,7 @@ class Point(Struct, frozen=True, gc=False):
     """The current value of one series. A scrape makes thousands, and structs are quick to make."""
 
     labels: Labels
-    value: float | Buckets
+    value: float | BucketCounts
     # For a counter or histogram that can restart while benchd runs: the Unix time at which its
     # present count began. OTLP backends tell a restart from a falling count by this.
     start_time: float | None = None

@@ -88,7 +88,7 @@ class GenAi:
         families = []
         for series in self._series.values():
             help_text, unit, _ = _HISTOGRAMS[series.name]
-            point = Point(series.attributes, series.buckets, series.start_time)
+            point = Point(series.attributes, series.buckets.snapshot(), series.start_time)
             families.append(Family(series.name, "histogram", help_text, [point], unit))
         return families
 

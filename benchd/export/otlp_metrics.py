@@ -18,7 +18,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from benchd.core.time_slices import in_slices
-from benchd.export.families import Buckets, Family, Point
+from benchd.export.families import BucketCounts, Family, Point
 
 _CUMULATIVE = otel.AggregationTemporality.CUMULATIVE
 _UNITS = {
@@ -68,7 +68,7 @@ def _data_point(
     start_ns = _nanoseconds(default_start_time if start_time is None else start_time)
     # The series may have begun during this snapshot, or the clock may have been set back.
     now_ns = max(_nanoseconds(now), start_ns)
-    if not isinstance(value, Buckets):
+    if not isinstance(value, BucketCounts):
         return otel.NumberDataPoint(labels, start_ns, now_ns, value)
     exemplars = [
         Exemplar(

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.signals import SIGNALS
-from benchd.export.families import Buckets, Family, Lazy, Point
+from benchd.export.families import BucketCounts, Buckets, Family, Lazy, Point
 from benchd.export.workload_metrics import WorkloadMetrics, WorkloadSnapshot, workload_families
 
 GAP_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 5.0)
@@ -17,12 +17,18 @@ class _Metric(NamedTuple):
     kind: Literal["counter", "gauge", "histogram"]
     help: str
     label: str = ""  # for a counter that has a series for each value of one more label
+    label_values: tuple[str, ...] = ()
 
 
 _METRICS = {
-    "benchd_requests_total": _Metric("counter", "Completed requests, by outcome.", "outcome"),
+    "benchd_requests_total": _Metric(
+        "counter", "Completed requests, by outcome.", "outcome", tuple(map(str, Outcome))
+    ),
     "benchd_skipped_requests_total": _Metric(
-        "counter", "Requests that were scheduled but not sent, by reason.", "reason"
+        "counter",
+        "Requests that were scheduled but not sent, by reason.",
+        "reason",
+        tuple(map(str, SkipReason)),
     ),
     "benchd_good_requests_total": _Metric(
         "counter", "Requests that succeeded and met the probe's service level objective (SLO)."
@@ -61,7 +67,8 @@ _METRICS = {
 
 _IN_ORDER = operator.itemgetter(*_METRICS)
 
-_Value = float | Buckets | dict[Outcome, int] | dict[SkipReason, int] | None
+# A tuple has the count for each of the metric's `label_values`.
+_Value = float | BucketCounts | tuple[int, ...] | None
 
 
 class ProbeSnapshot(NamedTuple):
@@ -129,8 +136,8 @@ class ProbeMetrics:
 
     def snapshot(self) -> ProbeSnapshot:
         values: dict[str, _Value] = {
-            "benchd_requests_total": self._requests.copy(),
-            "benchd_skipped_requests_total": self._skipped.copy(),
+            "benchd_requests_total": tuple(self._requests.values()),
+            "benchd_skipped_requests_total": tuple(self._skipped.values()),
             "benchd_good_requests_total": self._good,
             "benchd_late_requests_total": self._late,
             "benchd_buffered_requests_total": self._buffered,
@@ -140,12 +147,12 @@ class ProbeMetrics:
             "benchd_last_success_timestamp_seconds": self._last_success,
             "benchd_paused": int(self._paused),
             "benchd_pause_expiry_timestamp_seconds": self._paused_until,
-            "benchd_chunk_gap_seconds": self._chunk_gap.copy(),
-            "benchd_connect_seconds": self._connect.copy(),
-            "benchd_schedule_lag_seconds": self._lag.copy(),
+            "benchd_chunk_gap_seconds": self._chunk_gap.snapshot(),
+            "benchd_connect_seconds": self._connect.snapshot(),
+            "benchd_schedule_lag_seconds": self._lag.snapshot(),
         }
         for signal, buckets in zip(SIGNALS.values(), self._signals, strict=True):
-            values[signal.metric] = buckets.copy()
+            values[signal.metric] = buckets.snapshot()
         return ProbeSnapshot(
             self._labels, self._start_time, _IN_ORDER(values), self.workload.snapshot(self._labels)
         )
@@ -164,15 +171,15 @@ def probe_families(snapshots: Iterable[ProbeSnapshot]) -> Iterator[Family]:
     probes = Lazy(noting_workloads())
     for index, (name, metric) in enumerate(_METRICS.items()):
         read = probes.draining() if index == len(_METRICS) - 1 else probes
-        yield Family(name, metric.kind, metric.help, _points(read, index, metric.label))
+        yield Family(name, metric.kind, metric.help, _points(read, index, metric))
     yield from workload_families(workloads)
 
 
-def _points(probes: Iterable[ProbeSnapshot], index: int, label: str) -> Iterator[Point]:
+def _points(probes: Iterable[ProbeSnapshot], index: int, metric: _Metric) -> Iterator[Point]:
     for labels, start_time, values, _ in probes:
         value = values[index]
-        if isinstance(value, dict):
-            for key, count in value.items():
-                yield Point({**labels, label: str(key)}, count, start_time)
+        if isinstance(value, tuple):
+            for label_value, count in zip(metric.label_values, value, strict=True):
+                yield Point({**labels, metric.label: label_value}, count, start_time)
         elif value is not None:
             yield Point(labels, value, start_time)

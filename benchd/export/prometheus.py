@@ -11,7 +11,7 @@ from prometheus_client import PROCESS_COLLECTOR
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.utils import floatToGoString
 
-from benchd.export.families import Buckets, Family, Labels
+from benchd.export.families import BucketCounts, Family, Labels
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
@@ -38,7 +38,7 @@ def _pieces(families: Iterable[Family], openmetrics: bool) -> Iterator[bytes]:
         head = f"# HELP {listed} {family.help}\n# TYPE {listed} {family.kind}\n"
         for point in family.points:
             labels, value = _labels_text(point.labels, known_labels), point.value
-            if isinstance(value, Buckets):
+            if isinstance(value, BucketCounts):
                 text = head + _histogram(name, labels, value, with_exemplars=openmetrics)
             elif labels:
                 text = f"{head}{name}{{{labels}}} {value}\n"
@@ -60,11 +60,11 @@ def _labels_text(labels: Labels, known: _KnownLabels) -> str:
     return ",".join(texts)
 
 
-def _histogram(name: str, labels: str, buckets: Buckets, with_exemplars: bool) -> str:
+def _histogram(name: str, labels: str, buckets: BucketCounts, with_exemplars: bool) -> str:
     """An empty bucket repeats the total before it, so one join makes a whole run of such lines."""
     bounds, start = _bound_texts(buckets.bounds), f'{name}_bucket{{{labels},le="'
     texts, first, total = [start], 0, 0
-    for bucket, count in sorted(buckets.filled.items()):
+    for bucket, count in sorted(buckets.filled()):
         if bucket:
             between = f'"}} {total}\n{start}'
             texts += between.join(bounds[first:bucket]), between
@@ -77,7 +77,7 @@ def _histogram(name: str, labels: str, buckets: Buckets, with_exemplars: bool) -
     return _add_exemplars(text, buckets) if with_exemplars and buckets.exemplars else text
 
 
-def _add_exemplars(histogram: str, buckets: Buckets) -> str:
+def _add_exemplars(histogram: str, buckets: BucketCounts) -> str:
     lines = histogram.split("\n")
     for bucket, seen in buckets.exemplars.items():
         ids = f'span_id="{seen.span_id}",trace_id="{seen.trace_id}"'

@@ -11,7 +11,7 @@ from benchd.core.constraints import is_constrained
 from benchd.core.events import ConversationEnding
 from benchd.core.record import Outcome, Record
 from benchd.core.signals import SIGNALS, TURN_KINDS, Signal, turn_kind
-from benchd.export.families import Buckets, Family, Point
+from benchd.export.families import BucketCounts, Buckets, Family, Point
 
 CONVERSATIONS = "benchd_conversations_total"
 TURN_INPUT, TURN_CACHED = "benchd_turn_input_tokens_total", "benchd_turn_cached_tokens_total"
@@ -39,7 +39,7 @@ class WorkloadSnapshot(NamedTuple):
     """A copy of one probe's series at one moment, with the time at which each began."""
 
     labels: dict[str, str]
-    series: dict[str, list[tuple[str | None, int | Buckets, float]]]  # by the metric's name
+    series: dict[str, list[tuple[str | None, int | BucketCounts, float]]]  # by the metric's name
 
 
 class WorkloadMetrics:
@@ -82,8 +82,8 @@ class WorkloadMetrics:
     def snapshot(self, labels: dict[str, str]) -> WorkloadSnapshot | None:
         if not self._start_times:
             return None
-        values: dict[_Series, int | Buckets] = {**self._counts}
-        values |= {key: buckets.copy() for key, buckets in self._histograms.items()}
+        values: dict[_Series, int | BucketCounts] = {**self._counts}
+        values |= {key: buckets.snapshot() for key, buckets in self._histograms.items()}
         snapshot = WorkloadSnapshot(labels, {})
         for (name, label), value in values.items():
             snapshot.series.setdefault(name, []).append(
