@@ -12,6 +12,7 @@ from benchd.core.runs import Energy, PlanRow
 from benchd.export.jsonl import encode_line
 from benchd.results.builder import runs_from_records
 from benchd.results.records_file import RecordsReader
+from benchd.results.report.levels import levels_table
 from benchd.results.report.page import page
 from benchd.results.report.recorded_events import RecordedEvents
 from benchd.results.result_files import read_results
@@ -67,7 +68,7 @@ def page_of(*runs):
 
 def report_of_records(entries):
     events = RecordedEvents()
-    return page(Results(runs=runs_from_records(events.noting(entries))), events)
+    return page(Results(runs=runs_from_records(entries, "plots", events)), events)
 
 
 def fleet_records(probes=30):
@@ -248,9 +249,19 @@ def test_an_alarm_is_followed_across_files_and_is_not_lost_without_its_end():
     events = RecordedEvents()
     newer = [event(AlarmCleared, 30, 10), event(AlarmRaised, 50, 40), event(AlarmRaised, 80, 70)]
     for file in (newer, [event(AlarmRaised, 20, 10)]):
-        assert list(events.noting(file)) == file
+        assert runs_from_records(file, "plots", events) == []
     periods = [(alarm.event.onset, alarm.end) for alarm in events.alarms("t/p")]
     assert periods == [(10, 30), (40, 70), (70, None)]
+
+
+@pytest.mark.parametrize("name", ["released/records", "router/busy-host", "recordings/vllm"])
+def test_a_report_that_reads_less_of_the_records_shows_the_same(name):
+    entries = list(RecordsReader(RELEASED.parent / f"{name}.jsonl.gz"))
+    whole, for_plots, for_table = (
+        Results(runs=runs_from_records(entries, purpose)) for purpose in ("file", "plots", "table")
+    )
+    assert page(for_plots) == page(whole)
+    assert levels_table(for_table) == levels_table(whole)
 
 
 def test_the_alarms_in_released_records_are_shown():

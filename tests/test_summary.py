@@ -10,15 +10,17 @@ from pytest import approx
 
 from benchd.core.events import Skipped
 from benchd.core.record import Outcome, SkipReason
+from benchd.results.bulk_histogram import histogram_of, histogram_view, joined
 from benchd.results.histogram import (
     FINE,
     FINER,
     MOST_KEPT_VALUES,
     Histogram,
     RefinedHistogram,
+    latency,
     merged,
 )
-from benchd.results.summary import Summary
+from benchd.results.summary import MOST_KEPT_REQUESTS, Summary
 from tests.helpers import record
 
 
@@ -33,8 +35,28 @@ def test_percentiles_are_nearest_rank_also_after_a_merge(values, percent, data):
     assert first.percentile(percent) == approx(exact, rel=0.0002)
 
 
-def measured(entries, elapsed=10):
-    summary = Summary()
+# Few different values, so that buckets repeat, and sums that are exact in any order.
+SECONDS = st.lists(st.integers(0, 300).map(lambda n: n / 256), min_size=1, max_size=100)
+
+
+@given(SECONDS, SECONDS, st.sampled_from([FINE, 1.1]))
+def test_histograms_made_in_bulk_have_the_figures_of_one_that_was_filled(many, few, ratio):
+    filled, values = Histogram(ratio), many + few
+    filled.add_all(values)
+    assert histogram_of(values, ratio) == filled.stored()
+    parts = histogram_of(many, ratio), histogram_of(few, ratio)
+    assert joined(*parts, sum(values)) == filled.stored()
+    assert latency(histogram_view(values, ratio)) == latency(filled.stored())
+
+
+def test_a_view_of_a_histogram_cannot_be_merged_or_stored():
+    for use in (Histogram.restored, msgspec.json.encode):
+        with pytest.raises(TypeError):
+            use(histogram_view([1.0, 1.0], FINE))
+
+
+def measured(entries, elapsed=10, of_probe=False):
+    summary = Summary(of_probe=of_probe)
     for place, entry in enumerate(entries):
         summary.add(entry, place)
     return summary.measured(elapsed)
@@ -115,3 +137,36 @@ def test_reading_a_summary_while_it_fills_changes_no_figure():
             assert watched.measured(10)["ttft_seconds"].max == approx(max(durations(place + 1)))
     assert watched.measured(10) == measured(entries)
     assert [window.requests for window in watched.measured(10)["windows"]] == [40] * 25
+
+
+def mixed_records(count):
+    """Of every outcome and kind of turn. Durations are short, so that no summary refines them."""
+    rng = random.Random(count)
+    return [
+        record(
+            outcome=rng.choice([*Outcome, *[Outcome.OK] * 20]),
+            turn=rng.choice([None, 1, 2, 3] if n > count / 2 else [1, 2, 3]),
+            ttft_seconds=rng.choice([None, rng.randrange(100) / 1024]),
+            duration_seconds=rng.randrange(1, 250) / 1024,
+            lag_seconds=rng.randrange(10) / 1024,
+            input_tokens=rng.choice([None, 7]),
+            cached_tokens=0,
+            output_tokens=3,
+        )
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize("count", [1, 200, 230, 900, MOST_KEPT_REQUESTS, 7000])
+def test_the_summary_of_a_probe_has_the_figures_of_a_live_one(count):
+    entries = mixed_records(count)
+    found = measured(entries, of_probe=True)
+    assert found == measured(entries)
+    sent = [each for each in entries if each.outcome is not Outcome.CANCELLED]
+    assert sum(window.requests for window in found["windows"]) == len(sent)
+    assert sum(window.failed for window in found["windows"]) == sum(e.outcome.failed for e in sent)
+    later = [each for each in entries if each.is_later_turn]
+    assert found["later_turns"].ok_requests == sum(each.outcome is Outcome.OK for each in later)
+    assert found["cached_tokens"] == 0
+    assert (found["input_tokens"] or 0) == sum(each.input_tokens or 0 for each in entries)
+    assert sum(found["histograms"]["lag_seconds"].counts) == count

@@ -18,6 +18,7 @@ from benchd.results.report.levels import cheapest, csv_row, levels_table
 from benchd.results.report.recorded_events import RecordedEvents
 from benchd.results.result_files import holds_results, read_results, write_json
 from benchd.results.schema import Results
+from benchd.results.summary import Purpose
 
 
 @click.command(short_help="Make tables and plots from results, records or the history.")
@@ -61,7 +62,7 @@ def report(
     check_writable(outputs, read=paths)
     collect_garbage_rarely()
     events = RecordedEvents() if html else None
-    results = _read_all(paths, events, with_windows=bool(json or html))
+    results = _read_all(paths, events, "file" if json else "plots" if html else "table")
     write_json(json, results)
     if not (results.runs or results.failed_rows):
         click.echo("The files hold no request to report on.", err=True)
@@ -80,16 +81,12 @@ def report(
     return exit_status.OK
 
 
-def _read_all(
-    paths: tuple[Path, ...], events: RecordedEvents | None, with_windows: bool
-) -> Results:
+def _read_all(paths: tuple[Path, ...], events: RecordedEvents | None, purpose: Purpose) -> Results:
     stems_differ = len({path.stem for path in paths}) == len(paths)
     result_paths = set(filter(holds_results, paths))
     files = {
         path.stem if stems_differ else str(path): (
-            read_results(path)
-            if path in result_paths
-            else _read_records(path, events, with_windows)
+            read_results(path) if path in result_paths else _read_records(path, events, purpose)
         )
         for path in paths
     }
@@ -103,9 +100,9 @@ def _read_all(
     return replace(results, runs=merge_shards(results.runs, allow_partial=not result_paths))
 
 
-def _read_records(path: Path, events: RecordedEvents | None, with_windows: bool) -> Results:
+def _read_records(path: Path, events: RecordedEvents | None, purpose: Purpose) -> Results:
     reader = RecordsReader(path, needs_samples=False)
-    runs = runs_from_records(events.noting(reader) if events else reader, with_windows)
+    runs = runs_from_records(reader, purpose, events)
     if reader.warning:
         click.echo(f"Warning: {printable(reader.warning)}", err=True)
     return Results(runs=runs)

@@ -31,15 +31,16 @@ from benchd.core.events import (
 from benchd.core.record import Record
 from benchd.core.runs import AGREEING_WINDOWS, RunEnding, RunSetup, Split, recorded_settings
 from benchd.core.text import printable
+from benchd.results.report.recorded_events import RecordedEvents, Silences
 from benchd.results.scaling import level, with_scaling
 from benchd.results.schema import Run
-from benchd.results.summary import Summary, seconds_open
+from benchd.results.summary import Purpose, Summary, seconds_open
 
 _LEVEL_NAME = re.compile(r"(?P<users>[1-9]\d{0,5}) users?|(?P<rate>\d{1,6}(\.\d{1,9})?) req/s")
 
 
 RunEntry = Record | Skipped | ConversationEnded | WindowStarted
-_COUNTED = Record, Skipped, ConversationEnded
+_COUNTED = Record, ConversationEnded, Skipped
 
 
 class RunBuilder:
@@ -69,12 +70,6 @@ class RunBuilder:
                 summary.add(entry, started + lasted - opened)
         return started
 
-    def extend_back_to(self, time: float) -> None:
-        """For records without a RunStarted event, where the earliest start may come on any line."""
-        if time < self._began:
-            self._whole.shift_times(self._began - time)
-            self._began = time
-
     def summary(self, stable: bool | None = None) -> Summary:
         """Of the whole run or, if it became stable, of the windows that agreed."""
         return self._reported(stable)[1]
@@ -96,6 +91,29 @@ class RunBuilder:
         )
 
 
+class _ProbeBuilder:
+    """For entries without a RunStarted event, where the earliest start may come on any line."""
+
+    def __init__(self, began: float, summary: Summary, silences: Silences | None) -> None:
+        self._began, self._summary, self._silences = began, summary, silences
+
+    def add(self, entry: Record | ConversationEnded | Skipped) -> None:
+        if (time := entry.time) < self._began:
+            self._summary.shift_times(self._began - time)
+            self._began = time
+        if not isinstance(entry, Record):
+            self._summary.add(entry, time - self._began)
+            return
+        lasted = seconds_open(entry)
+        self._summary.add_record(entry, time - self._began + lasted, lasted)
+        if self._silences:
+            self._silences.add(time, time + lasted)
+
+    def build(self, name: str, setup: RunSetup) -> Run:
+        builder = RunBuilder(name, self._began, self._summary)
+        return builder.build_without_ending(setup, interrupted=False)
+
+
 def _assemble(
     target: str, began: float, setup: RunSetup, summary: Summary, ending: RunEnding
 ) -> Run:
@@ -113,30 +131,38 @@ def _assemble(
     )
 
 
-def runs_from_records(entries: Iterable[Entry], with_windows: bool = True) -> list[Run]:
+def runs_from_records(
+    entries: Iterable[Entry], purpose: Purpose = "file", events: RecordedEvents | None = None
+) -> list[Run]:
     """One run for each that `bench` or `sweep` recorded, and one for each probe of a daemon.
 
-    Unless `with_windows`, a run has them only if its figures need them, which is much quicker.
+    It is quicker for a `purpose` that needs less. `events` is told what else the entries say.
     """
     runs: list[Run] = []
     announced: dict[tuple[str, str], tuple[RunBuilder, RunSetup]] = {}
-    unannounced: dict[tuple[str, str], RunBuilder] = {}
+    unannounced: dict[tuple[str, str], _ProbeBuilder] = {}
     servers: dict[str, ServerEvent] = {}
     from_daemon = False
+    # The plots of benchmarks, which compare them, read more than those of a probe.
+    bench_purpose: Purpose = "table" if purpose == "table" else "file"
     for entry in entries:
         if isinstance(entry, _COUNTED):
             key = entry.target, entry.probe
             if announced and (run := announced.get(key)):
                 run[0].add(entry)
                 continue
-            if (builder := unannounced.get(key)) is None:
-                summary = Summary(refined=False, windowed=with_windows)
-                builder = unannounced[key] = RunBuilder("/".join(key), entry.time, summary)
-            builder.extend_back_to(entry.time)
-            builder.add(entry)
-        elif not isinstance(entry, Event):
+            if (probe := unannounced.get(key)) is None:
+                is_level = _LEVEL_NAME.fullmatch(entry.probe)
+                summary = Summary(bench_purpose if is_level else purpose, of_probe=True)
+                silences = events.watch(*key) if events else None
+                probe = unannounced[key] = _ProbeBuilder(entry.time, summary, silences)
+            probe.add(entry)
             continue
-        elif isinstance(entry, ServerEvent):
+        if not isinstance(entry, Event):
+            continue
+        if events:
+            events.note(entry)
+        if isinstance(entry, ServerEvent):
             servers[entry.target] = entry
         elif isinstance(entry, Started):
             from_daemon = True
@@ -145,7 +171,7 @@ def runs_from_records(entries: Iterable[Entry], with_windows: bool = True) -> li
                 builder, setup = announced[key]  # it was killed, and a plan ran the row again
                 runs.append(builder.build_without_ending(setup, interrupted=True))
             # Saturation is judged by the windows, and shards are merged by them.
-            summary = Summary(windowed=bool(with_windows or entry.setup.rate or entry.setup.split))
+            summary = Summary("file" if entry.setup.rate or entry.setup.split else bench_purpose)
             announced[key] = RunBuilder(entry.target, entry.time, summary), entry.setup
         elif isinstance(entry, WindowStarted) and (entry.target, entry.probe) in announced:
             announced[entry.target, entry.probe][0].add(entry)
@@ -153,9 +179,9 @@ def runs_from_records(entries: Iterable[Entry], with_windows: bool = True) -> li
             builder, setup = announced.pop((entry.target, entry.probe))
             runs.append(builder.build(setup, entry.ending))
     runs += [each.build_without_ending(setup, True) for each, setup in announced.values()]
-    for (target, probe), builder in unannounced.items():
-        setup = _inferred_setup(target, probe, servers.get(target), from_daemon)
-        runs.append(builder.build_without_ending(setup, interrupted=False))
+    for key in list(unannounced):
+        setup = _inferred_setup(*key, servers.get(key[0]), from_daemon)
+        runs.append(unannounced.pop(key).build("/".join(key), setup))  # and its memory is free
     return _as_sweep(runs) if sum(level(run) > 0 for run in runs) > 1 else runs
 
 

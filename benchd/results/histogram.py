@@ -5,7 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
-from math import ceil, log2
+from math import ceil, floor, log2
 
 from benchd.core.stored_histogram import SMALLEST, StoredHistogram
 from benchd.results.schema import Latency
@@ -15,6 +15,10 @@ FINE = 1.0003
 # That is 0.04 ms at 0.25 s. These buckets are as exact at 3 s, and 13 of them make one of FINE.
 FINER, FINER_FROM_SECONDS = FINE ** (1 / 13), 0.25
 MOST_KEPT_VALUES = 50_000
+
+
+def bucket_of(value: float, buckets_per_doubling: float) -> int:
+    return ceil(log2(value if value > SMALLEST else SMALLEST) * buckets_per_doubling)
 
 
 class Histogram:
@@ -38,19 +42,16 @@ class Histogram:
     def add(self, value: float) -> None:
         self.add_all((value,))
 
-    def add_all(self, values: Sequence[float | None], weight: int = 1) -> None:
-        """Counts each value `weight` times, and leaves out None.
+    def add_all(self, values: Sequence[float], weight: int = 1) -> None:
+        """Counts each value `weight` times.
 
         Every request passes through this loop several times, so it uses only local names and
         calls no Python function. The sum does not depend on how values are divided among calls.
         """
         counts, scale = self._counts, self._buckets_per_doubling
-        missing, total, least, most = 0, self.sum, self.min, self.max
+        total, least, most = self.sum, self.min, self.max
         times = float(weight)  # floats multiply faster by a float
         for value in values:
-            if value is None:
-                missing += 1
-                continue
             bucket = ceil(log2(value if value > SMALLEST else SMALLEST) * scale)
             counts[bucket] = counts.get(bucket, 0) + weight
             total += value * times
@@ -58,7 +59,7 @@ class Histogram:
                 least = value
             if value > most:
                 most = value
-        self.count += weight * (len(values) - missing)
+        self.count += weight * len(values)
         self.sum, self.min, self.max = total, least, most
 
     def merge(self, other: "Histogram") -> None:
@@ -80,7 +81,7 @@ class Histogram:
         return sum(count for bucket, count in self._counts.items() if bucket <= last)
 
     def _bucket(self, value: float) -> int:
-        return ceil(log2(max(value, SMALLEST)) * self._buckets_per_doubling)
+        return bucket_of(value, self._buckets_per_doubling)
 
     def stored(self) -> StoredHistogram:
         buckets = sorted(self._counts)
@@ -99,10 +100,10 @@ class RefinedHistogram(Histogram):
         super().__init__()
         self._values = array("d")
 
-    def add_all(self, values: Sequence[float | None], weight: int = 1) -> None:
+    def add_all(self, values: Sequence[float], weight: int = 1) -> None:
         super().add_all(values, weight)
         if self.count <= MOST_KEPT_VALUES:
-            self._values.fromlist([value for value in values if value is not None])
+            self._values.extend(values)
 
     def stored(self) -> StoredHistogram:
         if len(self._values) != self.count or self.max < FINER_FROM_SECONDS:
@@ -121,17 +122,24 @@ def merged(parts: Sequence[StoredHistogram]) -> Histogram:
     return whole
 
 
+def ranks(stored: StoredHistogram) -> Sequence[int]:
+    """The rank of the last value in each bucket."""
+    if (count := sum(stored.counts)) == len(stored.counts):  # as in a `histogram_view`
+        return range(1, count + 1)
+    return list(accumulate(stored.counts))
+
+
 def percentiles(stored: StoredHistogram, percents: Iterable[float]) -> list[float]:
     """By nearest rank. The histogram must not be empty."""
-    ranks = list(accumulate(stored.counts))  # of the last value in each bucket
-    count, least, most = ranks[-1], stored.min, stored.max
+    last_ranks, least, most = ranks(stored), stored.min, stored.max
+    count = last_ranks[-1]
     found = []
     for percent in percents:
         rank = -(-percent * count // 100)
         if rank <= 1 or rank >= count:
             found.append(least if rank <= 1 else most)
         else:
-            middle: float = stored.ratio ** (stored.buckets[bisect_left(ranks, rank)] - 0.5)
+            middle: float = stored.ratio ** (stored.buckets[bisect_left(last_ranks, rank)] - 0.5)
             found.append(least if middle < least else most if middle > most else middle)
     return found
 
@@ -142,6 +150,6 @@ def latency(stored: StoredHistogram) -> Latency:
     rounded = []
     for seconds in figures:
         # round(seconds, 9) goes through decimal digits, which is slow, and matters only near a tie.
-        whole = (seconds * 1e9 + 0.5) // 1
-        rounded.append(whole / 1e9 if -0.4 < seconds * 1e9 - whole < 0.4 else round(seconds, 9))
+        whole = float(floor((nanoseconds := seconds * 1e9) + 0.5))
+        rounded.append(whole / 1e9 if -0.4 < nanoseconds - whole < 0.4 else round(seconds, 9))
     return Latency(*rounded)

@@ -73,7 +73,7 @@ def holds_results(path: Path) -> bool:
 
 def write_json(path: Path | None, content: object) -> None:
     if path:
-        write_output(path, msgspec.json.encode(content) + b"\n")
+        write_output(path, msgspec.json.Encoder().encode_lines([content]))
 
 
 def read_reference(path: Path, key: str | None, rtol: float, atol: float) -> list[Threshold]:

@@ -1,10 +1,8 @@
 """Folds a run's records into its result, in memory that does not grow with the run."""
 
-import sys
 from collections import Counter
 from collections.abc import Sequence
-from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 from benchd.core.events import (
     ConversationEnded,
@@ -15,32 +13,35 @@ from benchd.core.record import Outcome, Record, SkipReason
 from benchd.core.runs import ChunkGaps
 from benchd.core.signals import (
     DURATION,
-    TURN_SIGNALS,
+    SIGNALS,
+    TTFT,
     judged_signals,
 )
+from benchd.core.stored_histogram import StoredHistogram
 from benchd.results.chunk_gaps import CHUNK_GAP, GapCounts
-from benchd.results.histogram import Histogram, RefinedHistogram, latency, merged
-from benchd.results.latency_batch import (
+from benchd.results.histogram import FINE, Histogram, RefinedHistogram, latency, merged
+from benchd.results.request_batch import (
     BATCH_REQUESTS,
-    SIGNAL_FIELDS,
-    LatencyBatch,
-    Row,
-    count_columns,
+    FIELDS,
+    KEYS,
+    RequestBatch,
 )
 from benchd.results.saturation import saturation
-from benchd.results.schema import Run, Saturation
+from benchd.results.schema import Run, Saturation, Window
 from benchd.results.turns import ConversationCounts, InputTokens
-from benchd.results.windows import OpenWindow, Windows
+from benchd.results.windows import Windows
 
 MAX_ERROR_KINDS = 10
+# The summary of a probe keeps so many requests as they are, in less memory than their histograms.
+MOST_KEPT_REQUESTS = 2048
 
-_OVERHEADS = ("connect_seconds", "lag_seconds")  # counted for failed requests too
-_FIELDS = (*SIGNAL_FIELDS, *_OVERHEADS)
-_HISTOGRAMS = (*SIGNAL_FIELDS, *(signal.key for signal in TURN_SIGNALS), *_OVERHEADS)
-_DURATIONS = [name for name in _HISTOGRAMS if name.endswith(DURATION.field)]
-_read_signals, _read_overheads = attrgetter(*SIGNAL_FIELDS), attrgetter(*_OVERHEADS)
+# What a result is for. Only one for a `file` can be stored or merged: for a `table` it has no
+# windows, for `plots` only what is drawn of them, and for either its histograms may be views.
+Purpose = Literal["file", "plots", "table"]
+
+_DURATIONS = [name for name in KEYS if name.endswith(DURATION.field)]
 # Looking up a member of an enum is slow, and every request would do it several times.
-_OK, _TIMEOUT, _CANCELLED = Outcome.OK, Outcome.TIMEOUT, Outcome.CANCELLED
+_OK, _TIMEOUT = Outcome.OK, Outcome.TIMEOUT
 
 
 def seconds_open(record: Record) -> float:
@@ -53,22 +54,24 @@ def seconds_open(record: Record) -> float:
 class Summary:
     """The counts and histograms of one run. Times are seconds since the run began."""
 
-    def __init__(self, refined: bool = True, windowed: bool = True) -> None:
-        """`refined` durations take up to a megabyte, too much for each probe of a fleet.
+    def __init__(self, purpose: Purpose = "file", of_probe: bool = False) -> None:
+        """A file may hold thousands of a daemon's probes, so the summary `of_probe` is cheaper.
 
-        Unless it is `windowed`, the result has no windows, which saves a third of the work.
+        Its durations are not refined, which takes up to a megabyte. And since it holds no event
+        loop, it keeps its first requests as they are, and counts them at once if no more come.
         """
         self.requests = dict.fromkeys(Outcome, 0)
         self.skipped = dict.fromkeys(SkipReason, 0)
-        self._histograms = {name: Histogram() for name in _HISTOGRAMS}
-        if refined:
+        self._histograms = {name: Histogram() for name in KEYS}
+        if not of_probe:
             self._histograms |= {name: RefinedHistogram() for name in _DURATIONS}
-        # What is in no histogram yet.
-        self._batch = LatencyBatch()
-        self._overheads: list[Row] = []
-        self._good = self._late = self.output_tokens = self._inputs = 0
+        self._purpose = purpose
+        self._uncounted = RequestBatch()  # the requests that are in no histogram yet
+        self._added_up = 0  # those of them that are in the totals and the windows
+        self._keeps_all, self._room = of_probe, MOST_KEPT_REQUESTS if of_probe else BATCH_REQUESTS
+        self._good = self._late = self._output_tokens = self._inputs = 0
         self._buffered = self._truncated = self._incomplete = 0
-        self.input_tokens, self._conversations = InputTokens(), ConversationCounts()
+        self._input_tokens, self._conversations = InputTokens(), ConversationCounts()
         self._chunk_gaps = GapCounts()
         self._errors: Counter[str] = Counter()
         self._seen: set[str | None] = set()  # the clocks and token sources of ok requests
@@ -76,8 +79,7 @@ class Summary:
         # Rounding is slow, so the last start of a record is kept apart until it is read.
         self._record_start = self._other_start = 0.0
         self._streamed = True
-        self._windows, self._windowed = Windows(), windowed
-        self._window = OpenWindow(size=0 if windowed else sys.maxsize)
+        self._windows = Windows()
 
     @classmethod
     def of_shards(cls, runs: Sequence[Run]) -> "Summary":
@@ -85,7 +87,7 @@ class Summary:
         whole, began = cls(), min(run.time for run in runs)
         for run in runs:
             whole._add_run(run, run.time - began)
-        for name in _HISTOGRAMS:
+        for name in KEYS:
             parts = [run.histograms[name] for run in runs if name in run.histograms]
             whole._histograms[name] = merged(parts)
         whole._windows = Windows.of_shards((run.windows, run.time - began) for run in runs)
@@ -101,10 +103,10 @@ class Summary:
         self._buffered += run.buffered_requests
         self._truncated += run.truncated_requests
         self._streamed &= run.streamed
-        self.output_tokens += run.output_tokens
+        self._output_tokens += run.output_tokens
         self._incomplete += run.incomplete_requests
         self._inputs += run.inputs or 0
-        self.input_tokens.add(run)
+        self._input_tokens.add(run)
         self._conversations.add_run(run)
         self._chunk_gaps.add_run(run)
         self._errors.update(run.errors)
@@ -115,10 +117,10 @@ class Summary:
 
     def add(self, entry: Entry, at: float) -> None:
         """`at` is when the request ended, or was skipped."""
-        if isinstance(entry, Record):
-            self.add_record(entry, at, seconds_open(entry))
-        elif isinstance(entry, ConversationEnded):
+        if isinstance(entry, ConversationEnded):
             self._conversations.add_ending(entry)
+        elif isinstance(entry, Record):
+            self.add_record(entry, at, seconds_open(entry))
         elif isinstance(entry, Skipped):
             self.skipped[entry.reason] += entry.count
             self._other_start = max(self._other_start, at)
@@ -134,39 +136,21 @@ class Summary:
             self._last_end = ended
         if ended > self._last_answer and outcome is not _TIMEOUT:
             self._last_answer = ended
-        # A record that another program wrote may not say whether it is good.
-        good = outcome is _OK if record.good is None else record.good
-        output_tokens = record.output_tokens or 0
-        self._good += good
-        self.output_tokens += output_tokens
-        self.input_tokens.add(record)
         if record.late or record.buffered or record.truncated or record.incomplete or record.error:
             self._add_problems(record)
         if not record.stream:
             self._streamed = False
-        turns = self._conversations.add_turn(record, started) if record.turn else None
-        if record.detail and (output_tokens > 1 or record.detail.chunk_gaps):
+        if record.turn == 1:
+            self._conversations.add_start(started)
+        if record.detail and ((record.output_tokens or 0) > 1 or record.detail.chunk_gaps):
             self._chunk_gaps.add(record, record.detail)
         if outcome is _OK:
             self._inputs += record.inputs or 0
             self._seen.add(record.clock)
             self._seen.add(record.token_source)
-        if outcome is not _CANCELLED:
-            window = self._window
-            if window.requests == window.size:
-                window = self._window = self._windows.open()
-            window.end = self._last_end
-            window.requests += 1
-            window.good += good
-            window.output_tokens += output_tokens
-            if outcome is not _OK:
-                window.failed += 1
-            if outcome is _OK or outcome.timed:
-                self._batch.add(latencies := _read_signals(record), turns)
-                if self._windowed:
-                    window.batch.add(latencies, turns)
-        self._overheads.append(_read_overheads(record))
-        if len(self._overheads) == BATCH_REQUESTS:
+        self._uncounted.add(record, self._last_end)
+        self._room -= 1
+        if not self._room:
             self._count_batch()
 
     def _add_problems(self, record: Record) -> None:
@@ -178,21 +162,63 @@ class Summary:
             self._errors[record.error] += 1
 
     def _count_batch(self) -> None:
-        self._batch.move_to(self._histograms)
-        count_columns(self._overheads, _OVERHEADS, self._histograms)
-        self._overheads.clear()
-        self._window.count_if_large()
+        self._add_up()
+        for key, values in self._uncounted.latencies(FIELDS).items():
+            self._histograms[key].add_all(values)
+        self._uncounted, self._added_up = RequestBatch(), 0
+        self._keeps_all, self._room = False, BATCH_REQUESTS
+
+    def _add_up(self) -> None:
+        """Brings the totals and the windows up to date."""
+        added = self._uncounted.rows(self._added_up, len(self._uncounted))
+        if not added:
+            return
+        self._added_up += len(added)
+        self._good += added.good_requests
+        self._output_tokens += added.output_tokens
+        for kind, totals in added.totals().items():
+            if kind:
+                self._conversations.add_turns(kind, totals)
+            else:
+                self._input_tokens.add(totals)
+        if self._purpose != "table":
+            has_cancelled = self.requests[Outcome.CANCELLED]
+            self._windows.add(added.without_cancelled() if has_cancelled else added)
+
+    def _measured_histograms(self) -> dict[str, StoredHistogram]:
+        if not self._keeps_all:
+            return {key: each.stored() for key, each in self.histograms.items() if each.count}
+        if self._purpose == "file":
+            return self._uncounted.histograms(FIELDS, FINE)
+        return self._uncounted.histogram_views(FIELDS, FINE)
+
+    def _measured_windows(self, has_ttft: bool) -> list[Window]:
+        if self._purpose == "plots":
+            signals = judged_signals(stream=True) if has_ttft else SIGNALS.values()
+            return self._windows.plotted([signal.field for signal in signals])
+        return self._windows.stored()
 
     @property
     def histograms(self) -> dict[str, Histogram]:
         self._count_batch()
         return self._histograms
 
+    @property
+    def input_tokens(self) -> InputTokens:
+        self._add_up()
+        return self._input_tokens
+
+    @property
+    def output_tokens(self) -> int:
+        self._add_up()
+        return self._output_tokens
+
     def shift_times(self, seconds: float) -> None:
         """The run began `seconds` earlier than was assumed."""
         self._other_start, self._record_start = self._last_start + seconds, 0.0
         self._last_answer += seconds
         self._last_end += seconds
+        self._add_up()
         self._windows.shift_times(seconds)
 
     @property
@@ -218,6 +244,7 @@ class Summary:
     @property
     def offered(self) -> float | None:
         """The rate that the arrivals really had, which chance moves away from the one asked for."""
+        self._add_up()
         if self._conversations.has_turns:
             return self._conversations.offered(self.skipped[SkipReason.IN_FLIGHT_CAP])
         gaps = self._attempts - 1
@@ -249,10 +276,11 @@ class Summary:
 
     def measured(self, elapsed: float, gaps: ChunkGaps | None = None) -> dict[str, Any]:
         """The measured fields of a Run."""
+        self._add_up()
         attempts = sum(self.requests.values()) - self.requests[Outcome.CANCELLED]
         attempts += sum(n for reason, n in self.skipped.items() if reason.counts_against_server)
         per_second = 1 / elapsed if elapsed > 0 else 0.0
-        histograms = {name: h.stored() for name, h in self.histograms.items() if h.count}
+        histograms = self._measured_histograms()
         latencies = {name: latency(histograms[name]) for name in histograms}
         input_tokens = self.input_tokens.total
         gap_histogram = gaps.histogram if gaps else None
@@ -278,7 +306,7 @@ class Summary:
             "input_tokens_per_second": input_tokens and input_tokens * per_second,
             "output_tokens_per_second": self.output_tokens * per_second,
             "good_fraction": self._good / attempts if attempts else None,
-            **{name: latencies.get(name) for name in _FIELDS},
+            **{name: latencies.get(name) for name in FIELDS},
             **self._conversations.measured(latencies),
             CHUNK_GAP: gap_histogram and latency(gap_histogram),
             "chunk_gap_count": gaps.count if gaps else 0,
@@ -286,5 +314,5 @@ class Summary:
             "streams": gaps.all_streams if gaps else 0,
             "missed_streams": gaps.missed_streams if gaps else 0,
             "histograms": histograms | ({CHUNK_GAP: gap_histogram} if gap_histogram else {}),
-            "windows": self._windows.stored(),
+            "windows": self._measured_windows(has_ttft=TTFT.field in histograms),
         }

@@ -5,11 +5,10 @@ from collections import Counter
 from typing import Any, get_args
 
 from benchd.core.events import ConversationEnded, ConversationEnding
-from benchd.core.record import Outcome, Record
-from benchd.core.signals import SIGNALS, TURN_KINDS, TurnKind
+from benchd.core.record import Record
+from benchd.core.signals import TURN_KINDS, TURN_SIGNALS, TurnKind
+from benchd.results.request_batch import Totals
 from benchd.results.schema import Latency, Run, TurnFigures
-
-_OK = Outcome.OK  # looking up a member of an enum is slow
 
 
 class InputTokens:
@@ -19,7 +18,7 @@ class InputTokens:
         self.total: int | None = None
         self.cached: int | None = None
 
-    def add(self, counted: Record | Run | TurnFigures) -> None:
+    def add(self, counted: Record | Totals | Run | TurnFigures) -> None:
         if counted.input_tokens is not None:
             self.total = (self.total or 0) + counted.input_tokens
         if counted.cached_tokens is not None:
@@ -47,17 +46,21 @@ class ConversationCounts:
         self._ok: dict[TurnKind, int] = {}
         self._tokens = {kind: InputTokens() for kind in TURN_KINDS}
 
-    def add_turn(self, record: Record, started: float) -> TurnKind:
-        self._turns += 1
-        kind: TurnKind = "later" if record.is_later_turn else "first"
-        if kind == "first":
-            started = round(started, 6)
-            self._first_turns += 1
-            self._first_start = min(self._first_start, started)
-            self._last_start = max(self._last_start, started)
-        self._ok[kind] = self._ok.get(kind, 0) + (record.outcome is _OK)
-        self._tokens[kind].add(record)
-        return kind
+    def add_start(self, started: float) -> None:
+        """Of a first turn."""
+        if started < self._first_start:
+            self._first_start = started
+        if started > self._last_start:
+            self._last_start = started
+
+    def add_turns(self, kind: TurnKind, totals: Totals) -> None:
+        self._turns += totals.requests
+        self._first_turns += totals.requests if kind == "first" else 0
+        self._add_figures(kind, totals)
+
+    def _add_figures(self, kind: TurnKind, figures: Totals | TurnFigures) -> None:
+        self._ok[kind] = self._ok.get(kind, 0) + figures.ok_requests
+        self._tokens[kind].add(figures)
 
     def add_ending(self, event: ConversationEnded) -> None:
         self._endings[event.ending] += 1
@@ -70,7 +73,7 @@ class ConversationCounts:
 
     def offered(self, skipped: int) -> float | None:
         """The requests per second that the arrivals of conversations amount to."""
-        if (span := self._last_start - self._first_start) <= 0:
+        if (span := round(self._last_start, 6) - round(self._first_start, 6)) <= 0:
             return None
         ended = self._endings.total() - self._endings["cancelled"]
         turns = self._ended_turns / ended if ended else self._turns / self._first_turns
@@ -80,8 +83,7 @@ class ConversationCounts:
         self._endings.update(run.conversations)
         for kind in TURN_KINDS:
             if figures := run.turns(kind):
-                self._ok[kind] = self._ok.get(kind, 0) + figures.ok_requests
-                self._tokens[kind].add(figures)
+                self._add_figures(kind, figures)
 
     def measured(self, latencies: dict[str, Latency]) -> dict[str, Any]:
         """The fields of a Run. `latencies` are by the key of each signal."""
@@ -93,6 +95,6 @@ class ConversationCounts:
 
     def _figures(self, kind: TurnKind, latencies: dict[str, Latency]) -> TurnFigures:
         own: dict[str, Any] = {
-            signal.field: latencies.get(signal.of_turns(kind).key) for signal in SIGNALS.values()
+            each.field: latencies.get(each.key) for each in TURN_SIGNALS if each.turns == kind
         }
         return TurnFigures(ok_requests=self._ok.get(kind, 0), **self._tokens[kind].measured() | own)

@@ -1,5 +1,6 @@
 """The axes of plots: their range, and ticks at round values."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -22,8 +23,8 @@ class Scale(NamedTuple):
 
     low: float
     high: float
-    ticks: Sequence[float]
-    labels: Sequence[str] = ()
+    ticks: tuple[float, ...]
+    labels: tuple[str, ...] = ()
     logarithmic: bool = False
 
     def position(self, value: float) -> float:
@@ -53,7 +54,7 @@ def between(lowest: float, highest: float) -> Scale:
     while True:
         first, last = math.floor(lowest / step + 1e-9), math.ceil(highest / step - 1e-9)
         if last - first <= MOST_STEPS:
-            ticks = [step * n for n in range(first, max(last, first + 1) + 1)]
+            ticks = tuple(step * n for n in range(first, max(last, first + 1) + 1))
             return Scale(ticks[0], ticks[-1], ticks)
         step = round_step(step * 1.5)
 
@@ -73,7 +74,7 @@ def logarithmic(lowest: float, highest: float) -> Scale:
     high = min(value for value in multiples((1, 2, 5)) if value >= highest and value > low)
     least_ratio = math.pow(high / low, 1 / MOST_STEPS)  # between two ticks
     digits = (1, 2, 5) if least_ratio <= 2 else (1, 3) if least_ratio <= 3 else (1,)
-    ticks = [value for value in multiples(digits) if low <= value <= high]
+    ticks = tuple(value for value in multiples(digits) if low <= value <= high)
     return Scale(low, high, ticks[:: math.ceil(math.log10(least_ratio))], logarithmic=True)
 
 
@@ -84,8 +85,8 @@ class Axis(NamedTuple):
     show: Callable[[float], str] = format_number
     fit: Callable[[float, float], Scale] = from_zero
 
-    def labels(self, scale: Scale) -> Sequence[str]:
-        return scale.labels or [self.show(tick) if tick else "0" for tick in scale.ticks]
+    def labels(self, scale: Scale) -> tuple[str, ...]:
+        return scale.labels or tuple(self.show(tick) if tick else "0" for tick in scale.ticks)
 
 
 def fixed_axis(title: str, show: Callable[[float], str], scale: Scale) -> Axis:
@@ -124,10 +125,11 @@ def clock_axis(start: float, end: float) -> Axis:
         return f"{_utc(tick):%H:%M}" if step >= MINUTE else f"{_utc(tick):%H:%M:%S}"
 
     days = dict.fromkeys(f"{_utc(time):%Y-%m-%d}" for time in (start, end))
-    scale = Scale(start, end, ticks, [label(tick) for tick in ticks])
+    scale = Scale(start, end, ticks, tuple(map(label, ticks)))
     return fixed_axis(f"{' to '.join(days)}, UTC", format_clock, scale)
 
 
+@functools.lru_cache(128)  # each line of a run's plots has the same times
 def format_clock(time: float) -> str:
     """A Unix time with its zone, such as `2027-01-15 08:00:00 UTC`."""
     return f"{_utc(time).isoformat(' ')[:19]} UTC"  # several times as fast as strftime
@@ -143,5 +145,5 @@ def _time_step(seconds: float) -> float:
     return next((step for step in _TIME_STEPS if step >= least), 0) or DAY * round_step(least / DAY)
 
 
-def _multiples(step: float, low: float, high: float) -> list[float]:
-    return [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+def _multiples(step: float, low: float, high: float) -> tuple[float, ...]:
+    return tuple(step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1))

@@ -1,16 +1,17 @@
 """How each latency is distributed: tables of percentiles, histograms and cumulative curves."""
 
 import bisect
-import itertools
+import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from benchd.core.signals import Signal
 from benchd.core.stored_histogram import StoredHistogram
 from benchd.core.text import plural
 from benchd.core.units import format_percent, format_seconds
 from benchd.results.chunk_gaps import CHUNK_GAP
-from benchd.results.histogram import percentiles
+from benchd.results.histogram import percentiles, ranks
 from benchd.results.report.axes import (
     Axis,
     Scale,
@@ -81,27 +82,46 @@ def _value(stored: StoredHistogram, bucket: int) -> float:
 
 def _quantiles(stored: StoredHistogram, permilles: Sequence[int]) -> list[float]:
     """By nearest rank, in one pass. Whole thousandths keep rounding errors out of the rank."""
-    ranks = list(itertools.accumulate(stored.counts))
-    places = (bisect.bisect_left(ranks, -(-n * ranks[-1] // 1000)) for n in permilles)
+    last_ranks = ranks(stored)
+    places = (bisect.bisect_left(last_ranks, -(-n * last_ranks[-1] // 1000)) for n in permilles)
     return [_value(stored, stored.buckets[place]) for place in places]
 
 
-def _binned(stored: StoredHistogram, scale: Scale, bins: int) -> Iterator[tuple[int, int]]:
+class _Bin(NamedTuple):
+    """The range of one bar of a histogram."""
+
+    start: float
+    end: float
+    label: str
+    next_bucket: int  # the first whose middle is in a later bin
+
+
+def _place(seconds: float, scale: Scale, bins: int) -> int:
+    return min(int(scale.position(seconds) * bins), bins - 1)
+
+
+@functools.lru_cache(256)  # scales end at round values, so the runs of a fleet share few
+def _bins(scale: Scale, bins: int, ratio: float) -> list[_Bin]:
+    found = []
+    for place in range(bins):
+        start, end = scale.value_at(place / bins), scale.value_at((place + 1) / bins)
+        bucket = math.floor(math.log(end, ratio)) - 1  # surely not in a later bin
+        while place < bins - 1 and _place(ratio ** (bucket - 0.5), scale, bins) <= place:
+            bucket += 1
+        found.append(_Bin(start, end, f"{format_seconds(start)} to {format_seconds(end)}", bucket))
+    return found
+
+
+def _binned(stored: StoredHistogram, scale: Scale, bins: int) -> Iterator[tuple[_Bin, int]]:
     """Each bin that is not empty, and its count. A bin may hold thousands of buckets."""
-
-    def bin_of(bucket: int) -> int:
-        return min(int(scale.position(_value(stored, bucket)) * bins), bins - 1)
-
-    first, buckets = 0, stored.buckets
-    while first < len(buckets):
-        place = bin_of(buckets[first])
-        edge = math.log(scale.value_at((place + 1) / bins), stored.ratio)
-        # Two buckets below the edge are surely in the bin. Those after them are tried one by one.
-        end = max(first + 1, bisect.bisect_left(buckets, edge - 2, first))
-        while end < len(buckets) and bin_of(buckets[end]) == place:
-            end += 1
-        yield place, sum(stored.counts[first:end])
-        first = end
+    buckets, first = stored.buckets, 0
+    lowest, highest = (_place(_value(stored, buckets[n]), scale, bins) for n in (0, -1))
+    *earlier, last = _bins(scale, bins, stored.ratio)[lowest : highest + 1]
+    for each in earlier:
+        if (end := bisect.bisect_left(buckets, each.next_bucket, first)) > first:
+            yield each, sum(stored.counts[first:end])
+            first = end
+    yield last, sum(stored.counts[first:])
 
 
 def _latency_axis(signal: Signal, histograms: Sequence[StoredHistogram]) -> tuple[Axis, Scale]:
@@ -129,10 +149,9 @@ def histogram_figure(run: Run, signal: Signal) -> str:
     axis, scale = _latency_axis(signal, [stored])
     bins = _bin_count(scale, total)
     bars = []
-    for place, count in _binned(stored, scale, bins):
-        start, end = scale.value_at(place / bins), scale.value_at((place + 1) / bins)
-        held = f"{plural(count, 'request')} ({format_percent(count / total)})"
-        bars.append(Bar(start, end, count, f"{axis.show(start)} to {axis.show(end)}: {held}"))
+    for (start, end, label, _), count in _binned(stored, scale, bins):
+        tip = f"{label}: {plural(count, 'request')} ({format_percent(count / total)})"
+        bars.append(Bar(start, end, count, tip))
     marked = {"p50": latency.p50, "p95": latency.p95}
     marks = [
         Span(value, value, name, "neutral", f"{name}: {format_seconds(value)}")

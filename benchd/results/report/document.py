@@ -6,7 +6,7 @@ string is text, and is escaped. A container with nothing in it comes out as noth
 
 from collections.abc import Iterable, Mapping
 from html import escape
-from importlib import resources
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from benchd import __version__
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 
 def document(title: str, *parts: str) -> str:
-    style = (resources.files(__package__) / "page.css").read_text(encoding="utf-8")
+    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     body = "\n".join(filter(None, parts))
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8">

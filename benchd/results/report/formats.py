@@ -7,7 +7,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree import ElementTree
 
 from benchd.core.files import write_output
 from benchd.core.text import printable
@@ -77,6 +76,8 @@ def as_csv(rows: Sequence[dict[str, object]]) -> bytes:
 
 def as_junit(suite: str, verdicts: Sequence[Verdict], passed: bool = False) -> bytes:
     """An inconclusive figure is a failure only where it is why the gate has not `passed`."""
+    from xml.etree import ElementTree  # few commands need it
+
     is_decided = passed or any(verdict.result == "FAIL" for verdict in verdicts)
     tags = {"FAIL": "failure", "not judged": "skipped"}
     tags["inconclusive"] = "skipped" if is_decided else "failure"

@@ -39,10 +39,12 @@ class _Box(NamedTuple):
     top: float
     bottom: float
 
-    def overlaps(self, other: "_Box", width: float) -> bool:
+    def is_level_with(self, other: "_Box") -> bool:
+        return other.top < self.bottom and other.bottom > self.top
+
+    def is_beside(self, other: "_Box", width: float) -> bool:
         apart = (other.x - self.x) * width
-        beside = apart + other.left >= self.right or apart + other.right <= self.left
-        return not (beside or other.top >= self.bottom or other.bottom <= self.top)
+        return apart + other.left >= self.right or apart + other.right <= self.left
 
 
 AROUND_A_POINT = (
@@ -83,21 +85,24 @@ class LabelPlacer:
     def place(self, text: str, x: float, y: float, offsets: Sequence[Offset]) -> Place | None:
         """`x` is a share of the plot's width, and `y` is in pixels from its top."""
         length = len(text) * CHARACTER_WIDTH
+        avoidances = (self._on_lines, []) if self._on_lines else ([],)
         for needs_wide_plot, widths in ((False, WIDTHS), (True, WIDTHS[2:])):
-            for avoided, offset in itertools.product((self._on_lines, []), offsets):
+            for avoided, offset in itertools.product(avoidances, offsets):
                 left = offset.dx - length * {"start": 0, "middle": 0.5, "end": 1}[offset.anchor]
                 bottom = y + offset.dy + 3
                 box = _Box(x, left, left + length, bottom - LINE_HEIGHT, bottom)
-                if all(self._is_free(box, width, avoided) for width in widths):
+                if self._is_free(box, widths, avoided):
                     self._taken.append(box)
                     return Place(offset, needs_wide_plot)
         return None
 
-    def _is_free(self, box: _Box, width: float, avoided: Sequence[_Box]) -> bool:
-        return (
-            box.x * width + box.left >= 0
-            and box.x * width + box.right <= width + OVERHANG
-            and box.top >= -OVERHANG
-            and box.bottom <= self._height
-            and not any(box.overlaps(other, width) for other in (*self._taken, *avoided))
-        )
+    def _is_free(self, box: _Box, widths: Sequence[float], avoided: Sequence[_Box]) -> bool:
+        if box.top < -OVERHANG or box.bottom > self._height:
+            return False
+        level = [each for each in (*self._taken, *avoided) if each.is_level_with(box)]
+        for width in widths:
+            if box.x * width + box.left < 0 or box.x * width + box.right > width + OVERHANG:
+                return False
+            if level and not all(box.is_beside(other, width) for other in level):
+                return False
+        return True

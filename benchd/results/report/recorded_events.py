@@ -2,21 +2,17 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from benchd.core.events import (
     AlarmCleared,
     AlarmEvent,
     AlarmRaised,
-    Entry,
     Event,
     NewModel,
     NewVersion,
     Restart,
 )
-from benchd.core.record import Record
-from benchd.results.summary import seconds_open
 
 # A silence is a gap if it is this many times a probe's mean time between requests. Poisson
 # arrivals leave one that long once in 3 million requests.
@@ -33,16 +29,18 @@ class RecordedAlarm(NamedTuple):
     end: float | None
 
 
-class _Silences:
+class Silences:
     """The longest times in which one probe had no request open."""
 
-    def __init__(self, start: float) -> None:
-        self._first = self._last = start
-        self._requests = 0
+    def __init__(self) -> None:
+        self._first = self._last = 0.0
+        self.requests = 0
         self._longest: list[tuple[float, float]] = []  # a heap of lengths, with their starts
 
     def add(self, start: float, end: float) -> None:
-        self._requests += 1
+        if not self.requests:
+            self._first = self._last = start
+        self.requests += 1
         if start - self._last >= SHORTEST_GAP:
             heapq.heappush(self._longest, (start - self._last, self._last))
             if len(self._longest) > MOST_GAPS:
@@ -56,7 +54,7 @@ class _Silences:
         for count, (length, _) in enumerate(longest, 1):
             # The mean leaves out this silence and the longer ones, which could otherwise hide it.
             seconds -= length
-            intervals = self._requests - 1 - count
+            intervals = self.requests - 1 - count
             if intervals > count and length > GAP_INTERVALS * seconds / intervals:
                 gaps = count
         return sorted((start, start + length) for length, start in longest[:gaps])
@@ -68,36 +66,30 @@ class RecordedEvents:
     def __init__(self) -> None:
         self._alarm_events: dict[str, list[AlarmEvent]] = defaultdict(list)
         self._changes: dict[str, list[Event]] = defaultdict(list)
-        self._silences: dict[str, list[_Silences]] = defaultdict(list)
+        self._silences: dict[str, list[Silences]] = defaultdict(list)
         self._targets: dict[str, str] = {}
 
-    def noting(self, entries: Iterable[Entry]) -> Iterator[Entry]:
-        """Passes on the entries of one file."""
-        silences: dict[tuple[str, str], _Silences] = {}
-        for entry in entries:
-            if isinstance(entry, Record):
-                if (own := silences.get((entry.target, entry.probe))) is None:
-                    own = silences[entry.target, entry.probe] = _Silences(entry.time)
-                    self._silences[name := f"{entry.target}/{entry.probe}"].append(own)
-                    self._targets[name] = entry.target
-                own.add(entry.time, entry.time + seconds_open(entry))
-            elif not isinstance(entry, Event):
-                pass
-            elif isinstance(entry, AlarmEvent):
-                self._alarm_events[f"{entry.target}/{entry.probe}"].append(entry)
-            elif isinstance(entry, Restart | NewVersion | NewModel):
-                self._changes[entry.target].append(entry)
-            yield entry
+    def watch(self, target: str, probe: str) -> Silences:
+        """What must be told of each request that the probe has in one file."""
+        self._targets[name := f"{target}/{probe}"] = target
+        self._silences[name].append(silences := Silences())
+        return silences
+
+    def note(self, event: Event) -> None:
+        if isinstance(event, AlarmEvent):
+            self._alarm_events[f"{event.target}/{event.probe}"].append(event)
+        elif isinstance(event, Restart | NewVersion | NewModel):
+            self._changes[event.target].append(event)
 
     def covers(self, probe: str) -> bool:
         """Whether the probe's records were read, so that having no alarm means something."""
-        return probe in self._targets
+        return any(each.requests for each in self._silences.get(probe, ()))
 
     def gaps(self, probe: str) -> list[tuple[float, float]]:
         return [gap for each in self._silences.get(probe, ()) for gap in each.gaps()]
 
     def server_changes(self, probe: str) -> list[Event]:
-        return self._changes.get(self._targets.get(probe, ""), [])
+        return self._changes.get(self._targets[probe], []) if self.covers(probe) else []
 
     def alarms(self, probe: str) -> list[RecordedAlarm]:
         """In the order of their onsets. Files may have been read in any order."""
