@@ -21,7 +21,7 @@ from benchd.core.events import Removed
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import ServerState
 from benchd.core.wakeup import Wakeup
-from benchd.daemon import garbage
+from benchd.daemon import garbage, timers
 from benchd.daemon.probe_state import Observed, probe_state
 from benchd.daemon.request_history import RequestHistory
 from benchd.daemon.slow_burn import SlowBurn
@@ -36,7 +36,7 @@ from benchd.scrape.scraper import PAGES_PER_ROUND, Scraper
 from benchd.scrape.server_metrics import RestartDetector
 from benchd.scrape.sources import PollResult
 from tests.daemons import probed
-from tests.helpers import LoopClock, eventually, free_port, get, in_virtual_time, total
+from tests.helpers import LoopClock, eventually, free_port, get, in_virtual_time, record, total
 from tests.histories import eventful_fleet
 
 logs = st.floats(-70, 45).map(rounded)
@@ -137,6 +137,36 @@ def test_a_large_fleet_gets_a_full_collection_only_when_its_memory_has_grown():
     assert not full.is_due(1900, 260_000)
 
 
+@pytest.mark.parametrize(("probes", "left"), [(50, 1000), (49, 0)])
+async def test_cancelled_timers_are_swept_only_if_they_outgrow_the_fleet(probes, left):
+    """This fails with a Python whose event loop keeps its timers in another way."""
+    loop = asyncio.get_running_loop()
+    for _ in range(1000 - len(loop._scheduled) - 1):
+        loop.call_later(3600, int).cancel()
+    first = loop.call_later(1800, int)
+    timers.postpone_rebuild(loop, probes)
+    await asyncio.sleep(0)
+    assert len(loop._scheduled) == pytest.approx(left, abs=5)
+    first.cancel()
+
+
+async def test_a_reload_keeps_no_second_copy_of_an_unchanged_target(daemon, server):
+    kept = probed("kept-by-reload", server.url)
+    async with daemon(targets=[kept]) as live:
+        await live.reload(targets=[kept, probed("new", server.url)])
+        gc.collect()
+        names = [each.name for each in gc.get_objects() if type(each) is TargetConfig]
+        assert names.count(kept["name"]) == 1
+
+
+def test_a_note_is_shown_while_it_is_on_over_a_quarter_of_the_last_requests():
+    history, shown = RequestHistory(ProbeConfig(name="p"), SlowBurn(), 0.0), []
+    for now, is_buffered in enumerate([False] * 20 + [True] * 6 + [False] * 20):
+        history.add(record(buffered=is_buffered), now)
+        shown.append(bool(history.recent(now).notes))
+    assert shown == [False] * 25 + [True] * 15 + [False] * 6
+
+
 async def test_a_failed_detection_does_not_keep_its_frames():
     target = Target(TargetConfig(url=f"http://127.0.0.1:{free_port()}"))
     await target.detect()
@@ -232,6 +262,7 @@ async def test_the_answers_about_many_probes_are_whole(daemon, server):
         status = await live.status()
         assert sorted(probe["target"] for probe in status["probes"]) == sorted(names)
         assert status["probes"][0]["target"] == "t7" and status["counts"]["paused"] == 1
+        assert all(isinstance(probe["ttft"], list) for probe in status["probes"])
 
         async def has_history():
             view = json.loads((await get(f"{live.url}/api/history?since=1h"))[1])

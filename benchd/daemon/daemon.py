@@ -18,7 +18,7 @@ from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.errors import UserError
 from benchd.core.events import AlarmRaised, Entry
 from benchd.core.tasks import run_until
-from benchd.daemon import garbage
+from benchd.daemon import garbage, timers
 from benchd.daemon.admin import AdminApi
 from benchd.daemon.auth import WebAuth
 from benchd.daemon.fleet import Fleet
@@ -63,7 +63,7 @@ class Options(NamedTuple):
     service_account: Path = SERVICE_ACCOUNT  # where Kubernetes mounts the pod's credentials
     history: Path | None = None  # the history's file; without one, no history is kept
     external_url: str | None = None  # of the status page, for the links in notifications
-    owns_process: bool = False  # whether it may take over the garbage collector
+    owns_process: bool = False  # whether it may tune the garbage collector and the event loop
 
 
 async def run_daemon(source: ConfigSource, options: Options, stop: asyncio.Event) -> None:
@@ -169,8 +169,9 @@ class _Daemon:
                 background.create_task(self._history.run())
                 background.create_task(self._saver.run(self._fleet.probe_names, self._emit))
                 if self._options.owns_process:
+                    background.create_task(garbage.keep_collecting(self._fleet.count_probes))
                     background.create_task(
-                        garbage.keep_collecting(lambda: len(self._fleet.probe_names()))
+                        timers.keep_postponing_rebuilds(self._fleet.count_probes)
                     )
                 background.create_task(self._check_states(address))
 
@@ -193,7 +194,7 @@ class _Daemon:
         self._reconciler.close()
         patience = self._options.tuning.drain_timeout
         await asyncio.gather(self._fleet.drain(), self._notifier.close(patience))
-        encoding = SAVE_SECONDS_PER_PROBE * len(self._fleet.probe_names())
+        encoding = SAVE_SECONDS_PER_PROBE * self._fleet.count_probes()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._options.tuning.final_save_timeout + encoding):
                 await self._saver.save()

@@ -99,6 +99,9 @@ class Fleet:
     def probe_names(self) -> Collection[tuple[str, str]]:
         return self._names
 
+    def count_probes(self) -> int:
+        return len(self._names)
+
     def probes(self) -> Iterator[tuple[TargetConfig, ProbeConfig]]:
         """With the settings in effect, which include the speed of a probe that replays a trace.
 
@@ -140,7 +143,8 @@ class Fleet:
         if running is None:
             return self._preparer.prepare(config, None, {}, known, before)
         probes = {name: each.probe for name, each in running.probes.items()}
-        return self._preparer.prepare(config, running.target, probes, known, before)
+        prepared = self._preparer.prepare(config, running.target, probes, known, before)
+        return prepared._replace(secrets=self.secrets.without_copies(config.name, prepared.secrets))
 
     async def change(self, prepared: Sequence[PreparedTarget], removed: Collection[str]) -> None:
         """Stops before it starts, so that each open request counts for the probe that sent it."""
@@ -222,7 +226,7 @@ class Fleet:
     async def drain(self) -> None:
         """Gives the open requests a short time to end, and then stops everything."""
         probes = [each for running in self._targets.values() for each in running.probes.values()]
-        for each in probes:
+        async for each in in_slices(probes):
             each.runner.stop()
         if probes:
             await asyncio.wait([each.task for each in probes], timeout=self._tuning.drain_timeout)

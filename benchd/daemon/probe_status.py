@@ -81,7 +81,7 @@ def status_families(statuses: Iterable[ProbeStatus]) -> list[Family]:
         for name in STATES
     )
     objectives = (Point(labels, value) for labels, _, value, _ in labelled if value is not None)
-    signals = Lazy(
+    signals = (
         ({**labels, "signal": name}, signal)
         for labels, _, _, by_name in labelled.draining()
         for name, signal in by_name.items()

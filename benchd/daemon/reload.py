@@ -15,13 +15,16 @@ import logging
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
+from msgspec.structs import force_setattr
+
 from benchd.config.root import Config
 from benchd.config.yaml_reader import load_config
 from benchd.core.clock import Clock
 from benchd.core.errors import UserError
 from benchd.core.files import FileStamp, file_stamp
-from benchd.core.tasks import in_thread, read_in_thread
+from benchd.core.tasks import Pacer, in_thread, read_in_thread
 from benchd.core.text import printable
+from benchd.core.time_slices import draining
 from benchd.daemon.reconciler import Reconciler
 from benchd.daemon.tuning import DaemonTuning
 from benchd.notify.notifier import Notifier
@@ -151,7 +154,7 @@ class Reloader:
         path = self._path
         # If the configuration has changed, a new secret may be meant for a new server.
         self._reconciler.set_rotation_suspended(True)
-        config = await read_in_thread(lambda: load_config(path)) if path else self._config
+        config = await read_in_thread(lambda: _reread(path, self._config)) if path else self._config
         stamps = await in_thread(lambda: _stamps(self._files(config)))
         try:
             await self._apply(config)
@@ -182,6 +185,18 @@ class Reloader:
         for each in (*config.targets, *config.discovery):
             files |= {probe.dataset for probe in each.probes}
         return set(filter(None, files))
+
+
+def _reread(path: Path, running: Config) -> Config:
+    """An unchanged target is the running object, or a reload would keep a second copy of each."""
+    config, known = load_config(path), {target.name: target for target in running.targets}
+    targets, copies, pacer = [], list(config.targets), Pacer()
+    force_setattr(config, "targets", ())  # so that each copy is freed in its turn
+    for target in draining(copies):
+        targets.append(known[target.name] if known.get(target.name) == target else target)
+        pacer.pause_if_due()
+    force_setattr(config, "targets", tuple(targets))
+    return config
 
 
 def _secret_files(config: Config) -> set[Path]:

@@ -89,6 +89,13 @@ class SecretRotation:
             return None
         return SecretState(rotation.in_use.secrets, rotation.latest.secrets, rotation.until)
 
+    def without_copies(self, name: str, offer: Offer) -> Offer:
+        """The same offer, made of the running target's own access if nothing has changed."""
+        rotation = self._rotations.get(name)
+        if rotation and offer.latest == offer.kept == rotation.in_use:
+            return Offer(rotation.in_use, rotation.in_use, offer.before)
+        return offer
+
     def offer(self, target: Target, offer: Offer) -> None:
         """Takes a target that is starting, or whose files were read again."""
         name, (latest, in_use, before) = target.config.name, offer

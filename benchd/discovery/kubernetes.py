@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from benchd.backends.reply import error_text
+from benchd.backends.error_messages import error_text
 from benchd.config.discovery import DcgmExporter, DiscoveredTarget, Kubernetes, Listing
 from benchd.config.target import Auth, TargetConfig, TlsConfig
 from benchd.core.clock import SYSTEM_CLOCK, Clock

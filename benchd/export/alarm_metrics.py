@@ -3,17 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from benchd.alarm.status import SignalStatus
+from benchd.core.time_slices import draining
 from benchd.export.families import Family, Labels, Point
 
 _Statuses = Iterable[tuple[Labels, SignalStatus]]
 
 # The name, the help text, and the value for a signal. A value of None leaves the series out.
 _GAUGES: tuple[tuple[str, str, Callable[[SignalStatus], float | None]], ...] = (
-    (
-        "benchd_baseline_learning",
-        "1 while the probe is still learning its latency baseline for this signal, otherwise 0.",
-        lambda status: int(status.learning),
-    ),
     (
         "benchd_baseline_seconds",
         "The baseline of this signal: the typical latency that benchd learned, in seconds.",
@@ -50,34 +46,36 @@ _GAUGES: tuple[tuple[str, str, Callable[[SignalStatus], float | None]], ...] = (
         lambda status: status.alarm.onset if status.alarm else None,
     ),
 )
+_LEARNING_HELP = (
+    "1 while the probe is still learning its latency baseline for this signal, otherwise 0."
+)
+_INFO_HELP = (
+    "Always 1 while an alarm is active. The labels give its severity, its likely cause, "
+    "and the server change, if any, that preceded the slowdown."
+)
 
 
 def regression_families(statuses: _Statuses) -> list[Family]:
-    """`statuses` has the labels and the status of each signal. Each family reads it anew."""
-    families = [
-        Family(name, "gauge", text, _points(statuses, read)) for name, text, read in _GAUGES
+    """`statuses` has the labels and the status of each signal. Read their points in this order.
+
+    A reader can pause only at a point, and most families have few. So the first, which has one for
+    every signal, sets aside those of the others as it goes.
+    """
+    later: dict[str, list[Point]] = {name: [] for name, _, _ in _GAUGES}
+    causes: list[Point] = []
+
+    def learning() -> Iterator[Point]:
+        for labels, status in statuses:
+            for name, _, read in _GAUGES:
+                if (value := read(status)) is not None:
+                    later[name].append(Point(labels, value))
+            if alarm := status.alarm:
+                own = {"cause": alarm.cause, "since": alarm.since or "", "severity": alarm.severity}
+                causes.append(Point({**labels, **own}, 1))
+            yield Point(labels, int(status.learning))
+
+    return [
+        Family("benchd_baseline_learning", "gauge", _LEARNING_HELP, learning()),
+        *(Family(name, "gauge", text, draining(later[name])) for name, text, _ in _GAUGES),
+        Family("benchd_regression_info", "gauge", _INFO_HELP, draining(causes)),
     ]
-    causes = (
-        Point(
-            {
-                **labels,
-                "cause": alarm.cause,
-                "since": alarm.since or "",
-                "severity": alarm.severity,
-            },
-            1,
-        )
-        for labels, status in statuses
-        if (alarm := status.alarm)
-    )
-    help_text = (
-        "Always 1 while an alarm is active. The labels give its severity, its likely cause, "
-        "and the server change, if any, that preceded the slowdown."
-    )
-    return [*families, Family("benchd_regression_info", "gauge", help_text, causes)]
-
-
-def _points(statuses: _Statuses, read: Callable[[SignalStatus], float | None]) -> Iterator[Point]:
-    for labels, status in statuses:
-        if (value := read(status)) is not None:
-            yield Point(labels, value)

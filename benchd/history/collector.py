@@ -29,7 +29,7 @@ from benchd.core.events import (
 )
 from benchd.core.record import Outcome, Record
 from benchd.core.samples import Sample, TokenKind
-from benchd.core.signals import ALARM_NAMES, SIGNALS, AlarmSignalName, turn_kind
+from benchd.core.signals import ALARM_NAMES, ALARM_SIGNALS, SIGNALS, AlarmSignalName, turn_kind
 from benchd.core.text import printable
 from benchd.history.rows import AlarmRow, Batch, EventKind, EventRow, FailureRow, Interval, ProbeKey
 from benchd.history.summary import COSTED, Summary, cache_gauges
@@ -40,6 +40,8 @@ MAX_TEXT_CHARS = 500
 # A message may hold a request's ID, so that no two are alike.
 MAX_MESSAGES, OTHER_MESSAGES = 3, "other messages"  # of one probe, in one interval
 _OUTCOME_NAMES = {outcome: outcome.value for outcome in Outcome}
+# Made once, since every probe's summary would otherwise have its own copies.
+_SIGNAL_GAUGES = {name: (f"{name}_baseline", f"{name}_threshold") for name in ALARM_SIGNALS}
 
 
 class Cost(Protocol):
@@ -286,10 +288,11 @@ class Collector:
         self.note(now, "removed", "the probe was removed", key)
 
 
-def _add_signal(summary: Summary, name: str, signal: SignalStatus) -> None:
-    summary.add_reading(f"{name}_baseline", signal.baseline_seconds)
+def _add_signal(summary: Summary, name: AlarmSignalName, signal: SignalStatus) -> None:
+    baseline, threshold = _SIGNAL_GAUGES[name]
+    summary.add_reading(baseline, signal.baseline_seconds)
     if signal.baseline_seconds and signal.threshold_ratio:
-        summary.add_reading(f"{name}_threshold", signal.baseline_seconds * signal.threshold_ratio)
+        summary.add_reading(threshold, signal.baseline_seconds * signal.threshold_ratio)
 
 
 def _add_failure(failures: dict[tuple[str, str], FailureRow], record: Record) -> None:

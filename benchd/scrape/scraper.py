@@ -23,7 +23,7 @@ from benchd.config.target import TargetConfig
 from benchd.core.clock import SYSTEM_CLOCK, Clock
 from benchd.core.events import Emit, Restart
 from benchd.core.samples import Sample, ServerState
-from benchd.core.time_slices import complete
+from benchd.core.time_slices import complete, in_slices
 from benchd.core.tracebacks import without_traceback
 from benchd.scrape import sources
 from benchd.scrape.endpoints import ScrapeEndpoints, scrape_endpoints
@@ -176,7 +176,7 @@ class Scraper:
                 jobs: dict[object, _Job] = {}
                 await complete(self._add_jobs(jobs))
                 await complete(self._release_unused(jobs))
-                due = self._due(jobs)
+                due = await self._due(jobs)
                 await complete(jobs.popitem() for _ in range(len(jobs)))  # which frees the others
                 # Spread over the round: parsing many pages at once would delay reading replies.
                 for number, (key, job) in enumerate(due, 1):
@@ -244,18 +244,21 @@ class Scraper:
                 job(page, scrape).for_server.append(scrape)
             yield
 
-    def _due(self, jobs: dict[object, _Job]) -> list[tuple[object, _Job]]:
+    async def _due(self, jobs: dict[object, _Job]) -> list[tuple[object, _Job]]:
         """Of the jobs that take turns, those that have waited longest."""
-        waiting = [job for job in jobs.values() if job.takes_turns]
-        waiting.sort(key=lambda job: job.for_server[0].turn)
+        items = list(jobs.items())
+        last_turns = {
+            number: job.for_server[0].turn
+            async for number, (_, job) in in_slices(enumerate(items))
+            if job.takes_turns
+        }
+        count = max(PAGES_PER_ROUND, math.ceil(len(last_turns) / MOST_ROUNDS_BETWEEN))
+        longest_waiting = sorted(last_turns, key=last_turns.__getitem__)
         self._round += 1
-        for job in waiting[: max(PAGES_PER_ROUND, math.ceil(len(waiting) / MOST_ROUNDS_BETWEEN))]:
-            job.for_server[0].turn = self._round
-        return [
-            (key, job)
-            for key, job in jobs.items()
-            if not job.takes_turns or job.for_server[0].turn == self._round
-        ]
+        for number in longest_waiting[:count]:
+            items[number][1].for_server[0].turn = self._round
+        left_out = set(longest_waiting[count:])
+        return [item for number, item in enumerate(items) if number not in left_out]
 
     def _start(self, key: object, job: _Job) -> asyncio.Task[None]:
         if key not in self._sources:
