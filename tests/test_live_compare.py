@@ -84,6 +84,14 @@ def test_a_lost_prefix_cache_is_more_prefill():
     assert found.result == "FAIL" and list(parts(found)) == ["prefill"]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lost_prefix_cache_is_told_from_noise_though_the_prefix_is_nearly_all(seed):
+    old, new = {"noise": 0.1}, {"noise": 0.1, "cache_tokens": 0}
+    found = compared(old, new, seed=seed, input_tokens=600, prefix_tokens=570)
+    assert {part.part: part.result for part in found.parts}["prefill"] == "slower"
+    assert parts(found)["prefill"].low_seconds > 0.7 * 570 * 0.003
+
+
 def test_figures_are_exact_and_an_improvement_passes():
     found = compared(new={"decode_ms": 7.5})
     tpot = verdicts(found)["TPOT"]

@@ -30,13 +30,15 @@ async def sample_parts(
     """One sample of both servers, or None if a request failed or could not be timed."""
     probe, fit = sides.old.probe, sides.old.calibration.fit
     prefix_words = round(probe.prefix_tokens / fit.tokens_per_word)
-    minimal_words = prefix_words + synthetic.UNIQUE_WORDS
-    long_words = max(fit.words_for(size.input_tokens) - 1, minimal_words + LEAST_EXTRA_WORDS)
+    prefixed_words = prefix_words + synthetic.UNIQUE_WORDS
+    long_words = max(fit.words_for(size.input_tokens) - 1, prefixed_words + LEAST_EXTRA_WORDS)
     # A batch's time is explained with whole batches, since much of it may be a cost per text.
     batch = 1 if probe.generates else probe.batch_size
-    minimal_texts, long_texts = (
+    # The minimal prompt has no prefix. On a server that does not cache it, the two prompts would
+    # take nearly as long as each other, and the line through them would be mostly noise.
+    minimal_texts, prefixed_texts, long_texts = (
         [synthetic.prompt(words, prefix_words, probe.name) for _ in range(batch)]
-        for words in (minimal_words, long_words)
+        for words in (synthetic.UNIQUE_WORDS, prefixed_words, long_words)
     )
     decoded = (
         1 if probe.stream or not probe.generates else min(size.output_tokens, MOST_DECODED_TOKENS)
@@ -54,8 +56,8 @@ async def sample_parts(
     cacheable = probe.prefix_tokens if probe.generates else 0
 
     def times(minimal: Response, more: Response, long: Response) -> PartTimes:
-        fewer, uncached = (_uncached(each, cacheable) for each in (minimal, long))
-        least_extra = batch * (long_words - minimal_words) * fit.tokens_per_word
+        fewer, uncached = _uncached(minimal, 0), _uncached(long, cacheable)
+        least_extra = batch * (long_words - prefixed_words) * fit.tokens_per_word
         extra = max(uncached - fewer, least_extra)
         more_tokens = max((more.record.output_tokens or decoded) - 1, 1)
         return PartTimes(
@@ -67,6 +69,8 @@ async def sample_parts(
     await send(minimal_texts, 1)  # so that it is cached
     minimal = await send(minimal_texts, 1)
     more = await send(minimal_texts, decoded) if decoded > 1 else minimal
+    if cacheable:
+        await send(prefixed_texts, 1)  # the minimal prompt may have displaced the prefix
     long = await send(long_texts, 1)
     if any(each.real_failure or not _seconds(each) for each in (*minimal, *more, *long)):
         return None
