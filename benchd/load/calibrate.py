@@ -215,7 +215,11 @@ class Calibrator:
 
     def retry_if_failed(self, server: Server, headers: Mapping[str, str]) -> None:
         """Call it for each answer. It retries after the 1st, 2nd, 4th, 8th and so on."""
-        if self.calibration.failure and self._task and self._task.done():
+        if (
+            self.calibration.failure
+            and not self._is_given
+            and (not self._task or self._task.done())
+        ):
             self._answers_since_failure += 1
             if self._answers_since_failure.bit_count() == 1:
                 self._start(server, headers)
@@ -239,7 +243,7 @@ class Calibrator:
         if found.failure and found.adaptation == AS_IT_IS:  # an outage says nothing of the fields
             known = self.calibration
             found = replace(found, force_length=known.force_length, adaptation=known.adaptation)
-        self.calibration = found
+        self.calibration, self._task = found, None  # a task that has ended still takes memory
         target.update_backoff(self.calibration.failure, started)
         if self._logs and self.calibration.caveat not in (None, before):
             log.warning("%s/%s: %s", target.config.name, probe.name, self.calibration.caveat)

@@ -202,6 +202,7 @@ class Runner:
             self._group.create_task(self._user(delay + config.pace * user / config.users))
             if number % STARTED_AT_ONCE == 0:
                 await asyncio.sleep(0)
+        self._schedule = None  # a task that has ended still takes memory
 
     async def _user(self, delay: float) -> None:
         """Sends its requests in its own task, which `stop` cancels only between them."""
