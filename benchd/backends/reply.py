@@ -23,7 +23,6 @@ from typing import Annotated
 import msgspec
 
 from benchd.backends.error_messages import MAX_ERROR_BODY, not_a_stream, status_error
-from benchd.backends.error_messages import error_text as error_text
 from benchd.core.json_limits import ALWAYS_SAFE_BYTES, DECODE_ERRORS, OverLimit, check_json
 from benchd.core.record import Outcome, TokenSource
 from benchd.core.request import Request, ToolCall
