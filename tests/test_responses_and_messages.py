@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import random
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +18,7 @@ from benchd.config.probe_sections import Expect
 from benchd.core.errors import UserError
 from benchd.core.request import Attachment, Message, Request, ToolCall
 from benchd.load.short_output import ShortOutputCheck
+from benchd.workload import synthetic
 from tests.helpers import bench, one, record
 from tests.scripted import capture, sse
 from tests.test_conformance import simulator
@@ -335,7 +338,9 @@ every_form = pytest.mark.parametrize(
 
 
 @every_form
-async def test_later_turns_hit_the_simulators_cache(api, stream):
+async def test_later_turns_hit_the_simulators_cache(api, stream, monkeypatch):
+    # By chance, the first word may be that of a calibration prompt, which makes a cached block.
+    monkeypatch.setattr(synthetic, "os", SimpleNamespace(urandom=random.Random(0).randbytes))
     async with simulator() as url:
         _, turns = await bench(url, 3, api=api, stream=stream, turns=3, output_tokens=4)
     found = [(each.input_tokens, each.cached_tokens, each.finish_reason) for each in turns]
