@@ -9,7 +9,7 @@ import yaml
 from yaml.composer import Composer
 
 from benchd.core.errors import UserError
-from benchd.core.tasks import LONG_REST, Pacer
+from benchd.core.tasks import TurnPacer
 
 # Each limit counts aliases as if they were written out,
 # since aliases can make a small file expand without bound.
@@ -54,7 +54,7 @@ class _Composer(*_COMPOSER_BASES):  # type: ignore[misc]
     def __init__(self, data: bytes) -> None:
         _Loader.__init__(self, data)
         self.anchors: dict[str, yaml.Node] = {}
-        self._pacer = Pacer(LONG_REST)
+        self._pacer = TurnPacer()
         self._marks: dict[int, Any] = {}  # by line
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -82,7 +82,7 @@ def _check_size(data: bytes) -> None:
     anchors: dict[str | None, _Size] = {}
     within: list[tuple[str | None, _Size]] = [(None, _Size())]  # the open collections
     values = chars = 0
-    pacer = Pacer(LONG_REST)
+    pacer = TurnPacer()
     for event in yaml.parse(data, _Loader):
         pacer.pause_if_due()
         if isinstance(event, yaml.CollectionEndEvent):

@@ -34,7 +34,7 @@ from benchd.config.section import Invalid, Section
 from benchd.config.yaml_limits import tree_of
 from benchd.core.errors import UserError
 from benchd.core.files import read_file, user_path
-from benchd.core.tasks import LONG_REST, Pacer
+from benchd.core.tasks import TurnPacer
 from benchd.core.units import parse_duration, parse_fraction
 
 MAX_WORDS = 10_000
@@ -64,7 +64,7 @@ def load(path: Path, kind: type[T]) -> T:
 def _take_apart(root: yaml.Node) -> None:
     """Frees the nodes one by one. Freeing a large tree at once would hold the interpreter lock."""
     parts: list[Any] = [root]
-    pacer = Pacer(LONG_REST)
+    pacer = TurnPacer()
     while parts:
         pacer.pause_if_due()
         if isinstance(part := parts.pop(), tuple):
@@ -78,7 +78,7 @@ class NodeReader:
     """Turns YAML nodes into values of a declared type. Paths are relative to `folder`."""
 
     def __init__(self, folder: Path, error_at: Callable[[yaml.Node, str], UserError]) -> None:
-        self._folder, self._error, self._pacer = folder, error_at, Pacer(LONG_REST)
+        self._folder, self._error, self._pacer = folder, error_at, TurnPacer()
 
     def read(self, node: yaml.Node, kind: Any, key: str) -> Any:
         """`key` names the node in a message."""

@@ -2,21 +2,28 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from benchd.core.errors import UserError
+from benchd.core.time_slices import LEAST_SHARE
 
 T = TypeVar("T")
 
-_WORKER = "benchd worker"
-LONG_REST = 0.0015  # seconds, for a Pacer
+
+class _Worker(threading.Thread):
+    """The thread of `in_thread`, and the event loop that started it."""
+
+    def __init__(self, run: Callable[[], None], loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(target=run, name="benchd worker", daemon=True)
+        self.loop = loop
 
 
 class Pacer:
-    """Lets the event loop run promptly beside a thread that computes.
+    """Lets the event loop run promptly beside a thread whose work the load is waiting for.
 
     Each system call of the loop gives up the interpreter lock, and a busy thread keeps that for
     5 ms. A short sleep hands it back sooner. Outside `in_thread`, it does nothing.
@@ -24,16 +31,40 @@ class Pacer:
 
     WORK_SECONDS = 0.0003
 
-    def __init__(self, rest_seconds: float = 1e-6) -> None:
-        """Work that is in no hurry can rest longer, so that a busy loop seldom waits for it."""
-        self._rest_seconds = rest_seconds
+    def __init__(self) -> None:
         self._due = time.monotonic() + self.WORK_SECONDS
 
     def pause_if_due(self) -> None:
         if time.monotonic() > self._due:
-            if threading.current_thread().name == _WORKER:
-                time.sleep(self._rest_seconds)
+            if isinstance(threading.current_thread(), _Worker):
+                time.sleep(1e-6)
             self._due = time.monotonic() + self.WORK_SECONDS
+
+
+class TurnPacer:
+    """Gives a thread's work one short slice in each turn of the event loop, as `in_slices` does.
+
+    Threads that only rest between slices take a fixed share of the core. If the loop needs more
+    than what is left, each of its turns is longer than the last. Make it in the thread that does
+    the work. Outside `in_thread`, it does nothing.
+    """
+
+    SLICE_SECONDS = 0.0005  # of CPU time, of which handing over takes a tenth
+    LONGEST_WAIT = 0.1  # seconds, since the loop may have stopped
+
+    def __init__(self) -> None:
+        thread = threading.current_thread()
+        self._loop = thread.loop if isinstance(thread, _Worker) else None
+        self._due = time.thread_time() + self.SLICE_SECONDS
+
+    def pause_if_due(self) -> None:
+        if self._loop and time.thread_time() > self._due:
+            turned, paused_at = threading.Event(), time.process_time()
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(turned.set)
+                turned.wait(self.LONGEST_WAIT)
+            turn = time.process_time() - paused_at
+            self._due = time.thread_time() + max(self.SLICE_SECONDS, LEAST_SHARE * turn)
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
@@ -47,7 +78,7 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=run, name=_WORKER, daemon=True).start()
+    _Worker(run, asyncio.get_running_loop()).start()
     future = asyncio.wrap_future(result)
     # Whoever waited may have given up: do not log the error as never retrieved.
     future.add_done_callback(lambda done: done.cancelled() or done.exception())

@@ -12,7 +12,7 @@ from benchd.config.root import MAX_PROBES, Config
 from benchd.config.shard import Shard
 from benchd.config.target import TargetConfig
 from benchd.core.errors import UserError
-from benchd.core.tasks import Pacer, read_in_thread
+from benchd.core.tasks import TurnPacer, read_in_thread
 from benchd.core.text import plural
 from benchd.core.time_slices import in_slices
 from benchd.daemon.access import SecretValues
@@ -204,7 +204,7 @@ class Reconciler:
             )
 
         def prepare_all() -> list[PreparedTarget]:
-            prepared, pacer = [], Pacer()
+            prepared, pacer = [], TurnPacer()
             for target in targets:
                 prepared.append(self._fleet.prepare(target, secrets))
                 pacer.pause_if_due()

@@ -22,7 +22,7 @@ from benchd.config.yaml_reader import load_config
 from benchd.core.clock import Clock
 from benchd.core.errors import UserError
 from benchd.core.files import FileStamp, file_stamp
-from benchd.core.tasks import Pacer, in_thread, read_in_thread
+from benchd.core.tasks import TurnPacer, in_thread, read_in_thread
 from benchd.core.text import printable
 from benchd.core.time_slices import draining
 from benchd.daemon.reconciler import Reconciler
@@ -190,7 +190,7 @@ class Reloader:
 def _reread(path: Path, running: Config) -> Config:
     """An unchanged target is the running object, or a reload would keep a second copy of each."""
     config, known = load_config(path), {target.name: target for target in running.targets}
-    targets, copies, pacer = [], list(config.targets), Pacer()
+    targets, copies, pacer = [], list(config.targets), TurnPacer()
     force_setattr(config, "targets", ())  # so that each copy is freed in its turn
     for target in draining(copies):
         targets.append(known[target.name] if known.get(target.name) == target else target)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from benchd.core.json_limits import DECODE_ERRORS
-from benchd.core.tasks import Pacer
+from benchd.core.tasks import TurnPacer
 from benchd.history.errors import DamagedHistory, HistoryError, as_history_errors
 from benchd.history.period import Period
 from benchd.history.rows import AlarmRow, EventRow, FailureRow, ProbeKey
@@ -114,7 +114,7 @@ class HistoryReader:
             {"start": grid.start, "end": grid.end, "target": key[0], "probe": key[1]},
         )
         found: dict[int, Summary] = {}
-        pacer = Pacer()
+        pacer = TurnPacer()
         for start, states, figures in rows:
             summary = decode_summary(states, figures)
             if (first := found.setdefault(_index(grid, start), summary)) is not summary:
@@ -142,7 +142,7 @@ class HistoryReader:
             (grid.start, grid.end),
         )
         found: dict[ProbeKey, dict[str, array[float]]] = {}
-        pacer = Pacer()
+        pacer = TurnPacer()
         for target, probe, start, states in rows:
             if (own := found.get((target, probe))) is None:
                 own = found[msgspec.convert((target, probe), ProbeKey)] = {}

@@ -12,7 +12,7 @@ from benchd.alarm.description import CAUSES, describe
 from benchd.core.errors import UserError
 from benchd.core.events import ConversationEnding
 from benchd.core.signals import ALARM_SIGNALS
-from benchd.core.tasks import Pacer
+from benchd.core.tasks import TurnPacer
 from benchd.history.period import Period
 from benchd.history.reader import Grid, HistoryReader
 from benchd.history.rows import AlarmRow, ProbeKey
@@ -79,7 +79,7 @@ def fleet_view(reader: HistoryReader, period: Period, finest_step: int = MINUTE)
             f"that is over the limit of {MAX_FLEET_ROWS:,} summaries; "
             "ask for a shorter time, or for one target and probe"
         )
-    probes, pacer = [], Pacer()
+    probes, pacer = [], TurnPacer()
     for (target, probe), seconds in sorted(reader.states(grid).items()):
         states = [
             _states({state: each[index] for state, each in seconds.items() if each[index]})

@@ -18,7 +18,7 @@ from typing import TypeVar
 import msgspec
 
 from benchd.core.files import FileStamp, file_stamp
-from benchd.core.tasks import LONG_REST, Pacer
+from benchd.core.tasks import TurnPacer
 from benchd.history.errors import DamagedHistory, HistoryError, as_history_errors
 from benchd.history.rows import Batch, Interval, ProbeKey
 from benchd.history.schema import (
@@ -163,14 +163,14 @@ def _prepare(connection: sqlite3.Connection) -> None:
             connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 
-def _paced(rows: list[T], pacer: Pacer) -> Iterator[T]:
+def _paced(rows: list[T], pacer: TurnPacer) -> Iterator[T]:
     for row in rows:
         yield row
         pacer.pause_if_due()
 
 
 def _add_intervals(connection: sqlite3.Connection, intervals: list[Interval]) -> None:
-    for key, start, summary in _paced(intervals, Pacer()):
+    for key, start, summary in _paced(intervals, TurnPacer()):
         probe = _probe_id(connection, key, start)
         # The finest level takes the start as it is, since the demo's intervals are shorter.
         _add_summary(connection, LEVELS[0], start, probe, summary)
@@ -207,7 +207,7 @@ def _add_summary(
 
 
 def _add_lists(connection: sqlite3.Connection, batch: Batch) -> None:
-    pacer = Pacer(LONG_REST)  # an outage of a large fleet brings thousands, and a busy event loop
+    pacer = TurnPacer()  # an outage of a large fleet brings thousands
     connection.executemany(
         "REPLACE INTO alarms VALUES (?, ?, ?, ?, ?, ?)",
         (

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlsplit
 
-from benchd.core.tasks import LONG_REST, Pacer
+from benchd.core.tasks import TurnPacer
 from benchd.notify.message import Message, Report
 
 MAX_ALERTS = 500
@@ -23,7 +23,7 @@ def payload(message: Message, receiver: str) -> dict[str, Any]:
     instance = urlsplit(message.base_url).netloc
     group_labels = {"job": "benchd"} | ({"instance": instance} if instance else {})
     reports = sorted(message.reports, key=lambda each: (not each.is_news, each.ended is not None))
-    alerts, pacer = [], Pacer(LONG_REST)
+    alerts, pacer = [], TurnPacer()
     for report in reports[:MAX_ALERTS]:
         alerts.append(_alert(report, group_labels))
         pacer.pause_if_due()
