@@ -42,9 +42,8 @@ class Silences:
             self._first = self._last = start
         self.requests += 1
         if start - self._last >= SHORTEST_GAP:
-            heapq.heappush(self._longest, (start - self._last, self._last))
-            if len(self._longest) > MOST_GAPS:
-                heapq.heappop(self._longest)
+            add = heapq.heappush if len(self._longest) < MOST_GAPS else heapq.heappushpop
+            add(self._longest, (start - self._last, self._last))
         if end > self._last:
             self._last = end
 
