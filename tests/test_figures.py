@@ -101,7 +101,7 @@ def test_a_monotonic_time_does_not():
 
 def test_a_stall_in_mid_stream_only_loses_the_gaps_that_it_touches():
     found = figures([10.1, 10.11, 10.5, 10.5, 10.52, 10.54], (10.2, 10.51))
-    assert found.chunk_gaps == approx([0.01, 0.02])
+    assert found.chunk_gaps == approx([0.01, 0.02, 0.09])  # nothing came before the stall began
     assert found.ttft == approx(0.08) and not found.late
 
 
@@ -169,7 +169,31 @@ def test_a_surely_slow_figure_is_not_biased_towards_the_typical():
 
 def test_a_pause_in_mid_stream_is_kept_although_its_end_made_benchd_busy():
     found = figures([10.1, 10.11, 11.5, 11.5, 11.6], (11.48, 11.55))
-    assert found.chunk_gaps == approx([0.01, 1.37])
+    assert found.chunk_gaps == approx([0.01, 1.37, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("spans", "pause"),
+    [
+        ([(11.0, 11.04)], 4.0),
+        ([(10.5 + n / 3, 10.53 + n / 3) for n in range(10)], 4.0),
+        ([(10.115, 10.16)], 4.0),
+        ([(10.115, 10.16), (14.1, 14.125)], 3.98),
+        ([(11.62, 14.125)], 1.5),
+    ],
+)
+def test_a_pause_counts_once_wherever_benchd_stalls_in_it(spans, pause):
+    gaps = figures([10.1, 10.11, 10.12, 14.12, 14.13, 14.14], *spans).chunk_gaps
+    assert [gap for gap in gaps if gap > 0.011] == approx([pause]) and len(gaps) <= 5
+
+
+def test_a_stall_adds_no_gap_to_a_steady_stream():
+    times = [10.1 + n / 100 for n in range(10)] + [10.3] * 11 + [10.31, 10.319, 10.329]
+    assert figures(times, (10.195, 10.315)).chunk_gaps == approx([0.01] * 10)
+
+
+def test_a_buffered_stream_has_no_gaps():
+    assert figures([10.6] * 16).chunk_gaps == []
 
 
 def test_chunks_that_benchd_itself_left_waiting_are_not_a_buffered_stream():

@@ -96,6 +96,12 @@ def test_a_late_stream_without_its_ttft_is_not_judged_by_its_duration():
     assert not replay(map(lose_ttft, history(2 * HOUR, 1)))
 
 
+@pytest.mark.parametrize(("buffered", "result"), [(0, "pass"), (100, "FAIL")])
+def test_the_chunk_gaps_of_a_partly_buffered_run_meet_no_bound(buffered, result):
+    measured = run(buffered_requests=buffered, chunk_gap_seconds=Latency(*[0.01] * 6))
+    assert verdicts(measured, "chunk_gap.max<1s")["chunk_gap.max"] == result
+
+
 def test_the_tpot_of_a_partly_buffered_run_meets_no_bound():
     buffered = run(buffered_requests=100)
     assert verdicts(buffered, "tpot.p50<1s")["tpot.p50"] == "FAIL"

@@ -28,7 +28,7 @@ The SLO is judged on the low end of each range. A buffered stream never meets a 
 """
 
 import bisect
-import itertools
+import math
 import statistics
 from array import array
 from collections import defaultdict
@@ -167,6 +167,8 @@ def figures_of(
 
     pace = pace_of(reply, sent, uncertain.first_output) if reply.streamed else NO_PACE
     figures.buffered, least_tpot = pace.buffered, None
+    if pace.buffered:  # the gaps are the proxy's, and mostly zero whatever the server did
+        figures.chunk_gaps = []
     figures.began_with_burst = pace.has_spread_burst
     if pace.is_known:
         # The clock starts with the last chunk of the first read, which has kept its timestamp.
@@ -226,19 +228,27 @@ def _meets(figure: float | None, bound: float | None) -> bool:
 
 
 def _chunk_gaps(times: list[float], stalls: Stalls) -> list[float]:
-    """Leaves out gaps that touch a stall, which would read as one long gap and many of zero.
+    """Chunks that came during a stall read as one long gap and many of zero, which are left out.
 
-    The gap that leads into a stall is kept up to the stall's start, if that alone is longer than
-    the stall. It is then the server's own pause, which must not go missing.
+    A pause of the server must not go missing with them. So the part of such a gap that is sure is
+    kept, if it is longer than the stalls at its ends or than every exact gap of the stream.
     """
-    if stalls.last_end < times[0] or not (overlapping := stalls.between(times[0], times[-1])):
-        return list(map(sub, times[1:], times))
-    edges, pauses = [0], []
-    for start, end in overlapping:
-        first = bisect.bisect_left(times, start)
-        edges += first, bisect.bisect_right(times, end)
-        if first and (pause := start - times[first - 1]) > end - start:
-            pauses.append(pause)
-    edges.append(len(times))
-    runs = (times[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
-    return [*itertools.chain.from_iterable(map(sub, run[1:], run) for run in runs), *pauses]
+    gaps = list(map(sub, times[1:], times))
+    if stalls.last_end < times[0]:
+        return gaps
+    stall_of = {
+        chunk: (start, end)
+        for start, end in stalls.between(times[0], times[-1])
+        for chunk in range(bisect.bisect_left(times, start), bisect.bisect_right(times, end))
+    }
+    if not stall_of:
+        return gaps
+    touched = stall_of.keys() | {chunk - 1 for chunk in stall_of}
+    kept = [gap for number, gap in enumerate(gaps) if number not in touched]
+    longest_exact = max(kept, default=math.inf)
+    for number in sorted(touched - {-1, len(gaps)}):
+        before, after = (stall_of.get(n, (times[n], times[n])) for n in (number, number + 1))
+        sure = after[0] - times[number]
+        if sure > min(before[1] - before[0] + after[1] - after[0], longest_exact):
+            kept.append(sure)
+    return kept

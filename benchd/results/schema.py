@@ -181,7 +181,7 @@ class Run(Struct, frozen=True, kw_only=True):
 
     @property
     def is_buffered(self) -> bool:
-        """Whether so many streams were buffered that the TPOT of the others is not the run's."""
+        """Whether so many streams were buffered that the pace of the others is not the run's."""
         return self.buffered_requests > MOST_BUFFERED * self.ok_requests
 
     def measures(self, signal: Signal) -> bool:

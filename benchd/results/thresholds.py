@@ -50,7 +50,10 @@ def _latency(signal: Signal, statistic: str) -> Figure:
 
 
 def _chunk_gap(statistic: str) -> Figure:
-    return Figure(lambda run: getattr(run.chunk_gap_seconds, statistic, None), "seconds")
+    def read(run: Run) -> float | None:
+        return None if run.is_buffered else getattr(run.chunk_gap_seconds, statistic, None)
+
+    return Figure(read, "seconds")
 
 
 def figure_name(signal: Signal, statistic: str) -> str:
