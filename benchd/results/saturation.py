@@ -1,9 +1,13 @@
 """Whether a run's rate was more than the server could serve. No I/O.
 
 A server is saturated if it served under SHORTFALL of the requests that were offered, and one of
-three symptoms confirms it: waits grew, tokens slowed down, or requests were turned away. A wait or
-a pace has grown if its median in a later window is GROWTH times that in the first. A queue that
-built up within the first window shows instead as a median of LONG_WAIT times the shortest wait.
+three symptoms confirms it: waits grew, tokens slowed down, or requests were turned away.
+
+A few long replies also prolong a run, and they end last, so its last windows prove nothing. A
+symptom is therefore judged by the median request, against the first window. It must also explain
+the shortfall: a backlog that grows steadily delays the last request twice as much as the median
+one. A queue that built up within the first window shows as a median of LONG_WAIT times the
+shortest wait.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,25 +25,34 @@ def saturation(
     *,
     offered: float,
     served: float,
-    served_at_most: float,
+    answered: int,
+    sending_seconds: float,
+    serving_seconds: float,
     turned_away: float,
+    mean_tokens: float,
     windows: Sequence[Window],
     signals: Mapping[Signal, Histogram],
 ) -> Saturation | None:
     """Rates are requests per second, and `turned_away` is a share of the requests.
 
-    `served_at_most` counts errors too, and leaves out the time that one request takes.
+    `answered` counts errors too. `serving_seconds` leaves out the time that one request takes.
     """
-    if sum(w.requests for w in windows) < LEAST_REQUESTS or served_at_most > SHORTFALL * offered:
+
+    def falls_short(seconds: float) -> bool:
+        return answered <= SHORTFALL * offered * seconds
+
+    if sum(w.requests for w in windows) < LEAST_REQUESTS or not falls_short(serving_seconds):
         return None
     for signal, whole in signals.items():
         parts = (window.histograms.get(signal.key) for window in windows)
-        medians = [Histogram.restored(part).percentile(50) for part in parts if part]
-        if not (medians and whole.count):
+        if not (whole.count and (part := next(filter(None, parts), None))):
             continue
-        if not signal.includes_queueing:
-            if max(medians) > GROWTH * medians[0]:
-                return Saturation("slower_decode", offered, served, None)
-        elif medians[-1] > GROWTH * medians[0] or whole.percentile(50) > LONG_WAIT * whole.min:
-            return Saturation("queueing", offered, served, whole.sum / whole.count - whole.min)
+        first, median = Histogram.restored(part).percentile(50), whole.percentile(50)
+        last_delay = 2 * (median - whole.min)
+        if signal.includes_queueing:
+            has_grown = 2 * median - first > GROWTH * first or median > LONG_WAIT * whole.min
+            if has_grown and falls_short(sending_seconds + last_delay):
+                return Saturation("queueing", offered, served, whole.sum / whole.count - whole.min)
+        elif median > GROWTH * first and falls_short(sending_seconds + last_delay * mean_tokens):
+            return Saturation("slower_decode", offered, served, None)
     return Saturation("refusing", offered, served, None) if turned_away > 1 - SHORTFALL else None

@@ -263,8 +263,10 @@ class Summary:
         return saturation(
             offered=self.offered,
             served=ok / elapsed,
-            served_at_most=(attempts - full - self.requests[Outcome.TIMEOUT])
-            / (elapsed - duration.min),
+            answered=attempts - full - self.requests[Outcome.TIMEOUT],
+            sending_seconds=self._last_start,
+            serving_seconds=elapsed - duration.min,
+            mean_tokens=self.output_tokens / ok,
             turned_away=self.requests[Outcome.OVERLOADED] / attempts,  # the cap is benchd's own
             windows=self._windows.stored(),
             signals={s: self.histograms[s.key] for s in signals if s.turns != "later"},
