@@ -21,7 +21,7 @@ from tests.test_prometheus import DETAIL
 
 SETUP = RunSetup(benchd_version="1", url="u", concurrency=1)
 NOTE = (
-    "The chunk gaps are from a random sample of 150 of the 3,300 streams, so a rare stall may be "
+    "The chunk gaps are estimated from 150 of the 3,300 streams, so a rare stall may be "
     "missing. --time-every-chunk times them all, and takes more CPU."
 )
 

@@ -365,6 +365,17 @@ async def test_the_weights_add_up_to_the_streams_at_every_load(monkeypatch):
     policy._reads.clear()
 
 
+async def test_a_short_run_does_not_rest_on_a_few_streams(monkeypatch):
+    monkeypatch.setattr(deferral, "UNSEEDED", random.Random(1))
+    policy = deferral.Deferral(TransportTuning(), 60, trusted=True)
+    policy.open_requests, drawn = 200, [fake_stream() for _ in range(700)]
+    for stream in drawn:
+        policy.take(stream)
+    weights = [stream.timing.gap_weight for stream in drawn]
+    assert sum(weights) ** 2 / sum(weight**2 for weight in weights) > 50  # the effective size
+    policy._reads.clear()
+
+
 async def test_trust_takes_longer_to_regain_each_time(monkeypatch):
     monkeypatch.setattr(deferral, "UNSEEDED", SimpleNamespace(random=lambda: 0.99))
     policy, needed = deferral.Deferral(TransportTuning(**EAGER), 60, trusted=True), []

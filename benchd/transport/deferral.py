@@ -9,7 +9,8 @@ once its buffer is nearly full. So a deferred stream never makes the server wait
 
 The gaps between chunks then come from a random sample of the streams. A stream is drawn when its
 first output arrives, before any of its gaps is known, and its weight is one over its chance. The
-first `timed_first` streams are all timed, so that a short run has enough of them.
+first `timed_first` streams are all timed, and then the chance falls gradually, so that a short run
+does not rest on a few streams of great weight.
 
 A stream that ends early never has those bytes. It is found by the read that each deferred stream
 gets every READ_EVERY seconds. The kernel has the time of its end, but not of its last output. So
@@ -31,6 +32,7 @@ READ_EVERY, TIMER_STEP, LONGEST_TURN = 1.0, 0.05, 0.0005  # seconds
 USERS_READ_FACTOR = 4
 LEAST_TOKENS = 8  # a shorter stream has no middle to speak of
 SAMPLED_AT_ONCE, MOST_WEIGHT = 2, 64
+LEAST_SAMPLE = 32  # no stream stands for more than one such part of those so far
 FIRST_TRUST_AFTER, TRUST_FACTOR, LONGEST_TRUST_AFTER = 16, 8, 8192  # streams in a row
 
 
@@ -72,7 +74,8 @@ class Deferral:
             or not self._habits.unread_bytes(stream.tokens_left() or 0)
         ):
             return None
-        weight = min(max(self.open_requests // SAMPLED_AT_ONCE, 2), MOST_WEIGHT)
+        one_in = min(self.open_requests // SAMPLED_AT_ONCE, self._streams_seen // LEAST_SAMPLE)
+        weight = min(max(one_in, 2), MOST_WEIGHT)
         is_sampled = UNSEEDED.random() * weight < 1
         stream.timing.gap_weight = weight if is_sampled else 0
         if is_sampled:

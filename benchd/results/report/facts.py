@@ -81,7 +81,7 @@ def chunk_gap_sample(run: Run) -> str:
     if timed >= streams:
         return ""
     source = (
-        f"The chunk gaps are from a random sample of {timed:,} of the {plural(streams, 'stream')}, "
+        f"The chunk gaps are estimated from {timed:,} of the {plural(streams, 'stream')}, "
         "so a rare stall may be missing."
     )
     if not timed:
