@@ -82,6 +82,8 @@ def test_it_says_which_part_changed_and_by_how_much(slower, part, seconds, strea
 def test_a_lost_prefix_cache_is_more_prefill():
     found = compared(new={"cache_tokens": 0}, input_tokens=200, prefix_tokens=160)
     assert found.result == "FAIL" and list(parts(found)) == ["prefill"]
+    assert any("new server reports 0% of a request's input as cached" in n for n in found.notes)
+    assert not any("cached" in note for note in compared(input_tokens=200, prefix_tokens=160).notes)
 
 
 @pytest.mark.parametrize("seed", range(3))

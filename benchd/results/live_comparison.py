@@ -18,6 +18,7 @@ from benchd.results.verdict import GateResult, RatioVerdict, Result
 MOST_FORESEEN_PAIRS = 10_000  # beyond that, a projection means little
 LEAST_ADVICE = 0.2  # of the time so far
 LENGTH_TOLERANCE = 0.05
+LEAST_CACHED_CHANGE = 0.2  # of the input
 _ANSWER_RESULTS: dict[str, Result] = {
     "same": "pass",
     "different": "FAIL",
@@ -76,7 +77,7 @@ def conclude(found: Findings, tolerance: float, same_answers: bool) -> Compariso
         notes.append("benchd itself started too many requests late. Give it a core of its own.")
     if judgement:
         notes += [*_part_notes(found, judgement), *_request_notes(pairs, verdicts)]
-        notes += _conversation_notes(pairs)
+        notes += [*_cache_notes(pairs), *_conversation_notes(pairs)]
     return Comparison(
         result=overall,
         tolerance=tolerance,
@@ -210,6 +211,17 @@ def _request_notes(pairs: Pairs, verdicts: Sequence[RatioVerdict]) -> Iterator[s
                 f"A request has {format_number(now / pairs.ok_items)} {kind} tokens on the new "
                 f"server, and {format_number(before / pairs.ok_items)} on the old one."
             )
+
+
+def _cache_notes(pairs: Pairs) -> Iterator[str]:
+    """A lost cache otherwise looks like slower prefill. Some servers leave out a count of zero."""
+    old, new = (side.first_input_tokens.cached_fraction or 0.0 for side in pairs.sides)
+    if abs(new - old) >= LEAST_CACHED_CHANGE:
+        request = "first turn" if pairs.sides.old.later_input_tokens.total else "request"
+        yield (
+            f"The new server reports {format_percent(new)} of a {request}'s input as cached, and "
+            f"the old one {format_percent(old)}."
+        )
 
 
 def _conversation_notes(pairs: Pairs) -> Iterator[str]:

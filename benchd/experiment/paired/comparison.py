@@ -259,7 +259,7 @@ class _LiveComparison:
         probe, old = self._source.probe, self._pairs.sides.old
         requests = max(old.first_turns, 1) * probe.batch_size
         return RequestSize(
-            round(old.first_input_tokens / requests or probe.input_lengths.mean),
+            round((old.first_input_tokens.total or 0) / requests or probe.input_lengths.mean),
             round(old.first_output_tokens / requests or probe.output_lengths.mean)
             if probe.generates
             else 0,

@@ -92,8 +92,8 @@ class SideCounts:
         self.notes: dict[str, None] = {}
         # Of the items that succeeded on both servers.
         self.output_tokens = self.input_tokens = 0
-        self.first_turns = self.first_output_tokens = self.first_input_tokens = 0
-        self.later_input_tokens = InputTokens()
+        self.first_turns = self.first_output_tokens = 0
+        self.first_input_tokens, self.later_input_tokens = InputTokens(), InputTokens()
         self.unmatched_turns = 0
 
     def add(self, own: Sequence[Record], other: Sequence[Record]) -> None:
@@ -119,7 +119,7 @@ class SideCounts:
         else:
             self.first_turns += 1
             self.first_output_tokens += record.output_tokens or 0
-            self.first_input_tokens += record.input_tokens or 0
+            self.first_input_tokens.add(record)
 
 
 class Pairs:

@@ -28,7 +28,7 @@ def notes_on(run: Run, brief: bool = False) -> list[str]:
     if run.calibration_note:
         notes.append(f"{run.calibration_note[0].upper()}{run.calibration_note[1:]}.")
     if run.interrupted:
-        notes.append("Interrupted: the figures cover the requests that had ended.")
+        notes.append("Interrupted: the requests that were still open count only with their tokens.")
     if capped := run.skipped[SkipReason.IN_FLIGHT_CAP]:
         notes.append(f"Skipped at the in-flight cap, and so not good: {plural(capped, 'request')}.")
     if backed_off := run.skipped[SkipReason.BACKOFF]:
