@@ -40,6 +40,7 @@ _LEVEL_NAME = re.compile(r"(?P<users>[1-9]\d{0,5}) users?|(?P<rate>\d{1,6}(\.\d{
 
 
 RunEntry = Record | Skipped | ConversationEnded | WindowStarted
+_COUNTED = Record, ConversationEnded, Skipped
 
 
 class RunBuilder:
@@ -96,22 +97,17 @@ class _ProbeBuilder:
     def __init__(self, began: float, summary: Summary, silences: Silences | None) -> None:
         self._began, self._summary, self._silences = began, summary, silences
 
-    def add_record(self, record: Record) -> None:
-        if (time := record.time) < self._began:
-            self._extend_back_to(time)
-        lasted = seconds_open(record)
-        self._summary.add_record(record, time - self._began + lasted, lasted)
+    def add(self, entry: Record | ConversationEnded | Skipped) -> None:
+        if (time := entry.time) < self._began:
+            self._summary.shift_times(self._began - time)
+            self._began = time
+        if not isinstance(entry, Record):
+            self._summary.add(entry, time - self._began)
+            return
+        lasted = seconds_open(entry)
+        self._summary.add_record(entry, time - self._began + lasted, lasted)
         if self._silences:
             self._silences.add(time, time + lasted)
-
-    def add_event(self, event: ConversationEnded | Skipped) -> None:
-        if event.time < self._began:
-            self._extend_back_to(event.time)
-        self._summary.add(event, event.time - self._began)
-
-    def _extend_back_to(self, time: float) -> None:
-        self._summary.shift_times(self._began - time)
-        self._began = time
 
     def build(self, name: str, setup: RunSetup) -> Run:
         builder = RunBuilder(name, self._began, self._summary)
@@ -149,27 +145,18 @@ def runs_from_records(
     from_daemon = False
     # The plots of benchmarks, which compare them, read more than those of a probe.
     bench_purpose: Purpose = "table" if purpose == "table" else "file"
-
-    def new_probe(key: tuple[str, str], time: float) -> _ProbeBuilder:
-        own_purpose = bench_purpose if _LEVEL_NAME.fullmatch(key[1]) else purpose
-        silences = events.watch(*key) if events else None
-        unannounced[key] = _ProbeBuilder(time, Summary(own_purpose, of_probe=True), silences)
-        return unannounced[key]
-
     for entry in entries:
-        # Records have a branch of their own, since each test of a type takes a while.
-        if isinstance(entry, Record):
+        if isinstance(entry, _COUNTED):
             key = entry.target, entry.probe
             if announced and (run := announced.get(key)):
                 run[0].add(entry)
-            else:
-                (unannounced.get(key) or new_probe(key, entry.time)).add_record(entry)
-            continue
-        if isinstance(entry, (ConversationEnded, Skipped)):
-            if run := announced.get(key := (entry.target, entry.probe)):
-                run[0].add(entry)
-            else:
-                (unannounced.get(key) or new_probe(key, entry.time)).add_event(entry)
+                continue
+            if (probe := unannounced.get(key)) is None:
+                is_level = _LEVEL_NAME.fullmatch(entry.probe)
+                summary = Summary(bench_purpose if is_level else purpose, of_probe=True)
+                silences = events.watch(*key) if events else None
+                probe = unannounced[key] = _ProbeBuilder(entry.time, summary, silences)
+            probe.add(entry)
             continue
         if not isinstance(entry, Event):
             continue

@@ -131,31 +131,24 @@ def ranks(stored: StoredHistogram) -> Sequence[int]:
 
 def percentiles(stored: StoredHistogram, percents: Iterable[float]) -> list[float]:
     """By nearest rank. The histogram must not be empty."""
-    return _percentiles(stored, ranks(stored), percents)
-
-
-def _percentiles(
-    stored: StoredHistogram, last_ranks: Sequence[int], percents: Iterable[float]
-) -> list[float]:
-    count, least, most = last_ranks[-1], stored.min, stored.max
+    last_ranks, least, most = ranks(stored), stored.min, stored.max
+    count = last_ranks[-1]
     found = []
     for percent in percents:
         rank = -(-percent * count // 100)
         if rank <= 1 or rank >= count:
             found.append(least if rank <= 1 else most)
         else:
-            place = int(rank) - 1 if count == len(last_ranks) else bisect_left(last_ranks, rank)
-            middle: float = stored.ratio ** (stored.buckets[place] - 0.5)
+            middle: float = stored.ratio ** (stored.buckets[bisect_left(last_ranks, rank)] - 0.5)
             found.append(least if middle < least else most if middle > most else middle)
     return found
 
 
 def latency(stored: StoredHistogram) -> Latency:
     """To the nanosecond. The histogram must not be empty."""
-    last_ranks = ranks(stored)
-    middles = _percentiles(stored, last_ranks, (50, 90, 95, 99))
+    figures = stored.sum / sum(stored.counts), *percentiles(stored, (50, 90, 95, 99)), stored.max
     rounded = []
-    for seconds in (stored.sum / last_ranks[-1], *middles, stored.max):
+    for seconds in figures:
         # round(seconds, 9) goes through decimal digits, which is slow, and matters only near a tie.
         whole = float(floor((nanoseconds := seconds * 1e9) + 0.5))
         rounded.append(whole / 1e9 if -0.4 < nanoseconds - whole < 0.4 else round(seconds, 9))

@@ -2,7 +2,7 @@
 
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from math import isnan, nan
 from operator import attrgetter
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from benchd.core.record import Outcome, Record
 from benchd.core.signals import SIGNALS, TURN_KINDS, TURN_SIGNALS, TurnKind
 from benchd.core.stored_histogram import StoredHistogram
-from benchd.results.bulk_histogram import joined
+from benchd.results.bulk_histogram import histogram_of, histogram_view, joined
 
 # More would hold the event loop of a live run for too long at once.
 BATCH_REQUESTS = 128
@@ -47,11 +47,9 @@ class RequestBatch:
 
     __slots__ = ("_facts", "_seconds")
 
-    def __init__(
-        self, seconds: "array[float] | None" = None, facts: list[Any] | None = None
-    ) -> None:
-        self._seconds = seconds or array("d")  # the FIELDS, with NaN for None
-        self._facts = facts or []
+    def __init__(self) -> None:
+        self._seconds = array("d")  # the FIELDS, with NaN for None
+        self._facts: list[Any] = []
 
     def __len__(self) -> int:
         return len(self._facts) // _FACTS_WIDTH
@@ -80,10 +78,10 @@ class RequestBatch:
         self._facts += other._facts
 
     def rows(self, start: int, end: int) -> "RequestBatch":
-        return RequestBatch(
-            self._seconds[start * _SECONDS_WIDTH : end * _SECONDS_WIDTH],
-            self._facts[start * _FACTS_WIDTH : end * _FACTS_WIDTH],
-        )
+        part = RequestBatch()
+        part._seconds = self._seconds[start * _SECONDS_WIDTH : end * _SECONDS_WIDTH]
+        part._facts = self._facts[start * _FACTS_WIDTH : end * _FACTS_WIDTH]
+        return part
 
     def without_cancelled(self) -> "RequestBatch":
         kept, start = RequestBatch(), 0
@@ -134,7 +132,7 @@ class RequestBatch:
         found = {}
         for field in fields:
             values = self._seconds[FIELDS.index(field) :: _SECONDS_WIDTH].tolist()
-            if untimed and field in SIGNAL_FIELDS:
+            if field in SIGNAL_FIELDS:
                 for row in untimed:
                     values[row] = nan
             has_unknown = isnan(sum(values))
@@ -147,13 +145,8 @@ class RequestBatch:
                 found[field] = values
         return found
 
-    def histograms(
-        self,
-        fields: Sequence[str],
-        make: Callable[[list[float], float], StoredHistogram],
-        ratio: float,
-    ) -> dict[str, StoredHistogram]:
-        """Of each of the `latencies`, in the order of KEYS. `make` is from bulk_histogram.py."""
+    def histograms(self, fields: Sequence[str], ratio: float) -> dict[str, StoredHistogram]:
+        """Of each of the `latencies`, in the order of KEYS."""
         latencies = self.latencies(fields)
         found: dict[str, StoredHistogram] = {}
         for key, values in latencies.items():
@@ -162,8 +155,15 @@ class RequestBatch:
             if has_both and len(latencies[first]) + len(latencies[later]) == len(values):
                 found[key] = joined(found[later], found[first], sum(values))
             else:
-                found[key] = make(values, ratio)
+                found[key] = histogram_of(values, ratio)
         return {key: found[key] for key in KEYS if key in found}
+
+    def histogram_views(
+        self, fields: Sequence[str], ratio: float, by_turn: bool = True
+    ) -> dict[str, StoredHistogram]:
+        """Of each of the `latencies`."""
+        latencies = self.latencies(fields, by_turn)
+        return {key: histogram_view(values, ratio) for key, values in latencies.items()}
 
 
 def _known(values: list[float]) -> list[float]:

@@ -18,7 +18,6 @@ from benchd.core.signals import (
     judged_signals,
 )
 from benchd.core.stored_histogram import StoredHistogram
-from benchd.results.bulk_histogram import histogram_of, histogram_view
 from benchd.results.chunk_gaps import CHUNK_GAP, GapCounts
 from benchd.results.histogram import FINE, Histogram, RefinedHistogram, latency, merged
 from benchd.results.request_batch import (
@@ -189,8 +188,9 @@ class Summary:
     def _measured_histograms(self) -> dict[str, StoredHistogram]:
         if not self._keeps_all:
             return {key: each.stored() for key, each in self.histograms.items() if each.count}
-        make = histogram_of if self._purpose == "file" else histogram_view
-        return self._uncounted.histograms(FIELDS, make, FINE)
+        if self._purpose == "file":
+            return self._uncounted.histograms(FIELDS, FINE)
+        return self._uncounted.histogram_views(FIELDS, FINE)
 
     def _measured_windows(self, has_ttft: bool) -> list[Window]:
         if self._purpose == "plots":

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from benchd.core.stored_histogram import StoredHistogram
-from benchd.results.bulk_histogram import histogram_of, histogram_view
 from benchd.results.histogram import Histogram, latency
 from benchd.results.request_batch import BATCH_REQUESTS, SIGNAL_FIELDS, SIGNAL_KEYS, RequestBatch
 from benchd.results.schema import Window
@@ -39,7 +38,7 @@ class OpenWindow:
     def __init__(self, size: int) -> None:
         self.size, self.end = size, 0.0
         self.requests = self.good = self.failed = self.output_tokens = 0
-        self.histograms: dict[str, Histogram] = defaultdict(_new_histogram)
+        self.histograms = defaultdict[str, Histogram](_new_histogram)
         self.uncounted = RequestBatch()
 
     @classmethod
@@ -53,9 +52,9 @@ class OpenWindow:
 
     def add(self, requests: RequestBatch) -> None:
         self.end = requests.last_end
-        self.requests += (count := len(requests))
+        self.requests += len(requests)
         self.good += requests.good_requests
-        self.failed += count - requests.ok_requests
+        self.failed += len(requests) - requests.ok_requests
         self.output_tokens += requests.output_tokens
         self.uncounted.extend(requests)
         self._count_if_large()
@@ -80,7 +79,7 @@ class OpenWindow:
 
     def stored(self) -> Window:
         if self.uncounted:
-            histograms = self.uncounted.histograms(SIGNAL_FIELDS, histogram_of, WINDOW_RATIO)
+            histograms = self.uncounted.histograms(SIGNAL_FIELDS, WINDOW_RATIO)
         else:
             histograms = self._counted(SIGNAL_KEYS)
         return self._window(histograms, kept=histograms)
@@ -88,8 +87,7 @@ class OpenWindow:
     def plotted(self, fields: Sequence[str]) -> Window:
         """With the figures of only those SIGNAL_FIELDS, and with no histogram."""
         if self.uncounted:
-            latencies = self.uncounted.latencies(fields, by_turn=False)
-            histograms = {key: histogram_view(latencies[key], WINDOW_RATIO) for key in latencies}
+            histograms = self.uncounted.histogram_views(fields, WINDOW_RATIO, by_turn=False)
         else:
             histograms = self._counted(fields)
         return self._window(histograms, kept={})

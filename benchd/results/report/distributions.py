@@ -10,7 +10,6 @@ from benchd.core.signals import Signal
 from benchd.core.stored_histogram import StoredHistogram
 from benchd.core.text import plural
 from benchd.core.units import format_percent, format_seconds
-from benchd.results.bulk_histogram import count_below
 from benchd.results.chunk_gaps import CHUNK_GAP
 from benchd.results.histogram import percentiles, ranks
 from benchd.results.report.axes import (
@@ -119,7 +118,7 @@ def _binned(stored: StoredHistogram, scale: Scale, bins: int) -> Iterator[tuple[
     lowest, highest = (_place(_value(stored, buckets[n]), scale, bins) for n in (0, -1))
     *earlier, last = _bins(scale, bins, stored.ratio)[lowest : highest + 1]
     for each in earlier:
-        if (end := count_below(stored, each.next_bucket, first)) > first:
+        if (end := bisect.bisect_left(buckets, each.next_bucket, first)) > first:
             yield each, sum(stored.counts[first:end])
             first = end
     yield last, sum(stored.counts[first:])
@@ -151,7 +150,8 @@ def histogram_figure(run: Run, signal: Signal) -> str:
     bins = _bin_count(scale, total)
     bars = []
     for (start, end, label, _), count in _binned(stored, scale, bins):
-        bars.append(Bar(start, end, count, f"{label}: {_share_of(count, total)}"))
+        tip = f"{label}: {plural(count, 'request')} ({format_percent(count / total)})"
+        bars.append(Bar(start, end, count, tip))
     marked = {"p50": latency.p50, "p95": latency.p95}
     marks = [
         Span(value, value, name, "neutral", f"{name}: {format_seconds(value)}")
@@ -161,11 +161,6 @@ def histogram_figure(run: Run, signal: Signal) -> str:
     requests = Axis("number of requests", fit=lambda _, highest: from_zero(0, max(highest, 5)))
     spans = [*_slo_lines([run], signal), *marks]
     return figure(signal.label, axis, requests, bars=bars, spans=spans)
-
-
-@functools.lru_cache(128)  # the histograms of one run have the same total, and many equal counts
-def _share_of(count: int, total: int) -> str:
-    return f"{plural(count, 'request')} ({format_percent(count / total)})"
 
 
 def _bin_count(scale: Scale, requests: int) -> int:

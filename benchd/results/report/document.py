@@ -39,7 +39,7 @@ def document(title: str, *parts: str) -> str:
 def section(title: str, *parts: str, about: str = "") -> str:
     if not any(parts):
         return ""
-    return "".join([f"<section><h2>{escape(title)}</h2>{paragraph(about)}", *parts, "</section>"])
+    return f"<section><h2>{escape(title)}</h2>{paragraph(about)}{''.join(parts)}</section>"
 
 
 def collapsible(title: str, *parts: str, about: str = "", is_open: bool = False) -> str:

@@ -150,22 +150,16 @@ def _column_name(name: str, figure: Figure) -> str:
     return name.replace(".", "_")
 
 
-_CSV_FIGURES = {
-    _column_name(name, FIGURES[name]): FIGURES[name] for name in FIGURES if name != "requests"
-}
-
-
 def csv_row(run: Run, best: Run | None) -> dict[str, object]:
     """Numbers as they are, in seconds and joules."""
     facts = {name: getattr(run, name) for name in ("target", "model", "rate", "concurrency")}
     if run.row:
         facts |= {f"setting {name}": value for name, value in run.row.settings.items()}
         facts["power_limit_watts"] = run.row.power_limit_watts
-    converses = run.converses
     figures = {
-        name: figure.read(run)
-        for name, figure in _CSV_FIGURES.items()
-        if converses or "_turns_" not in name
+        _column_name(name, figure): figure.read(run)
+        for name, figure in FIGURES.items()
+        if name != "requests" and (run.converses or "_turns." not in name)
     }
     counts = {f"requests_{outcome}": run.requests.get(outcome, 0) for outcome in Outcome}
     streams = {"chunk_gap_streams": run.chunk_gap_streams, "streams": run.streams}

@@ -3,7 +3,6 @@
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 from benchd.core.signals import Signal
@@ -56,13 +55,12 @@ def _line(
     read: Callable[[Window], float | None],
     show: Callable[[float], str],
 ) -> Line:
-    points, origin, show_time = [], frame.origin, frame.axis.show
+    points = [Point(time, None) for time in frame.gaps]
     for window in run.windows:
-        time, value = origin + window.end_seconds, read(window)
-        tip = "" if value is None else f"{show_time(time)}, {name}: {show(value)}"
+        time, value = frame.origin + window.end_seconds, read(window)
+        tip = "" if value is None else f"{frame.axis.show(time)}, {name}: {show(value)}"
         points.append(Point(time, value, tip))
-    gaps = [Point(time, None) for time in frame.gaps]
-    line = Line(name, sorted(gaps + points, key=attrgetter("x")), colour)
+    line = Line(name, sorted(points, key=lambda point: point.x), colour)
     ends = [window.end_seconds for window in run.windows]
     lengths = [later - earlier for earlier, later in itertools.pairwise(ends)]
     if not lengths:
@@ -73,7 +71,7 @@ def _line(
 
 
 def _percentile(signal: Signal, name: str) -> Callable[[Window], float | None]:
-    return lambda window: getattr(getattr(window, signal.field), name, None)
+    return lambda window: getattr(window.latency(signal), name, None)
 
 
 def latency_figure(run: Run, signal: Signal, frame: TimeFrame, title: str = "") -> str:

@@ -121,6 +121,11 @@ class _Canvas:
     def _left(self, x: float) -> str:
         return _percent(self.x.position(x))
 
+    def _extent(self, start: float, end: float) -> str:
+        left = self.x.position(start)
+        width = self.x.position(end) - left
+        return f'x="{_percent(left)}" width="{_percent(width if width > 0 else 0)}"'
+
     def stretches(self, line: Line) -> _Stretches:
         stretches: _Stretches = []
         before: Point | None = None
@@ -137,11 +142,11 @@ class _Canvas:
         left, tip = self._left(span.start), _tip(span.tip or span.label)
         # The line at its start keeps a span visible that is narrower than a pixel.
         edge = f'<line x1="{left}" x2="{left}" y2="100%"/>'
-        area = f'<rect {_extent(self.x, span.start, span.end)} height="100%"/>'
+        area = f'<rect {self._extent(span.start, span.end)} height="100%"/>'
         return f'<g class="span {span.tone}">{tip}{area * (span.end > span.start)}{edge}</g>'
 
     def bar(self, bar: Bar) -> str:
-        across, up = _extent(self.x, bar.start, bar.end), _rise(self.y, bar.height, self._height)
+        across, up = self._extent(bar.start, bar.end), _rise(self.y, bar.height, self._height)
         return f'<rect class="bar" {across} {up}>{_tip(bar.tip)}</rect>'
 
     def paths(self, lines: Sequence[tuple[Line, _Stretches]]) -> str:
@@ -206,7 +211,7 @@ def _top(scale: Scale, y: float, height: int) -> float:
 
 
 # Scales end at round values, so the plots of a fleet have few different ones. What depends only
-# on a scale, its bins or a small count is therefore drawn once.
+# on a scale, or on a count and a scale, is therefore drawn once.
 @functools.lru_cache(256)
 def _y_axis(scale: Scale, labels: tuple[str, ...], height: int) -> str:
     shapes = []
@@ -229,13 +234,6 @@ def _x_axis(scale: Scale, labels: tuple[str, ...], bottom: int) -> str:
     return "".join(shapes)
 
 
-@functools.lru_cache(2048)
-def _extent(scale: Scale, start: float, end: float) -> str:
-    """The attributes of a rectangle from `start` to `end`."""
-    left = scale.position(start)
-    return f'x="{_percent(left)}" width="{_percent(max(scale.position(end) - left, 0))}"'
-
-
 @functools.lru_cache(1024)
 def _rise(scale: Scale, y: float, height: int) -> str:
     """The attributes of a bar that reaches up to `y`."""
@@ -247,7 +245,7 @@ def _style(line: Line) -> str:
     return f"c{line.colour % COLOURS}{' dashed' * line.dashed}"
 
 
-@functools.lru_cache(256)  # the lines of a run share their times
+@functools.lru_cache(1024)  # bars share their edges, and the lines of a run their times
 def _percent(share: float) -> str:
     return f"{100 * share:.2f}".rstrip("0").removesuffix(".") + "%"
 

@@ -42,8 +42,9 @@ class Silences:
             self._first = self._last = start
         self.requests += 1
         if start - self._last >= SHORTEST_GAP:
-            add = heapq.heappush if len(self._longest) < MOST_GAPS else heapq.heappushpop
-            add(self._longest, (start - self._last, self._last))
+            heapq.heappush(self._longest, (start - self._last, self._last))
+            if len(self._longest) > MOST_GAPS:
+                heapq.heappop(self._longest)
         if end > self._last:
             self._last = end
 
