@@ -247,8 +247,8 @@ def _chunk_gaps(times: list[float], stalls: Stalls) -> list[float]:
     kept = [gap for number, gap in enumerate(gaps) if number not in touched]
     longest_exact = max(kept, default=math.inf)
     for number in sorted(touched - {-1, len(gaps)}):
-        before, after = (stall_of.get(n, (times[n], times[n])) for n in (number, number + 1))
-        sure = after[0] - times[number]
-        if sure > min(before[1] - before[0] + after[1] - after[0], longest_exact):
+        spans = [stall_of.get(n, (times[n], times[n])) for n in (number, number + 1)]
+        earliest_arrival, stalled = spans[1][0], sum(end - start for start, end in spans)
+        if (sure := earliest_arrival - times[number]) > min(stalled, longest_exact):
             kept.append(sure)
     return kept

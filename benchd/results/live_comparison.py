@@ -164,10 +164,15 @@ def _advice(found: Findings, more_seconds: float | None, limit: str) -> Iterator
         yield f"A longer run may not settle it: the change may be very near {limit}."
 
 
+def _request_noun(pairs: Pairs) -> str:
+    """For figures that leave out the later turns of conversations."""
+    return "first turn" if pairs.sides.old.later_input_tokens.total else "request"
+
+
 def _part_notes(found: Findings, judgement: Judgement) -> Iterator[str]:
     if not found.parts:
         return
-    request = "first turn" if found.pairs.sides.old.later_input_tokens.total else "request"
+    request = _request_noun(found.pairs)
     yield f"In a typical {request}, {', '.join(part.words for part in found.parts)}."
     before_output = [part.result for part in found.parts if part.part != "decode"]
     first = judgement.verdicts[0]
@@ -217,7 +222,7 @@ def _cache_notes(pairs: Pairs) -> Iterator[str]:
     """A lost cache otherwise looks like slower prefill. Some servers leave out a count of zero."""
     old, new = (side.first_input_tokens.cached_fraction or 0.0 for side in pairs.sides)
     if abs(new - old) >= LEAST_CACHED_CHANGE:
-        request = "first turn" if pairs.sides.old.later_input_tokens.total else "request"
+        request = _request_noun(pairs)
         yield (
             f"The new server reports {format_percent(new)} of a {request}'s input as cached, and "
             f"the old one {format_percent(old)}."

@@ -50,7 +50,8 @@ def saturation(
         first, median = Histogram.restored(part).percentile(50), whole.percentile(50)
         last_delay = 2 * (median - whole.min)
         if signal.includes_queueing:
-            has_grown = 2 * median - first > GROWTH * first or median > LONG_WAIT * whole.min
+            last_wait = first + 2 * (median - first)
+            has_grown = last_wait > GROWTH * first or median > LONG_WAIT * whole.min
             if has_grown and falls_short(sending_seconds + last_delay):
                 return Saturation("queueing", offered, served, whole.sum / whole.count - whole.min)
         elif median > GROWTH * first and falls_short(sending_seconds + last_delay * mean_tokens):

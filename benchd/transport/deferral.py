@@ -32,7 +32,7 @@ READ_EVERY, TIMER_STEP, LONGEST_TURN = 1.0, 0.05, 0.0005  # seconds
 USERS_READ_FACTOR = 4
 LEAST_TOKENS = 8  # a shorter stream has no middle to speak of
 SAMPLED_AT_ONCE, MOST_WEIGHT = 2, 64
-LEAST_SAMPLE = 32  # no stream stands for more than one such part of those so far
+LEAST_SAMPLE = 32  # the nth stream has a chance of at least this many in n
 FIRST_TRUST_AFTER, TRUST_FACTOR, LONGEST_TRUST_AFTER = 16, 8, 8192  # streams in a row
 
 
