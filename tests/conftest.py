@@ -1,3 +1,4 @@
+import math
 import os
 import ssl
 
@@ -5,6 +6,7 @@ import hypothesis
 import pytest
 import trustme
 
+from benchd.load import figures, pace, stalls
 from tests.daemons import daemon  # noqa: F401
 from tests.fake_nvml import nvml  # noqa: F401
 from tests.scripted import ScriptedServer
@@ -19,6 +21,14 @@ def clean_environment(monkeypatch, tmp_path):
         if name.startswith("OTEL_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+
+
+@pytest.fixture
+def stalls_ignored(monkeypatch):
+    """Keeps the figures that benchd would leave out if the machine paused it during the test."""
+    monkeypatch.setattr(stalls, "SHORT_STALL_AFTER", math.inf)
+    monkeypatch.setattr(figures, "LATE_AFTER", math.inf)
+    monkeypatch.setattr(pace, "LEAST_BUFFERED_WAIT", math.inf)  # a paused stream comes in a burst
 
 
 @pytest.fixture

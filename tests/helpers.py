@@ -59,6 +59,20 @@ async def one(url, **settings):
     return only
 
 
+async def bench_on_time(url, requests=1, attempts=20, **settings):
+    """Like `bench`, but repeated while benchd itself is late, since it then leaves figures out."""
+    for _ in range(attempts):
+        run, records = await bench(url, requests, **settings)
+        if not run.late_requests:
+            return run, records
+    raise AssertionError(f"benchd was late in each of {attempts} runs")
+
+
+async def one_on_time(url, **settings):
+    _, [only] = await bench_on_time(url, **settings)
+    return only
+
+
 def free_port():
     with socket.socket() as sock:
         sock.bind(("127.0.0.1", 0))

@@ -58,6 +58,7 @@ def turn_of(request):
 SMALL = {"input_tokens": 100, "output_tokens": 10}
 
 
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_each_turn_carries_the_real_answers_and_finds_them_cached(server, model, tmp_path):
     records = tmp_path / "records.jsonl"
     run = await aio.bench(server.url, turns=3, requests=6, records=records, **SMALL)
@@ -100,6 +101,7 @@ async def test_conversations_that_began_within_the_stages_are_finished(server, m
 
 
 @pytest.mark.parametrize("load", [{"concurrency": 1}, {"rate": 1}])
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_think_time_follows_the_answer(server, model, tmp_path, load):
     path = tmp_path / "r.jsonl"
     load |= {"arrival": "steady"} if "rate" in load else {}
@@ -162,6 +164,7 @@ async def test_images_stay_in_the_first_turn(server):
     assert [isinstance(m["content"], list) for m in third] == [False, True, *[False] * 4]
 
 
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_shards_of_conversations_merge(server, model):
     flags = {"turns": 2, "concurrency": 2, "requests": 8, **SMALL}
     shards = [await aio.bench(server.url, shard=f"{n}/2", **flags) for n in range(2)]
@@ -290,6 +293,7 @@ async def test_a_real_vllm_conversation(server):
     assert (run.first_turns.cached_fraction, run.later_turns.cached_fraction) == (0, 128 / 267)
 
 
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_a_stall_in_the_middle_of_a_stream_shows_in_the_chunk_gaps(server):
     async def after_a_pause():
         await asyncio.sleep(0.05)

@@ -29,7 +29,7 @@ DONE = sse("[DONE]")
 
 
 @pytest.fixture
-async def streams(server, monkeypatch):
+async def streams(server, monkeypatch, stalls_ignored):
     """The exchanges that have had their first output. None is sampled, or read by the timer."""
     await one(server.url)  # the kernel starts stamping a moment after it is first asked
     taken, take = [], deferral.Deferral.take

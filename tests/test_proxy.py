@@ -81,6 +81,7 @@ async def test_plain_http_is_forwarded_and_the_proxy_resolves_the_name(server, p
     assert all(f"Proxy-Authorization: {BASIC}\r\n" in head for head in proxy.heads)
 
 
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_a_tunnel_keeps_each_sides_secrets_and_is_connect_time(
     proxy, pki, tmp_path, monkeypatch
 ):

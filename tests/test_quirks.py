@@ -31,6 +31,7 @@ async def test_endings(server, name):
 
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_reasoning_is_output(server, key):
     thought = {"choices": [{"delta": {key: "hm"}, "finish_reason": "length"}]}
     server.answer = Answer(sse(thought, usage(9, 1), "[DONE]"))

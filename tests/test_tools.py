@@ -226,6 +226,7 @@ async def test_a_real_call_goes_into_the_next_turn_with_its_id(server):
 
 
 @pytest.mark.parametrize("api", ["responses", "messages"])
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_real_vllm_in_the_other_apis(server, api):
     server.answer = server.calibration = capture(f"vllm/{api}_stream")
     run = await aio.bench(server.url, api=api, requests=1, prompt="Hi", output_tokens=6)

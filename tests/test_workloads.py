@@ -67,6 +67,7 @@ def test_a_trace_keeps_its_times_and_ends(tmp_path):
         (Expect(no_repetition=True), "ha ha ha, he said", "Well" + " so it goes" * 30),
     ],
 )
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_expectations(server, expect, right, wrong):
     for text, outcome in ((right, "ok"), (wrong, "wrong_output")):
         server.answer = Answer(sse(chat(text[:2]), chat(text[2:], "stop"), "[DONE]"))

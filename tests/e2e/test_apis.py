@@ -7,7 +7,7 @@ import pytest
 from benchd import aio
 from benchd.config.probe_sections import Expect
 from tests.e2e import parts
-from tests.helpers import bench, free_port, one
+from tests.helpers import bench, free_port, one, one_on_time
 from tests.scripted import DATA
 
 APIS = "responses", "messages"
@@ -32,7 +32,7 @@ async def assert_counts_agree_with_chat(url):
     chat, last = await one(url, repeat=True, **STORY), []
     for api in APIS:
         for stream in (True, False):
-            record = await one(url, api=api, stream=stream, repeat=True, **STORY)
+            record = await one_on_time(url, api=api, stream=stream, repeat=True, **STORY)
             found = record.outcome, record.input_tokens, record.output_tokens, record.finish_reason
             assert found == ("ok", chat.input_tokens, 6, "length"), (api, stream)
             assert bool(record.ttft_seconds and record.tpot_seconds) == stream

@@ -23,6 +23,7 @@ def write_rows(path, *rows):
     return path
 
 
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_later_turns_are_cached_until_the_context_is_full(url):
     # The server's context is 1,024 tokens, which holds four of these turns.
     run = await aio.bench(url, turns=9, input_tokens=200, output_tokens=4, requests=5)

@@ -10,7 +10,7 @@ import trustme
 from benchd import aio
 from benchd.config.target import Auth, TlsConfig
 from tests.e2e import parts
-from tests.helpers import bench, eventually, free_port, get, one, started
+from tests.helpers import bench, bench_on_time, eventually, free_port, get, one, started
 
 KEYED = {"auth": Auth(token_env="KEY")}
 COMPRESSING = "gzip on; gzip_types *; gzip_min_length 0;"
@@ -63,6 +63,7 @@ async def nginx_with_tls(folder, upstream):
         yield f"https://127.0.0.1:{port}", TlsConfig(ca_file=folder / "ca.pem")
 
 
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_nginx_with_a_prefix_a_key_and_a_closed_list(tmp_path):
     port, front = free_port(), free_port()
     to_v1 = f"proxy_pass http://127.0.0.1:{port}/v1/; proxy_buffering off;"
@@ -115,11 +116,11 @@ async def test_nginx_buffering_and_gzip(tmp_path):
             async with aiohttp.request("POST", f"{url}/{path}/v1/completions", **options) as reply:
                 assert (reply.status, reply.headers["Content-Encoding"]) == (200, "gzip")
         for path, probe in (("asked", {"compression": True}), ("unasked", {})):
-            run, records = await bench(f"{url}/{path}", 3, output_tokens=32, **probe)
+            run, records = await bench_on_time(f"{url}/{path}", 3, output_tokens=32, **probe)
             assert {figures(each) for each in records} == {("ok", 64, 32, None)}
             # Only chunks that were decoded as they arrived have times of their own.
             assert run.buffered_requests == 0 and all(each.tpot_seconds for each in records)
-        run, records = await bench(f"{url}/buffered", 5, output_tokens=32, compression=True)
+        run, records = await bench_on_time(f"{url}/buffered", 5, output_tokens=32, compression=True)
         assert {figures(each) for each in records} == {("ok", 64, 32, None)}
         assert sum(each.tpot_seconds is None for each in records) >= 4
 
@@ -171,6 +172,7 @@ async def test_tinyproxy_tunnels_grpc_to_triton(tmp_path):
         assert (run.model, run.requests["ok"], run.output_tokens) == ("ensemble", 1, 16)
 
 
+@pytest.mark.usefixtures("stalls_ignored")
 async def test_litellm(tmp_path):
     chat_port, embed_port, port = free_port(), free_port(), free_port()
     chat, embed = f"http://127.0.0.1:{chat_port}", f"http://127.0.0.1:{embed_port}"

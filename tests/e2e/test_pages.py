@@ -148,7 +148,8 @@ async def test_a_real_server_is_measured_dies_and_is_remembered(tab, daemon, tmp
             await expect(chart(tab, name).locator("path.line, path.area").first).to_be_attached()
         llama.kill()
         await expect(tab.locator(".notice.down")).to_contain_text("unreachable")
-    ttfts = sorted(x["ttft_seconds"] for x in read_lines(live.records) if x.get("good"))
+    timed = [x for x in read_lines(live.records) if x.get("good") and "ttft_seconds" in x]
+    ttfts = sorted(x["ttft_seconds"] for x in timed)
 
     async with daemon(BRISK, targets=[probed("other", f"127.0.0.1:{port}")]) as live:
         await tab.goto(live.url + address)

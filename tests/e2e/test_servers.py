@@ -10,7 +10,17 @@ from benchd.config.target import Auth, TargetConfig, TlsConfig
 from benchd.load.target import Target
 from benchd.scrape.scraper import Scraper
 from tests.e2e import parts
-from tests.helpers import bench, cli, eventually, free_port, get, one, scraped, started
+from tests.helpers import (
+    bench,
+    bench_on_time,
+    cli,
+    eventually,
+    free_port,
+    get,
+    one,
+    scraped,
+    started,
+)
 
 
 async def test_llamacpp(tmp_path, monkeypatch):
@@ -130,10 +140,11 @@ async def test_a_default_nginx_buffers_the_stream(tmp_path):
         await eventually(parts.answers(f"http://127.0.0.1:{port}/v1/models"))
         for tokens in (16, 32, 128):
             url, settings = f"http://127.0.0.1:{front}", {"output_tokens": tokens}
-            held, _ = await bench(f"{url}/on", 5, slo=Slo(tpot=10.0), **settings)
+            held, _ = await bench_on_time(f"{url}/on", 5, slo=Slo(tpot=10.0), **settings)
             # A stall of this test can make one burst look like its own.
             assert held.buffered_requests >= 4 and held.good_fraction <= 0.2
-            passed, _ = await bench(f"{url}/off", 5, slo=Slo(tpot=10.0), **settings)
+            assert held.chunk_gap_count <= (5 - held.buffered_requests) * tokens
+            passed, _ = await bench_on_time(f"{url}/off", 5, slo=Slo(tpot=10.0), **settings)
             assert (passed.buffered_requests, passed.good_fraction) == (0, 1)
 
 

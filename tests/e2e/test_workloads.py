@@ -10,7 +10,7 @@ import numpy
 
 from benchd.config.probe_sections import Cancel, Expect
 from tests.e2e import parts
-from tests.helpers import cli, eventually, free_port, one, scraped
+from tests.helpers import cli, eventually, free_port, one, one_on_time, scraped
 from tests.test_datasets import saved, talk
 from tests.test_workloads import EXAMPLES
 
@@ -47,7 +47,7 @@ async def answers_rightly(url, model):
     own = {"target": {"model": model}, "tokenizer": TOKENIZER if raw else None}
     right = Expect(token_ids=(1000, 1001, 1002)) if raw else Expect(text="t0 t1 t2")
     for stream in (True, False):
-        record = await one(
+        record = await one_on_time(
             url, stream=stream, prompt="Count.", output_tokens=3, expect=right, **own
         )
         assert (record.outcome, record.error) == ("ok", None), (url, model, stream)
