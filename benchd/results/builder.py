@@ -152,8 +152,9 @@ def runs_from_records(
                 run[0].add(entry)
                 continue
             if (probe := unannounced.get(key)) is None:
-                is_level = _LEVEL_NAME.fullmatch(entry.probe)
-                summary = Summary(bench_purpose if is_level else purpose, of_probe=True)
+                is_level = bool(_LEVEL_NAME.fullmatch(entry.probe))
+                own_purpose = bench_purpose if is_level else purpose
+                summary = Summary(own_purpose, of_probe=True, judges_saturation=is_level)
                 silences = events.watch(*key) if events else None
                 probe = unannounced[key] = _ProbeBuilder(entry.time, summary, silences)
             probe.add(entry)
@@ -170,8 +171,8 @@ def runs_from_records(
             if (key := (entry.target, entry.probe)) in announced:
                 builder, setup = announced[key]  # it was killed, and a plan ran the row again
                 runs.append(builder.build_without_ending(setup, interrupted=True))
-            # Saturation is judged by the windows, and shards are merged by them.
-            summary = Summary("file" if entry.setup.rate or entry.setup.split else bench_purpose)
+            # Shards are merged by their windows.
+            summary = Summary("file" if entry.setup.split else bench_purpose)
             announced[key] = RunBuilder(entry.target, entry.time, summary), entry.setup
         elif isinstance(entry, WindowStarted) and (entry.target, entry.probe) in announced:
             announced[entry.target, entry.probe][0].add(entry)

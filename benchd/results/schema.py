@@ -60,10 +60,13 @@ class TurnFigures(Struct, frozen=True, kw_only=True):
     duration_seconds: Latency | None
 
 
+SaturationCause = Literal["queueing", "slower_decode", "refusing"]
+
+
 class Saturation(Struct, frozen=True):
     """A run's rate was more than the server could serve."""
 
-    cause: Literal["queueing", "slower_decode", "refusing"]
+    cause: SaturationCause
     offered_per_second: float
     sustained_per_second: float
     queue_seconds: float | None  # a part of the mean TTFT or, without streaming, the mean duration

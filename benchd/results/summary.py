@@ -1,5 +1,6 @@
 """Folds a run's records into its result, in memory that does not grow with the run."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from benchd.core.signals import (
 )
 from benchd.core.stored_histogram import StoredHistogram
 from benchd.results.chunk_gaps import CHUNK_GAP, GapCounts
+from benchd.results.earliest import EarliestRequests
 from benchd.results.histogram import FINE, Histogram, RefinedHistogram, latency, merged
 from benchd.results.request_batch import (
     BATCH_REQUESTS,
@@ -26,7 +28,7 @@ from benchd.results.request_batch import (
     KEYS,
     RequestBatch,
 )
-from benchd.results.saturation import saturation
+from benchd.results.saturation import LEAST_REQUESTS, cause_of_shards, saturation_cause
 from benchd.results.schema import Run, Saturation, Window
 from benchd.results.turns import ConversationCounts, InputTokens
 from benchd.results.windows import Windows
@@ -54,7 +56,9 @@ def seconds_open(record: Record) -> float:
 class Summary:
     """The counts and histograms of one run. Times are seconds since the run began."""
 
-    def __init__(self, purpose: Purpose = "file", of_probe: bool = False) -> None:
+    def __init__(
+        self, purpose: Purpose = "file", of_probe: bool = False, judges_saturation: bool = True
+    ) -> None:
         """A file may hold thousands of a daemon's probes, so the summary `of_probe` is cheaper.
 
         Its durations are not refined, which takes up to a megabyte. And since it holds no event
@@ -80,6 +84,10 @@ class Summary:
         self._record_start = self._other_start = 0.0
         self._streamed = True
         self._windows = Windows()
+        self._earliest = EarliestRequests()
+        if not judges_saturation:
+            self._earliest.started_before = -math.inf
+        self._saturation_of_shards: list[Saturation | None] = []
 
     @classmethod
     def of_shards(cls, runs: Sequence[Run]) -> "Summary":
@@ -111,6 +119,7 @@ class Summary:
         self._chunk_gaps.add_run(run)
         self._errors.update(run.errors)
         self._seen |= {run.clock, run.token_source}
+        self._saturation_of_shards.append(run.saturation)
         if run.offered_per_second:
             gaps = sum(run.requests.values()) + run.skipped[SkipReason.IN_FLIGHT_CAP] - 1
             self._other_start = max(self._other_start, offset + gaps / run.offered_per_second)
@@ -136,6 +145,8 @@ class Summary:
             self._last_end = ended
         if ended > self._last_answer and outcome is not _TIMEOUT:
             self._last_answer = ended
+        if record.time < self._earliest.started_before:
+            self._earliest.add(record)
         if record.late or record.buffered or record.truncated or record.incomplete or record.error:
             self._add_problems(record)
         if not record.stream:
@@ -252,25 +263,34 @@ class Summary:
 
     def saturation(self, elapsed: float) -> Saturation | None:
         """For a run at a rate."""
-        duration = self.histograms[DURATION.field]
+        duration, offered = self.histograms[DURATION.field], self.offered
         attempts, ok = self._attempts, self.requests[Outcome.OK]
-        if not (ok and self.offered and duration.count and elapsed > duration.min):
+        if sum(self.requests.values()) - self.requests[Outcome.CANCELLED] < LEAST_REQUESTS:
             return None
-        full = self.requests[Outcome.OVERLOADED] + self.skipped[SkipReason.IN_FLIGHT_CAP]
+        if not (ok and offered and duration.count and elapsed > duration.min):
+            return None
         # Later turns grow with their history, which is no sign of a queue.
         converses = self.histograms[DURATION.of_turns("first").key].count > 0
-        signals = judged_signals(self._streamed, converses=converses)
-        return saturation(
-            offered=self.offered,
-            served=ok / elapsed,
-            answered=attempts - full - self.requests[Outcome.TIMEOUT],
-            sending_seconds=self._last_start,
-            serving_seconds=elapsed - duration.min,
-            mean_tokens=self.output_tokens / ok,
-            turned_away=self.requests[Outcome.OVERLOADED] / attempts,  # the cap is benchd's own
-            windows=self._windows.stored(),
-            signals={s: self.histograms[s.key] for s in signals if s.turns != "later"},
-        )
+        signals = [s for s in judged_signals(self._streamed, None, converses) if s.turns != "later"]
+        overloaded, timed_out = self.requests[Outcome.OVERLOADED], self.requests[Outcome.TIMEOUT]
+        if self._saturation_of_shards:
+            cause = cause_of_shards(self._saturation_of_shards)
+        else:
+            cause = saturation_cause(
+                offered=offered,
+                answered=sum(self.requests.values()) - overloaded - timed_out,
+                sending_seconds=self._last_start,
+                serving_seconds=elapsed - duration.min,
+                turned_away=overloaded / attempts,  # the cap on open requests is benchd's own
+                timed_out=timed_out / attempts,
+                mean_tokens=self.output_tokens / ok,
+                earliest=self._earliest,
+                signals={signal: self.histograms[signal.key] for signal in signals},
+            )
+        waits = self.histograms[signals[0].key]
+        has_queue = cause == "queueing" and waits.count
+        queue_seconds = waits.sum / waits.count - waits.min if has_queue else None
+        return cause and Saturation(cause, offered, ok / elapsed, queue_seconds)
 
     def chunk_gaps(self) -> ChunkGaps | None:
         """Only a live run, or a merge of results, has them."""
