@@ -102,6 +102,15 @@ async def test_a_probe_whose_requests_fail_is_not_accepted(server, daemon):
         assert await live.value("regression_active", signal="ttft") == 1
 
 
+async def test_show_says_why_a_probe_is_down(server, daemon):
+    server.answer = Answer(status=500)
+    async with daemon(targets=[probed("t", server.url, name="p", interval="20ms")]) as live:
+        await live.reaches(5, "requests_total", outcome="server_error")
+        _, output = await live.command("baseline", "show")
+    state, reason, *_ = output.splitlines()
+    assert state == "t/p: down" and "HTTP 500" in reason
+
+
 async def test_a_command_with_no_daemon_says_so(tmp_path):
     status, output = await cli("baseline", "show", f"--listen={free_port()}")
     assert status == 2 and "no benchd answers" in output

@@ -270,6 +270,17 @@ def test_the_alarms_in_released_records_are_shown():
     assert {"restart", "TTFT ×3.62"} <= set(report.labels)
 
 
+async def test_the_terminal_and_markdown_name_the_alarms_in_records(tmp_path):
+    recording = RELEASED.parent / "recordings" / "llamacpp.jsonl.gz"
+    status, output = await cli("report", recording, "--markdown", tmp_path / "report.md")
+    assert status == 0
+    for text in (output, (tmp_path / "report.md").read_text()):
+        assert "default: 7 latency alarms, 0 open at the end. The latest one: TPOT ×1.82" in text
+    _, output = await cli("report", RELEASED / "records.jsonl.gz")
+    assert "sim/steady: 1 latency alarm, 1 open at the end. The latest open one: TTFT" in output
+    assert "llama/short:" not in output
+
+
 def test_only_the_first_hundred_runs_are_plotted_and_the_page_says_so():
     short = run(5)
     report = page_of(*(replace(short, source=str(n)) for n in range(101)))

@@ -129,6 +129,8 @@ def show(state_dir: Path, listen: Listen) -> int:
         click.echo(f"Warning: {printable(warning)}", err=True)
     for probe in report["probes"]:
         click.echo(printable(f"{probe['target']}/{probe['probe']}: {probe['state']}"))
+        if probe["state"] not in ("ok", "learning", "regressed"):  # the signals explain these
+            click.echo(f"  {printable(probe['reason'])}")
         for name, signal in ALARM_SIGNALS.items():
             if status := probe["signals"].get(name):
                 describe = _describe_cache if name == "uncached" else _describe_signal

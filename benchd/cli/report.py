@@ -61,13 +61,14 @@ def report(
     outputs = [csv, markdown, html, json]
     check_writable(outputs, read=paths)
     collect_garbage_rarely()
-    events = RecordedEvents() if html else None
+    events = RecordedEvents(finds_gaps=bool(html))
     results = _read_all(paths, events, "file" if json else "plots" if html else "table")
     write_json(json, results)
     if not (results.runs or results.failed_rows):
         click.echo("The files hold no request to report on.", err=True)
         return exit_status.TOO_LITTLE_DATA
     table, echo = levels_table(results), output.echo_beside(outputs)
+    table = table._replace(notes=[*events.alarm_notes(), *table.notes])
     echo(formats.as_text(table))
     if csv:
         best = cheapest(results.runs)
@@ -81,7 +82,7 @@ def report(
     return exit_status.OK
 
 
-def _read_all(paths: tuple[Path, ...], events: RecordedEvents | None, purpose: Purpose) -> Results:
+def _read_all(paths: tuple[Path, ...], events: RecordedEvents, purpose: Purpose) -> Results:
     stems_differ = len({path.stem for path in paths}) == len(paths)
     result_paths = set(filter(holds_results, paths))
     files = {
@@ -100,7 +101,7 @@ def _read_all(paths: tuple[Path, ...], events: RecordedEvents | None, purpose: P
     return replace(results, runs=merge_shards(results.runs, allow_partial=not result_paths))
 
 
-def _read_records(path: Path, events: RecordedEvents | None, purpose: Purpose) -> Results:
+def _read_records(path: Path, events: RecordedEvents, purpose: Purpose) -> Results:
     reader = RecordsReader(path, needs_samples=False)
     runs = runs_from_records(reader, purpose, events)
     if reader.warning:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from benchd.core.signals import ALARM_SIGNALS, judged_signals
+from benchd.core.signals import judged_signals
 from benchd.core.text import plural
 from benchd.core.units import format_span
 from benchd.results.report.axes import clock_axis, format_clock
@@ -60,8 +60,9 @@ def clock_frames(probes: Sequence[Run], events: RecordedEvents | None) -> list[T
 def _spans(run: Run, events: RecordedEvents) -> Iterator[Span]:
     for alarm in events.alarms(run.target):
         start, end = alarm.event.onset, alarm.end or end_of(run)
-        tip = f"{_size(alarm)} its baseline from {format_clock(start)}: {_cause(alarm)}"
-        yield Span(start, end, _size(alarm), "critical" if alarm.is_critical else "warning", tip)
+        yield Span(
+            start, end, alarm.size, "critical" if alarm.is_critical else "warning", alarm.summary
+        )
     for start, end in events.gaps(run.target):
         tip = f"No requests for {format_span(end - start)} from {format_clock(start)}"
         yield Span(start, end, "no requests", "neutral", tip)
@@ -70,14 +71,6 @@ def _spans(run: Run, events: RecordedEvents) -> Iterator[Span]:
         yield Span(
             change.time, change.time, name, "neutral", f"{format_clock(change.time)}: {name}"
         )
-
-
-def _size(alarm: RecordedAlarm) -> str:
-    return f"{ALARM_SIGNALS[alarm.event.signal].label} ×{alarm.event.ratio:.2f}"
-
-
-def _cause(alarm: RecordedAlarm) -> str:
-    return alarm.event.cause.replace("_", " ")
 
 
 def _alarms(probes: Sequence[Run], events: RecordedEvents) -> list[tuple[str, RecordedAlarm]]:
@@ -93,8 +86,8 @@ def alarms_section(probes: Sequence[Run], events: RecordedEvents | None) -> str:
             name,
             format_clock(alarm.event.onset),
             "still open" if alarm.end is None else format_span(alarm.end - alarm.event.onset),
-            _size(alarm),
-            _cause(alarm),
+            alarm.size,
+            alarm.cause,
         ]
         for name, alarm in alarms[:MOST_ALARMS]
     ]

@@ -13,6 +13,9 @@ from benchd.core.events import (
     NewVersion,
     Restart,
 )
+from benchd.core.signals import ALARM_SIGNALS
+from benchd.core.text import plural
+from benchd.results.report.axes import format_clock
 
 # A silence is a gap if it is this many times a probe's mean time between requests. Poisson
 # arrivals leave one that long once in 3 million requests.
@@ -27,6 +30,18 @@ class RecordedAlarm(NamedTuple):
     event: AlarmEvent
     is_critical: bool  # at any time
     end: float | None
+
+    @property
+    def size(self) -> str:
+        return f"{ALARM_SIGNALS[self.event.signal].label} ×{self.event.ratio:.2f}"
+
+    @property
+    def cause(self) -> str:
+        return self.event.cause.replace("_", " ")
+
+    @property
+    def summary(self) -> str:
+        return f"{self.size} its baseline from {format_clock(self.event.onset)}: {self.cause}"
 
 
 class Silences:
@@ -63,14 +78,18 @@ class Silences:
 class RecordedEvents:
     """Takes notes while records are read. A probe is named `target/probe`, as its run is."""
 
-    def __init__(self) -> None:
+    def __init__(self, finds_gaps: bool = True) -> None:
+        """Finding gaps costs time for each request, and only plots show them."""
+        self._finds_gaps = finds_gaps
         self._alarm_events: dict[str, list[AlarmEvent]] = defaultdict(list)
         self._changes: dict[str, list[Event]] = defaultdict(list)
         self._silences: dict[str, list[Silences]] = defaultdict(list)
         self._targets: dict[str, str] = {}
 
-    def watch(self, target: str, probe: str) -> Silences:
+    def watch(self, target: str, probe: str) -> Silences | None:
         """What must be told of each request that the probe has in one file."""
+        if not self._finds_gaps:
+            return None
         self._targets[name := f"{target}/{probe}"] = target
         self._silences[name].append(silences := Silences())
         return silences
@@ -107,3 +126,16 @@ class RecordedEvents:
             else:
                 still_open[event.signal] = RecordedAlarm(event, is_critical, None)
         return sorted([*ended, *still_open.values()], key=lambda alarm: alarm.event.onset)
+
+    def alarm_notes(self) -> list[str]:
+        """A sentence for each probe that had an alarm, since a table of figures hides them."""
+        notes = []
+        for probe in sorted(self._alarm_events):
+            alarms = self.alarms(probe)
+            still_open = [alarm for alarm in alarms if alarm.end is None]
+            counts = f"{plural(len(alarms), 'latency alarm')}, {len(still_open):,} open at the end"
+            which = "open one" if still_open else "one"
+            notes.append(
+                f"{probe}: {counts}. The latest {which}: {(still_open or alarms)[-1].summary}."
+            )
+        return notes
