@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import random
 
 import pytest
 from pytest import approx
@@ -12,6 +13,7 @@ from benchd.config.probe_sections import Slo
 from benchd.core.record import Outcome
 from benchd.load.figures import RecentFigures, figures_of
 from benchd.load.stalls import LoopStalls, StallMonitor, Stalls
+from benchd.load.timeouts import Timeouts
 from benchd.transport.timing import Timing
 from tests.helpers import in_virtual_time
 
@@ -119,6 +121,41 @@ def test_a_step_of_the_wall_clock_gives_no_figure(jump):
 def test_a_timeout_keeps_its_wait_whatever_else_happened():
     found = figures([], (11.0, 12.5), jump=5, outcome=Outcome.TIMEOUT)
     assert found.ttft == approx(1.98) and not found.good
+
+
+def test_output_that_came_after_a_timeout_was_due_is_not_timed():
+    """benchd stalled at 11.9 s, and the timeout was due at 12 s."""
+    timed_out = {"outcome": Outcome.TIMEOUT, "ended": 12.0}
+    found = figures([11.7, 11.75, 11.88, 12.06], (11.9, 12.05), **timed_out)
+    assert found.chunk_gaps == approx([0.05, 0.13]) and found.duration == approx(1.98)
+    found = figures([12.03, 12.06], (11.9, 12.05), **timed_out)
+    assert found.ttft == found.duration == approx(1.98) and not found.chunk_gaps
+
+
+@pytest.mark.parametrize("outcome", [Outcome.OK, Outcome.TIMEOUT])
+def test_no_stall_makes_a_figure_negative_or_longer_than_the_request(outcome):
+    rng, recent = random.Random(0), RecentFigures()
+    for _ in range(1000):
+        times = sorted(round(rng.uniform(10.03, 10.5), 2) for _ in range(rng.randint(1, 12)))
+        edges = sorted(rng.uniform(10, 10.6) for _ in range(2 * rng.randint(0, 3)))
+        ended = times[-1] if outcome is Outcome.OK else rng.uniform(10.03, 10.6)
+        spans, kernel = zip(edges[::2], edges[1::2], strict=True), rng.random() < 0.5
+        found = figures(times, *spans, kernel=kernel, outcome=outcome, ended=ended, recent=recent)
+        for figure in (found.ttft, found.tpot, found.duration, *found.chunk_gaps):
+            assert figure is None or 0 <= figure <= ended - 10.02
+
+
+def test_a_stall_before_sending_is_not_taken_out_of_a_timeouts_wait():
+    async def scenario():
+        loop, monitor = asyncio.get_running_loop(), StallMonitor()
+        timeouts, timing = Timeouts(2.0, monitor), Timing(loop.time())
+        with monitor.monitoring():
+            loop.now += 1.5
+            timing.sent = loop.time()
+            await asyncio.sleep(1)
+            return timeouts.due(timing) - timing.sent
+
+    assert in_virtual_time(scenario()) == approx(2.0)
 
 
 def test_the_monitor_sees_a_stall_before_its_timer_fires_and_rests_when_idle():

@@ -150,7 +150,7 @@ class Client:
         if failure is None or end_waited or outcome is Outcome.WRONG_OUTPUT:
             ended = max(timing.received or now, timing.sent or 0)
         elif outcome is Outcome.TIMEOUT and loop_stalls.stalls.around(now):
-            ended = max(timing.started + self._probe.timeout, timing.sent or 0)
+            ended = min(self._timeouts.due(timing), now)
         figures = self._figures(outcome, reply, timing, ended, loop_stalls)
         # The figures tell how closely later streams must be watched.
         if figures.tpot:

@@ -22,6 +22,8 @@ the end of its range that is nearer to that median.
 If the wall clock jumped by over CLOCK_STEP (SUSPEND without kernel timestamps), no latency of the
 reply is reported. The exception is a timeout, which always reports how long it waited.
 
+A timeout that benchd noticed late ends when it was due. Output that came after that is not timed.
+
 A deferred stream that ended unexpectedly has no TPOT, since its last output has no time of its own.
 
 The SLO is judged on the low end of each range. A buffered stream never meets a bound on TPOT.
@@ -159,12 +161,17 @@ def figures_of(
         figures.ttft = recent.report(figures, "ttft", times[0] - sent, ttft_less)
     if figures.duration is None:
         figures.duration = recent.report(figures, "duration", ended - sent, duration_less)
-    if timing.gap_weight and reply.streamed and times and (is_ok or outcome is _TIMEOUT):
-        # A stream that never went on has stalled for at least the rest of its timeout.
-        figures.chunk_gaps = _chunk_gaps(times if is_ok else [*times, ended], stalls)
+    has_gaps = timing.gap_weight and reply.streamed and times
+    if outcome is _TIMEOUT:
+        figures.ttft = figures.ttft and min(figures.ttft, ended - sent)
+        if has_gaps:
+            # A stream that never went on has stalled for at least the rest of its timeout.
+            figures.chunk_gaps = _chunk_gaps([*times[: bisect.bisect(times, ended)], ended], stalls)
     if not is_ok:
         return figures
 
+    if has_gaps:
+        figures.chunk_gaps = _chunk_gaps(times, stalls)
     pace = pace_of(reply, sent, uncertain.first_output) if reply.streamed else NO_PACE
     figures.buffered, least_tpot = pace.buffered, None
     if pace.buffered:  # the gaps are the proxy's, and mostly zero whatever the server did

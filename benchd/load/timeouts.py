@@ -43,6 +43,12 @@ class Timeouts:
         task = self._cancelled.pop(timing, None)
         return task is not None and task.uncancel() == 0
 
+    def due(self, timing: Timing) -> float:
+        """When the request timed out, however late that was noticed."""
+        sent = timing.sent or timing.started
+        before_sending = self._stalls.loop_stalls().stalls.within(timing.started, sent)
+        return max(timing.started + self._seconds + before_sending, sent)
+
     def _expire_due(self) -> None:
         assert self._timer is not None
         now, stalls = self._loop.time(), self._stalls.loop_stalls().stalls
