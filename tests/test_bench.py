@@ -1,6 +1,7 @@
 """A run's length, on a made-up clock."""
 
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
 from benchd.config.probe import ProbeConfig
@@ -12,7 +13,7 @@ from tests.simulated import simulated_runs
 
 def measured(length, slots=100, base_ms=1000, decode_ms=100, server=None, **probe):
     """Against a server that takes 2 s per request."""
-    config = ProbeConfig(output_tokens=11, timeout=3600, **probe)
+    config = ProbeConfig(**{"output_tokens": 11, "timeout": 3600, **probe})
     settings = {"slots": slots, "base_ms": base_ms, "decode_ms": decode_ms, **(server or {})}
     return simulated_runs(RunSequence.measure, config, length, probe=config, **settings)
 
@@ -45,6 +46,31 @@ def test_a_saturated_server_is_called_so_with_the_rate_that_it_can_sustain(lengt
     assert run.saturation.sustained_per_second == approx(0.8, rel=0.1)
     assert run.saturation.queue_seconds == approx(run.ttft_seconds.mean - 0.15)
     assert "saturated" in notes_on(run)[0] and "spent queueing" in notes_on(run)[0]
+
+
+def test_it_is_still_saturated_once_a_cap_has_made_its_waits_stable():
+    run = overloaded(RunLength(stable=0.05, window=30), rate=3, arrival="steady", max_in_flight=12)
+    assert run.stable and run.saturation.cause == "queueing"
+    assert run.saturation.queue_seconds == approx(run.ttft_seconds.mean - 0.15)
+    assert "grows" not in notes_on(run)[0]
+
+
+def test_timeouts_hide_the_rate_that_it_can_sustain():
+    run = overloaded(RunLength(duration=60), rate=3, timeout=10)
+    assert run.saturation.sustained_per_second < 0.4 and run.sustained_rate is None
+    assert "It may sustain more" in notes_on(run)[0] and "can sustain" not in notes_on(run)[0]
+
+
+def test_a_queue_that_is_full_does_not_grow():
+    run = overloaded(RunLength(duration=5), rate=7)
+    assert "grows with the length of the run" in notes_on(run)[0]
+    note = notes_on(replace(run, requests=run.requests | {"overloaded": 20}))[0]
+    assert "turned away" in note and "grows" not in note
+
+
+def test_a_run_of_only_timeouts_says_what_to_try():
+    run = overloaded(RunLength(requests=20), rate=3, timeout=1)
+    assert notes_on(run)[0].startswith("Every request timed out.")
 
 
 @pytest.mark.parametrize(

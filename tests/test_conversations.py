@@ -332,7 +332,7 @@ def test_conversations_carry_on_through_a_warm_up(length):
 def test_a_run_that_is_short_beside_a_conversation_says_so():
     run = in_steady_state({"duration": 5})
     assert run.requests_per_second < 8 and not run.saturation
-    assert "The load was still building up: 20 conversations began, but only 0" in describe(run)
+    assert "The load was still building up: 20 conversations began, and 0 ended" in describe(run)
 
 
 def test_a_search_measures_conversations_at_their_full_load():

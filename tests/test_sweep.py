@@ -11,6 +11,7 @@ from benchd.config.probe import ProbeConfig
 from benchd.config.probe_sections import Slo
 from benchd.config.run_length import RunLength
 from benchd.experiment import sweep
+from benchd.results.report.levels import levels_table
 from benchd.results.scaling import with_scaling
 from tests.helpers import cli, free_port
 from tests.runs import run as made_up_run
@@ -74,6 +75,13 @@ def test_the_search_finds_the_highest_rate_that_meets_the_slo(first):
     probe = ProbeConfig(rate=first, arrival="steady", slo=Slo(ttft=0.2))
     found = swept(sweep.search_rate, RunLength(requests=200), 0.95, probe=probe).search
     assert 3.8 <= found.surely_met == found.rate <= 4.01 < found.surely_missed <= 4.22
+
+
+def test_a_rate_above_what_the_server_sustained_is_not_sure_to_pass():
+    probe = ProbeConfig(rate=1.5, arrival="steady", slo=Slo(ttft=30))
+    results = swept(sweep.search_rate, RunLength(requests=100), 0.95, probe=probe)
+    assert results.search.surely_met <= 4 < 4.2 < results.search.rate
+    assert "sustained only about 3.9" in levels_table(results).notes[-1]
 
 
 def test_a_search_says_when_it_is_unsure_or_finds_nothing():

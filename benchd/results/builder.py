@@ -76,7 +76,7 @@ class RunBuilder:
 
     def build(self, setup: RunSetup, ending: RunEnding) -> Run:
         opened, summary = self._reported(ending.stable)
-        return _assemble(self._target, self._began + opened, setup, summary, ending)
+        return _assemble(self._target, self._began + opened, setup, summary, ending, self._whole)
 
     def build_without_ending(self, setup: RunSetup, interrupted: bool) -> Run:
         """For records that have no RunEnded event."""
@@ -115,8 +115,14 @@ class _ProbeBuilder:
 
 
 def _assemble(
-    target: str, began: float, setup: RunSetup, summary: Summary, ending: RunEnding
+    target: str,
+    began: float,
+    setup: RunSetup,
+    summary: Summary,
+    ending: RunEnding,
+    whole: Summary | None = None,
 ) -> Run:
+    """`whole` is the summary of the whole run, if `summary` may be that of its stable part."""
     elapsed, open_loop = ending.elapsed_seconds, bool(setup.rate or "arrival" in setup.settings)
     # A trace or a ramp has no single rate to fall behind.
     judge_saturation = setup.rate and not ending.interrupted
@@ -125,7 +131,7 @@ def _assemble(
         time=began,
         target=target,
         offered_per_second=summary.offered if open_loop else None,
-        saturation=summary.saturation(elapsed) if judge_saturation else None,
+        saturation=summary.saturation(elapsed, whole) if judge_saturation else None,
         energy_joules=ending.energy.joules if ending.energy else None,
         **asdict(setup) | known_at_end | summary.measured(elapsed, ending.chunk_gaps),
     )

@@ -17,6 +17,7 @@ from benchd.results.verdict import ThresholdVerdict
 
 VERSION = 1
 MOST_BUFFERED = 0.05
+FEW_TIMEOUTS = 0.1  # for each ok request; the server's work on them is wasted
 
 
 class Latency(Struct, frozen=True):
@@ -203,6 +204,13 @@ class Run(Struct, frozen=True, kw_only=True):
             return self.settings.get("stream") is not False
         # Records that do not describe their run show it only by what they measured.
         return self.ttft_seconds is not None or self.duration_seconds is None
+
+    @property
+    def sustained_rate(self) -> float | None:
+        """The requests per second that a saturated server can serve, unless timeouts hide that."""
+        if self.saturation and self.requests[Outcome.TIMEOUT] <= FEW_TIMEOUTS * self.ok_requests:
+            return self.saturation.sustained_per_second
+        return None
 
     @property
     def ok_requests(self) -> int:

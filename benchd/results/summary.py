@@ -261,16 +261,20 @@ class Summary:
         gaps = self._attempts - 1
         return gaps / self._last_start if gaps > 0 and self._last_start > 0 else None
 
-    def saturation(self, elapsed: float) -> Saturation | None:
-        """For a run at a rate."""
-        duration, offered = self.histograms[DURATION.field], self.offered
-        attempts, ok = self._attempts, self.requests[Outcome.OK]
+    def saturation(self, elapsed: float, whole: "Summary | None" = None) -> Saturation | None:
+        """For a run at a rate, or for the last part of the `whole` run.
+
+        A timeout or a cap may have levelled the waits off by then. Only the whole shows their rise.
+        """
+        whole = whole or self
+        duration, offered = whole.histograms[DURATION.field], self.offered
+        attempts, ok = self._attempts, whole.requests[Outcome.OK]
         if sum(self.requests.values()) - self.requests[Outcome.CANCELLED] < LEAST_REQUESTS:
             return None
         if not (ok and offered and duration.count and elapsed > duration.min):
             return None
         # Later turns grow with their history, which is no sign of a queue.
-        converses = self.histograms[DURATION.of_turns("first").key].count > 0
+        converses = whole.histograms[DURATION.of_turns("first").key].count > 0
         signals = [s for s in judged_signals(self._streamed, None, converses) if s.turns != "later"]
         overloaded, timed_out = self.requests[Outcome.OVERLOADED], self.requests[Outcome.TIMEOUT]
         if self._saturation_of_shards:
@@ -283,14 +287,15 @@ class Summary:
                 serving_seconds=elapsed - duration.min,
                 turned_away=overloaded / attempts,  # the cap on open requests is benchd's own
                 timed_out=timed_out / attempts,
-                mean_tokens=self.output_tokens / ok,
-                earliest=self._earliest,
-                signals={signal: self.histograms[signal.key] for signal in signals},
+                mean_tokens=whole.output_tokens / ok,
+                earliest=whole._earliest,
+                signals={signal: whole.histograms[signal.key] for signal in signals},
             )
-        waits = self.histograms[signals[0].key]
+        waits, least_wait = self.histograms[signals[0].key], whole.histograms[signals[0].key].min
         has_queue = cause == "queueing" and waits.count
-        queue_seconds = waits.sum / waits.count - waits.min if has_queue else None
-        return cause and Saturation(cause, offered, ok / elapsed, queue_seconds)
+        queue_seconds = waits.sum / waits.count - least_wait if has_queue else None
+        sustained = self.requests[Outcome.OK] / elapsed
+        return cause and Saturation(cause, offered, sustained, queue_seconds)
 
     def chunk_gaps(self) -> ChunkGaps | None:
         """Only a live run, or a merge of results, has them."""

@@ -10,6 +10,7 @@ from benchd.core.units import format_number, format_percent
 from benchd.results.report.formats import Table
 from benchd.results.report.notes import notes_on
 from benchd.results.schema import Results, Run, Search
+from benchd.results.search import PRECISION, capacity
 from benchd.results.shortfall import shortfalls
 from benchd.results.thresholds import FIGURES, Figure, figure_name
 
@@ -120,14 +121,14 @@ def _notes(results: Results) -> list[str]:
             f"{failed.row.label} failed: {failed.error}",
             *(f"> {line}" for line in failed.log),
         ]
-    return notes + ([describe_search(results.search, rate_unit(runs))] if results.search else [])
+    return notes + ([describe_search(results.search, runs)] if results.search else [])
 
 
 def rate_unit(runs: Sequence[Run]) -> str:
     return runs[0].rate_unit if runs else "requests per second"
 
 
-def describe_search(search: Search, unit: str) -> str:
+def describe_search(search: Search, runs: Sequence[Run]) -> str:
     goal = f"{format_percent(search.good_fraction)} of requests within the SLO"
     if search.rate is None:
         return f"No rate that was tried kept {goal}."
@@ -137,9 +138,15 @@ def describe_search(search: Search, unit: str) -> str:
     fails = "no rate that was tried is sure to fail"
     if search.surely_missed:
         fails = f"{search.surely_missed:g} per second fails"
+    caution = ""
+    if (sustained := capacity(runs)) and search.rate > PRECISION * sustained:
+        caution = (
+            f" When saturated, the server sustained only about {sustained:.3g} per second, so a "
+            "higher rate may not last. Search again with longer levels."
+        )
     return (
-        f"The highest rate with {goal} is {search.rate:g} {unit}. "
-        f"At 95% confidence, {passes}, and {fails}."
+        f"The highest rate with {goal} is {search.rate:g} {rate_unit(runs)}. "
+        f"At 95% confidence, {passes}, and {fails}.{caution}"
     )
 
 

@@ -1,11 +1,11 @@
 """The notes below a table: what a reader of a run's figures must be told in words. No I/O."""
 
-from benchd.core.record import BUFFERED_NOTE, INCOMPLETE_NOTE, TRUNCATED_NOTE, SkipReason
+from benchd.core.record import BUFFERED_NOTE, INCOMPLETE_NOTE, TRUNCATED_NOTE, Outcome, SkipReason
 from benchd.core.signals import judged_signals
 from benchd.core.text import plural
 from benchd.core.units import format_duration, format_percent
 from benchd.results.report.facts import chunk_gap_sample
-from benchd.results.schema import Run
+from benchd.results.schema import Run, Saturation
 from benchd.results.shortfall import HICCUP_REQUESTS, LEAST_TOGETHER, MOST_UNSENT, waiting_share
 
 LENGTH_TOLERANCE = 0.05
@@ -146,7 +146,7 @@ def _turns(run: Run) -> list[str]:
     is_comparable = run.rate and not (run.saturation or run.interrupted)
     if is_comparable and begun - ended > max(MOST_UNFINISHED * begun, 1):
         notes.append(
-            f"The load was still building up: {begun:,} conversations began, but only {ended:,} "
+            f"The load was still building up: {begun:,} conversations began, and {ended:,} "
             "ended. For the full load, give a --warmup as long as a conversation."
         )
     elif begun and begun == run.ok_requests and not ended:
@@ -191,20 +191,39 @@ def _energy(run: Run) -> list[str]:
 
 def _saturation(run: Run) -> list[str]:
     if (found := run.saturation) is None:
+        only_timeouts = not run.ok_requests and run.requests[Outcome.TIMEOUT] == run.failed_requests
+        if run.settings and run.failed_requests and only_timeouts:
+            return [
+                "Every request timed out. The server is hung, or too busy with this load or an "
+                "earlier one. Try a lower load once it is idle, or a longer --timeout."
+            ]
         return []
-    signal = judged_signals(run.streamed, converses=run.converses)[0]
-    symptom = "Its tokens slow down as requests pile up."
-    if found.cause == "refusing":
-        symptom = "The other requests are turned away."
-    elif found.cause == "queueing" and (latency := run.latency(signal)):
-        # Without streaming, a wait in the queue cannot be told from slower tokens.
-        spent = "queueing" if signal.needs_stream else "queueing, or sharing the server"
-        symptom = (
-            f"The time is spent {spent}: about {format_duration(found.queue_seconds or 0)} of "
-            f"the mean {signal.noun} of {format_duration(latency.mean)}, which grows with the "
-            "length of the run."
-        )
+    offered = f"The server is saturated: it was offered {found.offered_per_second:.3g} requests per"
+    if run.sustained_rate is None:
+        return [
+            f"{offered} second and finished {found.sustained_per_second:.2g} in time. It may "
+            "sustain more, since its work on requests that time out is wasted. "
+            f"{_symptom(run, found)}"
+        ]
     return [
-        f"The server is saturated: it was offered {found.offered_per_second:.3g} requests per "
-        f"second and can sustain about {found.sustained_per_second:.2g}. {symptom}"
+        f"{offered} second and can sustain about {run.sustained_rate:.2g}. {_symptom(run, found)}"
     ]
+
+
+def _symptom(run: Run, found: Saturation) -> str:
+    if found.cause == "refusing":
+        return "The other requests are turned away."
+    signal = judged_signals(run.streamed, converses=run.converses)[0]
+    if found.cause == "slower_decode" or not (latency := run.latency(signal)):
+        return "Its tokens slow down as requests pile up."
+    # Without streaming, a wait in the queue cannot be told from slower tokens.
+    spent = "queueing" if signal.needs_stream else "queueing, or sharing the server"
+    outlook = ", which grows with the length of the run."
+    if run.requests[Outcome.OVERLOADED]:
+        outlook = ". Requests that find the queue full are turned away."
+    elif run.requests[Outcome.TIMEOUT] or run.skipped[SkipReason.IN_FLIGHT_CAP]:
+        outlook = "."
+    return (
+        f"The time is spent {spent}: about {format_duration(found.queue_seconds or 0)} of "
+        f"the mean {signal.noun} of {format_duration(latency.mean)}{outlook}"
+    )
