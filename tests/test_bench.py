@@ -1,5 +1,7 @@
 """A run's length, on a made-up clock."""
 
+import asyncio
+
 import pytest
 from msgspec.structs import replace
 from pytest import approx
@@ -52,7 +54,16 @@ def test_it_is_still_saturated_once_a_cap_has_made_its_waits_stable():
     run = overloaded(RunLength(stable=0.05, window=30), rate=3, arrival="steady", max_in_flight=12)
     assert run.stable and run.saturation.cause == "queueing"
     assert run.saturation.queue_seconds == approx(run.ttft_seconds.mean - 0.15)
-    assert "grows" not in notes_on(run)[0]
+    assert run.sustained_rate == approx(0.8, rel=0.02) and "grows" not in notes_on(run)[0]
+
+
+def test_a_server_that_slowed_down_under_load_but_keeps_up_is_not_saturated():
+    def slow_down(engine):
+        asyncio.get_running_loop().call_later(10, lambda: engine.change(decode_ms=1000))
+
+    length, server = RunLength(stable=0.05, window=10), {"during": slow_down}
+    run = measured(length, decode_ms=100, server=server, rate=2, arrival="steady")
+    assert run.stable and run.tpot_seconds.p50 == approx(1) and run.saturation is None
 
 
 def test_timeouts_hide_the_rate_that_it_can_sustain():

@@ -28,7 +28,7 @@ from benchd.results.request_batch import (
     KEYS,
     RequestBatch,
 )
-from benchd.results.saturation import LEAST_REQUESTS, cause_of_shards, saturation_cause
+from benchd.results.saturation import LEAST_REQUESTS, SHORTFALL, cause_of_shards, saturation_cause
 from benchd.results.schema import Run, Saturation, Window
 from benchd.results.turns import ConversationCounts, InputTokens
 from benchd.results.windows import Windows
@@ -264,11 +264,15 @@ class Summary:
     def saturation(self, elapsed: float, whole: "Summary | None" = None) -> Saturation | None:
         """For a run at a rate, or for the last part of the `whole` run.
 
-        A timeout or a cap may have levelled the waits off by then. Only the whole shows their rise.
+        If that part lost many requests to a timeout or a cap, those may have levelled its waits
+        off, and only the whole shows their rise.
         """
-        whole = whole or self
+        overloaded, timed_out = self.requests[Outcome.OVERLOADED], self.requests[Outcome.TIMEOUT]
+        attempts, answered = self._attempts, sum(self.requests.values()) - overloaded - timed_out
+        if whole is None or answered > SHORTFALL * attempts:
+            whole = self
         duration, offered = whole.histograms[DURATION.field], self.offered
-        attempts, ok = self._attempts, whole.requests[Outcome.OK]
+        ok = whole.requests[Outcome.OK]
         if sum(self.requests.values()) - self.requests[Outcome.CANCELLED] < LEAST_REQUESTS:
             return None
         if not (ok and offered and duration.count and elapsed > duration.min):
@@ -276,13 +280,12 @@ class Summary:
         # Later turns grow with their history, which is no sign of a queue.
         converses = whole.histograms[DURATION.of_turns("first").key].count > 0
         signals = [s for s in judged_signals(self._streamed, None, converses) if s.turns != "later"]
-        overloaded, timed_out = self.requests[Outcome.OVERLOADED], self.requests[Outcome.TIMEOUT]
         if self._saturation_of_shards:
             cause = cause_of_shards(self._saturation_of_shards)
         else:
             cause = saturation_cause(
                 offered=offered,
-                answered=sum(self.requests.values()) - overloaded - timed_out,
+                answered=answered,
                 sending_seconds=self._last_start,
                 serving_seconds=elapsed - duration.min,
                 turned_away=overloaded / attempts,  # the cap on open requests is benchd's own
@@ -294,7 +297,8 @@ class Summary:
         waits, least_wait = self.histograms[signals[0].key], whole.histograms[signals[0].key].min
         has_queue = cause == "queueing" and waits.count
         queue_seconds = waits.sum / waits.count - least_wait if has_queue else None
-        sustained = self.requests[Outcome.OK] / elapsed
+        # Once waits are level, the server finishes requests at the rate at which they get in.
+        sustained = self.requests[Outcome.OK] / (elapsed if whole is self else self._last_start)
         return cause and Saturation(cause, offered, sustained, queue_seconds)
 
     def chunk_gaps(self) -> ChunkGaps | None:
