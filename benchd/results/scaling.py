@@ -9,6 +9,7 @@ from benchd.results.schema import Run, Scaling
 
 # A level is saturated if it turns less than this share of its added users into throughput.
 LEAST_GAIN = 0.2
+CAPACITY_MARGIN = 1.05  # the start and the end of a run lower the rate that it sustains
 
 
 def level(run: Run) -> float:
@@ -47,6 +48,14 @@ def with_scaling(runs: Sequence[Run]) -> list[Run]:
                 saturated=bool(run.saturation) or _gains_little(before, run),
             )
     return [replace(run, scaling=scalings.get(id(run))) for run in runs]
+
+
+def exceeded_capacity(rate: float, runs: Sequence[Run]) -> float | None:
+    """The highest rate that a saturated level sustained, if `rate` is clearly above it."""
+    # A rate of conversations cannot be compared with one of requests.
+    sustained = [run.sustained_rate or 0 for run in runs if not run.converses]
+    capacity = max(sustained, default=0)
+    return capacity if 0 < CAPACITY_MARGIN * capacity < rate else None
 
 
 def _offered(run: Run) -> float:

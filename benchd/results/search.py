@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from benchd.config.probe import MAX_LOAD
 from benchd.results import confidence
+from benchd.results.scaling import exceeded_capacity
 from benchd.results.schema import Run, Search
 from benchd.results.shortfall import MOST_UNSENT, unsent_share
 
@@ -42,23 +43,17 @@ def _could_not_keep_up(run: Run) -> bool:
     return unsent_share(run) > MOST_UNSENT
 
 
-def capacity(runs: Sequence[Run]) -> float | None:
-    """The highest rate that a saturated level sustained, in the unit of the levels' rates."""
-    sustained = (run.sustained_rate for run in runs if not run.converses)
-    return max(filter(None, sustained), default=None)
-
-
 def conclusion(runs: Sequence[Run], good: float) -> Search:
     runs = [run for run in runs if run.windows and not run.interrupted]
     runs = [run for run in runs if not (_could_not_keep_up(run) and _meets(run, good))]
     met, _ = _bracket(runs, good)
-    # Just above its capacity, a server's queue takes longer than a short level to show.
-    highest_sure = min(met or 0, PRECISION * (capacity(runs) or math.inf))
     surely_met, surely_missed = [], []
     for run in runs:
         share = confidence.share([(window.good, window.requests) for window in run.windows])
-        if _meets(run, good) and share.low >= good and (run.rate or 0) <= highest_sure:
-            surely_met.append(run.rate or 0)
+        if _meets(run, good) and share.low >= good and (run.rate or 0) <= (met or 0):
+            # Just above its capacity, a server's queue takes longer than a short level to show.
+            if not exceeded_capacity(run.rate or 0, runs):
+                surely_met.append(run.rate or 0)
         elif not _meets(run, good) and (share.high < good or share.value >= good or run.saturation):
             surely_missed.append(run.rate or 0)
     return Search(good, met, max(surely_met, default=None), min(surely_missed, default=None))

@@ -9,8 +9,8 @@ from benchd.core.signals import SIGNALS, TURN_KINDS, Signal, judged_signals
 from benchd.core.units import format_number, format_percent
 from benchd.results.report.formats import Table
 from benchd.results.report.notes import notes_on
+from benchd.results.scaling import exceeded_capacity
 from benchd.results.schema import Results, Run, Search
-from benchd.results.search import PRECISION, capacity
 from benchd.results.shortfall import shortfalls
 from benchd.results.thresholds import FIGURES, Figure, figure_name
 
@@ -139,7 +139,7 @@ def describe_search(search: Search, runs: Sequence[Run]) -> str:
     if search.surely_missed:
         fails = f"{search.surely_missed:g} per second fails"
     caution = ""
-    if (sustained := capacity(runs)) and search.rate > PRECISION * sustained:
+    if sustained := exceeded_capacity(search.rate, runs):
         caution = (
             f" When saturated, the server sustained only about {sustained:.3g} per second, so a "
             "higher rate may not last. Search again with longer levels."
