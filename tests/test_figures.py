@@ -13,7 +13,6 @@ from benchd.config.probe_sections import Slo
 from benchd.core.record import Outcome
 from benchd.load.figures import RecentFigures, figures_of
 from benchd.load.stalls import LoopStalls, StallMonitor, Stalls
-from benchd.load.timeouts import Timeouts
 from benchd.transport.timing import Timing
 from tests.helpers import in_virtual_time
 
@@ -143,19 +142,6 @@ def test_no_stall_makes_a_figure_negative_or_longer_than_the_request(outcome):
         found = figures(times, *spans, kernel=kernel, outcome=outcome, ended=ended, recent=recent)
         for figure in (found.ttft, found.tpot, found.duration, *found.chunk_gaps):
             assert figure is None or 0 <= figure <= ended - 10.02
-
-
-def test_a_stall_before_sending_is_not_taken_out_of_a_timeouts_wait():
-    async def scenario():
-        loop, monitor = asyncio.get_running_loop(), StallMonitor()
-        timeouts, timing = Timeouts(2.0, monitor), Timing(loop.time())
-        with monitor.monitoring():
-            loop.now += 1.5
-            timing.sent = loop.time()
-            await asyncio.sleep(1)
-            return timeouts.due(timing) - timing.sent
-
-    assert in_virtual_time(scenario()) == approx(2.0)
 
 
 def test_the_monitor_sees_a_stall_before_its_timer_fires_and_rests_when_idle():

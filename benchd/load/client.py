@@ -149,7 +149,7 @@ class Client:
         end_waited = timing.ended_unread and not (timing.was_closed or outcome is Outcome.TIMEOUT)
         if failure is None or end_waited or outcome is Outcome.WRONG_OUTPUT:
             ended = max(timing.received or now, timing.sent or 0)
-        elif outcome is Outcome.TIMEOUT and loop_stalls.stalls.around(now):
+        elif outcome is Outcome.TIMEOUT:
             ended = min(self._timeouts.due(timing), now)
         figures = self._figures(outcome, reply, timing, ended, loop_stalls)
         # The figures tell how closely later streams must be watched.

@@ -22,7 +22,7 @@ the end of its range that is nearer to that median.
 If the wall clock jumped by over CLOCK_STEP (SUSPEND without kernel timestamps), no latency of the
 reply is reported. The exception is a timeout, which always reports how long it waited.
 
-A timeout that benchd noticed late ends when it was due. Output that came after that is not timed.
+A timeout ends when it was due, however late benchd noticed. Output after that is not timed.
 
 A deferred stream that ended unexpectedly has no TPOT, since its last output has no time of its own.
 
