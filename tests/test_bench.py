@@ -54,7 +54,13 @@ def test_it_is_still_saturated_once_a_cap_has_made_its_waits_stable():
     run = overloaded(RunLength(stable=0.05, window=30), rate=3, arrival="steady", max_in_flight=12)
     assert run.stable and run.saturation.cause == "queueing"
     assert run.saturation.queue_seconds == approx(run.ttft_seconds.mean - 0.15)
-    assert run.sustained_rate == approx(0.8, rel=0.02) and "grows" not in notes_on(run)[0]
+    assert run.requests_per_second == run.sustained_rate == approx(0.8, rel=0.02)
+    assert "grows" not in notes_on(run)[0]
+
+
+def test_a_backlog_that_grows_steadily_is_never_stable():
+    run = overloaded(RunLength(stable=0.5, window=10), rate=1.2, arrival="steady")
+    assert run.stable is False and run.sustained_rate == approx(0.8, rel=0.05)
 
 
 def test_a_server_that_slowed_down_under_load_but_keeps_up_is_not_saturated():
@@ -64,6 +70,7 @@ def test_a_server_that_slowed_down_under_load_but_keeps_up_is_not_saturated():
     length, server = RunLength(stable=0.05, window=10), {"during": slow_down}
     run = measured(length, decode_ms=100, server=server, rate=2, arrival="steady")
     assert run.stable and run.tpot_seconds.p50 == approx(1) and run.saturation is None
+    assert run.requests_per_second == approx(2, rel=0.02)  # though each takes a whole window
 
 
 def test_timeouts_hide_the_rate_that_it_can_sustain():

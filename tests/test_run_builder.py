@@ -52,6 +52,7 @@ CASES = {
     "hung requests": (RunLength(duration=10), HANGING, {"rate": 25, "timeout": 20}),
     "a counted run": (RunLength(requests=5), {}, {"interval": 10}),
     "users after a warm-up": (RunLength(duration=5, warmup=1.3), {}, {"concurrency": 6}),
+    "a stable rate": (RunLength(stable=0.2, window=3), {"noise": 0.05}, {"rate": 2}),
     "a stable run": (RunLength(stable=0.2, window=3), {"noise": 0.05}, {"concurrency": 2}),
     "saturation": (RunLength(duration=10), {"slots": 1}, {"rate": 20}),
     "a skipped request": (RunLength(duration=10), {}, {"rate": 20, "max_in_flight": 2}),

@@ -67,7 +67,7 @@ class MeasurementWindow:
 
     def __init__(self, opened: float, energy: RunEnergy) -> None:
         self.opened, self.energy = opened, energy
-        # The mean time that a user spent, after the opening, on a request from before it.
+        # The time after the opening that went to requests from before it; for users, their mean.
         self.carried_over = 0.0
 
     def carry_over(self, now: float, users: int) -> None:
@@ -104,7 +104,7 @@ class Measurement:
         self._windows = [MeasurementWindow(0.0, energy_before.fork(amid_load))]
         self._stability = None
         if length.stable is not None:
-            self._stability = Stability(length.stable, judge_throughput=self._is_closed_loop)
+            self._stability = Stability(length.stable, length.window or 0, probe.config.open_loop)
         self._stable = False
         limit = length.max_error_rate
         self._error_rate = None if limit is None else ErrorRate(limit)
@@ -193,6 +193,9 @@ class Measurement:
         else:
             sending = 0.0 if self._stable else self._length.duration or 0.0
             busy = min(total, max(self.summary.busy_seconds, sending))
+        if self._stability and self._stable and not self._is_closed_loop:
+            serving = self._stability.serving_seconds(sum(self.summary.requests.values()))
+            window.carried_over = max(0.0, busy - serving)
         is_over = self._error_rate and self._error_rate.is_over
         ending = RunEnding(
             elapsed_seconds=max(0.0, busy - window.carried_over),

@@ -28,7 +28,7 @@ from benchd.results.request_batch import (
     KEYS,
     RequestBatch,
 )
-from benchd.results.saturation import LEAST_REQUESTS, SHORTFALL, cause_of_shards, saturation_cause
+from benchd.results.saturation import LEAST_REQUESTS, cause_of_shards, saturation_cause
 from benchd.results.schema import Run, Saturation, Window
 from benchd.results.turns import ConversationCounts, InputTokens
 from benchd.results.windows import Windows
@@ -262,20 +262,20 @@ class Summary:
         return gaps / self._last_start if gaps > 0 and self._last_start > 0 else None
 
     def saturation(self, elapsed: float, whole: "Summary | None" = None) -> Saturation | None:
-        """For a run at a rate, or for the last part of the `whole` run.
+        """For a run at a rate, or for the stable part of the `whole` run.
 
-        If that part lost many requests to a timeout or a cap, those may have levelled its waits
-        off, and only the whole shows their rise.
+        A timeout or a cap may have levelled the waits off by then. Only the whole shows their rise.
         """
         overloaded, timed_out = self.requests[Outcome.OVERLOADED], self.requests[Outcome.TIMEOUT]
         attempts, answered = self._attempts, sum(self.requests.values()) - overloaded - timed_out
-        if whole is None or answered > SHORTFALL * attempts:
-            whole = self
+        whole = whole or self
         duration, offered = whole.histograms[DURATION.field], self.offered
         ok = whole.requests[Outcome.OK]
+        # The time of a stable part already leaves out the wait for its last request.
+        serving_seconds = elapsed - duration.min if whole is self else elapsed
         if sum(self.requests.values()) - self.requests[Outcome.CANCELLED] < LEAST_REQUESTS:
             return None
-        if not (ok and offered and duration.count and elapsed > duration.min):
+        if not (ok and offered and duration.count and serving_seconds > 0):
             return None
         # Later turns grow with their history, which is no sign of a queue.
         converses = whole.histograms[DURATION.of_turns("first").key].count > 0
@@ -287,7 +287,7 @@ class Summary:
                 offered=offered,
                 answered=answered,
                 sending_seconds=self._last_start,
-                serving_seconds=elapsed - duration.min,
+                serving_seconds=serving_seconds,
                 turned_away=overloaded / attempts,  # the cap on open requests is benchd's own
                 timed_out=timed_out / attempts,
                 mean_tokens=whole.output_tokens / ok,
@@ -297,8 +297,7 @@ class Summary:
         waits, least_wait = self.histograms[signals[0].key], whole.histograms[signals[0].key].min
         has_queue = cause == "queueing" and waits.count
         queue_seconds = waits.sum / waits.count - least_wait if has_queue else None
-        # Once waits are level, the server finishes requests at the rate at which they get in.
-        sustained = self.requests[Outcome.OK] / (elapsed if whole is self else self._last_start)
+        sustained = self.requests[Outcome.OK] / elapsed
         return cause and Saturation(cause, offered, sustained, queue_seconds)
 
     def chunk_gaps(self) -> ChunkGaps | None:

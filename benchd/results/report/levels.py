@@ -132,7 +132,7 @@ def describe_search(search: Search, runs: Sequence[Run]) -> str:
     goal = f"{format_percent(search.good_fraction)} of requests within the SLO"
     if search.rate is None:
         return f"No rate that was tried kept {goal}."
-    passes = "the levels were too short to be sure that any rate passes"
+    passes = "no rate is sure to pass (the levels were too short)"
     if search.surely_met:
         passes = f"{search.surely_met:g} per second passes"
     fails = "no rate that was tried is sure to fail"
@@ -141,8 +141,8 @@ def describe_search(search: Search, runs: Sequence[Run]) -> str:
     caution = ""
     if sustained := exceeded_capacity(search.rate, runs):
         caution = (
-            f" When saturated, the server sustained only about {sustained:.3g} per second, so a "
-            "higher rate may not last. Search again with longer levels."
+            f" When saturated, the server sustained only about {sustained:.3g} per second, so "
+            f"{search.rate:g} may not last. Search again with longer levels."
         )
     return (
         f"The highest rate with {goal} is {search.rate:g} {rate_unit(runs)}. "

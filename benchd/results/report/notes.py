@@ -37,6 +37,8 @@ def notes_on(run: Run, brief: bool = False) -> list[str]:
         notes.append(
             "Unstable: no three windows in a row agreed, so the figures cover the whole run."
         )
+    elif run.stable and not brief:
+        notes.append("Stable: the figures cover only the last three windows, which agreed.")
     notes += _split(run) + _own_lateness(run, brief) + _lengths(run) + _turns(run)
     if not brief and (sample := chunk_gap_sample(run)):
         notes.append(sample)
@@ -194,8 +196,8 @@ def _saturation(run: Run) -> list[str]:
         only_timeouts = not run.ok_requests and run.requests[Outcome.TIMEOUT] == run.failed_requests
         if run.settings and run.failed_requests and only_timeouts:
             return [
-                "Every request timed out. The server is hung, or too busy with this load or an "
-                "earlier one. Try a lower load once it is idle, or a longer --timeout."
+                "Every request timed out. Either --timeout is shorter than a reply, or the server "
+                "is hung, or it is too busy with this load or an earlier one."
             ]
         return []
     offered = f"The server is saturated: it was offered {found.offered_per_second:.3g} requests per"
