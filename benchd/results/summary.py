@@ -1,6 +1,5 @@
 """Folds a run's records into its result, in memory that does not grow with the run."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -28,7 +27,12 @@ from benchd.results.request_batch import (
     KEYS,
     RequestBatch,
 )
-from benchd.results.saturation import LEAST_REQUESTS, cause_of_shards, saturation_cause
+from benchd.results.saturation import (
+    EARLY_COUNTS,
+    LEAST_REQUESTS,
+    cause_of_shards,
+    saturation_cause,
+)
 from benchd.results.schema import Run, Saturation, Window
 from benchd.results.turns import ConversationCounts, InputTokens
 from benchd.results.windows import Windows
@@ -84,9 +88,7 @@ class Summary:
         self._record_start = self._other_start = 0.0
         self._streamed = True
         self._windows = Windows()
-        self._earliest = EarliestRequests()
-        if not judges_saturation:
-            self._earliest.started_before = -math.inf
+        self._earliest = EarliestRequests(max(EARLY_COUNTS) if judges_saturation else 0)
         self._saturation_of_shards: list[Saturation | None] = []
 
     @classmethod

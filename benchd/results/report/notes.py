@@ -43,7 +43,7 @@ def notes_on(run: Run, brief: bool = False) -> list[str]:
     if not brief and (sample := chunk_gap_sample(run)):
         notes.append(sample)
     notes += _energy(run)
-    return notes if brief else _saturation(run) + notes
+    return notes if brief else (_saturation(run) or _only_timeouts(run)) + notes
 
 
 def _split(run: Run) -> list[str]:
@@ -191,24 +191,28 @@ def _energy(run: Run) -> list[str]:
     return notes
 
 
+def _only_timeouts(run: Run) -> list[str]:
+    timeouts = run.requests[Outcome.TIMEOUT]
+    if run.settings and not run.ok_requests and 0 < timeouts == run.failed_requests:
+        return [
+            "Every request timed out. Either --timeout is shorter than a reply, or the server is "
+            "hung, or it is too busy with this load or an earlier one."
+        ]
+    return []
+
+
 def _saturation(run: Run) -> list[str]:
     if (found := run.saturation) is None:
-        only_timeouts = not run.ok_requests and run.requests[Outcome.TIMEOUT] == run.failed_requests
-        if run.settings and run.failed_requests and only_timeouts:
-            return [
-                "Every request timed out. Either --timeout is shorter than a reply, or the server "
-                "is hung, or it is too busy with this load or an earlier one."
-            ]
         return []
-    offered = f"The server is saturated: it was offered {found.offered_per_second:.3g} requests per"
+    served = f"can sustain about {found.sustained_per_second:.2g}."
     if run.sustained_rate is None:
-        return [
-            f"{offered} second and finished {found.sustained_per_second:.2g} in time. It may "
-            "sustain more, since its work on requests that time out is wasted. "
-            f"{_symptom(run, found)}"
-        ]
+        served = (
+            f"finished {found.sustained_per_second:.2g} in time. It may sustain more, since its "
+            "work on requests that time out is wasted."
+        )
     return [
-        f"{offered} second and can sustain about {run.sustained_rate:.2g}. {_symptom(run, found)}"
+        f"The server is saturated: it was offered {found.offered_per_second:.3g} requests per "
+        f"second and {served} {_symptom(run, found)}"
     ]
 
 
